@@ -1,0 +1,79 @@
+//! The one error type.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+/// The result of a call into Halay.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Its text says what happened, on which rank, and what to do.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    rank: Option<u32>,
+    message: Box<str>,
+}
+
+/// The classes of [`Error`] that a program can act on.
+// The order numbers the kinds on the wire: add new ones last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting has a bad value, is missing, or differs between ranks that must agree on it.
+    Setting,
+    /// The ranks could not find, authenticate or reach each other.
+    Start,
+    /// This rank's arguments were refused. Nothing was sent, and the world still works.
+    InvalidCall,
+    /// Ranks made different calls. A named call fails alone; an ordered one fails the world.
+    Mismatch,
+    /// A rank died, froze or became unreachable. The world has failed.
+    PeerLost,
+    /// A rank shut down before making this call, which therefore can never finish.
+    PeerLeft,
+    /// Ranks are alive but did not make the call within `HALAY_STALL_TIMEOUT`.
+    Timeout,
+    /// This rank's world was shut down.
+    ShutDown,
+    /// The operating system refused a resource, such as memory, a descriptor or a thread.
+    System,
+}
+
+impl Error {
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The rank at fault, where there is a single one.
+    pub fn rank(&self) -> Option<usize> {
+        self.rank.map(|rank| rank as usize)
+    }
+
+    // The constructors serve Halay's other crates, and are no part of the public interface.
+
+    #[doc(hidden)]
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Error { kind, rank: None, message: message.to_string().into() }
+    }
+
+    #[doc(hidden)]
+    pub fn blaming(self, rank: usize) -> Self {
+        Error { rank: u32::try_from(rank).ok(), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn during(self, what: impl Display) -> Self {
+        Error { message: format!("{what}: {}", self.message).into(), ..self }
+    }
+}
+
+/// Prints the message as it is, since `main` and `unwrap` show errors through `Debug`.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}

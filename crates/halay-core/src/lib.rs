@@ -1,0 +1,20 @@
+//! The vocabulary that Halay's crates share: element types, operations, buffers, errors and
+//! settings.
+//!
+//! This crate is internal to Halay and promises no stable interface. Depend on `halay`.
+
+mod algorithm;
+mod element;
+mod error;
+mod op;
+mod ranks;
+mod region;
+pub mod settings;
+
+pub use algorithm::Algorithm;
+pub use element::{DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use op::Op;
+pub use ranks::RankSet;
+pub use region::Region;

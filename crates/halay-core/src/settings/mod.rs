@@ -1,0 +1,156 @@
+//! Every `HALAY_*` setting: one table, and the typed values read through it.
+
+mod table;
+mod values;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use table::{SETTINGS, Setting};
+pub use values::{Address, LogLevel, Transports, parse_bytes};
+
+use crate::{Algorithm, Error, ErrorKind, Result};
+
+/// The most ranks in a job.
+pub const MAX_RANKS: usize = 1 << 16;
+
+/// The value of every setting. [`SETTINGS`] documents them; a timeout of `None` is never.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Settings {
+    pub rank: Option<usize>,
+    pub size: Option<usize>,
+    pub coordinator: Option<Address>,
+    pub secret: Option<Hidden>,
+    pub secret_file: Option<PathBuf>,
+    pub transports: Transports,
+    pub algorithm: Option<Algorithm>,
+    pub fusion_bytes: u64,
+    pub start_timeout: Option<Duration>,
+    pub peer_timeout: Option<Duration>,
+    pub stall_warn: Option<Duration>,
+    pub stall_timeout: Option<Duration>,
+    pub log: LogLevel,
+    /// One line for each `HALAY_*` name that is not a setting.
+    pub warnings: Vec<String>,
+}
+
+/// Text that no log may show.
+#[derive(Clone)]
+pub struct Hidden(pub String);
+
+impl Settings {
+    /// Reads `variables`, in which a later entry overrides an earlier one and an empty value
+    /// stands for the default. Names that do not start with `HALAY_` are passed over.
+    pub fn parse(variables: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
+        let mut given: BTreeMap<_, _> =
+            variables.into_iter().filter(|(name, _)| name.starts_with("HALAY_")).collect();
+        let mut settings = Settings::default();
+        for setting in SETTINGS {
+            let value = given.remove(setting.name).unwrap_or_default();
+            let value = Some(value.trim()).filter(|value| !value.is_empty());
+            if let Some(value) = value.or(setting.default) {
+                (setting.store)(&mut settings, value).map_err(|why| {
+                    Error::new(ErrorKind::Setting, format!("{}={value:?}: {why}", setting.name))
+                })?;
+            }
+        }
+        settings.warnings = given.keys().map(|name| unknown_name(name)).collect();
+        Ok(settings)
+    }
+
+    /// The names and values of the settings that all ranks must share.
+    pub fn agreed(&self) -> Vec<(String, String)> {
+        [
+            ("HALAY_TRANSPORT", self.transports.to_string()),
+            ("HALAY_ALGO", self.algorithm.map_or("auto", Algorithm::name).to_owned()),
+        ]
+        .map(|(name, value)| (name.to_owned(), value))
+        .into()
+    }
+}
+
+fn unknown_name(name: &str) -> String {
+    let distance = |known: &&str| strsim::damerau_levenshtein(name, known);
+    let nearest = SETTINGS.iter().map(|setting| setting.name).min_by_key(distance);
+    match nearest.filter(|known| distance(known) <= 3 || name.starts_with(known)) {
+        Some(known) => format!("{name} is not a setting and has no effect; did you mean {known}?"),
+        None => format!("{name} is not a setting and has no effect"),
+    }
+}
+
+impl fmt::Debug for Hidden {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<hidden>")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(variables: &[(&str, &str)]) -> Result<Settings> {
+        Settings::parse(variables.iter().map(|&(name, value)| (name.into(), value.into())))
+    }
+
+    #[test]
+    fn defaults_come_from_the_table() {
+        let settings = parse(&[("HALAY_PEER_TIMEOUT", ""), ("PATH", "/bin")]).unwrap();
+        assert_eq!(settings.peer_timeout, Some(Duration::from_secs(30)));
+        assert_eq!((settings.rank, settings.algorithm), (None, None));
+        assert!(settings.warnings.is_empty());
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        let settings = parse(&[
+            ("HALAY_ALGO", "tree"),
+            ("HALAY_ALGO", " Ring\r"),
+            ("HALAY_TRANSPORT", "TCP, shm,"),
+            ("HALAY_FUSION_BYTES", "2 MiB"),
+            ("HALAY_STALL_WARN", "0.5"),
+            ("HALAY_STALL_TIMEOUT", "0"),
+        ])
+        .unwrap();
+        assert_eq!(settings.algorithm, Some(Algorithm::Ring));
+        assert_eq!(settings.transports.to_string(), "shm,tcp");
+        assert_eq!(settings.fusion_bytes, 2 << 20);
+        assert_eq!(settings.stall_warn, Some(Duration::from_millis(500)));
+        assert_eq!(settings.stall_timeout, None);
+    }
+
+    #[test]
+    fn a_bad_value_is_an_error_that_names_it() {
+        for (name, value, hint) in [
+            ("HALAY_ALGO", "rign", "circulant"),
+            ("HALAY_TRANSPORT", "shm,udp", "tcp"),
+            ("HALAY_TRANSPORT", ",", "tcp"),
+            ("HALAY_SIZE", "0", "1 to 65536"),
+            ("HALAY_RANK", "-1", "0 to 65535"),
+            ("HALAY_PEER_TIMEOUT", "NaN", "seconds"),
+            ("HALAY_PEER_TIMEOUT", "1e30", "seconds"),
+            ("HALAY_FUSION_BYTES", "99999999999G", "too large"),
+            ("HALAY_COORDINATOR", "node1", "host:port"),
+            ("HALAY_COORDINATOR", "node1:0", "host:port"),
+        ] {
+            let error = parse(&[(name, value)]).unwrap_err();
+            let text = error.to_string();
+            assert_eq!(error.kind(), ErrorKind::Setting);
+            assert!(text.contains(name) && text.contains(value) && text.contains(hint), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_misspelt_name_is_a_warning() {
+        let warnings = parse(&[("HALAY_TRANSPROT", "tcp")]).unwrap().warnings;
+        assert!(warnings[0].ends_with("did you mean HALAY_TRANSPORT?"), "{warnings:?}");
+    }
+
+    #[test]
+    fn the_secret_is_never_printed() {
+        let settings = parse(&[("HALAY_SECRET", "sesame")]).unwrap();
+        assert!(!format!("{settings:?}").contains("sesame"));
+    }
+}

@@ -1,0 +1,121 @@
+//! The table of settings. A test keeps `docs/settings.md` equal to it.
+
+use super::values::{parse_algorithm, parse_bytes, parse_number, parse_seconds};
+use super::{Hidden, MAX_RANKS, Settings};
+
+/// One row of the table.
+pub struct Setting {
+    /// The environment variable.
+    pub name: &'static str,
+    /// The value when none is given.
+    pub default: Option<&'static str>,
+    /// What it does, in Markdown.
+    pub meaning: &'static str,
+    pub(super) store: fn(&mut Settings, &str) -> Result<(), String>,
+}
+
+/// Every setting.
+pub const SETTINGS: &[Setting] = &[
+    Setting {
+        name: "HALAY_RANK",
+        default: None,
+        meaning: "This process's rank, from 0.",
+        store: |to, text| parse_number(text, 0..=MAX_RANKS - 1).map(|rank| to.rank = Some(rank)),
+    },
+    Setting {
+        name: "HALAY_SIZE",
+        default: None,
+        meaning: "The number of ranks, at most 65,536.",
+        store: |to, text| parse_number(text, 1..=MAX_RANKS).map(|size| to.size = Some(size)),
+    },
+    Setting {
+        name: "HALAY_LOCAL_RANK",
+        default: None,
+        meaning: "Set by `halay run` for scripts to read. The library works it out for itself.",
+        store: |_, _| Ok(()),
+    },
+    Setting {
+        name: "HALAY_LOCAL_SIZE",
+        default: None,
+        meaning: "As `HALAY_LOCAL_RANK`.",
+        store: |_, _| Ok(()),
+    },
+    Setting {
+        name: "HALAY_COORDINATOR",
+        default: None,
+        meaning: "Where rank 0 listens during start-up: `host:port`, or `@name` for an abstract \
+                  Unix socket when all ranks share a host.",
+        store: |to, text| text.parse().map(|address| to.coordinator = Some(address)),
+    },
+    Setting {
+        name: "HALAY_SECRET",
+        default: None,
+        meaning: "Text that every rank of the job knows, and nobody else.",
+        store: |to, text| {
+            to.secret = Some(Hidden(text.to_owned()));
+            Ok(())
+        },
+    },
+    Setting {
+        name: "HALAY_SECRET_FILE",
+        default: None,
+        meaning: "A file of at most 4 KiB that holds the secret, read when `HALAY_SECRET` is \
+                  unset. Blanks and line ends around the secret do not count.",
+        store: |to, text| {
+            to.secret_file = Some(text.into());
+            Ok(())
+        },
+    },
+    Setting {
+        name: "HALAY_TRANSPORT",
+        default: Some("auto"),
+        meaning: "`auto`, or a list of `shm` and `tcp` that alone may carry data. All ranks must \
+                  agree.",
+        store: |to, text| text.parse().map(|transports| to.transports = transports),
+    },
+    Setting {
+        name: "HALAY_ALGO",
+        default: Some("auto"),
+        meaning: "The allreduce algorithm: `auto`, `exchange`, `circulant`, `ring`, `tree` or \
+                  `star`. All ranks must agree.",
+        store: |to, text| parse_algorithm(text).map(|algorithm| to.algorithm = algorithm),
+    },
+    Setting {
+        name: "HALAY_FUSION_BYTES",
+        default: Some("64M"),
+        meaning: "The most bytes of named tensors that travel as one batch; 0 sends each alone. \
+                  Rank 0's value counts.",
+        store: |to, text| parse_bytes(text).map(|bytes| to.fusion_bytes = bytes),
+    },
+    Setting {
+        name: "HALAY_START_TIMEOUT",
+        default: Some("300"),
+        meaning: "Seconds to wait for all ranks to start; 0 is for ever.",
+        store: |to, text| parse_seconds(text).map(|limit| to.start_timeout = limit),
+    },
+    Setting {
+        name: "HALAY_PEER_TIMEOUT",
+        default: Some("30"),
+        meaning: "Seconds without a heartbeat after which a rank counts as lost; 0 is never.",
+        store: |to, text| parse_seconds(text).map(|limit| to.peer_timeout = limit),
+    },
+    Setting {
+        name: "HALAY_STALL_WARN",
+        default: Some("60"),
+        meaning: "Seconds between warnings about a call that makes no progress; 0 is never.",
+        store: |to, text| parse_seconds(text).map(|limit| to.stall_warn = limit),
+    },
+    Setting {
+        name: "HALAY_STALL_TIMEOUT",
+        default: Some("3600"),
+        meaning: "Seconds without progress after which a call fails the job; 0 is never.",
+        store: |to, text| parse_seconds(text).map(|limit| to.stall_timeout = limit),
+    },
+    Setting {
+        name: "HALAY_LOG",
+        default: Some("warn"),
+        meaning: "What goes to stderr when the program has no `tracing` subscriber: `off`, `warn` \
+                  or `info`.",
+        store: |to, text| text.parse().map(|level| to.log = level),
+    },
+];

@@ -1,0 +1,163 @@
+//! The grammar of each kind of value. An error says what was expected.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::Algorithm;
+
+/// Where a listener is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Address {
+    /// An abstract Unix socket, by its name without the `@`.
+    Local(String),
+    /// A host name or IP address, and a TCP port.
+    Network(String, u16),
+}
+
+/// The transports that may carry data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transports {
+    /// Shared memory, between ranks on one host.
+    pub shm: bool,
+    /// TCP.
+    pub tcp: bool,
+}
+
+/// How much the library prints by itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LogLevel {
+    /// Nothing.
+    Off,
+    /// What a user should act on.
+    #[default]
+    Warn,
+    /// Also what start-up found.
+    Info,
+}
+
+/// Reads a size such as `8`, `64K`, `16 MiB` or `1g`. Suffixes are powers of 1024.
+pub fn parse_bytes(text: &str) -> Result<u64, String> {
+    const EXPECTED: &str = "expected a whole number of bytes, such as 4096, 64K, 16M or 1G";
+    let text = text.trim().to_ascii_lowercase();
+    let (digits, suffix) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let shift = match suffix.trim_start() {
+        _ if digits.is_empty() => return Err(EXPECTED.into()),
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        _ => return Err(EXPECTED.into()),
+    };
+    let bytes = digits.parse::<u64>().ok().and_then(|count| count.checked_mul(1 << shift));
+    bytes.ok_or_else(|| "the size is too large".into())
+}
+
+pub(super) fn parse_number(text: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
+    let number = text.parse().ok().filter(|number| range.contains(number));
+    number
+        .ok_or_else(|| format!("expected a whole number from {} to {}", range.start(), range.end()))
+}
+
+pub(super) fn parse_seconds(text: &str) -> Result<Option<Duration>, String> {
+    // The bound keeps every deadline within what `Instant` can hold.
+    match text.parse::<f64>() {
+        Ok(0.0) => Ok(None),
+        Ok(seconds @ 0.001..=1e9) => Ok(Some(Duration::from_secs_f64(seconds))),
+        _ => Err("expected seconds from 0.001 to 1000000000, or 0 for no limit".into()),
+    }
+}
+
+pub(super) fn parse_algorithm(text: &str) -> Result<Option<Algorithm>, String> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    let known = Algorithm::ALL.iter().find(|known| text.eq_ignore_ascii_case(known.name()));
+    known.map(|&algorithm| Some(algorithm)).ok_or_else(|| {
+        let names: Vec<_> = Algorithm::ALL.iter().map(|known| known.name()).collect();
+        format!("expected auto, {}", names.join(", "))
+    })
+}
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if let Some(name) = text.strip_prefix('@') {
+            return match name.len() {
+                1..=100 => Ok(Address::Local(name.to_owned())),
+                _ => Err("expected a name of 1 to 100 bytes after the @".into()),
+            };
+        }
+        text.rsplit_once(':')
+            .and_then(|(host, port)| {
+                let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+                let host = bracketed.or((!host.contains([':', '/', ' '])).then_some(host))?;
+                let port = port.parse().ok().filter(|&port| port != 0)?;
+                (!host.is_empty()).then(|| Address::Network(host.to_owned(), port))
+            })
+            .ok_or_else(|| "expected host:port, such as node1:29400 or [fd00::1]:29400".into())
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Address::Local(name) => write!(f, "@{name}"),
+            Address::Network(host, port) if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Address::Network(host, port) => write!(f, "{host}:{port}"),
+        }
+    }
+}
+
+impl Default for Transports {
+    fn default() -> Self {
+        Transports { shm: true, tcp: true }
+    }
+}
+
+impl FromStr for Transports {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const EXPECTED: &str = "expected auto, or a list of shm and tcp";
+        if text.eq_ignore_ascii_case("auto") {
+            return Ok(Transports::default());
+        }
+        let mut allowed = Transports { shm: false, tcp: false };
+        for name in text.to_ascii_lowercase().split(',').map(str::trim) {
+            match name {
+                "shm" => allowed.shm = true,
+                "tcp" => allowed.tcp = true,
+                "" => {}
+                _ => return Err(EXPECTED.into()),
+            }
+        }
+        if allowed.shm || allowed.tcp { Ok(allowed) } else { Err(EXPECTED.into()) }
+    }
+}
+
+impl fmt::Display for Transports {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match (self.shm, self.tcp) {
+            (true, true) => "shm,tcp",
+            (true, false) => "shm",
+            (false, _) => "tcp",
+        })
+    }
+}
+
+impl FromStr for LogLevel {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "off" | "error" => Ok(LogLevel::Off),
+            "warn" | "warning" => Ok(LogLevel::Warn),
+            "info" | "debug" | "trace" => Ok(LogLevel::Info),
+            _ => Err("expected off, warn or info".into()),
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! SIMD reduce, scale and cast.
