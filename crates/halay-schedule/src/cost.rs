@@ -1,0 +1,234 @@
+//! The cost model. It reads only what all ranks agree on, so all of them choose alike.
+
+use std::fmt;
+
+use halay_core::{Algorithm, DType, Op};
+
+use crate::Broadcast;
+use crate::algorithms::doublings;
+use crate::algorithms::star::GROUP;
+
+/// The slowest kind of link in a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fabric {
+    /// Shared memory.
+    SharedMemory,
+    /// TCP within one kernel, where the ranks' own cores do all the copying.
+    Loopback,
+    /// TCP between hosts.
+    Network,
+}
+
+/// Predicts how long each algorithm takes on one layout of ranks.
+#[derive(Clone, Debug)]
+pub struct CostModel {
+    size: usize,
+    /// Ranks for each core on the most crowded host, and at least 1.
+    crowding: f64,
+    link: LinkCosts,
+}
+
+/// The predicted time of each algorithm that may be used, in microseconds. It prints them, best
+/// first.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Estimates(Vec<(Algorithm, f64)>);
+
+#[derive(Clone, Copy, Debug)]
+struct LinkCosts {
+    /// For a message to cross, beyond the work at its ends.
+    latency_us: f64,
+    /// The work of sending one message and receiving one.
+    message_us: f64,
+    /// To send a byte and receive one.
+    byte_us: f64,
+    /// The most that one step should move.
+    step_bytes: usize,
+}
+
+/// What an algorithm asks of the ranks. Traffic is in multiples of the buffer.
+struct Load {
+    rounds: f64,
+    /// Along the longest path.
+    messages: f64,
+    traffic: f64,
+    /// For the average rank.
+    mean_messages: f64,
+    mean_traffic: f64,
+}
+
+/// For a rank to hand its core to another.
+const SWITCH_US: f64 = 1.0;
+
+impl CostModel {
+    /// The model of `size` ranks on `fabric`, `crowding` of which share each core.
+    pub fn new(size: usize, fabric: Fabric, crowding: f64) -> Self {
+        let link = match fabric {
+            Fabric::SharedMemory => LinkCosts {
+                latency_us: 0.2,
+                message_us: 0.1,
+                byte_us: 1.0 / 9_000.0,
+                step_bytes: 128 << 10,
+            },
+            Fabric::Loopback => LinkCosts {
+                latency_us: 1.0,
+                message_us: 6.0,
+                byte_us: 1.0 / 3_000.0,
+                step_bytes: 256 << 10,
+            },
+            // Assumes 10 Gbit/s Ethernet.
+            Fabric::Network => LinkCosts {
+                latency_us: 25.0,
+                message_us: 5.0,
+                byte_us: 1.0 / 1_200.0,
+                step_bytes: 1 << 20,
+            },
+        };
+        CostModel { size, crowding: crowding.max(1.0), link }
+    }
+
+    /// The fastest algorithm for an allreduce of `bytes`.
+    pub fn allreduce(&self, dtype: DType, op: Op, bytes: usize) -> Algorithm {
+        let fastest = self.candidates(dtype, op, bytes).min_by(|a, b| a.1.total_cmp(&b.1));
+        fastest.map_or(Algorithm::Circulant, |(algorithm, _)| algorithm)
+    }
+
+    /// The figures behind [`allreduce`](Self::allreduce).
+    pub fn explain(&self, dtype: DType, op: Op, bytes: usize) -> Estimates {
+        let mut estimates: Vec<_> = self.candidates(dtype, op, bytes).collect();
+        estimates.sort_by(|a, b| a.1.total_cmp(&b.1));
+        Estimates(estimates)
+    }
+
+    /// The one algorithm of all named allreduces, or `None` if every algorithm sums alike.
+    ///
+    /// Timing decides which tensors share a batch, so a batch's size must not decide the order of
+    /// summation. The circulant schedule is never far from the best at any size.
+    pub fn named_allreduce(&self) -> Option<Algorithm> {
+        (self.size > 2).then_some(Algorithm::Circulant)
+    }
+
+    /// The faster shape for a broadcast of `bytes`.
+    pub fn broadcast(&self, bytes: usize) -> Broadcast {
+        let (hops, depth) = (self.size as f64 - 1.0, doublings(self.size) as f64);
+        let mean = hops / self.size as f64;
+        let time_us = |rounds, traffic| {
+            let load =
+                Load { rounds, messages: rounds, traffic, mean_messages: mean, mean_traffic: mean };
+            self.time_us(&load, bytes)
+        };
+        if time_us(hops, self.pipelined(1.0, hops, bytes)) < time_us(depth, depth) {
+            Broadcast::Chain
+        } else {
+            Broadcast::Binomial
+        }
+    }
+
+    /// The most bytes that one step should move: enough to bury the cost of a message, and few
+    /// enough to be in cache for the next step.
+    pub fn step_bytes(&self) -> usize {
+        self.link.step_bytes
+    }
+
+    fn candidates(
+        &self,
+        dtype: DType,
+        op: Op,
+        bytes: usize,
+    ) -> impl Iterator<Item = (Algorithm, f64)> {
+        // A running mean is rounded at each hop, and a long ring has too many.
+        let shallow_only = op == Op::Average && dtype.is_float() && dtype.size() == 2;
+        Algorithm::ALL
+            .iter()
+            .filter(move |&&algorithm| !(shallow_only && algorithm == Algorithm::Ring))
+            .map(move |&algorithm| (algorithm, self.time_us(&self.load(algorithm, bytes), bytes)))
+    }
+
+    fn load(&self, algorithm: Algorithm, bytes: usize) -> Load {
+        let size = self.size as f64;
+        let depth = doublings(self.size) as f64;
+        let least_traffic = 2.0 * (size - 1.0) / size;
+        let even = |rounds| Load {
+            rounds,
+            messages: rounds,
+            traffic: least_traffic,
+            mean_messages: rounds,
+            mean_traffic: least_traffic,
+        };
+        match algorithm {
+            Algorithm::Ring => even(2.0 * (size - 1.0)),
+            Algorithm::Circulant => even(2.0 * depth),
+            Algorithm::Exchange => {
+                let swaps = f64::from(self.size.ilog2());
+                let extras = size - swaps.exp2();
+                let rounds = if extras > 0.0 { swaps + 2.0 } else { swaps };
+                let mean = (swaps * swaps.exp2() + 2.0 * extras) / size;
+                Load { traffic: rounds, mean_traffic: mean, mean_messages: mean, ..even(rounds) }
+            }
+            Algorithm::Tree => Load {
+                traffic: self.pipelined(2.0, 2.0 * depth, bytes),
+                mean_messages: 2.0 * least_traffic,
+                ..even(2.0 * depth)
+            },
+            Algorithm::Star => {
+                let levels = doublings(self.size).div_ceil(doublings(GROUP)) as f64;
+                let spokes = levels * (self.size.min(GROUP) - 1) as f64;
+                Load {
+                    messages: spokes + levels,
+                    traffic: spokes + levels,
+                    mean_messages: least_traffic,
+                    ..even(2.0 * levels)
+                }
+            }
+        }
+    }
+
+    /// The traffic of a pipeline of `hops`, counting the time that it takes to fill.
+    fn pipelined(&self, steady: f64, hops: f64, bytes: usize) -> f64 {
+        steady + (hops - 1.0) * (self.link.step_bytes as f64 / bytes.max(1) as f64).min(1.0)
+    }
+
+    /// The longer of the critical path and the work that falls to each core.
+    fn time_us(&self, load: &Load, bytes: usize) -> f64 {
+        let work_us = |messages: f64, traffic: f64| {
+            messages * self.link.message_us + traffic * bytes as f64 * self.link.byte_us
+        };
+        let round_us = self.link.latency_us + (self.crowding - 1.0) * SWITCH_US;
+        let shared_us = self.crowding * work_us(load.mean_messages, load.mean_traffic);
+        load.rounds * round_us + work_us(load.messages, load.traffic).max(shared_us)
+    }
+}
+
+impl fmt::Display for Estimates {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, (algorithm, time_us)) in self.0.iter().enumerate() {
+            write!(f, "{}{algorithm} {time_us:.1} µs", if index == 0 { "" } else { ", " })?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn small_messages_take_few_rounds_and_large_ones_few_bytes() {
+        for fabric in [Fabric::SharedMemory, Fabric::Loopback, Fabric::Network] {
+            let model = CostModel::new(4, fabric, 1.0);
+            assert_eq!(model.allreduce(DType::F32, Op::Sum, 8), Algorithm::Exchange);
+            let large = model.allreduce(DType::F32, Op::Sum, 64 << 20);
+            assert!(matches!(large, Algorithm::Circulant | Algorithm::Ring), "{large}");
+            let model = CostModel::new(16, fabric, 1.0);
+            assert_eq!(model.broadcast(8), Broadcast::Binomial);
+            assert_eq!(model.broadcast(64 << 20), Broadcast::Chain);
+        }
+    }
+
+    #[test]
+    fn half_precision_means_never_take_the_ring() {
+        let model = CostModel::new(256, Fabric::Network, 1.0);
+        let considered = |dtype| model.explain(dtype, Op::Average, 1 << 30).to_string();
+        assert!(considered(DType::F32).contains("ring"));
+        assert!(!considered(DType::BF16).contains("ring"));
+    }
+}
