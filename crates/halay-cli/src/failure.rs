@@ -1,0 +1,32 @@
+//! How the command ends when it does not succeed.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+/// An exit status, and what is left to say about it.
+#[derive(Debug)]
+pub struct Failure {
+    pub status: u8,
+    message: Option<String>,
+}
+
+impl Failure {
+    pub fn new(status: u8, message: impl Display) -> Self {
+        Failure { status, message: Some(message.to_string()) }
+    }
+
+    /// Prints the message, and returns the status.
+    pub fn report(self) -> u8 {
+        if let Some(message) = self.message {
+            // One write, since ranks may share the stream. If that fails, there is nobody to tell.
+            let _ = io::stderr().write_all(format!("halay: {message}\n").as_bytes());
+        }
+        self.status
+    }
+}
+
+impl From<halay_launch::Error> for Failure {
+    fn from(error: halay_launch::Error) -> Self {
+        Failure::new(error.exit_code(), error)
+    }
+}

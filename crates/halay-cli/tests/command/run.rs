@@ -1,0 +1,144 @@
+//! `halay run`: what ranks are given, and what becomes of their output.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::process::Stdio;
+use std::thread;
+
+use crate::harness::{HALAY, Running, finish, halay, isolated, ranks_of};
+
+fn sorted(mut lines: Vec<String>) -> Vec<String> {
+    lines.sort();
+    lines
+}
+
+#[test]
+fn every_spelling_of_the_rank_count_works() {
+    for flag in ["-np 3", "-np3", "-np=3", "-n 3", "--num-proc 3", "--num-proc=3 --"] {
+        let lines = finish(&mut halay(&format!("run {flag} echo hi"))).succeeded();
+        assert_eq!(sorted(lines), ["[0] hi", "[1] hi", "[2] hi"], "{flag}");
+    }
+    let cores = thread::available_parallelism().unwrap().get();
+    assert_eq!(finish(&mut halay("run echo hi")).succeeded().len(), cores);
+}
+
+#[test]
+fn the_command_is_passed_on_byte_for_byte() {
+    let mut command = halay("run -np 1 printf <%s> -np 4 -np5 -- --help -n --untagged");
+    command.args([OsStr::new(""), OsStr::new("a  $b"), OsStr::from_bytes(b"\xff")]);
+    let expected = "[0] <-np><4><-np5><--><--help><-n><--untagged><><a  $b><\\xff>";
+    assert_eq!(finish(&mut command).succeeded(), [expected]);
+    assert_eq!(finish(&mut halay("run -np 1 echo -- -np")).succeeded(), ["[0] -- -np"]);
+}
+
+#[test]
+fn ranks_get_their_variables() {
+    let script = "echo $HALAY_RANK/$HALAY_SIZE $HALAY_LOCAL_RANK/$HALAY_LOCAL_SIZE \
+                  $PYTHONUNBUFFERED $OMP_NUM_THREADS";
+    let share = (thread::available_parallelism().unwrap().get() / 2).max(1);
+    let lines = sorted(finish(&mut ranks_of(2, script)).succeeded());
+    assert_eq!(lines, [format!("[0] 0/2 0/2 1 {share}"), format!("[1] 1/2 1/2 1 {share}")]);
+
+    let own = [("PYTHONUNBUFFERED", "x"), ("OMP_NUM_THREADS", "77"), ("HALAY_RANK", "9")];
+    assert_eq!(finish(ranks_of(1, script).envs(own)).succeeded(), ["[0] 0/1 0/1 x 77"]);
+}
+
+#[test]
+fn each_job_has_its_own_address_and_secret() {
+    let words = || -> BTreeSet<String> {
+        let script = "echo $HALAY_COORDINATOR; echo $HALAY_SECRET";
+        finish(&mut ranks_of(3, script)).succeeded().iter().map(|line| line[4..].into()).collect()
+    };
+    let (first, second) = (words(), words());
+    assert_eq!(first.len(), 2, "{first:?}");
+    assert!(first.is_disjoint(&second));
+    assert!(first.iter().any(|word| word.starts_with("@halay-")));
+    assert!(first.iter().any(|word| word.len() == 64));
+}
+
+#[test]
+fn only_rank_0_reads_stdin() {
+    let mut job = Running::start(ranks_of(3, "cat; echo done").stdin(Stdio::piped()));
+    let others = vec![job.stdout.next().unwrap(), job.stdout.next().unwrap()];
+    assert_eq!(sorted(others), ["[1] done", "[2] done"]);
+    job.child.stdin.take().unwrap().write_all(b"typed\n").unwrap();
+    assert_eq!(job.finish().succeeded(), ["[0] typed", "[0] done"]);
+}
+
+#[test]
+fn output_keeps_its_stream_and_its_bytes() {
+    let done = finish(&mut ranks_of(1, r"printf 'a\377\r\nb\rc\nlast'; printf oops >&2"));
+    assert_eq!(done.stdout, [r"[0] a\xff\r", r"[0] b\r[0] c", "[0] last"]);
+    assert_eq!(done.stderr, ["[0] oops"]);
+    assert_eq!(finish(&mut halay("run -np 2 --untagged echo hi")).succeeded(), ["hi", "hi"]);
+}
+
+#[test]
+fn one_rank_never_draws_over_the_line_of_another() {
+    let lines = finish(&mut ranks_of(2, r"printf '50%%\r'")).succeeded();
+    assert_eq!(sorted(lines), [r"[0] 50%\r", r"[1] 50%\r"]);
+}
+
+#[test]
+fn lines_stay_whole_and_in_order_when_both_streams_share_a_pipe() {
+    let (reader, writer) = io::pipe().unwrap();
+    let mut command = ranks_of(4, "seq -f 'out %g' 20000 & seq -f 'err %g' 20000 >&2; wait");
+    let job = Running::start(command.stdout(writer.try_clone().unwrap()).stderr(writer));
+    drop(command);
+    let text = io::read_to_string(reader).unwrap();
+    job.finish().succeeded();
+    assert_eq!(text.lines().count(), 4 * 2 * 20_000);
+    for start in (0..4).flat_map(|rank| [format!("[{rank}] out "), format!("[{rank}] err ")]) {
+        let numbers = text.lines().filter_map(|line| line.strip_prefix(&start));
+        assert!(numbers.map(|number| number.parse::<u32>().unwrap()).eq(1..=20_000));
+    }
+}
+
+#[test]
+fn a_closed_stdout_ends_the_ranks_that_write_to_it() {
+    let (_, writer) = io::pipe().unwrap();
+    finish(halay("run -np 2 yes").stdout(writer)).failed(141, "SIGPIPE");
+}
+
+#[test]
+fn a_full_disk_is_reported_and_does_not_end_the_job() {
+    let full = File::options().write(true).open("/dev/full").unwrap();
+    let done = finish(halay("run -np 2 seq 100000").stdout(full)).failed(0, "No space left");
+    assert_eq!(done.stderr.len(), 1);
+}
+
+#[test]
+fn bad_usage_exits_with_2() {
+    finish(&mut halay("run -np 0 true")).failed(2, "1..=65536");
+    finish(&mut halay("run -np 65537 true")).failed(2, "1..=65536");
+    finish(&mut halay("run -np two true")).failed(2, "two");
+    finish(&mut halay("run -np 2")).failed(2, "COMMAND");
+    finish(&mut halay("run --nonsense true")).failed(2, "--nonsense");
+}
+
+#[test]
+fn a_program_that_cannot_start_is_named_once() {
+    let done = finish(&mut halay("run -np 8 no-such-program")).failed(127, "\"no-such-program\"");
+    assert_eq!(done.stderr.len(), 1);
+    finish(&mut halay("run -np 2 /dev/null")).failed(126, "executable");
+}
+
+#[test]
+fn the_soft_descriptor_limit_is_raised_and_the_hard_one_explained() {
+    let under = |limit: &str| {
+        let script = format!("ulimit {limit} 64 && exec \"$0\" run -np 64 echo hi");
+        finish(isolated("sh").args(["-c", &script, HALAY]))
+    };
+    assert_eq!(under("-Sn").succeeded().len(), 64);
+    assert!(under("-n").failed(1, "ulimit -Hn").stdout.is_empty());
+}
+
+#[test]
+fn statuses_survive_a_parent_that_ignores_sigchld() {
+    let script = "trap '' CHLD; exec \"$0\" run -np 2 \"$1\"";
+    finish(isolated("bash").args(["-c", script, HALAY, "false"])).failed(1, "status 1");
+    finish(isolated("bash").args(["-c", script, HALAY, "./absent"])).failed(127, "absent");
+}
