@@ -69,7 +69,6 @@ impl Kernels {
     /// - `f16` and `bf16` operands are means, and so is the result.
     /// - Integers are only summed: average them with [`widen`](Self::widen) and
     ///   [`narrow_mean`](Self::narrow_mean).
-    #[inline]
     pub fn reduce(
         &self,
         dtype: DType,

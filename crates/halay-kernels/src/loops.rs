@@ -17,6 +17,18 @@ pub(crate) struct Operands<'a> {
     pub incoming: &'a [u8],
 }
 
+impl Operands<'_> {
+    pub(crate) fn split_at(self, bytes: usize) -> (Self, Self) {
+        let out = self.out.split_at_mut(bytes);
+        let own = self.own.map(|own| own.split_at(bytes)).unzip();
+        let incoming = self.incoming.split_at(bytes);
+        (
+            Self { out: out.0, own: own.0, incoming: incoming.0 },
+            Self { out: out.1, own: own.1, incoming: incoming.1 },
+        )
+    }
+}
+
 /// `out[i] = kernel(own[i], incoming[i])`
 #[inline(always)]
 pub(crate) fn combine<T: Number>(

@@ -24,8 +24,23 @@ impl Weights {
     }
 }
 
+const CACHE_LINE_BYTES: usize = 64;
+/// The least output that repays a separate call for the elements before its first cache line.
+const ALIGN_FROM_BYTES: usize = 4096;
+
 #[inline]
-pub(crate) fn reduce(cpu: Cpu, dtype: DType, op: Op, weights: Weights, operands: Operands) {
+pub(crate) fn reduce(cpu: Cpu, dtype: DType, op: Op, weights: Weights, mut operands: Operands) {
+    // Allocators align to 16 bytes, which would have wide stores straddle cache lines.
+    let head_bytes = operands.out.as_ptr().addr().wrapping_neg() % CACHE_LINE_BYTES;
+    if operands.out.len() >= ALIGN_FROM_BYTES && head_bytes.is_multiple_of(dtype.size()) {
+        let head;
+        (head, operands) = operands.split_at(head_bytes);
+        apply(cpu, dtype, op, weights, head);
+    }
+    apply(cpu, dtype, op, weights, operands);
+}
+
+fn apply(cpu: Cpu, dtype: DType, op: Op, weights: Weights, operands: Operands) {
     match op {
         Op::Sum => sum(cpu, dtype, operands),
         Op::Product => product(cpu, dtype, operands),
