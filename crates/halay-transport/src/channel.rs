@@ -1,0 +1,108 @@
+//! A set of links, at most one to each peer, opened on first use.
+
+use std::io;
+
+use halay_core::Error;
+
+use crate::{Interest, Link};
+
+/// Opens a channel's links.
+pub trait Connector: Send {
+    /// The link to `peer`, or `None` while it is being opened. The channel's
+    /// [`Doorbell`](crate::Doorbell) rings when it is time to ask again.
+    fn poll_link(&mut self, peer: usize) -> Result<Option<Box<dyn Link>>, Error>;
+}
+
+/// Why a channel can go no further.
+#[derive(Debug)]
+pub enum Fault {
+    /// `peer` is in a different call.
+    Mismatch {
+        /// The rank that sent `signature`.
+        peer: usize,
+        /// The signature of its call.
+        signature: u128,
+    },
+    /// The link to `peer` failed.
+    Broken {
+        /// The rank at the other end.
+        peer: usize,
+        /// What the link said.
+        cause: io::Error,
+    },
+    /// A link could not be opened.
+    Unopened(Error),
+}
+
+/// The links of one stream of calls. Streams never share links, so none can block another.
+pub struct Channel {
+    rank: usize,
+    links: Vec<Option<Box<dyn Link>>>,
+    connector: Box<dyn Connector>,
+    /// What the next sleep waits for, one entry to a peer.
+    watched: Vec<(usize, Interest)>,
+}
+
+impl Channel {
+    /// The channel of `rank` out of `size` ranks.
+    pub fn new(rank: usize, size: usize, connector: Box<dyn Connector>) -> Self {
+        Channel { rank, links: (0..size).map(|_| None).collect(), connector, watched: Vec::new() }
+    }
+
+    /// This end's rank.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.links.len()
+    }
+
+    /// The link to `peer`, or `None` while it is being opened.
+    #[inline]
+    pub fn link(&mut self, peer: usize) -> Result<Option<&mut (dyn Link + 'static)>, Fault> {
+        if self.links[peer].is_none() {
+            self.links[peer] = self.connector.poll_link(peer).map_err(Fault::Unopened)?;
+        }
+        Ok(self.links[peer].as_deref_mut())
+    }
+
+    /// Makes the next [`sleep`](crate::sleep) end when `interest` is met on the link to `peer`.
+    pub fn watch(&mut self, peer: usize, interest: Interest) {
+        match self.watched.iter_mut().find(|(watched, _)| *watched == peer) {
+            Some((_, known)) => {
+                known.bytes |= interest.bytes;
+                known.room |= interest.room;
+            }
+            None => self.watched.push((peer, interest)),
+        }
+    }
+
+    /// The peers that the next sleep waits for.
+    pub fn watched_peers(&self) -> impl Iterator<Item = usize> {
+        self.watched.iter().map(|&(peer, _)| peer)
+    }
+
+    /// Closes every link, which ends the wait of any peer that has heard nothing else.
+    pub fn close(&mut self) {
+        self.links.fill_with(|| None);
+    }
+
+    /// The open ones among the watched links, by rising peer.
+    pub(crate) fn watched_links(&mut self) -> impl Iterator<Item = (&mut Box<dyn Link>, Interest)> {
+        self.watched.sort_unstable_by_key(|&(peer, _)| peer);
+        let (mut links, mut passed) = (self.links.iter_mut(), 0);
+        self.watched.iter().filter_map(move |&(peer, interest)| {
+            let link = links.nth(peer - passed);
+            passed = peer + 1;
+            Some((link?.as_mut()?, interest))
+        })
+    }
+
+    pub(crate) fn forget_watches(&mut self) {
+        self.watched.clear();
+    }
+}

@@ -1,0 +1,227 @@
+//! The executor: it runs any schedule over any mix of links, and never blocks.
+
+mod greeting;
+mod layout;
+mod transfer;
+mod window;
+
+use std::sync::Arc;
+
+use greeting::{Greetings, Heard};
+use halay_core::{DType, Op, Region};
+use halay_kernels::{Kernels, Weights};
+use halay_schedule::{Blocks, Cursor, Schedule, Source, Step};
+use layout::Layout;
+use transfer::{Action, Reduction};
+use window::Window;
+
+use crate::{Channel, Fault, Interest};
+
+/// What a run of a schedule does, beyond the schedule itself. All ranks give the same.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    /// Goes ahead of the data on every link, and must come back the same.
+    pub signature: u128,
+    /// Whether ranks might be in different calls. Their schedules might then never meet, so each
+    /// also gets its signature to the next rank.
+    pub may_differ: bool,
+    /// The type of the elements.
+    pub dtype: DType,
+    /// How they combine.
+    pub op: Op,
+    /// The bytes of a block that go through the schedule together.
+    pub chunk_bytes: usize,
+}
+
+/// What one pass achieved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// The call is complete.
+    Done,
+    /// Something moved.
+    Moved,
+    /// Nothing can move until a link is ready.
+    Blocked,
+}
+
+/// Runs one call at a time over a channel. Once warm, it allocates nothing.
+pub struct Executor {
+    channel: Channel,
+    kernels: Arc<Kernels>,
+    call: Call,
+    layout: Layout,
+    cursor: Cursor,
+    window: Window,
+    greetings: Greetings,
+}
+
+impl Executor {
+    /// An idle executor.
+    pub fn new(channel: Channel, kernels: Arc<Kernels>) -> Self {
+        Executor {
+            greetings: Greetings::new(channel.size()),
+            channel,
+            kernels,
+            call: Call {
+                signature: 0,
+                may_differ: false,
+                dtype: DType::U8,
+                op: Op::Sum,
+                chunk_bytes: 0,
+            },
+            layout: Layout::default(),
+            cursor: Cursor::new(0),
+            window: Window::new(),
+        }
+    }
+
+    /// Begins a call. Every [`advance`](Self::advance) must get the same `schedule` and `regions`.
+    #[inline]
+    pub fn start(&mut self, call: Call, schedule: &Schedule, regions: &[Region]) {
+        self.call = call;
+        self.cursor = Cursor::new(self.layout.cut(regions, schedule.blocks, call.chunk_bytes));
+        self.window.clear();
+        self.greetings.start(call.signature);
+        if call.may_differ {
+            self.greet_neighbours(schedule);
+        }
+    }
+
+    /// Gives every transfer that can move one turn.
+    #[inline]
+    pub fn advance(
+        &mut self,
+        schedule: &Schedule,
+        regions: &mut [Region],
+    ) -> Result<Progress, Fault> {
+        let mut exhausted = false;
+        while !exhausted && self.window.fits_step() {
+            match self.cursor.next(schedule) {
+                Some((step, chunk)) => self.admit(step, chunk, schedule.blocks),
+                None => exhausted = true,
+            }
+        }
+        let mut moved = false;
+        for place in self.window.in_flight() {
+            moved |= self.take_turn(place, regions)?;
+        }
+        Ok(match (exhausted && self.window.is_empty(), moved) {
+            (true, _) => Progress::Done,
+            (false, true) => Progress::Moved,
+            (false, false) => Progress::Blocked,
+        })
+    }
+
+    /// The channel, set to watch the links on which the last pass was blocked.
+    pub fn blocked_on(&mut self) -> &mut Channel {
+        for place in self.window.in_flight() {
+            if self.runnable(place).is_some() {
+                let transfer = &self.window[place];
+                let interest = if transfer.is_send() { Interest::ROOM } else { Interest::BYTES };
+                self.channel.watch(transfer.peer, interest);
+            }
+        }
+        &mut self.channel
+    }
+
+    /// Drops the current call and closes the links. No peer can write to its buffers afterwards.
+    pub fn close(&mut self) {
+        self.window.clear();
+        self.channel.close();
+    }
+
+    /// Adds empty transfers around the ring, unless the first step goes that way regardless.
+    #[inline]
+    fn greet_neighbours(&mut self, schedule: &Schedule) {
+        let Some(first) = schedule.steps.first() else { return };
+        let (rank, size) = (self.channel.rank(), self.channel.size());
+        let next = if rank + 1 == size { 0 } else { rank + 1 };
+        let previous = if rank == 0 { size - 1 } else { rank - 1 };
+        let at_once = first.lag == 0;
+        if !(at_once && first.send.is_some_and(|send| send.peer == next)) {
+            self.admit_greeting(next, Action::Send(Source::Input));
+        }
+        if !(at_once && first.receive.is_some_and(|receive| receive.peer == previous)) {
+            self.admit_greeting(previous, Action::Copy);
+        }
+    }
+
+    fn admit_greeting(&mut self, peer: usize, action: Action) {
+        self.greetings.involve(peer);
+        self.window.admit(1, |transfer| {
+            (transfer.peer, transfer.action, transfer.bytes) = (peer, action, 0);
+            transfer.pieces.clear();
+        });
+    }
+
+    #[inline]
+    fn admit(&mut self, step: &Step, chunk: usize, total_blocks: usize) {
+        let (Call { dtype, op, .. }, total) = (self.call, self.channel.size() as u32);
+        let mut admit_half = |peer: usize, blocks: Blocks, action: Action| {
+            self.greetings.involve(peer);
+            self.window.admit(total_blocks, |transfer| {
+                (transfer.peer, transfer.action) = (peer, action);
+                (transfer.blocks, transfer.chunk) = (blocks, chunk);
+                transfer.bytes = self.layout.locate(blocks, chunk, &mut transfer.pieces);
+            });
+        };
+        if let Some(send) = step.send {
+            admit_half(send.peer, send.blocks, Action::Send(send.source));
+        }
+        if let Some(receive) = step.receive {
+            let action = receive.reduce.map_or(Action::Copy, |operands| {
+                let (own, incoming) = (operands.own as u32, operands.incoming as u32);
+                Action::Reduce(Reduction { dtype, op, weights: Weights { own, incoming, total } })
+            });
+            admit_half(receive.peer, receive.blocks, action);
+        }
+    }
+
+    /// The limit of the transfer at `place`, unless other transfers hold it up.
+    #[inline]
+    fn runnable(&self, place: usize) -> Option<usize> {
+        let (transfer, limit) = (&self.window[place], self.window.limit(place)?);
+        // A signature goes with its data, but is read as soon as it comes.
+        let listening = !transfer.is_send() && self.greetings.is_due(transfer.peer, false);
+        (limit > transfer.done || transfer.bytes == 0 || listening).then_some(limit)
+    }
+
+    /// Returns whether the transfer at `place` moved.
+    #[inline]
+    fn take_turn(&mut self, place: usize, regions: &mut [Region]) -> Result<bool, Fault> {
+        let Some(limit) = self.runnable(place) else { return Ok(false) };
+        let transfer = &mut self.window[place];
+        let peer = transfer.peer;
+        let Some(link) = self.channel.link(peer)? else { return Ok(false) };
+        let broken = |cause| Fault::Broken { peer, cause };
+
+        let mut moved = false;
+        if let Action::Send(source) = transfer.action {
+            let header = self.greetings.unsent(peer);
+            if !header.is_empty() || limit > transfer.done {
+                let taken = transfer.send(link, header, source, regions, limit).map_err(broken)?;
+                self.greetings.note_sent(peer, taken);
+                moved = taken > 0;
+            }
+        } else {
+            if self.greetings.is_due(peer, false) {
+                match self.greetings.listen(peer, link, transfer.worth_staging()).map_err(broken)? {
+                    Heard::Nothing => return Ok(false),
+                    Heard::Part => return Ok(true),
+                    Heard::Same => moved = true,
+                    Heard::Other(signature) => return Err(Fault::Mismatch { peer, signature }),
+                }
+            }
+            if limit > transfer.done {
+                moved |= transfer.receive(link, &self.kernels, regions, limit).map_err(broken)?;
+            }
+        }
+
+        let finished =
+            transfer.done == transfer.bytes && !self.greetings.is_due(peer, transfer.is_send());
+        if finished {
+            self.window.retire(place);
+        }
+        Ok(moved || finished)
+    }
+}

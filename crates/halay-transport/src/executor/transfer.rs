@@ -1,0 +1,193 @@
+//! Half of a step, on its way: the bytes that go to one link, or come from one.
+
+use std::io::{self, IoSlice};
+
+use arrayvec::ArrayVec;
+use halay_core::{DType, Op, Region};
+use halay_kernels::{Kernels, Weights};
+use halay_schedule::{Blocks, Source};
+
+use super::layout::Piece;
+use crate::Link;
+
+/// The most pieces in one send.
+const PARTS: usize = 128;
+/// From this length, a piece that is only copied is worth a call of its own to the link.
+const DIRECT_BYTES: usize = 16 << 10;
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Send(Source),
+    Reduce(Reduction),
+    Copy,
+}
+
+#[derive(Clone, Copy)]
+pub struct Reduction {
+    pub dtype: DType,
+    pub op: Op,
+    pub weights: Weights,
+}
+
+pub struct Transfer {
+    pub action: Action,
+    pub peer: usize,
+    pub blocks: Blocks,
+    pub chunk: usize,
+    pub pieces: Vec<Piece>,
+    pub bytes: usize,
+    /// Bytes sent, or written to the output.
+    pub done: usize,
+    /// The first unfinished piece. Its range shrinks from the front as it is worked on.
+    next_piece: usize,
+    /// The first bytes of an element that the link cut in two.
+    partial: ArrayVec<u8, 8>,
+}
+
+impl Transfer {
+    pub fn idle() -> Self {
+        Transfer {
+            action: Action::Copy,
+            peer: 0,
+            blocks: Blocks::one(0),
+            chunk: 0,
+            pieces: Vec::new(),
+            bytes: 0,
+            done: 0,
+            next_piece: 0,
+            partial: ArrayVec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn rewind(&mut self) {
+        (self.done, self.next_piece) = (0, 0);
+        self.partial.clear();
+    }
+
+    #[inline]
+    pub fn is_send(&self) -> bool {
+        matches!(self.action, Action::Send(_))
+    }
+
+    /// How much to ask of a link along with a signature that comes first.
+    #[inline]
+    pub fn worth_staging(&self) -> usize {
+        let left = self.bytes - self.done;
+        if matches!(self.action, Action::Copy) { left.min(DIRECT_BYTES) } else { left }
+    }
+
+    /// Offers `header` and then the data up to byte `limit`. Returns how much of both was taken.
+    #[inline]
+    pub fn send(
+        &mut self,
+        link: &mut dyn Link,
+        header: &[u8],
+        source: Source,
+        regions: &[Region],
+        limit: usize,
+    ) -> io::Result<usize> {
+        let mut parts = ArrayVec::<IoSlice, PARTS>::new();
+        if !header.is_empty() {
+            parts.push(IoSlice::new(header));
+        }
+        let mut allowed = limit - self.done;
+        for piece in &self.pieces[self.next_piece..] {
+            if allowed == 0 || parts.is_full() {
+                break;
+            }
+            let range = piece.range.start..piece.range.end.min(piece.range.start + allowed);
+            allowed -= range.len();
+            parts.push(IoSlice::new(match source {
+                Source::Input => regions[piece.tensor].input(range),
+                Source::Output => regions[piece.tensor].output(range),
+            }));
+        }
+        let taken = link.send(&parts)?;
+        let mut data = taken.saturating_sub(header.len());
+        while data > 0 {
+            let bytes = data.min(self.pieces[self.next_piece].range.len());
+            self.pass(bytes);
+            data -= bytes;
+        }
+        Ok(taken)
+    }
+
+    /// Takes in what has arrived, up to byte `limit`, and returns whether anything had.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        link: &mut dyn Link,
+        kernels: &Kernels,
+        regions: &mut [Region],
+        limit: usize,
+    ) -> io::Result<bool> {
+        let allowed = limit - self.done;
+        let Piece { tensor, range } = &self.pieces[self.next_piece];
+        let range = range.start..range.end.min(range.start + allowed);
+        if matches!(self.action, Action::Copy) && range.len() >= DIRECT_BYTES {
+            let bytes = link.receive(regions[*tensor].split(range).0)?;
+            self.pass(bytes);
+            return Ok(bytes > 0);
+        }
+
+        let allowed = allowed - self.partial.len();
+        let lent = link.lend(allowed)?;
+        let bytes = lent.len().min(allowed);
+        if bytes == 0 {
+            return Ok(false);
+        }
+        let mut arrived = &lent[..bytes];
+        while !arrived.is_empty() {
+            arrived = &arrived[self.absorb(arrived, kernels, regions)..];
+        }
+        link.release(bytes);
+        Ok(true)
+    }
+
+    /// Applies some leading bytes of `arrived` to the next piece, and returns how many.
+    #[inline]
+    fn absorb(&mut self, arrived: &[u8], kernels: &Kernels, regions: &mut [Region]) -> usize {
+        let Piece { tensor, range } = &self.pieces[self.next_piece];
+        let (region, start) = (&mut regions[*tensor], range.start);
+        let bytes = arrived.len().min(range.len());
+        let Action::Reduce(reduction) = self.action else {
+            kernels.copy(region.split(start..start + bytes).0, &arrived[..bytes]);
+            self.pass(bytes);
+            return bytes;
+        };
+
+        let element_bytes = reduction.dtype.size();
+        let whole = bytes & !(element_bytes - 1);
+        if whole > 0 && self.partial.is_empty() {
+            reduction.apply(kernels, region, start, &arrived[..whole]);
+            self.pass(whole);
+            return whole;
+        }
+        let taken = bytes.min(element_bytes - self.partial.len());
+        self.partial.extend(arrived[..taken].iter().copied());
+        if self.partial.len() == element_bytes {
+            reduction.apply(kernels, region, start, &self.partial.take());
+            self.pass(element_bytes);
+        }
+        taken
+    }
+
+    /// Moves on by `bytes` within the next piece.
+    #[inline]
+    fn pass(&mut self, bytes: usize) {
+        let range = &mut self.pieces[self.next_piece].range;
+        range.start += bytes;
+        self.next_piece += usize::from(range.start == range.end);
+        self.done += bytes;
+    }
+}
+
+impl Reduction {
+    #[inline]
+    fn apply(self, kernels: &Kernels, region: &mut Region, start: usize, incoming: &[u8]) {
+        let (output, input) = region.split(start..start + incoming.len());
+        let own = input.filter(|_| Source::holding(self.weights.own as usize) == Source::Input);
+        kernels.reduce(self.dtype, self.op, self.weights, output, own, incoming);
+    }
+}

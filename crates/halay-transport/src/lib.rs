@@ -1,0 +1,18 @@
+//! Links between ranks, and the one executor that runs schedules over them.
+//!
+//! Nothing here blocks except [`sleep`], which waits on any number of links at once.
+//!
+//! This crate is internal to Halay and promises no stable interface. Depend on `halay`.
+
+mod channel;
+mod executor;
+mod link;
+pub mod shm;
+mod tcp;
+mod wait;
+
+pub use channel::{Channel, Connector, Fault};
+pub use executor::{Call, Executor, Progress};
+pub use link::{Interest, Link};
+pub use tcp::TcpLink;
+pub use wait::{Doorbell, Pacer, Patience, sleep};

@@ -1,0 +1,65 @@
+//! What a transport must provide.
+
+use std::io::{self, IoSlice};
+
+use rustix::event::PollFd;
+
+/// One end of a reliable, ordered, two-way stream of bytes. No call blocks.
+///
+/// A link may cut the stream anywhere, but must be able to hold 128 bytes that the other end has
+/// not read. When the other end is gone, what it sent can still be read; after that, calls fail.
+pub trait Link: Send {
+    /// Takes some leading bytes of `parts` and returns how many, or 0 if there is no room.
+    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    /// Lends the oldest bytes that were not yet released, or nothing if none have arrived.
+    ///
+    /// `wanted` says how many the caller could use now. The link may lend more or fewer.
+    fn lend(&mut self, wanted: usize) -> io::Result<&[u8]>;
+
+    /// Drops the first `bytes` of what was last lent.
+    fn release(&mut self, bytes: usize);
+
+    /// Moves arrived bytes to the start of `into`, and returns how many. A link that can skip its
+    /// own buffer overrides this.
+    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        receive_lent(self, into)
+    }
+
+    /// Prepares for a sleep: returns a descriptor that becomes ready when `interest` is met or the
+    /// link fails, or `None` if that has already happened.
+    fn arm(&mut self, interest: Interest) -> Option<PollFd<'_>>;
+
+    /// Undoes [`arm`](Self::arm). `signalled` says whether its descriptor became ready.
+    fn disarm(&mut self, signalled: bool) {
+        let _ = signalled;
+    }
+}
+
+/// What a rank waits for on one link. Either is enough.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Interest {
+    /// Bytes to read.
+    pub bytes: bool,
+    /// Room to send.
+    pub room: bool,
+}
+
+impl Interest {
+    /// Only bytes to read.
+    pub const BYTES: Interest = Interest { bytes: true, room: false };
+    /// Only room to send.
+    pub const ROOM: Interest = Interest { bytes: false, room: true };
+}
+
+pub(crate) fn receive_lent(link: &mut (impl Link + ?Sized), into: &mut [u8]) -> io::Result<usize> {
+    let lent = link.lend(into.len())?;
+    let bytes = lent.len().min(into.len());
+    into[..bytes].copy_from_slice(&lent[..bytes]);
+    link.release(bytes);
+    Ok(bytes)
+}
+
+pub(crate) fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the connection closed")
+}

@@ -1,0 +1,119 @@
+//! Waiting: spin briefly, then sleep on every link at once.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use crate::Channel;
+
+/// Idle passes before a spinning thread starts to offer its core, in case the scheduler has put
+/// the peer on the same one.
+const TIGHT_PASSES: u32 = 256;
+/// Waking from a sleep takes some 50 µs, which is a few percent of a wait this long.
+const AWAKE: Duration = Duration::from_millis(2);
+
+/// What a thread may do with its core while it waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Patience {
+    /// The core is this rank's own: spin.
+    Spin,
+    /// Ranks share cores: pass this one on, but stay runnable for a while.
+    Yield,
+    /// Any time on the core is taken from real work: sleep at once.
+    Sleep,
+}
+
+/// Paces one wait.
+#[derive(Debug)]
+pub struct Pacer {
+    patience: Patience,
+    idle_passes: u32,
+    idle_since: Option<Instant>,
+}
+
+/// Lets any thread end another's [`sleep`]. A ring before the sleep counts too.
+#[derive(Debug)]
+pub struct Doorbell {
+    event: OwnedFd,
+    rung: AtomicBool,
+}
+
+impl Pacer {
+    /// The start of a wait.
+    #[inline]
+    pub fn new(patience: Patience) -> Self {
+        Pacer { patience, idle_passes: 0, idle_since: None }
+    }
+
+    /// Notes that something moved.
+    #[inline]
+    pub fn reset(&mut self) {
+        *self = Pacer::new(self.patience);
+    }
+
+    /// Pauses after a pass in which nothing moved. Once it is time to sleep, it returns how long
+    /// nothing has.
+    #[inline]
+    pub fn pause(&mut self) -> Option<Duration> {
+        if self.patience == Patience::Spin && self.idle_passes < TIGHT_PASSES {
+            self.idle_passes += 1;
+            hint::spin_loop();
+            return None;
+        }
+        let now = Instant::now();
+        let idle = now - *self.idle_since.get_or_insert(now);
+        if self.patience == Patience::Sleep || idle > AWAKE {
+            return Some(idle);
+        }
+        thread::yield_now();
+        None
+    }
+}
+
+impl Doorbell {
+    /// A doorbell that has not rung.
+    pub fn new() -> io::Result<Self> {
+        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Doorbell { event, rung: AtomicBool::new(false) })
+    }
+
+    /// Ends the current or next sleep. Rings in a row cost one system call in all.
+    pub fn ring(&self) {
+        if !self.rung.swap(true, Ordering::SeqCst) {
+            // This fails only if the count is at its limit, which wakes the sleeper as well.
+            let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// The sleeper looks for work after this, so a ring that finds the flag still set is not lost.
+    fn answer(&self) {
+        let _ = rustix::io::read(&self.event, &mut [0; 8]);
+        self.rung.swap(false, Ordering::SeqCst);
+    }
+}
+
+/// Sleeps until a watched link of `channels` is ready, `doorbell` rings, or `limit` passes. It may
+/// end early. The watches are forgotten.
+pub fn sleep(channels: &mut [&mut Channel], doorbell: &Doorbell, limit: Duration) {
+    let links = channels.iter_mut().flat_map(|channel| channel.watched_links());
+    let armed: Option<Vec<_>> = links.map(|(link, interest)| link.arm(interest)).collect();
+    let mut signalled = Vec::new();
+    if let Some(mut descriptors) = armed {
+        descriptors.push(PollFd::new(&doorbell.event, PollFlags::IN));
+        // A failed poll, such as one that a signal interrupts, is only an early end.
+        let _ = poll(&mut descriptors, Timespec::try_from(limit).ok().as_ref());
+        signalled.extend(descriptors.iter().map(|descriptor| !descriptor.revents().is_empty()));
+        if signalled.pop() == Some(true) {
+            doorbell.answer();
+        }
+    }
+    let mut signalled = signalled.into_iter();
+    for channel in channels {
+        channel.watched_links().for_each(|(link, _)| link.disarm(signalled.next() == Some(true)));
+        channel.forget_watches();
+    }
+}
