@@ -1,0 +1,108 @@
+"""The command line, and the loop over rounds."""
+
+import argparse
+import json
+import random
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from . import ComparisonError, machine, programs, ratios, report
+from .cases import CASES, Case
+from .readings import Reading
+
+Results = dict[str, list[Reading]]
+"""One case's readings, by contender and then by round."""
+
+
+def main() -> int:
+    """Returns 0 if every target is met, and 1 if one is missed or cannot be measured."""
+    options = _parse_arguments()
+    # Unwinding stops the contender that is running.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        return 0 if _compare(options) else 1
+    except (ComparisonError, OSError) as error:
+        print(f"compare: {error}", file=sys.stderr)
+        return 1
+
+
+def run_round(case: Case, results: Results) -> None:
+    """Runs every contender once, in a fresh order, so that none always follows the same one."""
+    contenders = [case.halay, *case.peers]
+    random.shuffle(contenders)
+    for contender in contenders:
+        try:
+            results.setdefault(contender.name, []).append(case.measure(contender))
+        except ComparisonError as error:
+            where = f"{case.title}: {contender.name} failed\n$ {contender.shell_line()}"
+            raise ComparisonError(f"{where}\n{error}") from error
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description="Builds Halay, installs its peers, runs them interleaved, and prints the "
+        "ratios as Markdown. Exits with 1 if a run fails or a target is missed."
+    )
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)} (default: all)")
+    add("--rounds", type=int, default=9, metavar="N", help="runs of each contender (default: 9)")
+    add("--json", type=Path, metavar="FILE", help="keep every command and every round's times")
+    add("--host-network", action="store_true", help="do without a private network namespace")
+    options = parser.parse_args()
+    if unknown := [name for name in options.cases if name not in CASES]:
+        parser.error(f"there is no case {unknown[0]!r}; choose from {', '.join(CASES)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"--json: there is no directory {options.json.parent}")
+    return options
+
+
+def _compare(options: argparse.Namespace) -> bool:
+    cases = {name: CASES[name]() for name in options.cases or CASES}
+    halay_version = programs.halay_version()
+    if not options.host_network:
+        machine.enter_private_network()
+
+    results: dict[str, Results] = {name: {} for name in cases}
+    # Rounds go outermost: a passing disturbance then spoils one round of a case, not all.
+    for number in range(1, options.rounds + 1):
+        for name, case in cases.items():
+            start = time.monotonic()
+            run_round(case, results[name])
+            seconds = time.monotonic() - start
+            print(f"round {number} of {options.rounds}: {name}, {seconds:.0f} s", file=sys.stderr)
+        if options.json:
+            options.json.write_text(_raw_json(halay_version, cases, results))
+
+    libraries = {runs[0].library for case in results.values() for runs in case.values()} - {""}
+    versions = [halay_version, *sorted(libraries)]
+    print(report.preamble(machine.description(), versions, options.rounds))
+    all_met = True
+    for name, case in cases.items():
+        times = {who: [run.times_us for run in runs] for who, runs in results[name].items()}
+        halay_times = times.pop(case.halay.name)
+        rows = ratios.against_fastest(halay_times, times)
+        print(f"\n{report.table(case.title, case.rows, rows, case.target)}")
+        all_met &= case.target.is_met(rows)
+    return all_met
+
+
+def _raw_json(halay_version: str, cases: Mapping[str, Case], results: Mapping[str, Results]) -> str:
+    def describe(case: Case, runs: Results) -> dict[str, object]:
+        contenders = {
+            contender.name: {
+                "command": contender.shell_line(),
+                "library": runs[contender.name][0].library or halay_version,
+                "rounds_us": [run.times_us for run in runs[contender.name]],
+            }
+            for contender in (case.halay, *case.peers)
+        }
+        return {"rows": case.rows, "contenders": contenders}
+
+    described = {name: describe(case, results[name]) for name, case in cases.items()}
+    return json.dumps({"machine": machine.description(), "cases": described}, indent=1) + "\n"

@@ -1,0 +1,47 @@
+"""Builds Halay and installs the peers."""
+
+import json
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from . import ComparisonError
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@cache
+def rust_program(package: str) -> Path:
+    """Builds a package in release mode, and returns its executable."""
+    formatting = "--message-format=json-render-diagnostics"
+    messages = _output_of("cargo", "build", "--release", "--package", package, formatting)
+    executables = (json.loads(line).get("executable") for line in messages.splitlines())
+    return Path(next(filter(None, executables)))
+
+
+@cache
+def peer_directory(name: str) -> Path:
+    """Installs a peer unless it is there already, and returns its directory."""
+    return Path(_output_of(ROOT / "benches/peers/install", name).strip())
+
+
+def fashion_mnist() -> Path:
+    """Fetches the data unless it is there already, and returns its directory."""
+    directory = ROOT / "target/fashion-mnist"
+    _output_of(ROOT / "scripts/fetch-mnist", directory)
+    return directory
+
+
+def halay_version() -> str:
+    """The command's name and version, and the commit if this is a git checkout."""
+    version = _output_of(rust_program("halay-cli"), "--version").strip()
+    if not (ROOT / ".git").exists():
+        return version
+    return f"{version} ({_output_of('git', 'describe', '--always', '--dirty').strip()})"
+
+
+def _output_of(*command: str | Path) -> str:
+    try:
+        return subprocess.check_output(command, cwd=ROOT, text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise ComparisonError(f"preparing failed: {' '.join(map(str, command))}") from error

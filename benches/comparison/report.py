@@ -1,0 +1,51 @@
+"""Writes results as Markdown."""
+
+from collections.abc import Iterable, Sequence
+
+from .ratios import Ratio, Row, Target, mean_ratio, meets
+
+ROUNDS_TO_TRUST = 9
+
+
+def preamble(machine: str, versions: Iterable[str], rounds: int) -> str:
+    lines = [
+        f"- Machine: {machine}",
+        f"- Programs: {'; '.join(versions)}",
+        f"- Times are medians of {rounds} interleaved round{'s' * (rounds > 1)}. A ratio is the "
+        "peer's time over Halay's, and its spread is the lowest and highest of any round.",
+    ]
+    if rounds < ROUNDS_TO_TRUST:
+        lines.append(f"- Provisional: the targets call for {ROUNDS_TO_TRUST} rounds or more.")
+    return "\n".join(lines)
+
+
+def table(title: str, labels: Sequence[str], rows: Sequence[Row], target: Target) -> str:
+    cells = []
+    for label, row in zip(labels, rows, strict=True):
+        times = [_time(row.halay_us), row.peer, _time(row.peer_us)]
+        cells.append([label, *times, *_ratio_cells(row.ratio, target.each_row)])
+    if len(rows) > 1:
+        mean = _ratio_cells(mean_ratio(rows), target.geometric_mean)
+        cells.append(["geometric mean", "", "", "", *mean])
+    return "\n".join(
+        [
+            f"### {title}",
+            "",
+            "| | Halay (µs) | Fastest peer | Peer (µs) | Ratio | Spread | Target |",
+            "|---|--:|---|--:|--:|--:|---|",
+            *(f"| {' | '.join(line)} |" for line in cells),
+        ]
+    )
+
+
+def _ratio_cells(ratio: Ratio, least: float | None) -> list[str]:
+    verdict = "met" if meets(ratio, least) else "**missed**"
+    return [
+        f"{ratio.of_medians:.2f}",
+        f"{min(ratio.by_round):.2f} to {max(ratio.by_round):.2f}",
+        "" if least is None else f"{least:.1f}: {verdict}",
+    ]
+
+
+def _time(microseconds: float) -> str:
+    return f"{microseconds:,.0f}" if microseconds >= 99.95 else f"{microseconds:#.3g}"
