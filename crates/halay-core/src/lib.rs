@@ -6,6 +6,7 @@
 mod algorithm;
 mod element;
 mod error;
+mod log;
 mod op;
 mod ranks;
 mod region;
@@ -15,6 +16,7 @@ pub use algorithm::Algorithm;
 pub use element::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+pub use log::Log;
 pub use op::Op;
 pub use ranks::RankSet;
 pub use region::Region;

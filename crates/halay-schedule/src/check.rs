@@ -25,6 +25,8 @@ pub enum Goal {
 pub enum Flaw {
     #[error("rank {rank} waits for ever")]
     Deadlock { rank: usize },
+    #[error("rank {rank} would cut the data otherwise than rank 0")]
+    WrongCut { rank: usize },
     #[error("rank {sender} sends other data than rank {receiver} expects")]
     WrongBlocks { sender: usize, receiver: usize },
     #[error("rank {rank} reads an input that was overwritten, or an output that was not written")]
@@ -41,6 +43,10 @@ pub enum Flaw {
 
 /// Proves that `schedules`, one for each rank, reach `goal` on data of `chunks` chunks.
 pub fn check(schedules: &[Schedule], chunks: usize, goal: Goal) -> Result<(), Flaw> {
+    let cut = |schedule: &Schedule| (schedule.blocks, schedule.widest_step());
+    if let Some(rank) = schedules.iter().position(|schedule| cut(schedule) != cut(&schedules[0])) {
+        return Err(Flaw::WrongCut { rank });
+    }
     let mut sums = Sums::new(schedules.len());
     let mut ranks: Vec<_> = schedules
         .iter()

@@ -26,6 +26,9 @@ pub struct CostModel {
     /// Ranks for each core on the most crowded host, and at least 1.
     crowding: f64,
     link: LinkCosts,
+    /// The choice for each `size_class`, with the ring and without it. A call looks it up, since
+    /// estimating takes about as long as a small allreduce.
+    fastest: [[Algorithm; SIZE_CLASSES]; 2],
 }
 
 /// The predicted time of each algorithm that may be used, in microseconds. It prints them, best
@@ -58,6 +61,7 @@ struct Load {
 
 /// For a rank to hand its core to another.
 const SWITCH_US: f64 = 1.0;
+const SIZE_CLASSES: usize = 32;
 
 impl CostModel {
     /// The model of `size` ranks on `fabric`, `crowding` of which share each core.
@@ -83,20 +87,22 @@ impl CostModel {
                 step_bytes: 1 << 20,
             },
         };
-        CostModel { size, crowding: crowding.max(1.0), link }
+        let fastest = [[Algorithm::Circulant; SIZE_CLASSES]; 2];
+        let mut model = CostModel { size, crowding: crowding.max(1.0), link, fastest };
+        model.fastest = [false, true]
+            .map(|shallow| std::array::from_fn(|class| model.estimate(shallow, class).0[0].0));
+        model
     }
 
     /// The fastest algorithm for an allreduce of `bytes`.
+    #[inline]
     pub fn allreduce(&self, dtype: DType, op: Op, bytes: usize) -> Algorithm {
-        let fastest = self.candidates(dtype, op, bytes).min_by(|a, b| a.1.total_cmp(&b.1));
-        fastest.map_or(Algorithm::Circulant, |(algorithm, _)| algorithm)
+        self.fastest[usize::from(must_be_shallow(dtype, op))][size_class(bytes)]
     }
 
-    /// The figures behind [`allreduce`](Self::allreduce).
+    /// The figures behind [`allreduce`](Self::allreduce), for the power of two below `bytes`.
     pub fn explain(&self, dtype: DType, op: Op, bytes: usize) -> Estimates {
-        let mut estimates: Vec<_> = self.candidates(dtype, op, bytes).collect();
-        estimates.sort_by(|a, b| a.1.total_cmp(&b.1));
-        Estimates(estimates)
+        self.estimate(must_be_shallow(dtype, op), size_class(bytes))
     }
 
     /// The one algorithm of all named allreduces, or `None` if every algorithm sums alike.
@@ -129,18 +135,15 @@ impl CostModel {
         self.link.step_bytes
     }
 
-    fn candidates(
-        &self,
-        dtype: DType,
-        op: Op,
-        bytes: usize,
-    ) -> impl Iterator<Item = (Algorithm, f64)> {
-        // A running mean is rounded at each hop, and a long ring has too many.
-        let shallow_only = op == Op::Average && dtype.is_float() && dtype.size() == 2;
-        Algorithm::ALL
+    fn estimate(&self, shallow: bool, class: usize) -> Estimates {
+        let bytes = 1 << class;
+        let mut estimates: Vec<_> = Algorithm::ALL
             .iter()
-            .filter(move |&&algorithm| !(shallow_only && algorithm == Algorithm::Ring))
-            .map(move |&algorithm| (algorithm, self.time_us(&self.load(algorithm, bytes), bytes)))
+            .filter(|&&algorithm| !(shallow && algorithm == Algorithm::Ring))
+            .map(|&algorithm| (algorithm, self.time_us(&self.load(algorithm, bytes), bytes)))
+            .collect();
+        estimates.sort_by(|a, b| a.1.total_cmp(&b.1));
+        Estimates(estimates)
     }
 
     fn load(&self, algorithm: Algorithm, bytes: usize) -> Load {
@@ -196,6 +199,17 @@ impl CostModel {
         let shared_us = self.crowding * work_us(load.mean_messages, load.mean_traffic);
         load.rounds * round_us + work_us(load.messages, load.traffic).max(shared_us)
     }
+}
+
+/// A running mean is rounded to 16 bits at each hop, and a long ring has too many.
+#[inline]
+fn must_be_shallow(dtype: DType, op: Op) -> bool {
+    op == Op::Average && matches!(dtype, DType::F16 | DType::BF16)
+}
+
+#[inline]
+fn size_class(bytes: usize) -> usize {
+    (bytes.max(1).ilog2() as usize).min(SIZE_CLASSES - 1)
 }
 
 impl fmt::Display for Estimates {

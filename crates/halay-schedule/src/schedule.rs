@@ -87,6 +87,14 @@ pub struct Cursor {
     index: usize,
 }
 
+impl Schedule {
+    /// The most blocks that one step sends. The checker proves that all ranks agree on it.
+    pub fn widest_step(&self) -> usize {
+        let sends = self.steps.iter().filter_map(|step| step.send);
+        sends.map(|send| send.blocks.count).max().unwrap_or(1)
+    }
+}
+
 impl Step {
     pub(crate) fn send(peer: usize, blocks: Blocks, source: Source) -> Self {
         Step { send: Some(Send { peer, blocks, source }), ..Step::default() }

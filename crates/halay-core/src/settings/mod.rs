@@ -66,6 +66,7 @@ impl Settings {
         [
             ("HALAY_TRANSPORT", self.transports.to_string()),
             ("HALAY_ALGO", self.algorithm.map_or("auto", Algorithm::name).to_owned()),
+            ("HALAY_PEER_TIMEOUT", self.peer_timeout.unwrap_or_default().as_secs_f64().to_string()),
         ]
         .map(|(name, value)| (name.to_owned(), value))
         .into()

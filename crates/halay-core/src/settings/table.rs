@@ -96,7 +96,8 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_PEER_TIMEOUT",
         default: Some("30"),
-        meaning: "Seconds without a heartbeat after which a rank counts as lost; 0 is never.",
+        meaning: "Seconds without a heartbeat after which a rank counts as lost; 0 is never. All \
+                  ranks must agree.",
         store: |to, text| parse_seconds(text).map(|limit| to.peer_timeout = limit),
     },
     Setting {

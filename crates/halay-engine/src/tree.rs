@@ -1,0 +1,47 @@
+//! The tree along which ranks negotiate and pass news.
+//!
+//! A rank's parent is the rank with its lowest non-zero octal digit cleared. So rank 0 is the root,
+//! the depth is log8 of the size, and each subtree is a run of consecutive ranks.
+
+const FAN_OUT: usize = 8;
+
+/// The parent of `rank`, unless it is the root.
+pub fn parent(rank: usize) -> Option<usize> {
+    (rank != 0).then(|| rank - rank % (span(rank) * FAN_OUT))
+}
+
+/// The children of `rank` among `size` ranks, in rising order.
+pub fn children(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    let limit = if rank == 0 { size } else { span(rank) };
+    std::iter::successors(Some(1), |stride| Some(stride * FAN_OUT))
+        .take_while(move |&stride| stride < limit)
+        .flat_map(move |stride| (1..FAN_OUT).map(move |digit| rank + digit * stride))
+        .filter(move |&child| child < size)
+}
+
+/// The parent and the children.
+pub fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    parent(rank).into_iter().chain(children(rank, size))
+}
+
+/// The most ranks in the subtree of `rank`, which is not the root.
+fn span(rank: usize) -> usize {
+    FAN_OUT.pow(rank.trailing_zeros() / FAN_OUT.ilog2())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_rank_but_the_root_is_the_child_of_its_parent_alone() {
+        for size in [1, 2, 8, 9, 64, 65, 600] {
+            let mut edges: Vec<_> = (0..size)
+                .flat_map(|rank| children(rank, size).map(move |child| (child, Some(rank))))
+                .collect();
+            edges.sort();
+            assert_eq!(edges, (1..size).map(|rank| (rank, parent(rank))).collect::<Vec<_>>());
+        }
+        assert_eq!(children(0, 4096).count(), 28);
+    }
+}
