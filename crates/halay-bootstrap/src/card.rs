@@ -1,0 +1,90 @@
+//! What each rank tells the others about itself.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Card {
+    /// For messages only: names repeat across containers.
+    pub host_name: String,
+    /// Ranks with the same boot identifier compete for the same processors.
+    pub kernel: String,
+    /// Ranks with the same kernel and network namespace are worth probing for a shared host.
+    pub namespace: u64,
+    /// The abstract Unix socket on which it listens.
+    pub local_name: String,
+    /// Where it listens for TCP. An unspecified address stands for the coordinator's.
+    pub address: Option<SocketAddr>,
+    pub cores: Cores,
+}
+
+/// The processors that a rank may use.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Cores {
+    /// Its affinity mask, 64 processors to a word.
+    pub mask: Vec<u64>,
+    /// The whole cores' worth of time that its control group allows, if fewer than the mask has.
+    pub quota: Option<usize>,
+}
+
+/// What a rank found when it dialled the lowest rank that seemed to share its host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Proof {
+    Apart,
+    SameHost,
+    SharedMemory,
+}
+
+impl Card {
+    pub fn of_this_process(local_name: String, address: Option<SocketAddr>) -> Self {
+        let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        Card {
+            kernel: boot_id.unwrap_or_else(|_| host_name.clone()),
+            namespace: fs::metadata("/proc/thread-self/ns/net").map_or(0, |link| link.ino()),
+            host_name,
+            local_name,
+            address,
+            cores: Cores::of_this_thread(),
+        }
+    }
+
+    /// Equal for ranks that may share a host.
+    pub fn host_hint(&self) -> (&str, u64) {
+        (&self.kernel, self.namespace)
+    }
+
+    /// How messages name `rank`, whose card this is.
+    pub fn label(&self, rank: usize) -> String {
+        format!("rank {rank} ({})", self.host_name.escape_debug())
+    }
+}
+
+impl Cores {
+    pub fn of_this_thread() -> Self {
+        let usable = std::thread::available_parallelism().map_or(1, usize::from);
+        let allowed: Vec<usize> = match sched_getaffinity(None) {
+            Ok(set) => (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect(),
+            Err(_) => (0..usable).collect(),
+        };
+        let mut mask = vec![0; allowed.last().map_or(0, |last| last / 64 + 1)];
+        allowed.iter().for_each(|cpu| mask[cpu / 64] |= 1 << (cpu % 64));
+        Cores { mask, quota: (usable < allowed.len()).then_some(usable) }
+    }
+
+    /// Adds another rank's. Ranks under a quota are taken to share one, as in a container.
+    pub fn merge(&mut self, other: &Cores) {
+        self.mask.resize(self.mask.len().max(other.mask.len()), 0);
+        self.mask.iter_mut().zip(&other.mask).for_each(|(word, other)| *word |= other);
+        self.quota = self.quota.max(other.quota);
+    }
+
+    pub fn count(&self) -> usize {
+        let allowed: usize = self.mask.iter().map(|word| word.count_ones() as usize).sum();
+        allowed.min(self.quota.unwrap_or(allowed)).max(1)
+    }
+}

@@ -1,0 +1,106 @@
+//! Listening: whoever passes the handshake is let in, and nobody else can get in their way.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use halay_core::Log;
+use tokio::sync::mpsc;
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{sleep, timeout};
+
+use crate::handshake::{self, Credentials, Purpose, Refusal};
+use crate::socket::{Listener, Socket};
+
+/// Unfinished handshakes on one listener. Past this, the oldest is dropped; a member dials again.
+const MAX_HANDSHAKES: usize = 256;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
+/// An accept that fails, as it does with no descriptor free, would fail again at once.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// A connection whose other end has proven itself.
+pub struct Visitor {
+    pub rank: usize,
+    pub purpose: Purpose,
+    pub socket: Socket,
+}
+
+/// Some listeners, which close when this is dropped.
+pub struct Door {
+    visitors: mpsc::UnboundedReceiver<Visitor>,
+    listening: JoinSet<()>,
+}
+
+impl Door {
+    pub fn open(listeners: Vec<Listener>, credentials: &Credentials, log: Log) -> Self {
+        let (admit, visitors) = mpsc::unbounded_channel();
+        let porter =
+            Arc::new(Porter { credentials: credentials.clone(), admit, log, warned: false.into() });
+        let listening =
+            listeners.into_iter().map(|listener| porter.clone().serve(listener)).collect();
+        Door { visitors, listening }
+    }
+
+    pub async fn next(&mut self) -> Visitor {
+        match self.visitors.recv().await {
+            Some(visitor) => visitor,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Returns once the listeners' addresses are free again.
+    pub async fn close(&mut self) {
+        self.listening.shutdown().await;
+    }
+}
+
+struct Porter {
+    credentials: Credentials,
+    admit: mpsc::UnboundedSender<Visitor>,
+    log: Log,
+    /// One warning is enough, however often somebody knocks.
+    warned: AtomicBool,
+}
+
+impl Porter {
+    async fn serve(self: Arc<Self>, listener: Listener) {
+        let mut handshakes = JoinSet::new();
+        let mut oldest_first = VecDeque::<AbortHandle>::new();
+        loop {
+            match listener.accept().await {
+                Ok(socket) => {
+                    while handshakes.try_join_next().is_some() {}
+                    oldest_first.retain(|handshake| !handshake.is_finished());
+                    if oldest_first.len() == MAX_HANDSHAKES {
+                        oldest_first.pop_front().inspect(AbortHandle::abort);
+                    }
+                    oldest_first.push_back(handshakes.spawn(self.clone().examine(socket)));
+                }
+                Err(error) => {
+                    self.warn_once(format!(
+                        "cannot accept a connection: {error}; check `ulimit -n`"
+                    ));
+                    sleep(ACCEPT_RETRY).await;
+                }
+            }
+        }
+    }
+
+    async fn examine(self: Arc<Self>, mut socket: Socket) {
+        match timeout(HANDSHAKE_TIMEOUT, handshake::answer(socket.stream(), &self.credentials))
+            .await
+        {
+            Ok(Ok((rank, purpose))) => _ = self.admit.send(Visitor { rank, purpose, socket }),
+            // Port scans and health checks are not worth a word.
+            Err(_) | Ok(Err(Refusal::NotHalay | Refusal::Io(_))) => {}
+            Ok(Err(refusal)) => self.warn_once(format!("refused a connection: {refusal}")),
+        }
+    }
+
+    fn warn_once(&self, message: String) {
+        if !self.warned.swap(true, Ordering::Relaxed) {
+            self.log.warn(format_args!("rank {} {message}", self.credentials.rank));
+        }
+    }
+}

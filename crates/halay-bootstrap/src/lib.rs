@@ -1,0 +1,24 @@
+//! Start-up and the control plane: how ranks find and prove each other, open links, and learn that
+//! one of them is gone.
+//!
+//! It all runs on one thread of its own, so none of it depends on what the program is doing.
+//!
+//! This crate is internal to Halay and promises no stable interface. Depend on `halay`.
+
+mod bulletin;
+mod card;
+mod control;
+mod door;
+mod frame;
+mod handshake;
+mod identity;
+mod rendezvous;
+mod session;
+mod socket;
+mod startup;
+mod switchboard;
+mod topology;
+
+pub use identity::Identity;
+pub use session::Session;
+pub use topology::Topology;

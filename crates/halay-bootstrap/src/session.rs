@@ -1,0 +1,165 @@
+//! The handle through which the rest of a rank uses its control thread.
+
+use std::collections::HashSet;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use halay_core::settings::Settings;
+use halay_core::{Error, ErrorKind, Result};
+use halay_engine::{Departure, News};
+use halay_transport::{Channel, Connector, Doorbell, Link};
+use parking_lot::Mutex;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+
+use crate::bulletin::Bulletin;
+use crate::control::{Control, Event};
+use crate::startup::{Started, start};
+use crate::switchboard::Switchboard;
+use crate::{Identity, Topology};
+
+/// A rank's membership of a job. It lasts until [`leave`](Self::leave), or until it is dropped.
+pub struct Session {
+    topology: Arc<Topology>,
+    bulletin: Arc<Bulletin>,
+    events: UnboundedSender<Event>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Session {
+    /// Returns when every rank has started. With no identity, there is no thread and no socket.
+    pub fn join(identity: Option<Identity>, settings: &Settings) -> Result<Self> {
+        let (bulletin, (events, inbox)) = (Arc::<Bulletin>::default(), unbounded_channel());
+        let Some(identity) = identity else {
+            return Ok(Session {
+                topology: Topology::alone().into(),
+                bulletin,
+                events,
+                thread: None.into(),
+            });
+        };
+
+        let rank = identity.rank;
+        let no_thread = move |why: &dyn std::fmt::Display| {
+            Error::new(
+                ErrorKind::System,
+                format!("rank {rank} cannot run its control thread: {why}"),
+            )
+            .blaming(rank)
+        };
+        let (report, outcome) = mpsc::channel();
+        let (settings, posted, own_events) = (settings.clone(), bulletin.clone(), events.clone());
+        let live = async move |report: mpsc::Sender<_>| match start(identity, &settings).await {
+            Err(error) => _ = report.send(Err(error)),
+            Ok(Started { credentials, topology, door, visitors }) => {
+                let topology = Arc::new(topology);
+                let _ = report.send(Ok(topology.clone()));
+                let switchboard =
+                    Switchboard { credentials, topology, timeout: settings.peer_timeout };
+                Control::new(switchboard, posted, own_events).run(door, visitors, inbox).await;
+            }
+        };
+        let run = move || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+            Err(error) => _ = report.send(Err(no_thread(&error))),
+            Ok(runtime) => {
+                runtime.block_on(live(report));
+                // A name lookup cannot be interrupted, and may take long.
+                runtime.shutdown_background();
+            }
+        };
+        let thread = thread::Builder::new()
+            .name("halay-control".into())
+            .spawn(run)
+            .map_err(|error| no_thread(&error))?;
+
+        match outcome.recv().unwrap_or_else(|error| Err(no_thread(&error))) {
+            Ok(topology) => Ok(Session { topology, bulletin, events, thread: Some(thread).into() }),
+            Err(error) => {
+                let _ = thread.join();
+                Err(error)
+            }
+        }
+    }
+
+    /// The layout of the job.
+    #[inline]
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    /// A doorbell that rings whenever there is news or a link has opened.
+    pub fn doorbell(&self) -> Result<Arc<Doorbell>> {
+        let doorbell = Arc::new(Doorbell::new().map_err(|error| {
+            let own = self.topology.label(self.topology.rank());
+            Error::new(
+                ErrorKind::System,
+                format!("{own} cannot make an eventfd: {error}; check `ulimit -n`"),
+            )
+        })?);
+        self.bulletin.subscribe(doorbell.clone());
+        Ok(doorbell)
+    }
+
+    /// Rings every doorbell.
+    pub fn wake_sleepers(&self) {
+        self.bulletin.ring();
+    }
+
+    /// The channel that has this number on every rank. Ask once for each number.
+    pub fn channel(&self, number: u8) -> Channel {
+        let (rank, size) = (self.topology.rank(), self.topology.size());
+        let (bulletin, events) = (self.bulletin.clone(), self.events.clone());
+        let connector =
+            OnDemand { rank, channel: number, dialled: HashSet::new(), bulletin, events };
+        Channel::new(rank, size, Box::new(connector))
+    }
+
+    /// What is known to have gone wrong.
+    pub fn news(&self) -> News {
+        self.bulletin.news()
+    }
+
+    /// Fails the job on every rank, unless it has failed already.
+    pub fn fail(&self, error: Error) {
+        let _ = self.events.send(Event::Fail(error));
+    }
+
+    /// Tells the other ranks how far this one got, and ends the control thread.
+    pub fn leave(&self, ordered_calls: u64, decisions: u64) {
+        let (rank, panicked) = (self.topology.rank(), thread::panicking());
+        // The lock is held throughout, so that a second caller also waits.
+        let mut thread = self.thread.lock();
+        if let Some(thread) = thread.take() {
+            let _ = self.events.send(Event::Leave(Departure {
+                rank,
+                ordered_calls,
+                decisions,
+                panicked,
+            }));
+            let _ = thread.join();
+            self.bulletin.discard_links();
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.leave(0, 0);
+    }
+}
+
+struct OnDemand {
+    rank: usize,
+    channel: u8,
+    dialled: HashSet<usize>,
+    bulletin: Arc<Bulletin>,
+    events: UnboundedSender<Event>,
+}
+
+impl Connector for OnDemand {
+    fn poll_link(&mut self, peer: usize) -> Result<Option<Box<dyn Link>>> {
+        if peer < self.rank && self.dialled.insert(peer) {
+            let _ = self.events.send(Event::Dial { channel: self.channel, peer });
+        }
+        self.bulletin.take_link((self.channel, peer)).transpose()
+    }
+}

@@ -1,0 +1,194 @@
+//! The layout of a job. It is fixed at start-up, from the same facts on every rank.
+
+use std::collections::HashMap;
+
+use halay_core::RankSet;
+use halay_core::settings::Transports;
+use halay_schedule::Fabric;
+use halay_transport::Patience;
+
+use crate::card::{Card, Cores, Proof};
+
+/// Which ranks share hosts, memory and cores, as seen from one of them.
+#[derive(Debug)]
+pub struct Topology {
+    rank: usize,
+    cards: Vec<Card>,
+    /// For each rank, the lowest rank on its host.
+    hosts: Vec<usize>,
+    /// For each rank, the lowest rank with which it shares memory.
+    memories: Vec<usize>,
+    /// The ranks on this rank's kernel, and the cores that they have between them.
+    neighbourhood: (usize, Cores),
+    crowding: f64,
+}
+
+impl Topology {
+    pub(crate) fn new(rank: usize, cards: Vec<Card>, proofs: &[Proof]) -> Self {
+        let leaders = leaders(&cards);
+        let proven = |needed| {
+            let group = |(rank, (&leader, &proof))| if proof >= needed { leader } else { rank };
+            leaders.iter().zip(proofs).enumerate().map(group).collect()
+        };
+        let mut kernels = HashMap::<&str, (usize, Cores)>::new();
+        for card in &cards {
+            let (ranks, cores) = kernels.entry(&card.kernel).or_default();
+            *ranks += 1;
+            cores.merge(&card.cores);
+        }
+        let crowdings = kernels.values().map(|(ranks, cores)| *ranks as f64 / cores.count() as f64);
+        Topology {
+            rank,
+            hosts: proven(Proof::SameHost),
+            memories: proven(Proof::SharedMemory),
+            crowding: crowdings.fold(0.0, f64::max),
+            neighbourhood: kernels.remove(cards[rank].kernel.as_str()).unwrap_or_default(),
+            cards,
+        }
+    }
+
+    pub(crate) fn alone() -> Self {
+        Topology::new(0, vec![Card::of_this_process(String::new(), None)], &[Proof::SharedMemory])
+    }
+
+    /// This rank.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.cards.len()
+    }
+
+    /// This rank's place among those on its host.
+    pub fn local_rank(&self) -> usize {
+        (0..self.rank).filter(|&other| self.shares_host(other)).count()
+    }
+
+    /// The number of ranks on this host.
+    pub fn local_size(&self) -> usize {
+        (0..self.size()).filter(|&other| self.shares_host(other)).count()
+    }
+
+    /// How messages name `rank`: `rank 2 (node1)`.
+    pub fn label(&self, rank: usize) -> String {
+        self.cards.get(rank).map_or_else(|| format!("rank {rank}"), |card| card.label(rank))
+    }
+
+    /// The slowest kind of link between any two ranks.
+    pub fn fabric(&self) -> Fabric {
+        if self.memories.iter().all(|&group| group == 0) {
+            Fabric::SharedMemory
+        } else if self.hosts.iter().all(|&host| host == 0) {
+            Fabric::Loopback
+        } else {
+            Fabric::Network
+        }
+    }
+
+    /// The transports that carry data: `none`, `shm`, `tcp` or `shm+tcp`.
+    pub fn transports(&self) -> &'static str {
+        let some_share = self.memories.iter().enumerate().any(|(rank, &group)| group != rank);
+        match (some_share, self.fabric() == Fabric::SharedMemory) {
+            (false, true) => "none",
+            (true, true) => "shm",
+            (false, false) => "tcp",
+            (true, false) => "shm+tcp",
+        }
+    }
+
+    /// Ranks for each core, on the most crowded kernel.
+    pub fn crowding(&self) -> f64 {
+        self.crowding
+    }
+
+    /// The cores that this rank can use without taking another's, and at least 1.
+    pub fn core_share(&self) -> usize {
+        let (ranks, cores) = &self.neighbourhood;
+        (cores.count() / ranks.max(&1)).clamp(1, self.cards[self.rank].cores.count())
+    }
+
+    /// What a thread of the program may do with its core while it waits.
+    pub fn patience(&self) -> Patience {
+        match &self.neighbourhood {
+            (ranks, cores) if *ranks <= cores.count() => Patience::Spin,
+            // Yielding to nobody uses up a quota as fast as spinning does.
+            (_, Cores { quota: Some(_), .. }) => Patience::Sleep,
+            _ => Patience::Yield,
+        }
+    }
+
+    pub(crate) fn card(&self, rank: usize) -> &Card {
+        &self.cards[rank]
+    }
+
+    pub(crate) fn shares_host(&self, peer: usize) -> bool {
+        self.hosts[peer] == self.hosts[self.rank]
+    }
+
+    pub(crate) fn shares_memory(&self, peer: usize) -> bool {
+        self.memories[peer] == self.memories[self.rank]
+    }
+
+    /// The ranks that no transport of `allowed` joins to rank 0.
+    pub(crate) fn out_of_reach(&self, allowed: Transports) -> Option<RankSet> {
+        let apart: RankSet = (0..self.size()).filter(|&rank| self.memories[rank] != 0).collect();
+        (!allowed.tcp && apart.first().is_some()).then_some(apart)
+    }
+}
+
+/// For each rank, the lowest one that may share its host.
+pub(crate) fn leaders(cards: &[Card]) -> Vec<usize> {
+    let mut lowest = HashMap::new();
+    let leader = |(rank, card)| *lowest.entry(Card::host_hint(card)).or_insert(rank);
+    cards.iter().enumerate().map(leader).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn card(kernel: &str, mask: u64, quota: Option<usize>) -> Card {
+        let cores = Cores { mask: vec![mask], quota };
+        Card { kernel: kernel.into(), cores, ..Card::of_this_process(String::new(), None) }
+    }
+
+    fn proven(rank: usize, cards: Vec<Card>) -> Topology {
+        let proofs = vec![Proof::SharedMemory; cards.len()];
+        Topology::new(rank, cards, &proofs)
+    }
+
+    #[test]
+    fn ranks_spin_only_if_they_fit_their_cores() {
+        let pinned_apart = proven(0, vec![card("a", 0b01, None), card("a", 0b10, None)]);
+        assert_eq!((pinned_apart.patience(), pinned_apart.core_share()), (Patience::Spin, 1));
+        let roomy = proven(0, vec![card("a", 0xff, None); 2]);
+        assert_eq!((roomy.patience(), roomy.core_share()), (Patience::Spin, 4));
+        let pinned_together = proven(0, vec![card("a", 0b01, None); 2]);
+        assert_eq!(
+            (pinned_together.patience(), pinned_together.crowding()),
+            (Patience::Yield, 2.0)
+        );
+        let rationed = proven(0, vec![card("a", 0xff, Some(1)); 2]);
+        assert_eq!((rationed.patience(), rationed.core_share()), (Patience::Sleep, 1));
+    }
+
+    #[test]
+    fn only_a_proof_makes_a_shared_host() {
+        let cards = ["a", "b", "a", "a", "a"].map(|kernel| card(kernel, 1, None)).to_vec();
+        let mut proofs = [Proof::SharedMemory; 5];
+        (proofs[3], proofs[4]) = (Proof::SameHost, Proof::Apart);
+        let topology = Topology::new(2, cards, &proofs);
+        assert_eq!((topology.local_rank(), topology.local_size()), (1, 3));
+        assert_eq!(
+            [0, 1, 3, 4].map(|peer| topology.shares_memory(peer)),
+            [true, false, false, false]
+        );
+        assert_eq!((topology.transports(), topology.fabric()), ("shm+tcp", Fabric::Network));
+        let shm_only = Transports { shm: true, tcp: false };
+        assert_eq!(topology.out_of_reach(shm_only).unwrap().to_string(), "ranks 1, 3-4");
+    }
+}
