@@ -1,0 +1,87 @@
+//! Settings in code.
+
+use std::{env, fmt};
+
+use halay_bootstrap::{Identity, Session};
+use halay_core::settings::Settings;
+use halay_core::{Error, ErrorKind, Log, Result};
+
+use crate::World;
+use crate::context::Context;
+
+/// Starts a [`World`] with settings from code, which override those in the environment.
+///
+/// Nothing in Halay is process-wide, so ranks can also be threads:
+///
+/// ```
+/// let coordinator = format!("@example-{}", std::process::id());
+/// let total = |rank| {
+///     let builder = halay::Builder::new().rank(rank, 2).coordinator(&coordinator).secret("sesame");
+///     let world = builder.set("HALAY_ALGO", "ring").init()?;
+///     let mut total = 10 + rank as u32;
+///     world.allreduce(&mut total, halay::Op::Sum).map(|()| total)
+/// };
+/// std::thread::scope(|threads| {
+///     threads.spawn(|| assert_eq!(total(1), Ok(21)));
+///     assert_eq!(total(0), Ok(21));
+/// });
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Builder {
+    overrides: Vec<(String, String)>,
+}
+
+impl Builder {
+    /// A builder that overrides nothing.
+    pub fn new() -> Self {
+        Builder::default()
+    }
+
+    /// Makes this `rank` out of `size` ranks, as `HALAY_RANK` and `HALAY_SIZE` do.
+    pub fn rank(self, rank: usize, size: usize) -> Self {
+        self.set("HALAY_RANK", rank).set("HALAY_SIZE", size)
+    }
+
+    /// Says where rank 0 listens, as `HALAY_COORDINATOR` does: `host:port`, or `@name` for an
+    /// abstract Unix socket.
+    pub fn coordinator(self, address: impl Into<String>) -> Self {
+        self.set("HALAY_COORDINATOR", address.into())
+    }
+
+    /// Gives the text that all ranks of the job share, as `HALAY_SECRET` does.
+    pub fn secret(self, secret: impl Into<String>) -> Self {
+        self.set("HALAY_SECRET", secret.into())
+    }
+
+    /// Sets anything that a `HALAY_*` variable can. [`init`](Self::init) checks the value.
+    pub fn set(mut self, name: &str, value: impl ToString) -> Self {
+        self.overrides.push((name.to_owned(), value.to_string()));
+        self
+    }
+
+    /// Joins the job, and returns once every rank has.
+    pub fn init(self) -> Result<World> {
+        if let Some((name, _)) = self.overrides.iter().find(|(name, _)| !name.starts_with("HALAY_"))
+        {
+            let message = format!("{name:?} is not a setting; their names start with HALAY_");
+            return Err(Error::new(ErrorKind::Setting, message));
+        }
+        let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        let environment = env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
+        let variables: Vec<_> = environment.chain(self.overrides).collect();
+
+        let settings = Settings::parse(variables.iter().cloned())?;
+        settings.warnings.iter().for_each(|warning| Log(settings.log).warn(warning));
+        let session = Session::join(Identity::detect(&settings, &variables)?, &settings)?;
+        World::new(Context::new(session, settings))
+    }
+}
+
+/// Shows names alone, since a value may be the secret.
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names: Vec<_> = self.overrides.iter().map(|(name, _)| name).collect();
+        f.debug_tuple("Builder").field(&names).finish()
+    }
+}

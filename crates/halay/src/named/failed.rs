@@ -1,0 +1,50 @@
+//! An error that carries a buffer back to its owner.
+
+use std::fmt;
+
+use halay_core::Error;
+
+/// A named call that failed, with the buffer that it had. `?` turns it into an [`Error`].
+///
+/// The buffer is untouched if the error's kind is `InvalidCall`, or a `Mismatch` over this tensor.
+/// Otherwise the contents of an output are undefined.
+pub struct Failed<B> {
+    error: Error,
+    buffer: B,
+}
+
+impl<B> Failed<B> {
+    /// Why the call failed.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The buffer. Nothing else uses it any more.
+    pub fn into_buffer(self) -> B {
+        self.buffer
+    }
+
+    pub(super) fn new(error: Error, buffer: B) -> Self {
+        Failed { error, buffer }
+    }
+}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Error {
+        failed.error
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}

@@ -1,0 +1,21 @@
+//! Named calls.
+//!
+//! A [`Submission`] hands a tensor to the [`Engine`] and gets a ticket, which a [`Pending`] holds
+//! along with the buffer. Whichever thread has the engine's driver negotiates over the wire, runs
+//! the batches, and finishes the tickets.
+
+mod background;
+mod driver;
+mod engine;
+mod failed;
+mod pending;
+mod scope;
+mod submission;
+mod ticket;
+mod wire;
+
+pub(crate) use engine::Engine;
+pub use failed::Failed;
+pub use pending::Pending;
+pub use scope::{Scope, ScopedSubmission};
+pub use submission::Submission;

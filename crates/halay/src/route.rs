@@ -1,0 +1,56 @@
+//! Telling a user how an allreduce would travel, and why.
+
+use std::fmt;
+
+use halay_core::{Algorithm, DType, Op};
+
+use crate::context::Context;
+
+/// The algorithm and transport that an allreduce takes. It prints the reason for them.
+#[derive(Clone, Debug)]
+pub struct Route {
+    algorithm: &'static str,
+    transport: &'static str,
+    reason: String,
+}
+
+impl Route {
+    /// The algorithm, as `HALAY_ALGO` names it. `auto` means that it varies with the size.
+    pub fn algorithm(&self) -> &str {
+        self.algorithm
+    }
+
+    /// What carries the data: `shm`, `tcp`, `shm+tcp`, or `none` for a single rank.
+    pub fn transport(&self) -> &str {
+        self.transport
+    }
+
+    pub(crate) fn ordered(context: &Context, dtype: DType, op: Op, bytes: usize) -> Self {
+        let reason = format!("the cost model predicts {}", context.model.explain(dtype, op, bytes));
+        Route::new(context, Some(context.model.allreduce(dtype, op, bytes)), reason)
+    }
+
+    pub(crate) fn named(context: &Context) -> Self {
+        let algorithm = context.model.named_allreduce();
+        let reason = match algorithm {
+            Some(_) => "one algorithm for all named tensors keeps fusion from changing their bits",
+            None => "all algorithms sum alike on so few ranks, so each batch takes the fastest",
+        };
+        Route::new(context, algorithm, reason.into())
+    }
+
+    fn new(context: &Context, unforced: Option<Algorithm>, reason: String) -> Self {
+        let forced = context.settings.algorithm;
+        Route {
+            algorithm: forced.or(unforced).map_or("auto", Algorithm::name),
+            transport: context.topology().transports(),
+            reason: if forced.is_some() { "HALAY_ALGO is set".into() } else { reason },
+        }
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} over {}: {}", self.algorithm, self.transport, self.reason)
+    }
+}
