@@ -15,6 +15,26 @@ impl Failure {
         Failure { status, message: Some(message.to_string()) }
     }
 
+    /// A check or the job failed.
+    pub fn failed(message: impl Display) -> Self {
+        Failure::new(1, message)
+    }
+
+    /// The request makes no sense, or cannot be met.
+    pub fn usage(message: impl Display) -> Self {
+        Failure::new(2, message)
+    }
+
+    /// A failure that has been explained already, or needs no words.
+    pub fn silent(status: u8) -> Self {
+        Failure { status, message: None }
+    }
+
+    /// Says which rank is speaking.
+    pub fn on_rank(self, rank: usize) -> Self {
+        Failure { message: self.message.map(|text| format!("on rank {rank}: {text}")), ..self }
+    }
+
     /// Prints the message, and returns the status.
     pub fn report(self) -> u8 {
         if let Some(message) = self.message {
@@ -28,5 +48,14 @@ impl Failure {
 impl From<halay_launch::Error> for Failure {
     fn from(error: halay_launch::Error) -> Self {
         Failure::new(error.exit_code(), error)
+    }
+}
+
+impl From<halay::Error> for Failure {
+    fn from(error: halay::Error) -> Self {
+        match error.kind() {
+            halay::ErrorKind::Setting => Failure::usage(error),
+            _ => Failure::failed(error),
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The `halay` command.
 
 mod arguments;
+mod bench;
 mod failure;
 mod run;
 
@@ -16,12 +17,16 @@ use clap::Parser;
 enum Command {
     /// Start a program as the ranks of one job
     Run(run::Arguments),
+    /// Time a collective, and check every result
+    #[command(subcommand)]
+    Bench(Box<bench::Benchmark>),
 }
 
 fn main() -> ExitCode {
     let words: Vec<OsString> = env::args_os().collect();
     let result = match Command::parse_from(words.iter().map(arguments::spell_out)) {
         Command::Run(arguments) => run::run(&arguments, &words),
+        Command::Bench(benchmark) => bench::run(&benchmark, &words),
     };
     result.map_or_else(|failure| ExitCode::from(failure.report()), |()| ExitCode::SUCCESS)
 }

@@ -171,3 +171,11 @@ impl Drop for Process {
         let _ = pidfd_send_signal(&self.handle, Signal::KILL);
     }
 }
+
+/// The rows that `halay bench ARGUMENTS` prints as JSON, with timing cut short.
+#[track_caller]
+pub fn bench_rows(arguments: &str) -> Vec<serde_json::Value> {
+    let mut command = halay(&format!("{arguments} --json --repeats 3 --repeat-ms 1"));
+    let lines = finish(&mut command).succeeded();
+    lines.iter().map(|line| serde_json::from_str(line).expect(line)).collect()
+}

@@ -1,5 +1,8 @@
 //! Tests of the real binary, with real processes.
 
+mod bench;
 mod harness;
+mod lost_rank;
 mod run;
+mod step;
 mod stopping;

@@ -1,0 +1,75 @@
+//! `halay bench`. A collective is one small file that gives [`sweep`] its calls and their check.
+
+mod allreduce;
+mod memory;
+mod options;
+mod pattern;
+mod plot;
+mod resnet;
+mod row;
+mod session;
+mod sizes;
+mod step;
+mod sweep;
+mod tensors;
+mod timing;
+mod types;
+
+use std::env;
+use std::ffi::OsString;
+
+use halay_launch::{Job, Outcome, Output};
+
+use crate::failure::Failure;
+use options::Options;
+use session::Session;
+
+#[derive(clap::Subcommand)]
+pub enum Benchmark {
+    /// Allreduce over a range of sizes, with the flags and columns of nccl-tests
+    Allreduce(allreduce::Arguments),
+    /// One training step: a model's gradients, submitted by name and summed
+    Step(step::Arguments),
+}
+
+/// `words` is the command line as it was typed.
+pub fn run(benchmark: &Benchmark, words: &[OsString]) -> Result<(), Failure> {
+    match benchmark {
+        Benchmark::Allreduce(arguments) => start(&arguments.options, words, |session| {
+            sweep::run(session, &arguments.sweep, &arguments.collectives())
+        }),
+        Benchmark::Step(arguments) => {
+            start(&arguments.options, words, |session| step::run(session, arguments))
+        }
+    }
+}
+
+/// Launches ranks that each run `benchmark`, or else runs it as one of them.
+fn start(
+    options: &Options,
+    words: &[OsString],
+    benchmark: impl FnOnce(&Session) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    if let Some(ranks) = options.num_proc.filter(|_| !options.launched) {
+        return launch(ranks, words);
+    }
+    let session = Session::join(options)?;
+    benchmark(&session).map_err(|failure| failure.on_rank(session.world.rank()))
+}
+
+fn launch(ranks: usize, words: &[OsString]) -> Result<(), Failure> {
+    let program = env::current_exe().map_err(|cause| {
+        Failure::failed(format!("cannot find this program's own file to launch: {cause}"))
+    })?;
+    // Before any `--`: the words are `halay bench NAME ...`.
+    let (subcommand, flags) = words[1..].split_at(2);
+    let job = Job::new(program).args(subcommand).args(["--launched"]).args(flags);
+    match job.ranks(ranks).output(Output::Inherited).run()? {
+        Outcome::Succeeded => Ok(()),
+        // A rank that chose to exit has said why.
+        Outcome::Failed { status, .. } if let Some(code) = status.code() => {
+            Err(Failure::silent(code as u8))
+        }
+        outcome => Err(Failure::new(outcome.exit_code(), outcome)),
+    }
+}

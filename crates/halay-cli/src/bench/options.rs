@@ -1,0 +1,71 @@
+//! The flags that every benchmark takes.
+
+use clap::value_parser;
+use halay_core::settings::Settings;
+
+use crate::arguments::rank_count;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Launch N ranks, also written -np. Without it, act as one rank of whatever started this
+    #[arg(long, value_name = "N", value_parser = rank_count())]
+    pub num_proc: Option<usize>,
+
+    /// Set on the ranks that --num-proc starts
+    #[arg(long, hide = true)]
+    pub launched: bool,
+
+    /// The algorithm, as in HALAY_ALGO
+    #[arg(long, value_name = "NAME", value_parser = |text: &str| setting("HALAY_ALGO", text))]
+    pub algo: Option<String>,
+
+    /// The transports that may carry data, as in HALAY_TRANSPORT
+    #[arg(long, value_name = "LIST", value_parser = |text: &str| setting("HALAY_TRANSPORT", text))]
+    pub transport: Option<String>,
+
+    /// Print only JSON, one object a line
+    #[arg(long)]
+    pub json: bool,
+
+    /// Exit with 1 if the peak in-place bus bandwidth is below this
+    #[arg(long, value_name = "GB/s", value_parser = bandwidth)]
+    pub min_busbw: Option<f64>,
+
+    #[command(flatten)]
+    pub timing: Timing,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Timing")]
+pub struct Timing {
+    /// Calls in each repeat [default: as many as fill --repeat-ms]
+    #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub iters: Option<u64>,
+
+    /// Untimed calls before each measurement
+    #[arg(short, long, alias = "warmup_iters", value_name = "N", default_value_t = 2)]
+    pub warmup_iters: u64,
+
+    /// Repeats of each measurement. The median and the worst are reported
+    #[arg(long, value_name = "N", default_value_t = 7)]
+    #[arg(value_parser = value_parser!(u32).range(1..=10_000))]
+    pub repeats: u32,
+
+    /// Milliseconds of calls in each repeat
+    #[arg(long, value_name = "MS", default_value_t = 30)]
+    pub repeat_ms: u32,
+
+    /// Rewrite the data before every call, as a training step does
+    #[arg(long)]
+    pub fresh: bool,
+}
+
+/// Lets the library judge the value now, before any rank has started.
+fn setting(name: &str, value: &str) -> halay::Result<String> {
+    Settings::parse([(name.to_owned(), value.to_owned())]).map(|_| value.to_owned())
+}
+
+fn bandwidth(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number| (0.0..f64::INFINITY).contains(number));
+    number.ok_or("expected gigabytes a second, such as 2.5")
+}

@@ -1,0 +1,45 @@
+//! `halay bench step`.
+
+use std::fs;
+use std::io::{self, Write};
+
+use crate::harness::{bench_rows, finish, halay};
+
+#[test]
+fn resnet50_is_summed_in_fewer_batches_than_tensors() {
+    let rows = bench_rows("bench step -np 2 --model resnet50 -n 1 -w 0");
+    let [row] = &rows[..] else { panic!("{rows:?}") };
+    assert_eq!(row["case"], "resnet50");
+    let counts = ["ranks", "tensors", "bytes", "wrong"].map(|key| &row[key]);
+    assert_eq!(counts, [2, 161, 4 * 25_557_032, 0]);
+    assert!((1.0..161.0).contains(&row["batches"].as_f64().unwrap()), "{row}");
+}
+
+#[test]
+fn a_list_may_come_down_a_pipe_that_only_rank_0_reads() {
+    let (reader, mut writer) = io::pipe().unwrap();
+    writer.write_all(b"# name, count\r\nweight, 1000\r\nempty, 0\r\nbias, 1\r\n").unwrap();
+    drop(writer);
+    let mut command = halay("bench step -np 3 --tensors /dev/stdin -n 5");
+    let lines = finish(command.env("HALAY_FUSION_BYTES", "0").stdin(reader)).succeeded();
+    let row = lines.iter().find(|line| !line.starts_with('#')).unwrap();
+    let columns: Vec<_> = row.split_whitespace().collect();
+    assert_eq!([columns[0], columns[11], columns[12]], ["4004", "3", "3.0"], "{lines:#?}");
+}
+
+#[test]
+fn a_bad_list_is_refused_once() {
+    let directory = tempfile::tempdir().unwrap();
+    let refused = |file: &str, message: &str| {
+        let mut command = halay(&format!("bench step -np 3 --tensors {file}"));
+        let done = finish(command.current_dir(&directory)).failed(2, message);
+        assert_eq!((done.stdout.len(), done.stderr.len()), (0, 1));
+    };
+    fs::write(directory.path().join("twice.txt"), "a 1\nb 2\na 3\n").unwrap();
+    fs::write(directory.path().join("huge.txt"), "a 1099511627776\n").unwrap();
+    refused("twice.txt", "twice.txt: line 3");
+    refused("huge.txt", "is available");
+    refused("absent.txt", "absent.txt: No such file");
+    refused("/dev/zero", "over 16 MiB");
+    finish(&mut halay("bench step -np 2")).failed(2, "--model");
+}
