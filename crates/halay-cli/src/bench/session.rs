@@ -99,11 +99,8 @@ impl<'a> Session<'a> {
 
     /// Prints a result, as `line` or as JSON.
     pub fn print_row(&self, line: &str, json: &impl Serialize) -> Result<(), Failure> {
-        if self.options.json {
-            self.print(&serde_json::to_string(json).map_err(Failure::failed)?)
-        } else {
-            self.print(line)
-        }
+        let json = serde_json::to_string(json).map_err(Failure::failed)?;
+        self.print(&format!("{}\n", if self.options.json { &json } else { line }))
     }
 
     /// Prints the lines below the table, and gives the verdict.
@@ -119,11 +116,12 @@ impl<'a> Session<'a> {
     }
 
     fn comment(&self, text: &str) -> Result<(), Failure> {
-        if self.options.json { Ok(()) } else { self.print(text) }
+        // Printing is a collective call, so it is made even if only some ranks were given --json.
+        self.print(&if self.options.json { String::new() } else { format!("{text}\n") })
     }
 
     fn print(&self, text: &str) -> Result<(), Failure> {
-        self.on_rank_0(|| match self.progress.suspend(|| writeln!(io::stdout(), "{text}")) {
+        self.on_rank_0(|| match self.progress.suspend(|| write!(io::stdout(), "{text}")) {
             Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => {
                 Err(Failure::silent(READER_GONE))
             }

@@ -74,7 +74,8 @@ fn the_table_has_a_row_for_each_size_and_comments_elsewhere() {
 fn without_np_it_is_one_rank_of_whatever_started_it() {
     assert_eq!(bench_rows("bench allreduce --sizes 16M")[0]["ranks"], 1);
     let mut command = halay("run -np 3 --untagged");
-    command.arg(HALAY).args("bench allreduce --json -e 8 -n 1".split(' '));
+    let script = "[ $HALAY_RANK = 0 ] && set -- --json; exec \"$0\" bench allreduce -e 8 -n 1 $1";
+    command.args(["sh", "-c", script, HALAY]);
     let lines = finish(&mut command).succeeded();
     assert!(lines.len() == 1 && lines[0].contains("\"ranks\":3"), "{lines:?}");
 }
