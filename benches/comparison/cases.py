@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from . import machine, peers, readings
-from .programs import fashion_mnist, rust_program
+from .programs import fashion_mnist, rust_programs
 from .ratios import Target
 from .running import Contender, run
 
@@ -81,8 +81,8 @@ def step() -> Case:
 
 
 def mnist() -> Case:
-    launch = [str(rust_program("halay-cli")), "run", "-np", "2"]
-    command = [*launch, str(rust_program("mnist")), "--epochs", "3", "--data", str(fashion_mnist())]
+    launch = [rust_programs()["halay"], "run", "-np", "2"]
+    command = [*launch, rust_programs()["mnist"], "--epochs", "3", "--data", str(fashion_mnist())]
     return Case(
         "Training on Fashion-MNIST, 2 ranks",
         ["one image"],
@@ -110,7 +110,7 @@ def _sweep(
 
 def _halay_bench(arguments: Sequence[str], ranks: int, repeats: int) -> Contender:
     flags = ["-np", str(ranks), "--repeats", str(repeats), "--json"]
-    return Contender("Halay", [str(rust_program("halay-cli")), "bench", *arguments, *flags])
+    return Contender("Halay", [rust_programs()["halay"], "bench", *arguments, *flags])
 
 
 def _repeating(contenders: Iterable[Contender], repeats: int) -> list[Contender]:

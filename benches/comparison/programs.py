@@ -11,12 +11,12 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 @cache
-def rust_program(package: str) -> Path:
-    """Builds a package in release mode, and returns its executable."""
-    formatting = "--message-format=json-render-diagnostics"
-    messages = _output_of("cargo", "build", "--release", "--package", package, formatting)
-    executables = (json.loads(line).get("executable") for line in messages.splitlines())
-    return Path(next(filter(None, executables)))
+def rust_programs() -> dict[str, str]:
+    """Builds `halay` and `mnist` in release mode, and returns their paths by those names."""
+    build = ("cargo", "build", "--release", "-p", "halay-cli", "-p", "mnist")
+    output = _output_of(*build, "--message-format=json-render-diagnostics")
+    messages = map(json.loads, output.splitlines())
+    return {Path(path).name: path for message in messages if (path := message.get("executable"))}
 
 
 @cache
@@ -34,7 +34,7 @@ def fashion_mnist() -> Path:
 
 def halay_version() -> str:
     """The command's name and version, and the commit if this is a git checkout."""
-    version = _output_of(rust_program("halay-cli"), "--version").strip()
+    version = _output_of(rust_programs()["halay"], "--version").strip()
     if not (ROOT / ".git").exists():
         return version
     return f"{version} ({_output_of('git', 'describe', '--always', '--dirty').strip()})"
