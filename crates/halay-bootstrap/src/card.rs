@@ -83,8 +83,12 @@ impl Cores {
         self.quota = self.quota.max(other.quota);
     }
 
+    pub fn allowed(&self) -> impl Iterator<Item = usize> {
+        (0..self.mask.len() * 64).filter(|cpu| self.mask[cpu / 64] >> (cpu % 64) & 1 == 1)
+    }
+
     pub fn count(&self) -> usize {
-        let allowed: usize = self.mask.iter().map(|word| word.count_ones() as usize).sum();
+        let allowed = self.allowed().count();
         allowed.min(self.quota.unwrap_or(allowed)).max(1)
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use halay_core::RankSet;
 use halay_core::settings::Transports;
 use halay_schedule::Fabric;
-use halay_transport::Patience;
+use halay_transport::{Pacer, Patience};
 
 use crate::card::{Card, Cores, Proof};
 
@@ -111,8 +111,19 @@ impl Topology {
         (cores.count() / ranks.max(&1)).clamp(1, self.cards[self.rank].cores.count())
     }
 
-    /// What a thread of the program may do with its core while it waits.
-    pub fn patience(&self) -> Patience {
+    /// How a thread of the program should wait.
+    pub fn pacer(&self) -> Pacer {
+        Pacer::new(self.patience(), self.home_core())
+    }
+
+    /// A core for this rank, such that the ranks on its kernel are spread evenly.
+    fn home_core(&self) -> Option<usize> {
+        let own = &self.cards[self.rank];
+        let place = self.cards[..self.rank].iter().filter(|card| card.kernel == own.kernel).count();
+        own.cores.allowed().nth(place * own.cores.allowed().count() / self.neighbourhood.0)
+    }
+
+    fn patience(&self) -> Patience {
         match &self.neighbourhood {
             (ranks, cores) if *ranks <= cores.count() => Patience::Spin,
             // Yielding to nobody uses up a quota as fast as spinning does.
@@ -174,6 +185,16 @@ mod tests {
         );
         let rationed = proven(0, vec![card("a", 0xff, Some(1)); 2]);
         assert_eq!((rationed.patience(), rationed.core_share()), (Patience::Sleep, 1));
+    }
+
+    #[test]
+    fn ranks_have_homes_spread_over_their_cores() {
+        let homes = |ranks, mask| {
+            let home = |rank| proven(rank, vec![card("a", mask, None); ranks]).home_core().unwrap();
+            (0..ranks).map(home).collect::<Vec<_>>()
+        };
+        assert_eq!(homes(2, 0b1111_0000), [4, 6]);
+        assert_eq!(homes(4, 0b101), [0, 0, 2, 2]);
     }
 
     #[test]

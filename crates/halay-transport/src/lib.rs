@@ -7,6 +7,7 @@
 mod channel;
 mod executor;
 mod link;
+mod sharing;
 pub mod shm;
 mod tcp;
 mod wait;

@@ -1,20 +1,22 @@
 //! Waiting: spin briefly, then sleep on every link at once.
 
-use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
-use std::{hint, thread};
+use std::{hint, io};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::Channel;
+use crate::sharing::try_yield;
 
 /// Idle passes before a spinning thread starts to offer its core, in case the scheduler has put
 /// the peer on the same one.
 const TIGHT_PASSES: u32 = 256;
 /// Waking from a sleep takes some 50 µs, which is a few percent of a wait this long.
 const AWAKE: Duration = Duration::from_millis(2);
+/// Long enough for a peer to wake, so that two ranks do not keep putting each other to sleep.
+const AWAKE_UNYIELDING: Duration = Duration::from_micros(100);
 
 /// What a thread may do with its core while it waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,9 +30,10 @@ pub enum Patience {
 }
 
 /// Paces one wait.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Pacer {
     patience: Patience,
+    home: Option<usize>,
     idle_passes: u32,
     idle_since: Option<Instant>,
 }
@@ -43,16 +46,16 @@ pub struct Doorbell {
 }
 
 impl Pacer {
-    /// The start of a wait.
+    /// The start of a wait. A thread that finds its core shared moves to the core `home`.
     #[inline]
-    pub fn new(patience: Patience) -> Self {
-        Pacer { patience, idle_passes: 0, idle_since: None }
+    pub fn new(patience: Patience, home: Option<usize>) -> Self {
+        Pacer { patience, home, idle_passes: 0, idle_since: None }
     }
 
     /// Notes that something moved.
     #[inline]
     pub fn reset(&mut self) {
-        *self = Pacer::new(self.patience);
+        *self = Pacer::new(self.patience, self.home);
     }
 
     /// Pauses after a pass in which nothing moved. Once it is time to sleep, it returns how long
@@ -66,11 +69,14 @@ impl Pacer {
         }
         let now = Instant::now();
         let idle = now - *self.idle_since.get_or_insert(now);
-        if self.patience == Patience::Sleep || idle > AWAKE {
-            return Some(idle);
-        }
-        thread::yield_now();
-        None
+        let stays_awake = match self.patience {
+            Patience::Spin => {
+                idle < AWAKE && (try_yield(now, self.home) || idle < AWAKE_UNYIELDING)
+            }
+            Patience::Yield => idle < AWAKE && try_yield(now, self.home),
+            Patience::Sleep => false,
+        };
+        (!stays_awake).then_some(idle)
     }
 }
 

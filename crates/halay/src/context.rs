@@ -8,7 +8,7 @@ use halay_core::settings::Settings;
 use halay_core::{Algorithm, DType, Error, ErrorKind, Op, Result};
 use halay_kernels::Kernels;
 use halay_schedule::CostModel;
-use halay_transport::Channel;
+use halay_transport::{Channel, Pacer};
 
 /// The channels of a world. Each has links of its own.
 #[derive(Clone, Copy)]
@@ -23,6 +23,8 @@ pub struct Context {
     pub settings: Settings,
     pub model: CostModel,
     pub kernels: Arc<Kernels>,
+    /// The start of a wait on one of the program's threads.
+    pub pacer: Pacer,
     /// Why no call can begin any more.
     failure: OnceLock<Error>,
     closing: AtomicBool,
@@ -34,6 +36,7 @@ impl Context {
         Context {
             model: CostModel::new(topology.size(), topology.fabric(), topology.crowding()),
             kernels: Arc::new(Kernels::new(topology.core_share())),
+            pacer: topology.pacer(),
             session,
             settings,
             failure: OnceLock::new(),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use halay_core::{RankSet, Region, Result};
 use halay_engine::Request;
-use halay_transport::{Doorbell, Patience, Progress, sleep};
+use halay_transport::{Doorbell, Progress, sleep};
 use parking_lot::Mutex;
 
 use crate::context::{Context, Traffic};
@@ -20,7 +20,6 @@ pub struct Ordered {
     /// Written under the runner's lock.
     completed: AtomicU64,
     doorbell: Arc<Doorbell>,
-    patience: Patience,
 }
 
 impl Ordered {
@@ -29,7 +28,6 @@ impl Ordered {
             runner: Runner::new(context, Traffic::Ordered).into(),
             completed: AtomicU64::new(0),
             doorbell: context.session.doorbell()?,
-            patience: context.topology().patience(),
         })
     }
 
@@ -93,7 +91,7 @@ impl Ordered {
         regions: &mut [Region],
     ) -> Result<()> {
         let finished = Finished::OrderedCalls(self.completed());
-        let mut vigil = Vigil::new(context, self.patience);
+        let mut vigil = Vigil::new(context, context.pacer);
         runner.start(context, shape, signature, regions);
         loop {
             match runner.advance(context, regions) {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use halay_core::{Error, ErrorKind, Log, Result};
 use halay_engine::News;
-use halay_transport::{Doorbell, Fault, Pacer, Patience, sleep};
+use halay_transport::{Doorbell, Fault, Pacer, sleep};
 
 use crate::context::{Context, shut_down};
 use crate::signature::Signature;
@@ -35,13 +35,8 @@ pub struct Vigil<'a> {
 
 impl<'a> Vigil<'a> {
     #[inline]
-    pub fn new(context: &'a Context, patience: Patience) -> Self {
-        Vigil {
-            context,
-            pacer: Pacer::new(patience),
-            warned_at: Duration::ZERO,
-            doomed_since: None,
-        }
+    pub fn new(context: &'a Context, pacer: Pacer) -> Self {
+        Vigil { context, pacer, warned_at: Duration::ZERO, doomed_since: None }
     }
 
     /// Notes that something moved.

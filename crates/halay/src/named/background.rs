@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use halay_bootstrap::Topology;
 use halay_core::{Error, ErrorKind, Result};
-use halay_transport::Patience;
+use halay_transport::{Pacer, Patience};
 
 use super::engine::{Engine, State};
 
@@ -86,7 +86,7 @@ impl Engine {
     fn attend(&self) {
         let mut state = self.state.lock();
         let spare = state.background.has_spare_core;
-        let patience = if spare { Patience::Spin } else { Patience::Sleep };
+        let pacer = Pacer::new(if spare { Patience::Spin } else { Patience::Sleep }, None);
         let mut overdue = false;
         loop {
             let (closing, has_work) = (self.context.is_closing(), state.has_work());
@@ -97,7 +97,7 @@ impl Engine {
             let background = &mut state.background;
             let hurried = std::mem::take(&mut background.hurried);
             if unattended && (spare || closing || hurried || overdue) {
-                self.drive(&mut state, patience, || self.has_waiters());
+                self.drive(&mut state, pacer, || self.has_waiters());
                 overdue = false;
             } else if !spare && !closing && (std::mem::take(&mut background.stirred) || unattended)
             {

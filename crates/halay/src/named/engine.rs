@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use halay_core::{DType, Error, ErrorKind, Op, Region, Result};
 use halay_engine::Name;
-use halay_transport::{Doorbell, Patience};
+use halay_transport::{Doorbell, Pacer};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::background::Background;
@@ -106,7 +106,7 @@ impl Engine {
         while !ticket.is_done() {
             if state.driver.is_some() {
                 state.background.note_waiter();
-                self.drive(&mut state, self.context.topology().patience(), || ticket.is_done());
+                self.drive(&mut state, self.context.pacer, || ticket.is_done());
             } else {
                 // The background thread gives way to a waiter.
                 self.doorbell.ring();
@@ -153,12 +153,12 @@ impl Engine {
     pub(super) fn drive(
         &self,
         state: &mut MutexGuard<State>,
-        patience: Patience,
+        pacer: Pacer,
         enough: impl Fn() -> bool,
     ) {
         let Some(mut driver) = state.driver.take() else { return };
         MutexGuard::unlocked(state, || {
-            let mut vigil = Vigil::new(&self.context, patience);
+            let mut vigil = Vigil::new(&self.context, pacer);
             while !enough() {
                 if self.has_mail.load(Ordering::Relaxed) {
                     self.take_mail().into_iter().for_each(|tensor| driver.submit(tensor));

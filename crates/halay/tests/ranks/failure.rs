@@ -13,7 +13,7 @@ const STYLES: [&str; 2] = ["ordered", "named"];
 fn reduce(world: &World, data: &mut [f32]) -> Result<(), Error> {
     match given("STYLE").as_str() {
         "ordered" => world.allreduce(data, Op::Max),
-        _ => world.scope(|scope| Ok(drop(scope.submit("w").allreduce(data, Op::Max)?))),
+        _ => world.scope(|scope| Ok(scope.submit("w").allreduce(data, Op::Max).map(drop)?)),
     }
 }
 
