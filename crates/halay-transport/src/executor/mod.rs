@@ -156,25 +156,40 @@ impl Executor {
 
     #[inline]
     fn admit(&mut self, step: &Step, chunk: usize, total_blocks: usize) {
-        let (Call { dtype, op, .. }, total) = (self.call, self.channel.size() as u32);
-        let mut admit_half = |peer: usize, blocks: Blocks, action: Action| {
-            self.greetings.involve(peer);
-            self.window.admit(total_blocks, |transfer| {
-                (transfer.peer, transfer.action) = (peer, action);
-                (transfer.blocks, transfer.chunk) = (blocks, chunk);
-                transfer.bytes = self.layout.locate(blocks, chunk, &mut transfer.pieces);
-            });
-        };
-        if let Some(send) = step.send {
-            admit_half(send.peer, send.blocks, Action::Send(send.source));
+        if let Some(send) = &step.send {
+            self.admit_half(
+                send.peer,
+                &send.blocks,
+                chunk,
+                total_blocks,
+                Action::Send(send.source),
+            );
         }
-        if let Some(receive) = step.receive {
+        if let Some(receive) = &step.receive {
+            let (Call { dtype, op, .. }, total) = (self.call, self.channel.size() as u32);
             let action = receive.reduce.map_or(Action::Copy, |operands| {
                 let (own, incoming) = (operands.own as u32, operands.incoming as u32);
                 Action::Reduce(Reduction { dtype, op, weights: Weights { own, incoming, total } })
             });
-            admit_half(receive.peer, receive.blocks, action);
+            self.admit_half(receive.peer, &receive.blocks, chunk, total_blocks, action);
         }
+    }
+
+    #[inline(always)]
+    fn admit_half(
+        &mut self,
+        peer: usize,
+        blocks: &Blocks,
+        chunk: usize,
+        total_blocks: usize,
+        action: Action,
+    ) {
+        self.greetings.involve(peer);
+        self.window.admit(total_blocks, |transfer| {
+            (transfer.peer, transfer.action) = (peer, action);
+            (transfer.blocks, transfer.chunk) = (*blocks, chunk);
+            transfer.bytes = self.layout.locate(*blocks, chunk, &mut transfer.pieces);
+        });
     }
 
     /// The limit of the transfer at `place`, unless other transfers hold it up.

@@ -20,7 +20,7 @@ use arrayvec::ArrayVec;
 use super::Segment;
 use crate::Interest;
 
-const SLOT_BYTES: usize = 32 << 10;
+const SLOT_BYTES: usize = 64 << 10;
 const INLINE_BYTES: usize = 48;
 /// Unread messages in one direction.
 const DEPTH: u32 = 8;
@@ -47,7 +47,7 @@ struct Header {
 #[repr(C)]
 struct End {
     envelopes: [Envelope; DEPTH as usize],
-    /// How many messages this end has read to their last byte.
+    /// How many messages this end has read to their last byte, or up to three fewer.
     consumed: Line,
     /// What this end is asleep for, as `bits` has it; 0 while it is awake.
     asleep_for: Line,
@@ -171,8 +171,13 @@ impl Mailbox {
             self.keep(slot);
         }
         self.consumed = self.consumed.wrapping_add(1);
-        self.mine().consumed.0.store(self.consumed, SeqCst);
-        true
+        // Publishing costs a fence, so small messages share one. A writer with no room has a whole
+        // ring unacknowledged, so reading on always reaches the next.
+        let publish = had_slot || self.consumed.is_multiple_of(DEPTH / 2);
+        if publish {
+            self.mine().consumed.0.store(self.consumed, SeqCst);
+        }
+        publish
     }
 
     /// Asks the peer for a wake-up, and returns false if `interest` is met already.
@@ -205,9 +210,17 @@ impl Mailbox {
     #[inline]
     fn has_room(&mut self) -> bool {
         if self.posted.wrapping_sub(self.acknowledged) >= DEPTH {
-            self.acknowledged = self.theirs().consumed.0.load(SeqCst);
+            self.acknowledge(self.theirs().consumed.0.load(SeqCst));
         }
         self.posted.wrapping_sub(self.acknowledged) < DEPTH
+    }
+
+    /// The peer's count comes by two ways, so `consumed` may be older than what is known.
+    #[inline]
+    fn acknowledge(&mut self, consumed: u32) {
+        if self.posted.wrapping_sub(consumed) < self.posted.wrapping_sub(self.acknowledged) {
+            self.acknowledged = consumed;
+        }
     }
 
     fn draw_from_pool(&self) -> Option<u16> {
@@ -235,10 +248,7 @@ impl Mailbox {
         {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the shared memory is corrupt"));
         }
-        if self.posted.wrapping_sub(summary.consumed) < self.posted.wrapping_sub(self.acknowledged)
-        {
-            self.acknowledged = summary.consumed;
-        }
+        self.acknowledge(summary.consumed);
         self.open = Some((summary, 0));
         Ok(summary)
     }
