@@ -30,11 +30,13 @@ fn two_hundred_shuffled_tensors_come_out_right_and_fused() {
     as_rank(|| {
         let world = halay::init().unwrap();
         let case = Case::<f32>::new(Op::Sum, world.size());
-        let submit = |tensor: usize| {
-            let data = case.input(world.rank(), length_of(tensor));
+        // Made beforehand, so that tensors come far faster than they could travel one by one.
+        let make = |tensor| (tensor, case.input(world.rank(), length_of(tensor)));
+        let tensors: Vec<_> = shuffled(&world, 200).into_iter().map(make).collect();
+        let submit = |(tensor, data)| {
             (tensor, world.submit(format!("t{tensor}")).allreduce(data, Op::Sum).unwrap())
         };
-        let pending: Vec<_> = shuffled(&world, 200).into_iter().map(submit).collect();
+        let pending: Vec<_> = tensors.into_iter().map(submit).collect();
         for (tensor, pending) in pending {
             let result = pending.wait().unwrap();
             assert_eq!(result.len(), length_of(tensor));
