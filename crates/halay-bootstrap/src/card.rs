@@ -17,9 +17,19 @@ pub struct Card {
     pub namespace: u64,
     /// The abstract Unix socket on which it listens.
     pub local_name: String,
-    /// Where it listens for TCP. An unspecified address stands for the coordinator's.
-    pub address: Option<SocketAddr>,
+    /// Its TCP port, and the addresses at which other hosts may dial it, best first.
+    pub port: Option<u16>,
+    pub endpoints: Vec<Endpoint>,
+    /// The addresses that `filter` leaves out, for the advice in an error.
+    pub barred: Vec<Endpoint>,
+    pub filter: Option<String>,
     pub cores: Cores,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub interface: String,
+    pub address: SocketAddr,
 }
 
 /// The processors that a rank may use.
@@ -40,17 +50,25 @@ pub enum Proof {
 }
 
 impl Card {
-    pub fn of_this_process(local_name: String, address: Option<SocketAddr>) -> Self {
-        let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    /// A card with no TCP port yet.
+    pub fn of_this_process(local_name: String) -> Self {
+        let (kernel, namespace) = own_host_hint();
         Card {
-            kernel: boot_id.unwrap_or_else(|_| host_name.clone()),
-            namespace: fs::metadata("/proc/thread-self/ns/net").map_or(0, |link| link.ino()),
-            host_name,
+            host_name: host_name(),
+            kernel,
+            namespace,
             local_name,
-            address,
+            port: None,
+            endpoints: Vec::new(),
+            barred: Vec::new(),
+            filter: None,
             cores: Cores::of_this_thread(),
         }
+    }
+
+    pub fn may_share_this_host(&self) -> bool {
+        let (kernel, namespace) = own_host_hint();
+        self.host_hint() == (&kernel, namespace)
     }
 
     /// Equal for ranks that may share a host.
@@ -62,6 +80,22 @@ impl Card {
     pub fn label(&self, rank: usize) -> String {
         format!("rank {rank} ({})", self.host_name.escape_debug())
     }
+}
+
+impl Endpoint {
+    pub fn at(interface: &str, address: SocketAddr) -> Self {
+        Endpoint { interface: interface.to_owned(), address }
+    }
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+fn own_host_hint() -> (String, u64) {
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |link| link.ino());
+    (boot_id.unwrap_or_else(|_| host_name()), namespace)
 }
 
 impl Cores {

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use halay_core::Log;
+use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
@@ -87,15 +88,24 @@ impl Porter {
         }
     }
 
-    async fn examine(self: Arc<Self>, mut socket: Socket) {
-        match timeout(HANDSHAKE_TIMEOUT, handshake::answer(socket.stream(), &self.credentials))
-            .await
-        {
-            Ok(Ok((rank, purpose))) => _ = self.admit.send(Visitor { rank, purpose, socket }),
-            // Port scans and health checks are not worth a word.
-            Err(_) | Ok(Err(Refusal::NotHalay | Refusal::Io(_))) => {}
+    async fn examine(self: Arc<Self>, socket: Socket) {
+        match timeout(HANDSHAKE_TIMEOUT, self.prove(socket)).await {
+            Ok(Ok(visitor)) => _ = self.admit.send(visitor),
+            // Port scans, health checks and the losers of a race are not worth a word.
+            Err(_) | Ok(Err(Refusal::NotHalay | Refusal::Place | Refusal::Io(_))) => {}
             Ok(Err(refusal)) => self.warn_once(format!("refused a connection: {refusal}")),
         }
+    }
+
+    async fn prove(&self, mut socket: Socket) -> Result<Visitor, Refusal> {
+        let (rank, purpose) = handshake::answer(socket.stream(), &self.credentials).await?;
+        if matches!(socket, Socket::Network(_)) {
+            handshake::return_trial(socket.stream()).await?;
+        }
+        if purpose.is_chosen_by(rank, self.credentials.rank) {
+            socket.stream().read_u8().await?;
+        }
+        Ok(Visitor { rank, purpose, socket })
     }
 
     fn warn_once(&self, message: String) {

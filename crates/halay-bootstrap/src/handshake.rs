@@ -8,9 +8,13 @@
 //!
 //! Every part has a fixed length, so nothing is parsed or allocated for a stranger. The listener
 //! signs nothing until the dialler has proven itself.
+//!
+//! Over TCP a trial follows: a block larger than any frame goes there and back, since a path can
+//! pass small packets and drop large ones.
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
@@ -21,7 +25,10 @@ use crate::socket::Stream;
 const MAGIC: [u8; 6] = *b"HALAY\0";
 /// Raise it with any change to what ranks send each other, to the schedules or to the cost model.
 const PROTOCOL_VERSION: u16 = 1;
-const CLAIM_BYTES: usize = 17;
+const CLAIM_BYTES: usize = 20;
+
+const TRIAL_BYTES: usize = 20_000;
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(8);
 
 const WELCOME: u8 = 0;
 const WRONG_SECRET: u8 = 1;
@@ -41,15 +48,15 @@ pub struct Credentials {
 }
 
 /// What a connection is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Purpose {
     Rendezvous,
-    /// Proving that two ranks share a host.
+    /// Proving a path, or that two ranks share a host.
     Probe,
     /// An edge of the control tree.
     Control,
     /// A link of the channel with this number.
-    Link(u8),
+    Link(u32),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +72,11 @@ pub enum Refusal {
     Secret,
     #[error("the other end is another rank, or in another job with the same secret")]
     Place,
+    #[error(
+        "small packets pass but large ones do not; the MTU is the suspect, so give both hosts and \
+         every switch between them the same"
+    )]
+    Mtu,
     #[error("{0}")]
     Io(#[from] io::Error),
 }
@@ -103,13 +115,30 @@ pub async fn answer(
         return Err(Refusal::Secret);
     }
 
-    let peer = u32::from_le_bytes([claim[0], claim[1], claim[2], claim[3]]) as usize;
-    let purpose = Purpose::decode(claim[4]);
+    let (words, _) = claim.as_chunks();
+    let peer = u32::from_le_bytes(words[0]) as usize;
+    let purpose = Purpose::decode(u32::from_le_bytes(words[1]));
     let meant_for_us = claim == encode_claim(own.generation, peer, own.rank, purpose);
     let verdict = if meant_for_us { WELCOME } else { WRONG_PLACE };
     let tag = signer.chain_update([verdict]).finalize().into_bytes();
     stream.write_all(&[&[verdict][..], &tag].concat()).await?;
     if meant_for_us { Ok((peer, purpose)) } else { Err(Refusal::Place) }
+}
+
+pub async fn send_trial(stream: &mut dyn Stream) -> Result<(), Refusal> {
+    let mut block = vec![0; TRIAL_BYTES];
+    let round_trip = async {
+        stream.write_all(&block).await?;
+        stream.read_exact(&mut block).await
+    };
+    tokio::time::timeout(TRIAL_TIMEOUT, round_trip).await.map_err(|_| Refusal::Mtu)??;
+    Ok(())
+}
+
+pub async fn return_trial(stream: &mut dyn Stream) -> io::Result<()> {
+    let mut block = vec![0; TRIAL_BYTES];
+    stream.read_exact(&mut block).await?;
+    stream.write_all(&block).await
 }
 
 /// Bytes that nobody can guess.
@@ -128,9 +157,14 @@ impl Credentials {
 }
 
 impl Purpose {
-    const FIRST_LINK: u8 = 3;
+    const FIRST_LINK: u32 = 3;
 
-    fn encode(self) -> u8 {
+    /// Whether rank `own` must wait for `peer` to choose a connection before using it.
+    pub fn is_chosen_by(self, peer: usize, own: usize) -> bool {
+        matches!(self, Purpose::Control | Purpose::Link(_)) && peer > own
+    }
+
+    fn encode(self) -> u32 {
         match self {
             Purpose::Rendezvous => 0,
             Purpose::Probe => 1,
@@ -139,12 +173,12 @@ impl Purpose {
         }
     }
 
-    fn decode(byte: u8) -> Self {
-        match byte {
+    fn decode(code: u32) -> Self {
+        match code {
             0 => Purpose::Rendezvous,
             1 => Purpose::Probe,
             2 => Purpose::Control,
-            _ => Purpose::Link(byte - Self::FIRST_LINK),
+            _ => Purpose::Link(code - Self::FIRST_LINK),
         }
     }
 }
@@ -167,9 +201,9 @@ async fn greet(stream: &mut dyn Stream) -> Result<(Nonce, Nonce), Refusal> {
 fn encode_claim(generation: u64, from: usize, to: usize, purpose: Purpose) -> [u8; CLAIM_BYTES] {
     let mut claim = [0; CLAIM_BYTES];
     claim[..4].copy_from_slice(&(from as u32).to_le_bytes());
-    claim[4] = purpose.encode();
-    claim[5..9].copy_from_slice(&(to as u32).to_le_bytes());
-    claim[9..].copy_from_slice(&generation.to_le_bytes());
+    claim[4..8].copy_from_slice(&purpose.encode().to_le_bytes());
+    claim[8..12].copy_from_slice(&(to as u32).to_le_bytes());
+    claim[12..].copy_from_slice(&generation.to_le_bytes());
     claim
 }
 

@@ -1,92 +1,126 @@
-//! Who this process is in its job, from what the launcher or the user set.
+//! Who this process is in its job, and how it finds the others.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::net::IpAddr;
 
 use halay_core::settings::{Address, Settings};
 use halay_core::{Error, ErrorKind, Result};
 
-const SECRET_FILE_BYTES: u64 = 4096;
-
-/// Variables by which other launchers tell a process that it is one of several.
-const FOREIGN_SIZES: [(&str, &str); 4] = [
-    ("WORLD_SIZE", "torchrun"),
-    ("OMPI_COMM_WORLD_SIZE", "mpirun"),
-    ("PMI_SIZE", "mpiexec"),
-    ("SLURM_STEP_NUM_TASKS", "srun"),
-];
+use crate::Environment;
+use crate::launchers::{self, Courier, Launch, Means, key_file};
 
 /// A process's place in a job of two ranks or more.
 pub struct Identity {
     pub(crate) rank: usize,
     pub(crate) size: usize,
-    pub(crate) coordinator: Address,
-    pub(crate) secret: Vec<u8>,
+    pub(crate) meeting: Meeting,
+    /// Whether the job is known to need no network, so that no filter matters.
+    pub(crate) on_one_host: bool,
+    pub(crate) environment: Environment,
+}
+
+pub(crate) enum Meeting {
+    /// Every rank knows where rank 0 listens.
+    At { coordinator: Address, secret: Vec<u8> },
+    /// Rank 0 listens where it can and tells the others, along with a fresh secret unless the user
+    /// gave one.
+    Through { launcher: &'static str, courier: Courier, secret: Option<Vec<u8>> },
 }
 
 impl Identity {
-    /// Reads the identity from `settings`, or gives `None` for a process that runs alone.
-    /// `variables` is the environment that they came from.
-    pub fn detect(settings: &Settings, variables: &[(String, String)]) -> Result<Option<Self>> {
-        let (rank, size) = match (settings.rank, settings.size) {
-            (Some(rank), Some(size)) if rank < size => (rank, size),
-            (Some(rank), Some(size)) => {
+    /// Gives `None` for a process that runs alone. `settings` came from `environment`.
+    pub fn detect(settings: &Settings, environment: Environment) -> Result<Option<Self>> {
+        let launch = match (settings.rank, settings.size) {
+            (Some(rank), Some(size)) if rank >= size => {
                 return Err(unusable(format!(
                     "HALAY_RANK={rank} is not below HALAY_SIZE={size}; ranks count from 0"
                 )));
             }
-            (None, None) if settings.coordinator.is_none() => return alone(variables),
-            (None, Some(1)) => return Ok(None),
-            (None, _) => return Err(missing("HALAY_RANK")),
-            (_, None) => return Err(missing("HALAY_SIZE")),
+            (_, Some(1)) => return Ok(None),
+            (Some(rank), Some(size)) => {
+                Launch { launcher: "", rank, size, on_one_host: false, means: None }
+            }
+            (None, Some(_)) => return Err(missing("HALAY_RANK")),
+            (Some(_), None) => return Err(missing("HALAY_SIZE")),
+            // Several copies that each took themselves for rank 0 of 1 would train apart unnoticed.
+            (None, None) => match launchers::detect(&environment)
+                .map_err(|why| missing("HALAY_RANK").during(why))?
+            {
+                Some(launch) => launch,
+                None if settings.coordinator.is_some() => return Err(missing("HALAY_RANK")),
+                None => return Ok(None),
+            },
         };
-        if size == 1 {
-            return Ok(None);
-        }
-        let coordinator =
-            settings.coordinator.clone().ok_or_else(|| missing("HALAY_COORDINATOR"))?;
-        let secret = match (&settings.secret, &settings.secret_file) {
-            (Some(secret), _) => secret.0.as_bytes().trim_ascii().to_vec(),
-            (None, Some(path)) => read_secret(path)
+        let (rank, size, told_one_host) = (launch.rank, launch.size, launch.on_one_host);
+        let meeting = meeting(launch, settings, &environment)?;
+        let on_one_host = match &meeting {
+            Meeting::At { coordinator, .. } => stays_on_host(coordinator),
+            Meeting::Through { .. } => told_one_host,
+        };
+        Ok(Some(Identity { rank, size, meeting, on_one_host, environment }))
+    }
+}
+
+fn meeting(launch: Launch, settings: &Settings, environment: &Environment) -> Result<Meeting> {
+    let secret = match (&settings.secret, &settings.secret_file) {
+        (Some(secret), _) => Some(secret.0.as_bytes().trim_ascii().to_vec()),
+        (None, Some(path)) => Some(
+            key_file::read(path)
                 .map_err(|why| unusable(format!("HALAY_SECRET_FILE={path:?}: {why}")))?,
-            (None, None) => return Err(missing("HALAY_SECRET")),
-        };
-        Ok(Some(Identity { rank, size, coordinator, secret }))
-    }
-}
-
-/// Several copies that each took themselves for rank 0 of 1 would train apart without a word.
-fn alone(variables: &[(String, String)]) -> Result<Option<Identity>> {
-    for (name, value) in variables {
-        if let Some((_, launcher)) = FOREIGN_SIZES.iter().find(|(known, _)| known == name)
-            && value.trim().parse().is_ok_and(|size: u64| size > 1)
-        {
-            let found = format!("{name}={value} suggests that {launcher} started this process");
-            return Err(missing("HALAY_RANK").during(found));
+        ),
+        (None, None) => None,
+    };
+    match (settings.coordinator.clone(), launch.means) {
+        (None, None) => Err(missing("HALAY_COORDINATOR")),
+        (None, Some(Means::Courier(courier))) => {
+            Ok(Meeting::Through { launcher: launch.launcher, courier, secret })
         }
+        (None, Some(Means::Derived { host, port, job })) => {
+            let user = rustix::process::getuid().as_raw();
+            let coordinator = match &settings.ports {
+                _ if launch.on_one_host => Address::Local(format!("halay-{user}-{job}")),
+                Some(ports) => Address::Network(host, *ports.start()),
+                None => Address::Network(host, port),
+            };
+            // The job's name keeps a user's two jobs apart, should they meet on a port.
+            let secret =
+                [secret.map_or_else(|| user_key(environment), Ok)?, job.into_bytes()].concat();
+            Ok(Meeting::At { coordinator, secret })
+        }
+        (Some(coordinator), None) => {
+            Ok(Meeting::At { coordinator, secret: secret.ok_or_else(|| missing("HALAY_SECRET"))? })
+        }
+        (Some(coordinator), Some(_)) => Ok(Meeting::At {
+            coordinator,
+            secret: secret.map_or_else(|| user_key(environment), Ok)?,
+        }),
     }
-    Ok(None)
 }
 
-fn read_secret(path: &Path) -> Result<Vec<u8>, String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(SECRET_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| error.to_string())?;
-    if bytes.len() as u64 > SECRET_FILE_BYTES {
-        return Err(format!("the file is over the limit of {SECRET_FILE_BYTES} bytes"));
-    }
-    match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
-        [] => Err("the file is empty".into()),
-        secret => Ok(secret.to_vec()),
+fn user_key(environment: &Environment) -> Result<Vec<u8>> {
+    let fix = "this launcher carries no secret, so set HALAY_SECRET";
+    let path = environment
+        .in_home(key_file::USER_KEY)
+        .ok_or_else(|| unusable(format!("HOME is not set; {fix}")))?;
+    key_file::read_or_make(&path)
+        .map_err(|why| unusable(format!("cannot use {path:?}: {why}; {fix}")))
+}
+
+/// Many hosts resolve their own name to a loopback address, so only loopback in so many words
+/// counts.
+fn stays_on_host(coordinator: &Address) -> bool {
+    match coordinator {
+        Address::Local(_) => true,
+        Address::Network(host, _) => {
+            host.eq_ignore_ascii_case("localhost")
+                || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+        }
     }
 }
 
 fn missing(name: &str) -> Error {
     unusable(format!(
-        "{name} is not set; start the ranks with `halay run`, or give each one HALAY_RANK, \
-         HALAY_SIZE, HALAY_COORDINATOR and HALAY_SECRET (HALAY_SIZE=1 runs alone)"
+        "{name} is not set; start the ranks with a launcher such as `halay run`, or give each one \
+         HALAY_RANK, HALAY_SIZE, HALAY_COORDINATOR and HALAY_SECRET (HALAY_SIZE=1 runs alone)"
     ))
 }
 
@@ -101,9 +135,8 @@ mod tests {
     const RANK_1_OF_2: &str = "HALAY_RANK=1 HALAY_SIZE=2 HALAY_COORDINATOR=a:1";
 
     fn detect(line: &str) -> Result<Option<Identity>> {
-        let pairs = line.split_whitespace().map(|pair| pair.split_once('=').unwrap());
-        let variables: Vec<_> = pairs.map(|(name, value)| (name.into(), value.into())).collect();
-        Identity::detect(&Settings::parse(variables.clone())?, &variables)
+        let environment = Environment::of(line);
+        Identity::detect(&Settings::parse(environment.0.clone())?, environment)
     }
 
     #[test]
@@ -124,7 +157,9 @@ mod tests {
             ("HALAY_RANK=2 HALAY_SIZE=2", "not below"),
             ("HALAY_RANK=1 HALAY_SIZE=2", "HALAY_COORDINATOR is not set"),
             (RANK_1_OF_2, "HALAY_SECRET is not set"),
-            ("OMPI_COMM_WORLD_SIZE=2", "mpirun started"),
+            ("OMPI_COMM_WORLD_SIZE=2", "mpirun seems to have started"),
+            ("RANK=0 WORLD_SIZE=2", "HALAY_COORDINATOR is not set"),
+            ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=1", "HOME is not set"),
             (&format!("{RANK_1_OF_2} HALAY_SECRET_FILE=/dev/null"), "empty"),
             (&format!("{RANK_1_OF_2} HALAY_SECRET_FILE=/dev/zero"), "over the limit"),
             (&format!("{RANK_1_OF_2} HALAY_SECRET_FILE=/no/such"), "\"/no/such\": No such file"),
@@ -135,12 +170,11 @@ mod tests {
     }
 
     #[test]
-    fn a_secret_file_may_come_from_any_editor() {
-        for text in ["sesame", "sesame\n", "\u{feff}sesame \r\n\r\n"] {
-            let file = tempfile::NamedTempFile::new().unwrap();
-            std::fs::write(&file, text).unwrap();
-            let line = format!("{RANK_1_OF_2} HALAY_SECRET_FILE={}", file.path().display());
-            assert_eq!(detect(&line).unwrap().unwrap().secret, b"sesame");
+    fn loopback_is_kept_only_when_it_was_asked_for() {
+        for (coordinator, expected) in
+            [("localhost:1", true), ("[::1]:1", true), ("@job", true), ("node1:1", false)]
+        {
+            assert_eq!(stays_on_host(&coordinator.parse().unwrap()), expected, "{coordinator}");
         }
     }
 }

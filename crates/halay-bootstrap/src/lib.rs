@@ -8,10 +8,16 @@
 mod bulletin;
 mod card;
 mod control;
+mod dialler;
 mod door;
+mod environment;
 mod frame;
 mod handshake;
 mod identity;
+mod launchers;
+mod links;
+mod listen;
+mod network;
 mod rendezvous;
 mod session;
 mod socket;
@@ -19,6 +25,7 @@ mod startup;
 mod switchboard;
 mod topology;
 
+pub use environment::Environment;
 pub use identity::Identity;
 pub use session::Session;
 pub use topology::Topology;

@@ -14,7 +14,6 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use crate::bulletin::Bulletin;
 use crate::control::{Control, Event};
 use crate::startup::{Started, start};
-use crate::switchboard::Switchboard;
 use crate::{Identity, Topology};
 
 /// A rank's membership of a job. It lasts until [`leave`](Self::leave), or until it is dropped.
@@ -50,12 +49,12 @@ impl Session {
         let (settings, posted, own_events) = (settings.clone(), bulletin.clone(), events.clone());
         let live = async move |report: mpsc::Sender<_>| match start(identity, &settings).await {
             Err(error) => _ = report.send(Err(error)),
-            Ok(Started { credentials, topology, door, visitors }) => {
+            Ok(Started { switchboard, topology, door, edges, visitors }) => {
                 let topology = Arc::new(topology);
                 let _ = report.send(Ok(topology.clone()));
-                let switchboard =
-                    Switchboard { credentials, topology, timeout: settings.peer_timeout };
-                Control::new(switchboard, posted, own_events).run(door, visitors, inbox).await;
+                let control =
+                    Control::new(switchboard, topology, settings.peer_timeout, posted, own_events);
+                control.run(door, edges, visitors, inbox).await;
             }
         };
         let run = move || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
@@ -105,7 +104,7 @@ impl Session {
     }
 
     /// The channel that has this number on every rank. Ask once for each number.
-    pub fn channel(&self, number: u8) -> Channel {
+    pub fn channel(&self, number: u32) -> Channel {
         let (rank, size) = (self.topology.rank(), self.topology.size());
         let (bulletin, events) = (self.bulletin.clone(), self.events.clone());
         let connector =
@@ -149,7 +148,7 @@ impl Drop for Session {
 
 struct OnDemand {
     rank: usize,
-    channel: u8,
+    channel: u32,
     dialled: HashSet<usize>,
     bulletin: Arc<Bulletin>,
     events: UnboundedSender<Event>,

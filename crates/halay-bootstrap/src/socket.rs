@@ -1,10 +1,12 @@
 //! The two kinds of socket, behind one face.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
+
+use crate::network::Source;
 
 /// The kernel lowers this to its own limit.
 const BACKLOG: u32 = 65_535;
@@ -29,8 +31,12 @@ impl Socket {
         Ok(Socket::Local(UnixStream::connect(format!("\0{name}")).await?))
     }
 
-    pub async fn connect_network(address: SocketAddr) -> io::Result<Self> {
-        let stream = TcpStream::connect(address).await?;
+    pub async fn connect_network(address: SocketAddr, source: Source) -> io::Result<Self> {
+        let socket = tcp_socket(address)?;
+        if let Source::From(own) = source {
+            socket.bind((own, 0).into())?;
+        }
+        let stream = socket.connect(address).await?;
         // Dialling a free port of one's own host can connect a socket to itself.
         if stream.local_addr()? == stream.peer_addr()? {
             socket2::SockRef::from(&stream).set_linger(Some(std::time::Duration::ZERO))?;
@@ -38,6 +44,15 @@ impl Socket {
         }
         stream.set_nodelay(true)?;
         Ok(Socket::Network(stream))
+    }
+
+    /// This end's IP address and the other's, if it is a TCP connection.
+    pub fn addresses(&self) -> Option<(IpAddr, IpAddr)> {
+        let Socket::Network(stream) = self else { return None };
+        Some((
+            stream.local_addr().ok()?.ip().to_canonical(),
+            stream.peer_addr().ok()?.ip().to_canonical(),
+        ))
     }
 
     pub fn stream(&mut self) -> &mut dyn Stream {
@@ -61,18 +76,29 @@ impl Listener {
     }
 
     pub fn bind_network(address: SocketAddr) -> io::Result<Self> {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+        let socket = tcp_socket(address)?;
+        if address.is_ipv6() {
+            socket2::SockRef::from(&socket).set_only_v6(false)?;
+        }
         // A job can then follow another on the same port at once.
-        socket.set_reuseaddr(address.port() != 0)?;
+        socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         Ok(Listener::Network(socket.listen(BACKLOG)?))
     }
 
-    pub fn network_address(&self) -> Option<SocketAddr> {
-        match self {
-            Listener::Local(_) => None,
-            Listener::Network(listener) => listener.local_addr().ok(),
-        }
+    /// One port for every address of both families, or for IPv4 where there is no IPv6.
+    pub fn bind_everywhere(port: u16) -> io::Result<Self> {
+        Listener::bind_network((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|error| {
+            match error.kind() {
+                io::ErrorKind::AddrInUse => Err(error),
+                _ => Listener::bind_network((Ipv4Addr::UNSPECIFIED, port).into()),
+            }
+        })
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        let Listener::Network(listener) = self else { return None };
+        Some(listener.local_addr().ok()?.port())
     }
 
     pub async fn accept(&self) -> io::Result<Socket> {
@@ -85,4 +111,8 @@ impl Listener {
             }
         }
     }
+}
+
+fn tcp_socket(family: SocketAddr) -> io::Result<TcpSocket> {
+    if family.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }
 }

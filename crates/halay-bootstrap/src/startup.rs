@@ -1,66 +1,82 @@
 //! Start-up from first to last: meet, prove who shares a host, and join the control tree.
 
-use std::io;
-use std::net::IpAddr;
+use std::convert::Infallible;
 
+use futures_util::future::join_all;
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, Result};
 use halay_engine::tree;
 use tokio::time::Instant;
 
-use crate::card::{Card, Proof};
+use crate::card::{Card, Proof, host_name};
+use crate::dialler::Dialler;
 use crate::door::{Door, Visitor};
-use crate::handshake::{self, Credentials, Purpose};
-use crate::rendezvous::{Guest, Host, Roster};
-use crate::socket::{Listener, Socket};
-use crate::switchboard::{accept_memory, dial, offer_memory};
+use crate::handshake::Purpose;
+use crate::links::{accept_memory, offer_memory};
+use crate::listen::Premises;
+use crate::network::Network;
+use crate::rendezvous::{Findings, Role, Roster};
+use crate::socket::Socket;
+use crate::switchboard::{Line, Switchboard};
 use crate::topology::leaders;
 use crate::{Identity, Topology};
 
 /// A rank whose job has formed.
 pub struct Started {
-    pub credentials: Credentials,
+    pub switchboard: Switchboard,
     pub topology: Topology,
     pub door: Door,
-    /// The edges of the control tree, and any links that faster ranks have dialled already.
+    /// The edges of the control tree, by neighbour.
+    pub edges: Vec<(usize, Socket)>,
+    /// Links that faster ranks have dialled already.
     pub visitors: Vec<Visitor>,
 }
 
-enum Role {
-    Host(Host),
-    Guest(Guest),
-}
-
 pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
-    let Identity { rank, size, coordinator, secret } = identity;
+    let Identity { rank, size, meeting, on_one_host, environment } = identity;
     let log = Log(settings.log);
     let deadline = settings.start_timeout.map(|timeout| Instant::now() + timeout);
-    let mut credentials = Credentials { secret: secret.into(), generation: 0, rank };
-    let mut role = match rank {
-        0 => Role::Host(Host::open(&coordinator, &credentials, deadline, log).await?),
-        _ => Role::Guest(Guest::arrive(&coordinator, &credentials, deadline, log).await?),
+    let own_fault = |kind, what: String| {
+        Error::new(kind, format!("rank {rank} ({}) {what}", host_name().escape_debug()))
+            .blaming(rank)
     };
+    let network =
+        if on_one_host { Ok(Network::default()) } else { Network::survey(&environment, log) };
+    let network = network.map_err(|why| own_fault(ErrorKind::Setting, why))?;
+    let premises = Premises { settings, network: &network, on_one_host };
+    let (mut role, mut credentials) = Role::take(rank, meeting, &premises, deadline).await?;
 
-    let (listeners, card) = listen(role.listening_ip()).map_err(|error| {
-        Error::new(ErrorKind::System, format!("rank {rank} cannot listen: {error}")).blaming(rank)
-    })?;
+    let (listeners, card) = match premises.listen(None).await {
+        Ok((listeners, card)) => (listeners, Ok(card)),
+        Err(error) => {
+            (Vec::new(), Err(own_fault(ErrorKind::Start, format!("cannot listen: {error}"))))
+        }
+    };
     let Roster { generation, cards } = role.exchange_cards(size, settings.agreed(), card).await?;
     credentials.generation = generation;
-
     let mut door = Door::open(listeners, &credentials, log);
-    let (mut visitors, mut parent) = (Vec::new(), None);
-    let proving = async {
-        let proof = probe_host(&credentials, &cards, settings).await;
-        parent = dial_parent(&credentials, &cards, proof).await?;
-        Ok(proof)
-    };
-    let proofs = tokio::select! {
-        proofs = role.exchange_proofs(size, proving) => proofs?,
-        never = receive_visitors(&mut door, &mut visitors) => match never {},
-    };
-    visitors.extend(parent);
+    let switchboard = Switchboard::new(Dialler::new(credentials, network), cards.into());
 
-    let topology = Topology::new(rank, cards, &proofs);
+    let reserve = |peer| (peer, switchboard.reserve(peer, Purpose::Control));
+    let (parent, children) =
+        (tree::parent(rank).map(reserve), tree::children(rank, size).map(reserve).collect());
+    let (mut edges, mut visitors) = (Vec::new(), Vec::new());
+    let proving = async {
+        let proof = probe_host(&switchboard, settings).await;
+        edges = join_tree(&switchboard, parent, children, proof).await?;
+        let interface =
+            |(_, socket): &(_, Socket)| switchboard.dialler.network.name_of(socket.addresses()?.0);
+        Ok(Findings {
+            proofs: vec![proof],
+            interfaces: edges.iter().filter_map(interface).map(String::from).collect(),
+        })
+    };
+    let findings = tokio::select! {
+        findings = role.exchange_findings(size, proving) => findings?,
+        never = receive_visitors(&mut door, &switchboard, &mut visitors) => match never {},
+    };
+
+    let topology = Topology::new(rank, switchboard.cards.clone(), &findings.proofs);
     if let Some(apart) = topology.out_of_reach(settings.transports) {
         let message = format!(
             "HALAY_TRANSPORT=shm, but rank 0 shares no memory with {apart}; run all ranks on one \
@@ -69,38 +85,35 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
         return Err(Error::new(ErrorKind::Setting, message));
     }
     if rank == 0 {
-        log.info(format_args!("{size} ranks started, over {}", topology.transports()));
+        let interfaces = Vec::from_iter(findings.interfaces).join(", ");
+        log.info(format_args!(
+            "{}{}{interfaces}",
+            topology.summary(),
+            if interfaces.is_empty() { "" } else { " through " }
+        ));
     }
-    Ok(Started { credentials, topology, door, visitors })
-}
-
-/// A job on shared memory needs no TCP, so lacking it is an error only once a link does.
-fn listen(ip: IpAddr) -> io::Result<(Vec<Listener>, Card)> {
-    let local_name = format!("halay-{:032x}", u128::from_le_bytes(handshake::random()?));
-    let local = Listener::bind_local(&local_name)?;
-    let network = Listener::bind_network((ip, 0).into()).ok();
-    let card =
-        Card::of_this_process(local_name, network.as_ref().and_then(Listener::network_address));
-    Ok((network.into_iter().chain([local]).collect(), card))
+    Ok(Started { switchboard, topology, door, edges, visitors })
 }
 
 /// Tries the Unix socket, and then shared memory, of the lowest rank that may be on this host.
-async fn probe_host(own: &Credentials, cards: &[Card], settings: &Settings) -> Proof {
-    let (rank, leader) = (own.rank, leaders(cards)[own.rank]);
+async fn probe_host(switchboard: &Switchboard, settings: &Settings) -> Proof {
+    let (rank, cards): (_, &[Card]) = (switchboard.rank(), &switchboard.cards);
+    let leader = leaders(cards)[rank];
     let best = if settings.transports.shm { Proof::SharedMemory } else { Proof::SameHost };
     if leader == rank {
         return best;
     }
-    let (proof, cause) = match dial(own, leader, &cards[leader], true, Purpose::Probe).await {
-        Ok(Socket::Local(mut stream)) if settings.transports.shm => {
-            match offer_memory(&mut stream).await {
-                Ok(_) => return best,
-                Err(error) => (Proof::SameHost, error.to_string()),
+    let (proof, cause) =
+        match switchboard.dialler.dial(leader, &cards[leader], true, Purpose::Probe).await {
+            Ok(Socket::Local(mut stream)) if settings.transports.shm => {
+                match offer_memory(&mut stream).await {
+                    Ok(_) => return best,
+                    Err(error) => (Proof::SameHost, error.to_string()),
+                }
             }
-        }
-        Ok(_) => return best,
-        Err(refusal) => (Proof::Apart, refusal.to_string()),
-    };
+            Ok(_) => return best,
+            Err(unreached) => (Proof::Apart, unreached.to_string()),
+        };
     if settings.transports.shm {
         let (own, other) = (cards[rank].label(rank), cards[leader].label(leader));
         Log(settings.log)
@@ -109,67 +122,43 @@ async fn probe_host(own: &Credentials, cards: &[Card], settings: &Settings) -> P
     proof
 }
 
-async fn dial_parent(own: &Credentials, cards: &[Card], proof: Proof) -> Result<Option<Visitor>> {
-    let Some(parent) = tree::parent(own.rank) else { return Ok(None) };
-    let (card, own_card) = (&cards[parent], &cards[own.rank]);
-    let local = proof != Proof::Apart && card.host_hint() == own_card.host_hint();
-    match dial(own, parent, card, local, Purpose::Control).await {
-        Ok(socket) => Ok(Some(Visitor { rank: parent, purpose: Purpose::Control, socket })),
-        Err(refusal) => {
-            let at = card.address.filter(|_| !local).map(|address| format!(" at {address}"));
-            let message = format!(
-                "{} cannot reach {}{}: {refusal}; check that it runs and that no firewall stands \
-                 between them",
-                own_card.label(own.rank),
-                card.label(parent),
-                at.unwrap_or_default(),
-            );
-            Err(Error::new(ErrorKind::Start, message).blaming(parent))
+async fn join_tree(
+    switchboard: &Switchboard,
+    parent: Option<(usize, Line)>,
+    children: Vec<(usize, Line)>,
+    proof: Proof,
+) -> Result<Vec<(usize, Socket)>> {
+    let upward = async {
+        let Some((parent, line)) = parent else { return Ok(None) };
+        let local = proof != Proof::Apart && switchboard.cards[parent].may_share_this_host();
+        // A parent calls back unasked.
+        match switchboard.connect(line, local, || ()).await {
+            Ok(socket) => Ok(Some((parent, socket))),
+            Err(error) => Err(error
+                .rank()
+                .into_iter()
+                .fold(Error::new(ErrorKind::Start, &error), Error::blaming)),
         }
-    }
+    };
+    let expect = async |(child, line)| (child, switchboard.expect(line).await);
+    let downward = async { Ok(join_all(children.into_iter().map(expect)).await) };
+    let (up, down) = tokio::try_join!(upward, downward)?;
+    Ok(up.into_iter().chain(down).collect())
 }
 
-/// Answers probes, and keeps every other visitor for the control thread.
-async fn receive_visitors(door: &mut Door, kept: &mut Vec<Visitor>) -> std::convert::Infallible {
+/// Answers probes, and keeps links for the control thread.
+async fn receive_visitors(
+    door: &mut Door,
+    switchboard: &Switchboard,
+    kept: &mut Vec<Visitor>,
+) -> Infallible {
     loop {
         match door.next().await {
             Visitor { purpose: Purpose::Probe, socket: Socket::Local(mut stream), .. } => {
                 // The rank that probes reports a failure.
                 tokio::spawn(async move { accept_memory(&mut stream).await.is_ok() });
             }
-            visitor => kept.push(visitor),
-        }
-    }
-}
-
-impl Role {
-    fn listening_ip(&self) -> IpAddr {
-        match self {
-            Role::Host(host) => host.listening_ip(),
-            Role::Guest(guest) => guest.listening_ip(),
-        }
-    }
-
-    async fn exchange_cards(
-        &mut self,
-        size: usize,
-        agreed: Vec<(String, String)>,
-        card: Card,
-    ) -> Result<Roster> {
-        match self {
-            Role::Host(host) => host.exchange_cards(size, agreed, card).await,
-            Role::Guest(guest) => guest.exchange_cards(size, agreed, card).await,
-        }
-    }
-
-    async fn exchange_proofs(
-        &mut self,
-        size: usize,
-        proving: impl Future<Output = Result<Proof>>,
-    ) -> Result<Vec<Proof>> {
-        match self {
-            Role::Host(host) => host.exchange_proofs(size, proving).await,
-            Role::Guest(guest) => guest.exchange_proofs(size, proving).await,
+            visitor => kept.extend(switchboard.hand_over(visitor)),
         }
     }
 }

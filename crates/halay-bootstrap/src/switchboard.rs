@@ -1,132 +1,147 @@
-//! Opening connections between two ranks. Of any two, the higher dials the lower.
+//! Connecting two ranks when perhaps only one of them can dial the other.
+//!
+//! The higher rank dials. If that is slow, the lower one dials back, and several connections may
+//! then be proven at once. The higher rank chooses one by sending a byte on it.
 
-use std::io;
+use std::collections::{HashMap, HashSet};
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
 use halay_core::{Error, ErrorKind, Result};
-use halay_transport::shm::{Segment, ShmLink};
-use halay_transport::{Link, TcpLink};
+use parking_lot::Mutex;
 use rustix::io::Errno;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
-use tokio::net::UnixStream;
-use tokio::time::{Instant, sleep};
+use tokio::io::AsyncWriteExt;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::Topology;
 use crate::card::Card;
-use crate::handshake::{self, Credentials, Purpose, Refusal};
-use crate::rendezvous::expiry;
+use crate::dialler::{CONNECT_TIMEOUT, Dialler};
+use crate::door::Visitor;
+use crate::handshake::Purpose;
 use crate::socket::Socket;
 
-/// A listener that is swamped drops handshakes, or has no room in its queue.
-const REDIALS: u32 = 5;
-const FIRST_REDIAL: Duration = Duration::from_millis(10);
+const CALL_BACK_AFTER: Duration = Duration::from_millis(300);
 
-/// Opens the links of a job that has started.
 pub struct Switchboard {
-    pub credentials: Credentials,
-    pub topology: Arc<Topology>,
-    pub timeout: Option<Duration>,
+    pub dialler: Dialler,
+    pub cards: Arc<[Card]>,
+    awaited: Mutex<HashMap<(usize, Purpose), oneshot::Sender<Socket>>>,
+    /// The ranks that have had to call back before.
+    calling_back: Mutex<HashSet<usize>>,
+}
+
+/// Where a connection from `peer` will be handed over.
+pub struct Line {
+    peer: usize,
+    purpose: Purpose,
+    incoming: oneshot::Receiver<Socket>,
 }
 
 impl Switchboard {
-    pub async fn dial_link(&self, channel: u8, peer: usize) -> Result<Box<dyn Link>> {
-        let (card, local) = (self.topology.card(peer), self.topology.shares_memory(peer));
-        let opening = async {
-            match dial(&self.credentials, peer, card, local, Purpose::Link(channel)).await? {
-                Socket::Local(mut stream) => shm_link(offer_memory(&mut stream).await?, stream),
-                Socket::Network(stream) => tcp_link(stream),
+    pub fn new(dialler: Dialler, cards: Arc<[Card]>) -> Self {
+        Switchboard { dialler, cards, awaited: Mutex::default(), calling_back: Mutex::default() }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.dialler.credentials.rank
+    }
+
+    pub fn reserve(&self, peer: usize, purpose: Purpose) -> Line {
+        let (sender, incoming) = oneshot::channel();
+        self.awaited.lock().insert((peer, purpose), sender);
+        Line { peer, purpose, incoming }
+    }
+
+    /// Gives `visitor` to the line reserved for it. Returns it if there is none and it is of use.
+    pub fn hand_over(&self, visitor: Visitor) -> Option<Visitor> {
+        let Some(line) = self.awaited.lock().remove(&(visitor.rank, visitor.purpose)) else {
+            return (self.rank() + 1..self.cards.len()).contains(&visitor.rank).then_some(visitor);
+        };
+        let _ = line.send(visitor.socket);
+        None
+    }
+
+    /// Connects to a lower rank, which `ask_for_call_back` can make dial this one.
+    pub async fn connect(
+        &self,
+        line: Line,
+        local: bool,
+        ask_for_call_back: impl FnOnce(),
+    ) -> Result<Socket> {
+        let Line { peer, purpose, incoming } = line;
+        let (card, start) = (&self.cards[peer], Instant::now());
+        let remote = !card.may_share_this_host();
+        let direct = async {
+            let outcome = self.dialler.dial(peer, card, local, purpose).await;
+            if outcome.is_err() && remote {
+                sleep_until(start + CONNECT_TIMEOUT + 2 * CALL_BACK_AFTER).await;
             }
+            outcome
+        };
+        let called_back = async {
+            if !self.calling_back.lock().contains(&peer) {
+                sleep(CALL_BACK_AFTER).await;
+            }
+            ask_for_call_back();
+            let Ok(socket) = incoming.await else { return pending().await };
+            self.calling_back.lock().insert(peer);
+            socket
         };
         let outcome = tokio::select! {
-            outcome = opening => outcome,
-            () = expiry(self.timeout.map(|timeout| Instant::now() + timeout)) => {
-                Err(io::Error::other("no answer within HALAY_PEER_TIMEOUT").into())
-            }
+            outcome = direct => outcome,
+            socket = called_back, if remote => Ok(socket),
         };
-        outcome.map_err(|refusal| self.unopened(peer, refusal))
-    }
-
-    pub async fn answer_link(&self, peer: usize, socket: Socket) -> Result<Box<dyn Link>> {
-        let outcome = match socket {
-            Socket::Local(mut stream) => match accept_memory(&mut stream).await {
-                Ok(segment) => shm_link(segment, stream),
-                Err(error) => Err(error.into()),
+        match outcome {
+            Ok(mut socket) => match socket.stream().write_u8(0).await {
+                Ok(()) => Ok(socket),
+                Err(error) => Err(self.unconnected(peer, &error, [&error].into_iter())),
             },
-            Socket::Network(stream) => tcp_link(stream),
-        };
-        outcome.map_err(|refusal| self.unopened(peer, refusal))
-    }
-
-    fn unopened(&self, peer: usize, refusal: Refusal) -> Error {
-        let rank = self.topology.rank();
-        let (own, other) = (self.topology.label(rank), self.topology.label(peer));
-        let what = format!("{own} cannot open a link to {other}: {refusal}");
-        let errno = match &refusal {
-            Refusal::Io(error) => Errno::from_io_error(error),
-            _ => None,
-        };
-        if matches!(errno, Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)) {
-            Error::new(ErrorKind::System, format!("{what}; check `ulimit -n` and free memory"))
-                .blaming(rank)
-        } else {
-            let fix = "check that it runs and that no firewall stands between them";
-            Error::new(ErrorKind::PeerLost, format!("{what}; {fix}")).blaming(peer)
-        }
-    }
-}
-
-/// Connects to `peer`, over its Unix socket if `local` and else over TCP, and proves both ends.
-pub async fn dial(
-    own: &Credentials,
-    peer: usize,
-    card: &Card,
-    local: bool,
-    purpose: Purpose,
-) -> Result<Socket, Refusal> {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
-    let attempt = || async {
-        let mut socket = match card.address {
-            _ if local => Socket::connect_local(&card.local_name).await?,
-            Some(address) => Socket::connect_network(address).await?,
-            None => return Err(io::Error::other("it could not listen on TCP").into()),
-        };
-        handshake::dial(socket.stream(), own, peer, purpose).await?;
-        Ok(socket)
-    };
-    for redial in 0..REDIALS {
-        match attempt().await {
-            Err(Refusal::Io(error))
-                if matches!(
-                    error.kind(),
-                    WouldBlock | UnexpectedEof | ConnectionReset | BrokenPipe
-                ) =>
-            {
-                sleep(FIRST_REDIAL * (1 << redial)).await;
+            Err(unreached) => {
+                let advice = self.dialler.advise(peer, card, &unreached).await;
+                Err(self.unconnected(peer, advice, unreached.errors()))
             }
-            outcome => return outcome,
         }
     }
-    attempt().await
-}
 
-/// Returns once the other end has mapped the memory too.
-pub async fn offer_memory(stream: &mut UnixStream) -> io::Result<Segment> {
-    let segment = stream.async_io(Interest::WRITABLE, || Segment::offer(&*stream)).await?;
-    stream.read_u8().await?;
-    Ok(segment)
-}
+    /// Waits for a higher rank to connect, and dials it if it is slow to. That rank reports a
+    /// failure, so this never does.
+    pub async fn expect(&self, Line { peer, purpose, incoming }: Line) -> Socket {
+        let calling = async {
+            sleep(CALL_BACK_AFTER).await;
+            self.call_back(peer, purpose).await
+        };
+        tokio::select! {
+            Ok(socket) = incoming => socket,
+            Some(socket) = calling, if !self.cards[peer].may_share_this_host() => socket,
+            else => pending().await,
+        }
+    }
 
-pub async fn accept_memory(stream: &mut UnixStream) -> io::Result<Segment> {
-    let segment = stream.async_io(Interest::READABLE, || Segment::accept(&*stream)).await?;
-    stream.write_u8(0).await?;
-    Ok(segment)
-}
+    /// Dials a higher rank, and returns the connection if that rank chose it.
+    pub async fn call_back(&self, peer: usize, purpose: Purpose) -> Option<Socket> {
+        self.dialler.dial(peer, self.cards.get(peer)?, false, purpose).await.ok()
+    }
 
-fn shm_link(segment: Segment, stream: UnixStream) -> Result<Box<dyn Link>, Refusal> {
-    Ok(Box::new(ShmLink::new(segment, stream.into_std()?)))
-}
-
-fn tcp_link(stream: tokio::net::TcpStream) -> Result<Box<dyn Link>, Refusal> {
-    Ok(Box::new(TcpLink::new(stream.into_std()?)?))
+    /// The error for a connection that failed for the reason `why`. It blames `peer`, unless one of
+    /// the `errors` behind it shows that this rank ran out of something.
+    pub fn unconnected<'a>(
+        &self,
+        peer: usize,
+        why: impl std::fmt::Display,
+        mut errors: impl Iterator<Item = &'a std::io::Error>,
+    ) -> Error {
+        let label = |rank: usize| self.cards[rank].label(rank);
+        let what = format!("{} cannot reach {}", label(self.rank()), label(peer));
+        match errors.find(|error| {
+            matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
+        }) {
+            Some(error) => Error::new(
+                ErrorKind::System,
+                format!("{what}: {error}; check `ulimit -n` and free memory"),
+            )
+            .blaming(self.rank()),
+            None => Error::new(ErrorKind::PeerLost, format!("{what}: {why}")).blaming(peer),
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! The layout of a job. It is fixed at start-up, from the same facts on every rank.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use halay_core::RankSet;
 use halay_core::settings::Transports;
@@ -9,11 +10,13 @@ use halay_transport::{Pacer, Patience};
 
 use crate::card::{Card, Cores, Proof};
 
+const HOSTS_SHOWN: usize = 8;
+
 /// Which ranks share hosts, memory and cores, as seen from one of them.
 #[derive(Debug)]
 pub struct Topology {
     rank: usize,
-    cards: Vec<Card>,
+    cards: Arc<[Card]>,
     /// For each rank, the lowest rank on its host.
     hosts: Vec<usize>,
     /// For each rank, the lowest rank with which it shares memory.
@@ -24,14 +27,14 @@ pub struct Topology {
 }
 
 impl Topology {
-    pub(crate) fn new(rank: usize, cards: Vec<Card>, proofs: &[Proof]) -> Self {
+    pub(crate) fn new(rank: usize, cards: Arc<[Card]>, proofs: &[Proof]) -> Self {
         let leaders = leaders(&cards);
         let proven = |needed| {
             let group = |(rank, (&leader, &proof))| if proof >= needed { leader } else { rank };
             leaders.iter().zip(proofs).enumerate().map(group).collect()
         };
         let mut kernels = HashMap::<&str, (usize, Cores)>::new();
-        for card in &cards {
+        for card in cards.iter() {
             let (ranks, cores) = kernels.entry(&card.kernel).or_default();
             *ranks += 1;
             cores.merge(&card.cores);
@@ -48,7 +51,7 @@ impl Topology {
     }
 
     pub(crate) fn alone() -> Self {
-        Topology::new(0, vec![Card::of_this_process(String::new(), None)], &[Proof::SharedMemory])
+        Topology::new(0, [Card::of_this_process(String::new())].into(), &[Proof::SharedMemory])
     }
 
     /// This rank.
@@ -73,6 +76,11 @@ impl Topology {
         (0..self.size()).filter(|&other| self.shares_host(other)).count()
     }
 
+    /// For each rank, the lowest rank on its host.
+    pub fn hosts(&self) -> &[usize] {
+        &self.hosts
+    }
+
     /// How messages name `rank`: `rank 2 (node1)`.
     pub fn label(&self, rank: usize) -> String {
         self.cards.get(rank).map_or_else(|| format!("rank {rank}"), |card| card.label(rank))
@@ -85,7 +93,9 @@ impl Topology {
         } else if self.hosts.iter().all(|&host| host == 0) {
             Fabric::Loopback
         } else {
-            Fabric::Network
+            Fabric::Network {
+                hosts: (0..self.size()).filter(|&rank| self.hosts[rank] == rank).count(),
+            }
         }
     }
 
@@ -132,8 +142,21 @@ impl Topology {
         }
     }
 
-    pub(crate) fn card(&self, rank: usize) -> &Card {
-        &self.cards[rank]
+    /// As in `4 ranks on 2 hosts (node1, node2), over shm+tcp`.
+    pub(crate) fn summary(&self) -> String {
+        let leaders = (0..self.size()).filter(|&rank| self.hosts[rank] == rank);
+        let mut names: Vec<_> =
+            leaders.map(|rank| self.cards[rank].host_name.escape_debug().to_string()).collect();
+        let count = names.len();
+        if count > HOSTS_SHOWN {
+            names.splice(HOSTS_SHOWN - 1..count - 1, ["…".to_owned()]);
+        }
+        let hosts = if count == 1 {
+            names.concat()
+        } else {
+            format!("{count} hosts ({})", names.join(", "))
+        };
+        format!("{} ranks on {hosts}, over {}", self.size(), self.transports())
     }
 
     pub(crate) fn shares_host(&self, peer: usize) -> bool {
@@ -164,12 +187,12 @@ mod tests {
 
     fn card(kernel: &str, mask: u64, quota: Option<usize>) -> Card {
         let cores = Cores { mask: vec![mask], quota };
-        Card { kernel: kernel.into(), cores, ..Card::of_this_process(String::new(), None) }
+        Card { kernel: kernel.into(), cores, ..Card::of_this_process(String::new()) }
     }
 
     fn proven(rank: usize, cards: Vec<Card>) -> Topology {
         let proofs = vec![Proof::SharedMemory; cards.len()];
-        Topology::new(rank, cards, &proofs)
+        Topology::new(rank, cards.into(), &proofs)
     }
 
     #[test]
@@ -202,13 +225,16 @@ mod tests {
         let cards = ["a", "b", "a", "a", "a"].map(|kernel| card(kernel, 1, None)).to_vec();
         let mut proofs = [Proof::SharedMemory; 5];
         (proofs[3], proofs[4]) = (Proof::SameHost, Proof::Apart);
-        let topology = Topology::new(2, cards, &proofs);
+        let topology = Topology::new(2, cards.into(), &proofs);
         assert_eq!((topology.local_rank(), topology.local_size()), (1, 3));
         assert_eq!(
             [0, 1, 3, 4].map(|peer| topology.shares_memory(peer)),
             [true, false, false, false]
         );
-        assert_eq!((topology.transports(), topology.fabric()), ("shm+tcp", Fabric::Network));
+        assert_eq!(
+            (topology.transports(), topology.fabric()),
+            ("shm+tcp", Fabric::Network { hosts: 3 })
+        );
         let shm_only = Transports { shm: true, tcp: false };
         assert_eq!(topology.out_of_reach(shm_only).unwrap().to_string(), "ranks 1, 3-4");
     }

@@ -17,6 +17,8 @@ pub enum Algorithm {
     Tree,
     /// Everything up and down one wide tree.
     Star,
+    /// Rings within hosts around a ring of hosts.
+    TwoLevel,
 }
 
 impl Algorithm {
@@ -27,6 +29,7 @@ impl Algorithm {
         Algorithm::Ring,
         Algorithm::Tree,
         Algorithm::Star,
+        Algorithm::TwoLevel,
     ];
 
     /// The name that users write.
@@ -37,6 +40,7 @@ impl Algorithm {
             Algorithm::Ring => "ring",
             Algorithm::Tree => "tree",
             Algorithm::Star => "star",
+            Algorithm::TwoLevel => "two-level",
         }
     }
 }

@@ -24,6 +24,12 @@ pub fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
     parent(rank).into_iter().chain(children(rank, size))
 }
 
+/// The neighbour of `rank` that is next on the way to another rank, `target`.
+pub fn toward(rank: usize, target: usize) -> Option<usize> {
+    let mut ancestry = std::iter::successors(Some(target), |&node| parent(node));
+    ancestry.find(|&node| parent(node) == Some(rank)).or(parent(rank))
+}
+
 /// The most ranks in the subtree of `rank`, which is not the root.
 fn span(rank: usize) -> usize {
     FAN_OUT.pow(rank.trailing_zeros() / FAN_OUT.ilog2())
@@ -32,6 +38,16 @@ fn span(rank: usize) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_route_climbs_to_the_common_ancestor_and_descends() {
+        let route = |from, to| {
+            std::iter::successors(Some(from), |&at| toward(at, to).filter(|_| at != to))
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(route(0o112, 0o23), [0o112, 0o110, 0o100, 0, 0o20, 0o23]);
+        assert_eq!(route(0o112, 0o115), [0o112, 0o110, 0o115]);
+    }
 
     #[test]
     fn every_rank_but_the_root_is_the_child_of_its_parent_alone() {

@@ -43,7 +43,7 @@ pub enum Flaw {
 
 /// Proves that `schedules`, one for each rank, reach `goal` on data of `chunks` chunks.
 pub fn check(schedules: &[Schedule], chunks: usize, goal: Goal) -> Result<(), Flaw> {
-    let cut = |schedule: &Schedule| (schedule.blocks, schedule.widest_step());
+    let cut = |schedule: &Schedule| (schedule.blocks, schedule.blocks_per_step);
     if let Some(rank) = schedules.iter().position(|schedule| cut(schedule) != cut(&schedules[0])) {
         return Err(Flaw::WrongCut { rank });
     }

@@ -16,17 +16,21 @@ pub enum Fabric {
     /// TCP within one kernel, where the ranks' own cores do all the copying.
     Loopback,
     /// TCP between hosts.
-    Network,
+    Network {
+        /// How many there are.
+        hosts: usize,
+    },
 }
 
 /// Predicts how long each algorithm takes on one layout of ranks.
 #[derive(Clone, Debug)]
 pub struct CostModel {
     size: usize,
+    hosts: usize,
     /// Ranks for each core on the most crowded host, and at least 1.
     crowding: f64,
     link: LinkCosts,
-    /// The choice for each `size_class`, with the ring and without it. A call looks it up, since
+    /// The choice for each `size_class`, with the rings and without them. A call looks it up, since
     /// estimating takes about as long as a small allreduce.
     fastest: [[Algorithm; SIZE_CLASSES]; 2],
 }
@@ -61,6 +65,9 @@ struct Load {
 
 /// For a rank to hand its core to another.
 const SWITCH_US: f64 = 1.0;
+const TYPICAL_BATCH_BYTES: usize = 4 << 20;
+/// What a round or a byte costs within a host, next to one across the network.
+const WITHIN_HOST: f64 = 0.05;
 const SIZE_CLASSES: usize = 32;
 
 impl CostModel {
@@ -80,7 +87,7 @@ impl CostModel {
                 step_bytes: 256 << 10,
             },
             // Assumes 10 Gbit/s Ethernet.
-            Fabric::Network => LinkCosts {
+            Fabric::Network { .. } => LinkCosts {
                 latency_us: 25.0,
                 message_us: 5.0,
                 byte_us: 1.0 / 1_200.0,
@@ -88,7 +95,8 @@ impl CostModel {
             },
         };
         let fastest = [[Algorithm::Circulant; SIZE_CLASSES]; 2];
-        let mut model = CostModel { size, crowding: crowding.max(1.0), link, fastest };
+        let hosts = if let Fabric::Network { hosts } = fabric { hosts } else { 1 };
+        let mut model = CostModel { size, hosts, crowding: crowding.max(1.0), link, fastest };
         model.fastest = [false, true]
             .map(|shallow| std::array::from_fn(|class| model.estimate(shallow, class).0[0].0));
         model
@@ -105,12 +113,17 @@ impl CostModel {
         self.estimate(must_be_shallow(dtype, op), size_class(bytes))
     }
 
-    /// The one algorithm of all named allreduces, or `None` if every algorithm sums alike.
+    /// The one algorithm of all named allreduces of a kind, or `None` if every algorithm sums alike.
     ///
     /// Timing decides which tensors share a batch, so a batch's size must not decide the order of
-    /// summation. The circulant schedule is never far from the best at any size.
-    pub fn named_allreduce(&self) -> Option<Algorithm> {
-        (self.size > 2).then_some(Algorithm::Circulant)
+    /// summation. The circulant schedule is never far from the best at any size, unless ranks share
+    /// a network card.
+    pub fn named_allreduce(&self, dtype: DType, op: Op) -> Option<Algorithm> {
+        match self.allreduce(dtype, op, TYPICAL_BATCH_BYTES) {
+            _ if self.size <= 2 => None,
+            Algorithm::TwoLevel => Some(Algorithm::TwoLevel),
+            _ => Some(Algorithm::Circulant),
+        }
     }
 
     /// The faster shape for a broadcast of `bytes`.
@@ -139,14 +152,33 @@ impl CostModel {
         let bytes = 1 << class;
         let mut estimates: Vec<_> = Algorithm::ALL
             .iter()
-            .filter(|&&algorithm| !(shallow && algorithm == Algorithm::Ring))
+            .filter(|&&algorithm| match algorithm {
+                Algorithm::Ring => !shallow,
+                Algorithm::TwoLevel => !shallow && self.has_two_levels(),
+                _ => true,
+            })
             .map(|&algorithm| (algorithm, self.time_us(&self.load(algorithm, bytes), bytes)))
             .collect();
         estimates.sort_by(|a, b| a.1.total_cmp(&b.1));
         Estimates(estimates)
     }
 
+    fn has_two_levels(&self) -> bool {
+        (2..self.size).contains(&self.hosts)
+    }
+
+    /// A host's ranks share its network card. The rings send one stream through it, and the other
+    /// algorithms one for each rank.
     fn load(&self, algorithm: Algorithm, bytes: usize) -> Load {
+        let load = self.load_of_rank(algorithm, bytes);
+        match algorithm {
+            Algorithm::Ring | Algorithm::TwoLevel | Algorithm::Star => load,
+            _ if self.hosts == 1 => load,
+            _ => Load { traffic: load.traffic * self.size as f64 / self.hosts as f64, ..load },
+        }
+    }
+
+    fn load_of_rank(&self, algorithm: Algorithm, bytes: usize) -> Load {
         let size = self.size as f64;
         let depth = doublings(self.size) as f64;
         let least_traffic = 2.0 * (size - 1.0) / size;
@@ -159,6 +191,12 @@ impl CostModel {
         };
         match algorithm {
             Algorithm::Ring => even(2.0 * (size - 1.0)),
+            Algorithm::TwoLevel => {
+                let (hosts, local) = (self.hosts as f64, size / self.hosts as f64);
+                let rounds = 2.0 * (hosts - 1.0 + WITHIN_HOST * (local - 1.0));
+                let traffic = 2.0 * ((hosts - 1.0) / hosts + WITHIN_HOST * (local - 1.0) / local);
+                Load { traffic, mean_traffic: traffic / local, ..even(rounds) }
+            }
             Algorithm::Circulant => even(2.0 * depth),
             Algorithm::Exchange => {
                 let swaps = f64::from(self.size.ilog2());
@@ -227,7 +265,7 @@ mod tests {
 
     #[test]
     fn small_messages_take_few_rounds_and_large_ones_few_bytes() {
-        for fabric in [Fabric::SharedMemory, Fabric::Loopback, Fabric::Network] {
+        for fabric in [Fabric::SharedMemory, Fabric::Loopback, Fabric::Network { hosts: 4 }] {
             let model = CostModel::new(4, fabric, 1.0);
             assert_eq!(model.allreduce(DType::F32, Op::Sum, 8), Algorithm::Exchange);
             let large = model.allreduce(DType::F32, Op::Sum, 64 << 20);
@@ -239,8 +277,16 @@ mod tests {
     }
 
     #[test]
+    fn ranks_that_share_a_network_card_take_two_levels() {
+        let model = CostModel::new(16, Fabric::Network { hosts: 4 }, 1.0);
+        assert_eq!(model.allreduce(DType::F32, Op::Sum, 64 << 20), Algorithm::TwoLevel);
+        assert_eq!(model.named_allreduce(DType::F32, Op::Sum), Some(Algorithm::TwoLevel));
+        assert_eq!(model.named_allreduce(DType::BF16, Op::Average), Some(Algorithm::Circulant));
+    }
+
+    #[test]
     fn half_precision_means_never_take_the_ring() {
-        let model = CostModel::new(256, Fabric::Network, 1.0);
+        let model = CostModel::new(256, Fabric::Network { hosts: 32 }, 1.0);
         let considered = |dtype| model.explain(dtype, Op::Average, 1 << 30).to_string();
         assert!(considered(DType::F32).contains("ring"));
         assert!(!considered(DType::BF16).contains("ring"));

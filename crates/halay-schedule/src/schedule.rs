@@ -8,6 +8,8 @@
 pub struct Schedule {
     /// How many blocks each tensor is cut into.
     pub blocks: usize,
+    /// How many blocks to reckon with in one step, when sizing a chunk. The same on every rank.
+    pub blocks_per_step: usize,
     /// What happens to each chunk.
     pub steps: Vec<Step>,
 }
@@ -88,10 +90,9 @@ pub struct Cursor {
 }
 
 impl Schedule {
-    /// The most blocks that one step sends. The checker proves that all ranks agree on it.
-    pub fn widest_step(&self) -> usize {
-        let sends = self.steps.iter().filter_map(|step| step.send);
-        sends.map(|send| send.blocks.count).max().unwrap_or(1)
+    pub(crate) fn new(blocks: usize, steps: Vec<Step>) -> Self {
+        let widths = steps.iter().filter_map(|step| step.send).map(|send| send.blocks.count);
+        Schedule { blocks, blocks_per_step: widths.max().unwrap_or(1), steps }
     }
 }
 

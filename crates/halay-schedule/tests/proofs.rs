@@ -12,7 +12,7 @@ fn all_ranks(size: usize, build: impl Fn(usize) -> Schedule) -> Vec<Schedule> {
 }
 
 fn allreduces(algorithm: Algorithm, size: usize) -> Vec<Schedule> {
-    all_ranks(size, |rank| allreduce(algorithm, rank, size))
+    all_ranks(size, |rank| allreduce(algorithm, rank, &vec![0; size]))
 }
 
 #[test]
@@ -25,6 +25,33 @@ fn every_allreduce_is_right_for_1_to_64_ranks() {
                 assert_eq!(outcome, Ok(()), "{algorithm}, {size} ranks, {chunks} chunks");
             }
         }
+    }
+}
+
+#[test]
+fn two_levels_are_right_and_thrifty_on_any_layout() {
+    let layouts: [fn(usize) -> usize; 5] = [
+        |rank| rank,
+        |rank| rank / 4,
+        |rank| rank % 3,
+        |rank| rank.isqrt(),
+        |rank| rank * rank % 7,
+    ];
+    for (size, host_of) in (1..=64).flat_map(|size| layouts.map(|layout| (size, layout))) {
+        let hosts: Vec<_> = (0..size).map(host_of).collect();
+        let schedules = all_ranks(size, |rank| allreduce(Algorithm::TwoLevel, rank, &hosts));
+        assert_eq!(check(&schedules, 2, Goal::Allreduce), Ok(()), "{hosts:?}");
+
+        let leaving = |(rank, schedule): (usize, &Schedule)| {
+            let sends = schedule.steps.iter().filter_map(|step| step.send);
+            sends
+                .filter(|send| hosts[send.peer] != hosts[rank])
+                .map(|send| send.blocks.count)
+                .sum::<usize>()
+        };
+        let host_count = hosts.iter().collect::<std::collections::HashSet<_>>().len();
+        let crossings: usize = schedules.iter().enumerate().map(leaving).sum();
+        assert_eq!(crossings, 2 * (host_count - 1) * schedules[0].blocks, "{hosts:?}");
     }
 }
 
@@ -50,7 +77,7 @@ fn the_barrier_hears_from_everyone() {
 #[test]
 fn the_circulant_schedule_sends_the_least_possible_to_few_peers() {
     for size in 2..=64usize {
-        let steps = allreduce(Algorithm::Circulant, 1, size).steps;
+        let steps = allreduce(Algorithm::Circulant, 1, &vec![0; size]).steps;
         let mut sends: Vec<_> = steps.iter().filter_map(|step| step.send).collect();
         assert_eq!(sends.iter().map(|send| send.blocks.count).sum::<usize>(), 2 * (size - 1));
         sends.dedup_by_key(|send| send.peer);

@@ -2,7 +2,7 @@
 
 use std::{env, fmt};
 
-use halay_bootstrap::{Identity, Session};
+use halay_bootstrap::{Environment, Identity, Session};
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, Result};
 
@@ -73,7 +73,8 @@ impl Builder {
 
         let settings = Settings::parse(variables.iter().cloned())?;
         settings.warnings.iter().for_each(|warning| Log(settings.log).warn(warning));
-        let session = Session::join(Identity::detect(&settings, &variables)?, &settings)?;
+        let session =
+            Session::join(Identity::detect(&settings, Environment(variables))?, &settings)?;
         World::new(Context::new(session, settings))
     }
 }

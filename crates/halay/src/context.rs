@@ -50,7 +50,7 @@ impl Context {
     }
 
     pub fn channel(&self, traffic: Traffic) -> Channel {
-        self.session.channel(traffic as u8)
+        self.session.channel(traffic as u32)
     }
 
     #[inline]
@@ -59,7 +59,7 @@ impl Context {
     }
 
     pub fn named_algorithm(&self, dtype: DType, op: Op, bytes: usize) -> Algorithm {
-        let fixed = self.settings.algorithm.or(self.model.named_allreduce());
+        let fixed = self.settings.algorithm.or(self.model.named_allreduce(dtype, op));
         fixed.unwrap_or_else(|| self.model.allreduce(dtype, op, bytes))
     }
 

@@ -30,8 +30,8 @@ impl Route {
         Route::new(context, Some(context.model.allreduce(dtype, op, bytes)), reason)
     }
 
-    pub(crate) fn named(context: &Context) -> Self {
-        let algorithm = context.model.named_allreduce();
+    pub(crate) fn named(context: &Context, dtype: DType, op: Op) -> Self {
+        let algorithm = context.model.named_allreduce(dtype, op);
         let reason = match algorithm {
             Some(_) => "one algorithm for all named tensors keeps fusion from changing their bits",
             None => "all algorithms sum alike on so few ranks, so each batch takes the fastest",

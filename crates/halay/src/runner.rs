@@ -126,12 +126,14 @@ impl Runner {
     fn add_plan(&mut self, context: &Context, shape: Shape) -> usize {
         let (rank, size) = (context.topology().rank(), context.topology().size());
         let schedule = match shape {
-            Shape::Allreduce(algorithm) => halay_schedule::allreduce(algorithm, rank, size),
+            Shape::Allreduce(algorithm) => {
+                halay_schedule::allreduce(algorithm, rank, context.topology().hosts())
+            }
             Shape::Broadcast(shape, root) => halay_schedule::broadcast(shape, root, rank, size),
             Shape::Barrier => halay_schedule::barrier(rank, size),
         };
         let chunk_bytes =
-            LEAST_CHUNK_BYTES.max(context.model.step_bytes() / schedule.widest_step());
+            LEAST_CHUNK_BYTES.max(context.model.step_bytes() / schedule.blocks_per_step);
         if self.plans.len() == PLANS_KEPT {
             self.plans.clear();
         }

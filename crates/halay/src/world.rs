@@ -186,9 +186,9 @@ impl World {
         Route::ordered(&self.0.context, dtype, op, count.saturating_mul(dtype.size()))
     }
 
-    /// How named allreduces travel.
-    pub fn named_route(&self) -> Route {
-        Route::named(&self.0.context)
+    /// How named allreduces of this type and operation travel.
+    pub fn named_route(&self, dtype: DType, op: Op) -> Route {
+        Route::named(&self.0.context, dtype, op)
     }
 
     /// Leaves the job, for all clones. It does not wait for other ranks to do so.

@@ -1,126 +1,119 @@
 //! The rendezvous as every rank but rank 0 sees it.
 
-use std::io;
-use std::net::{IpAddr, Ipv4Addr};
 use std::pin::pin;
 use std::time::Duration;
 
 use halay_core::settings::Address;
 use halay_core::{Error, ErrorKind, Log, Result};
 use tokio::io::{ReadHalf, WriteHalf};
+use tokio::net::lookup_host;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Application, QUIET_WAIT, Reply, Report, Roster, expiry, listening_ip};
-use crate::card::{Card, Proof};
+use super::{Application, Findings, QUIET_WAIT, Reply, Report, Roster, expiry};
+use crate::card::{Card, host_name};
+use crate::dialler::{Dialler, Path};
 use crate::frame;
-use crate::handshake::{self, Credentials, Purpose, Refusal};
+use crate::handshake::Purpose;
 use crate::socket::{Socket, Stream};
 
 const FIRST_RETRY: Duration = Duration::from_millis(1);
 const LONGEST_RETRY: Duration = Duration::from_millis(250);
-/// For one address to answer, before the next gets its turn.
-const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Something other than rank 0 may hold its port, and say nothing.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(20);
 /// For rank 0 to say who is missing, once time is up.
 const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Where rank 0 is.
+pub enum Whereabouts {
+    Given(Address),
+    /// If it `listens_already`, a failure to reach it is final.
+    Announced {
+        card: Box<Card>,
+        listens_already: bool,
+    },
+}
 
 pub struct Guest {
     rank: usize,
     reader: ReadHalf<Box<dyn Stream>>,
     writer: WriteHalf<Box<dyn Stream>>,
     deadline: Option<Instant>,
-    own_ip: IpAddr,
-    coordinator_ip: IpAddr,
+}
+
+/// Why one attempt at rank 0 failed.
+struct Miss {
+    why: String,
+    is_final: bool,
 }
 
 impl Guest {
-    /// Dials the coordinator until it answers, refuses, or the deadline passes.
+    /// Dials rank 0 until it answers, refuses, or the deadline passes.
     pub async fn arrive(
-        coordinator: &Address,
-        own: &Credentials,
+        whereabouts: &Whereabouts,
+        dialler: &Dialler,
         deadline: Option<Instant>,
         log: Log,
     ) -> Result<Self> {
-        let rank = own.rank;
-        let unreached = |why: &dyn std::fmt::Display| {
-            format!("rank {rank} cannot reach rank 0 at {coordinator}: {why}")
+        let rank = dialler.credentials.rank;
+        let target = match whereabouts {
+            Whereabouts::Given(coordinator) => format!("rank 0 at {coordinator}"),
+            Whereabouts::Announced { card, .. } => card.label(0),
+        };
+        let unreached = |why: &str| {
+            format!("rank {rank} ({}) cannot reach {target}: {why}", host_name().escape_debug())
         };
         let mut warn_at = Some(Instant::now() + QUIET_WAIT);
-        let (mut pause, mut cause) = (FIRST_RETRY, io::Error::from(io::ErrorKind::TimedOut));
+        let (mut pause, mut last_miss) = (Duration::ZERO, Miss::passing("no answer").why);
         let socket = loop {
             let attempt = async {
-                let outcome = dial(coordinator, own).await;
-                if matches!(outcome, Err(Refusal::Io(_))) {
+                if !pause.is_zero() {
                     sleep(pause).await;
                 }
-                outcome
+                let outcome = timeout(ATTEMPT_TIMEOUT, whereabouts.dial(dialler)).await;
+                outcome.unwrap_or_else(|_| Err(Miss::passing("no answer")))
             };
             tokio::select! {
                 outcome = attempt => match outcome {
                     Ok(socket) => break socket,
-                    Err(Refusal::Io(error)) => cause = error,
-                    Err(refusal) => return Err(Error::new(ErrorKind::Start, unreached(&refusal))),
+                    Err(Miss { why, is_final: true }) => return Err(Error::new(ErrorKind::Start, unreached(&why))),
+                    Err(Miss { why, .. }) => last_miss = why,
                 },
                 () = expiry(deadline) => {
-                    let why = format!("{cause}, until HALAY_START_TIMEOUT passed; start rank 0, or correct HALAY_COORDINATOR");
+                    let why = format!("{last_miss}, until HALAY_START_TIMEOUT passed; start rank 0, open its port, or correct HALAY_COORDINATOR");
                     return Err(Error::new(ErrorKind::Start, unreached(&why)).blaming(0));
                 }
             }
             if warn_at.take_if(|at| *at < Instant::now()).is_some() {
-                log.warn(unreached(&format_args!("{cause}; still trying")));
+                log.warn(unreached(&format!("{last_miss}; still trying")));
             }
-            pause = LONGEST_RETRY.min(pause + pause / 4);
+            pause = (pause + pause / 4).clamp(FIRST_RETRY, LONGEST_RETRY);
         };
-
-        let ends = match &socket {
-            Socket::Network(stream) => stream.local_addr().ok().zip(stream.peer_addr().ok()),
-            Socket::Local(_) => None,
-        };
-        let loopback = Ipv4Addr::LOCALHOST.into();
-        let (own_ip, coordinator_ip) =
-            ends.map_or((loopback, loopback), |(own, far)| (own.ip(), far.ip()));
         let (reader, writer) = tokio::io::split(socket.into_stream());
-        Ok(Guest {
-            rank,
-            reader,
-            writer,
-            deadline,
-            own_ip: listening_ip(coordinator, own_ip),
-            coordinator_ip,
-        })
-    }
-
-    pub fn listening_ip(&self) -> IpAddr {
-        self.own_ip
+        Ok(Guest { rank, reader, writer, deadline })
     }
 
     pub async fn exchange_cards(
         &mut self,
         size: usize,
         agreed: Vec<(String, String)>,
-        card: Card,
+        card: Result<Card>,
     ) -> Result<Roster> {
         // If rank 0 is gone, the reply says so.
         let _ = frame::write(&mut self.writer, &Application { size, agreed, card }).await;
-        let mut roster = match self.reply(std::future::pending()).await? {
-            Reply::Roster(roster) if roster.cards.len() == size => roster,
-            _ => return Err(self.lost_coordinator()),
-        };
-        for address in roster.cards.iter_mut().filter_map(|card| card.address.as_mut()) {
-            if address.ip().is_unspecified() {
-                address.set_ip(self.coordinator_ip);
-            }
+        match self.reply(std::future::pending()).await? {
+            Reply::Roster(roster) if roster.cards.len() == size => Ok(roster),
+            _ => Err(self.lost_coordinator()),
         }
-        Ok(roster)
     }
 
-    pub async fn exchange_proofs(
+    pub async fn exchange_findings(
         &mut self,
         size: usize,
-        proving: impl Future<Output = Result<Proof>>,
-    ) -> Result<Vec<Proof>> {
+        proving: impl Future<Output = Result<Findings>>,
+    ) -> Result<Findings> {
         let report = async { proving.await.map_or_else(Report::Failed, Report::Proven) };
         match self.reply(report).await? {
-            Reply::Proofs(proofs) if proofs.len() == size => Ok(proofs),
+            Reply::Findings(findings) if findings.proofs.len() == size => Ok(findings),
             _ => Err(self.lost_coordinator()),
         }
     }
@@ -156,22 +149,34 @@ impl Guest {
     }
 }
 
-/// Tries each address of the coordinator once.
-async fn dial(coordinator: &Address, own: &Credentials) -> Result<Socket, Refusal> {
-    let mut socket = match coordinator {
-        Address::Local(name) => Socket::connect_local(name).await?,
-        Address::Network(host, port) => {
-            let mut outcome = Err(io::Error::other("the name has no address"));
-            for address in tokio::net::lookup_host((host.as_str(), *port)).await? {
-                let attempt = timeout(ATTEMPT_TIMEOUT, Socket::connect_network(address)).await;
-                outcome = attempt.unwrap_or_else(|elapsed| Err(elapsed.into()));
-                if outcome.is_ok() {
-                    break;
-                }
+impl Whereabouts {
+    async fn dial(&self, dialler: &Dialler) -> Result<Socket, Miss> {
+        let outcome = match self {
+            Whereabouts::Given(Address::Local(name)) => {
+                dialler.race(0, vec![Path::Local(name.clone())], Purpose::Rendezvous).await
             }
-            outcome?
+            Whereabouts::Given(Address::Network(host, port)) => {
+                let addresses = lookup_host((host.as_str(), *port)).await.map_err(Miss::passing)?;
+                dialler.race(0, addresses.map(Path::given).collect(), Purpose::Rendezvous).await
+            }
+            Whereabouts::Announced { card, .. } => {
+                dialler.dial(0, card, card.may_share_this_host(), Purpose::Rendezvous).await
+            }
+        };
+        match (outcome, self) {
+            (Ok(socket), _) => Ok(socket),
+            (Err(unreached), Whereabouts::Announced { card, listens_already: true }) => {
+                Err(Miss { why: dialler.advise(0, card, &unreached).await, is_final: true })
+            }
+            (Err(unreached), _) => {
+                Err(Miss { why: unreached.to_string(), is_final: unreached.is_final() })
+            }
         }
-    };
-    handshake::dial(socket.stream(), own, 0, Purpose::Rendezvous).await?;
-    Ok(socket)
+    }
+}
+
+impl Miss {
+    fn passing(why: impl ToString) -> Self {
+        Miss { why: why.to_string(), is_final: false }
+    }
 }

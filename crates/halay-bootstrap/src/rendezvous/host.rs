@@ -1,21 +1,18 @@
 //! The rendezvous as rank 0 sees it.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use halay_core::settings::Address;
 use halay_core::{Error, ErrorKind, Log, RankSet, Result};
 use tokio::io::{AsyncWriteExt, WriteHalf};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
-use super::{Application, QUIET_WAIT, Reply, Report, Roster, any_ip, expiry, listening_ip};
-use crate::card::{Card, Proof};
+use super::{Application, Findings, QUIET_WAIT, Reply, Report, Roster, expiry};
+use crate::card::Card;
 use crate::door::{Door, Visitor};
 use crate::frame;
 use crate::handshake::{self, Credentials, Purpose};
@@ -28,7 +25,6 @@ type Writer = WriteHalf<Box<dyn Stream>>;
 
 pub struct Host {
     door: Door,
-    own_ip: IpAddr,
     deadline: Option<Instant>,
     log: Log,
     guests: BTreeMap<usize, Writer>,
@@ -46,57 +42,43 @@ enum Event {
 }
 
 impl Host {
-    pub async fn open(
-        coordinator: &Address,
+    pub fn open(
+        listeners: Vec<Listener>,
         own: &Credentials,
         deadline: Option<Instant>,
         log: Log,
-    ) -> Result<Self> {
-        let listener = bind(coordinator).await.map_err(|error| {
-            let message = format!(
-                "rank 0 cannot listen at {coordinator}: {error}; HALAY_COORDINATOR must name rank 0's \
-                 host and a free port, and only one process may be rank 0"
-            );
-            Error::new(ErrorKind::Start, message).blaming(0)
-        })?;
-        let own_ip =
-            listener.network_address().map_or(Ipv4Addr::LOCALHOST.into(), |bound| bound.ip());
+    ) -> Self {
         let (sender, events) = mpsc::unbounded_channel();
-        let door = Door::open(vec![listener], own, log);
-        Ok(Host {
+        let door = Door::open(listeners, own, log);
+        Host {
             door,
-            own_ip,
             deadline,
             log,
             guests: BTreeMap::new(),
             readers: JoinSet::new(),
             sender,
             events,
-        })
-    }
-
-    pub fn listening_ip(&self) -> IpAddr {
-        self.own_ip
+        }
     }
 
     pub async fn exchange_cards(
         &mut self,
         size: usize,
         agreed: Vec<(String, String)>,
-        card: Card,
+        card: Result<Card>,
     ) -> Result<Roster> {
         let roster = self.gather_cards(Application { size, agreed, card }).await;
         self.door.close().await;
         self.announce(roster, Reply::Roster).await
     }
 
-    pub async fn exchange_proofs(
+    pub async fn exchange_findings(
         &mut self,
         size: usize,
-        proving: impl Future<Output = Result<Proof>>,
-    ) -> Result<Vec<Proof>> {
-        let proofs = self.gather_proofs(size, proving).await;
-        self.announce(proofs, Reply::Proofs).await
+        proving: impl Future<Output = Result<Findings>>,
+    ) -> Result<Findings> {
+        let findings = self.gather_findings(size, proving).await;
+        self.announce(findings, Reply::Findings).await
     }
 
     async fn gather_cards(&mut self, own: Application) -> Result<Roster> {
@@ -138,29 +120,32 @@ impl Host {
         check_agreement(&applications)?;
         let generation =
             handshake::random().map_err(|error| Error::new(ErrorKind::System, error))?;
-        let cards = applications.into_values().map(|application| application.card).collect();
+        let cards = applications
+            .into_values()
+            .map(|application| application.card)
+            .collect::<Result<_>>()?;
         Ok(Roster { generation: u64::from_le_bytes(generation), cards })
     }
 
-    async fn gather_proofs(
+    async fn gather_findings(
         &mut self,
         size: usize,
-        proving: impl Future<Output = Result<Proof>>,
-    ) -> Result<Vec<Proof>> {
+        proving: impl Future<Output = Result<Findings>>,
+    ) -> Result<Findings> {
         let mut proving = pin!(proving);
-        let mut proofs = BTreeMap::new();
-        while proofs.len() < size {
+        let mut reports = BTreeMap::new();
+        while reports.len() < size {
             let stuck = || {
                 out_of_time(
-                    missing(size, &proofs),
+                    missing(size, &reports),
                     "did not connect to the others",
                     "check the firewalls between the hosts",
                 )
             };
-            let (rank, proof) = tokio::select! {
-                proof = &mut proving, if !proofs.contains_key(&0) => (0, proof?),
+            let (rank, found) = tokio::select! {
+                found = &mut proving, if !reports.contains_key(&0) => (0, found?),
                 Some(event) = self.events.recv() => match event {
-                    Event::Reported(rank, Report::Proven(proof)) => (rank, proof),
+                    Event::Reported(rank, Report::Proven(found)) => (rank, found),
                     Event::Reported(_, Report::Failed(error)) => return Err(error),
                     Event::Reported(_, Report::OutOfTime) => return Err(stuck()),
                     Event::Gone(rank) => return Err(gone(rank)),
@@ -168,9 +153,14 @@ impl Host {
                 },
                 () = expiry(self.deadline) => return Err(stuck()),
             };
-            proofs.insert(rank, proof);
+            reports.insert(rank, found);
         }
-        Ok(proofs.into_values().collect())
+        let mut all = Findings::default();
+        for found in reports.into_values() {
+            all.proofs.extend(found.proofs);
+            all.interfaces.extend(found.interfaces);
+        }
+        Ok(all)
     }
 
     fn listen_to(&mut self, Visitor { rank, purpose, socket }: Visitor) {
@@ -216,39 +206,22 @@ impl Host {
     }
 }
 
-async fn bind(coordinator: &Address) -> io::Result<Listener> {
-    let (host, port) = match coordinator {
-        Address::Local(name) => return Listener::bind_local(name),
-        Address::Network(host, port) => (host.as_str(), *port),
-    };
-    let mut addresses: Vec<_> = tokio::net::lookup_host((host, port)).await?.collect();
-    addresses.sort_by_key(SocketAddr::is_ipv6);
-    let first = addresses.first().ok_or_else(|| io::Error::other("the name has no address"))?;
-    match Listener::bind_network((listening_ip(coordinator, first.ip()), port).into()) {
-        // The address may be one that is forwarded here.
-        Err(error)
-            if error.kind() == io::ErrorKind::AddrNotAvailable && !first.ip().is_loopback() =>
-        {
-            Listener::bind_network((any_ip(first.ip()), port).into())
-        }
-        outcome => outcome,
-    }
-}
-
 fn objection(
     rank: usize,
     application: &Application,
     seated: &BTreeMap<usize, Application>,
 ) -> Option<String> {
-    let (label, size) = (application.card.label(rank), seated[&0].size);
+    let label = |application: &Application| {
+        application.card.as_ref().map_or_else(|_| format!("rank {rank}"), |card| card.label(rank))
+    };
+    let (holder, label, size) = (seated.get(&rank).map(label), label(application), seated[&0].size);
     if application.size != size || rank >= size {
         let theirs = application.size;
         return Some(format!(
             "{label} has HALAY_SIZE={theirs} but rank 0 has {size}; give all ranks the same"
         ));
     }
-    let holder = seated.get(&rank)?.card.host_name.escape_debug();
-    Some(format!("{label} is taken by a process on {holder}; give each process its own HALAY_RANK"))
+    Some(format!("{label} is taken, by {}; give each process its own HALAY_RANK", holder?))
 }
 
 fn check_agreement(applications: &BTreeMap<usize, Application>) -> Result<()> {

@@ -71,7 +71,7 @@ pub fn run(session: &Session, arguments: &Arguments) -> Result<(), Failure> {
     // These steps are all the named calls that the world has made.
     let batches = rounded(world.counters().named_batches as f64 / steps.taken as f64);
     let subject = Allreduce { dtype: DType::F32, op: Op::Sum }.subject(world.size());
-    let row = Row::new(&subject, count, &world.named_route(), &measured, None);
+    let row = Row::new(&subject, count, &world.named_route(DType::F32, Op::Sum), &measured, None);
     session.print_row(
         &format!("{} {:>8} {batches:>8.1}", row.line(), tensors.len()),
         &StepRow { row: &row, case: &case, tensors: tensors.len(), batches },

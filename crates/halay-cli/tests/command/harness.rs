@@ -32,6 +32,7 @@ pub fn ranks_of(ranks: usize, script: &str) -> Command {
 pub fn isolated(program: &str) -> Command {
     let mut command = Command::new(program);
     command.env_clear().env("PATH", env::var_os("PATH").unwrap()).process_group(0);
+    command.env("HALAY_LOG", "warn");
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

@@ -5,6 +5,7 @@ mod values;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -25,6 +26,8 @@ pub struct Settings {
     pub coordinator: Option<Address>,
     pub secret: Option<Hidden>,
     pub secret_file: Option<PathBuf>,
+    pub ports: Option<RangeInclusive<u16>>,
+    pub advertise: Option<(String, Option<u16>)>,
     pub transports: Transports,
     pub algorithm: Option<Algorithm>,
     pub fusion_bytes: u64,
@@ -133,6 +136,9 @@ mod tests {
             ("HALAY_PEER_TIMEOUT", "NaN", "seconds"),
             ("HALAY_PEER_TIMEOUT", "1e30", "seconds"),
             ("HALAY_FUSION_BYTES", "99999999999G", "too large"),
+            ("HALAY_PORTS", "40007-40000", "40000-40007"),
+            ("HALAY_PORTS", "0", "40000-40007"),
+            ("HALAY_ADVERTISE", "node1:ssh", "host:port"),
             ("HALAY_COORDINATOR", "node1", "host:port"),
             ("HALAY_COORDINATOR", "node1:0", "host:port"),
         ] {

@@ -1,6 +1,8 @@
 //! The table of settings. A test keeps `docs/settings.md` equal to it.
 
-use super::values::{parse_algorithm, parse_bytes, parse_number, parse_seconds};
+use super::values::{
+    parse_advertised, parse_algorithm, parse_bytes, parse_number, parse_ports, parse_seconds,
+};
 use super::{Hidden, MAX_RANKS, Settings};
 
 /// One row of the table.
@@ -67,6 +69,27 @@ pub const SETTINGS: &[Setting] = &[
         },
     },
     Setting {
+        name: "HALAY_IFACE",
+        default: None,
+        meaning: "The interfaces that may carry traffic between hosts, best first: whole names, \
+                  globs, addresses and CIDRs, each with `^` to exclude.",
+        // Start-up reads it along with the peers' filters.
+        store: |_, _| Ok(()),
+    },
+    Setting {
+        name: "HALAY_PORTS",
+        default: None,
+        meaning: "The TCP ports on which ranks listen, such as `40000-40007`.",
+        store: |to, text| parse_ports(text).map(|ports| to.ports = Some(ports)),
+    },
+    Setting {
+        name: "HALAY_ADVERTISE",
+        default: None,
+        meaning: "The `host` or `host:port` at which others should dial this rank first, where \
+                  an address or port is forwarded to it.",
+        store: |to, text| parse_advertised(text).map(|address| to.advertise = Some(address)),
+    },
+    Setting {
         name: "HALAY_TRANSPORT",
         default: Some("auto"),
         meaning: "`auto`, or a list of `shm` and `tcp` that alone may carry data. All ranks must \
@@ -76,8 +99,8 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_ALGO",
         default: Some("auto"),
-        meaning: "The allreduce algorithm: `auto`, `exchange`, `circulant`, `ring`, `tree` or \
-                  `star`. All ranks must agree.",
+        meaning: "The allreduce algorithm: `auto`, `exchange`, `circulant`, `ring`, `tree`, \
+                  `star` or `two-level`. All ranks must agree.",
         store: |to, text| parse_algorithm(text).map(|algorithm| to.algorithm = algorithm),
     },
     Setting {
@@ -114,7 +137,7 @@ pub const SETTINGS: &[Setting] = &[
     },
     Setting {
         name: "HALAY_LOG",
-        default: Some("warn"),
+        default: Some("info"),
         meaning: "What goes to stderr when the program has no `tracing` subscriber: `off`, `warn` \
                   or `info`.",
         store: |to, text| text.parse().map(|level| to.log = level),

@@ -1,6 +1,7 @@
 //! The grammar of each kind of value. An error says what was expected.
 
 use std::fmt;
+use std::net::Ipv6Addr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
@@ -31,9 +32,9 @@ pub enum LogLevel {
     /// Nothing.
     Off,
     /// What a user should act on.
-    #[default]
     Warn,
-    /// Also what start-up found.
+    /// Also one line on what start-up found.
+    #[default]
     Info,
 }
 
@@ -67,6 +68,25 @@ pub(super) fn parse_seconds(text: &str) -> Result<Option<Duration>, String> {
         Ok(0.0) => Ok(None),
         Ok(seconds @ 0.001..=1e9) => Ok(Some(Duration::from_secs_f64(seconds))),
         _ => Err("expected seconds from 0.001 to 1000000000, or 0 for no limit".into()),
+    }
+}
+
+pub(super) fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, String> {
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first @ 1..), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err("expected a port or a range of ports, such as 40000-40007".into()),
+    }
+}
+
+pub(super) fn parse_advertised(text: &str) -> Result<(String, Option<u16>), String> {
+    let bare = text.trim_matches(['[', ']']);
+    match text.parse() {
+        Ok(Address::Network(host, port)) => Ok((host, Some(port))),
+        _ if !text.contains([':', '/', ' ', '@']) || bare.parse::<Ipv6Addr>().is_ok() => {
+            Ok((bare.to_owned(), None))
+        }
+        _ => Err("expected host or host:port".into()),
     }
 }
 

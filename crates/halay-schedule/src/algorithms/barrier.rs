@@ -18,5 +18,5 @@ pub fn barrier(rank: usize, size: usize) -> Schedule {
             operands,
         )
     });
-    Schedule { blocks: 1, steps: steps.collect() }
+    Schedule::new(1, steps.collect())
 }

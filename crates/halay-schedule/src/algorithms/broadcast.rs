@@ -27,5 +27,5 @@ pub fn broadcast(shape: Broadcast, root: usize, rank: usize, size: usize) -> Sch
     let children =
         (0..fan_out).rev().map(|level| node + (1 << level)).filter(|&child| child < size);
     let sends = children.map(|child| Step::send(rank_of(child), WHOLE, source));
-    Schedule { blocks: 1, steps: receive.into_iter().chain(sends).collect() }
+    Schedule::new(1, receive.into_iter().chain(sends).collect())
 }

@@ -41,5 +41,5 @@ pub fn allreduce(rank: usize, size: usize) -> Schedule {
         held.iter_mut().zip(leaving).for_each(|(own, incoming)| *own += incoming);
     }
     folds.extend(spreads.into_iter().rev());
-    Schedule { blocks: size, steps: folds }
+    Schedule::new(size, folds)
 }

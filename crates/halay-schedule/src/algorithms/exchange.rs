@@ -14,7 +14,7 @@ pub fn allreduce(rank: usize, size: usize) -> Schedule {
         let stand_in = rank - core;
         let steps =
             vec![Step::send(stand_in, WHOLE, Source::Input), Step::receive(stand_in, WHOLE)];
-        return Schedule { blocks: 1, steps };
+        return Schedule::new(1, steps);
     }
 
     // The contributions that `member` holds once groups of `width` have combined theirs.
@@ -31,5 +31,5 @@ pub fn allreduce(rank: usize, size: usize) -> Schedule {
             .and_reduce(partner, WHOLE, operands)
     }));
     steps.extend(extra.map(|extra| Step::send(extra, WHOLE, Source::Output)));
-    Schedule { blocks: 1, steps }
+    Schedule::new(1, steps)
 }

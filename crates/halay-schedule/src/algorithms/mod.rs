@@ -7,6 +7,7 @@ mod exchange;
 mod ring;
 pub(crate) mod star;
 mod tree;
+mod two_level;
 
 pub use barrier::barrier;
 pub use broadcast::{Broadcast, broadcast};
@@ -17,14 +18,17 @@ use crate::{Blocks, Schedule};
 /// The only block of an algorithm that does not cut its data.
 const WHOLE: Blocks = Blocks::one(0);
 
-/// The part of `rank`, out of `size` ranks, in an allreduce.
-pub fn allreduce(algorithm: Algorithm, rank: usize, size: usize) -> Schedule {
+/// The part of `rank` in an allreduce. `hosts` has a number for each rank, the same for those that
+/// share a host.
+pub fn allreduce(algorithm: Algorithm, rank: usize, hosts: &[usize]) -> Schedule {
+    let size = hosts.len();
     match algorithm {
         Algorithm::Exchange => exchange::allreduce(rank, size),
         Algorithm::Circulant => circulant::allreduce(rank, size),
         Algorithm::Ring => ring::allreduce(rank, size),
         Algorithm::Tree => tree::allreduce(rank, size),
         Algorithm::Star => star::allreduce(rank, size),
+        Algorithm::TwoLevel => two_level::allreduce(rank, hosts),
     }
 }
 

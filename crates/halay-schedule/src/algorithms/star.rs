@@ -31,5 +31,5 @@ pub fn allreduce(rank: usize, size: usize) -> Schedule {
     }
     // The last spokes have the most ranks waiting behind them.
     steps.extend(spokes.into_iter().rev().map(|spoke| Step::send(spoke, WHOLE, Source::Output)));
-    Schedule { blocks: 1, steps }
+    Schedule::new(1, steps)
 }

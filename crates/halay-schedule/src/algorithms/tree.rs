@@ -23,7 +23,7 @@ pub fn allreduce(rank: usize, size: usize) -> Schedule {
     } else {
         one_tree(1, (rank + size - 1) % size, size, |node| (node + 1) % size)
     });
-    Schedule { blocks: 2, steps }
+    Schedule::new(2, steps)
 }
 
 /// Every rank orders a tree's edges alike, upward ones first and then by the lower node's height

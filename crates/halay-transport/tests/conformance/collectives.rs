@@ -13,6 +13,7 @@ use halay_transport::{Call, Channel, Connector, Doorbell, Executor, Fault, Link,
 use crate::pairs::Connect;
 
 const DEADLINE: Duration = Duration::from_secs(30);
+const HOSTS: [usize; 11] = [0, 0, 1, 1, 1, 2, 2, 0, 2, 3, 3];
 const SUM: Call =
     Call { signature: 1, may_differ: true, dtype: DType::F64, op: Op::Sum, chunk_bytes: 20_000 };
 
@@ -80,7 +81,7 @@ pub fn every_algorithm_sums_every_length(connect: Connect) {
             for (&algorithm, length) in
                 Algorithm::ALL.iter().flat_map(|a| [0, 1, 3, 777, 30_001].map(|l| (a, l)))
             {
-                let schedule = allreduce(algorithm, rank, size);
+                let schedule = allreduce(algorithm, rank, &HOSTS[..size]);
                 let mut input: Vec<f64> = (0..length).map(|at| (at * size + rank) as f64).collect();
                 let sum = |at| (0..size).map(|rank| (at * size + rank) as f64).sum::<f64>();
                 let expected: Vec<f64> = (0..length).map(sum).collect();
@@ -106,7 +107,7 @@ pub fn fusion_and_chunking_leave_the_bits_alone(connect: Connect) {
         let tensors: Vec<Vec<f64>> =
             lengths.map(|length| (0..length).map(value).collect()).collect();
         for &algorithm in Algorithm::ALL {
-            let schedule = allreduce(algorithm, rank, 5);
+            let schedule = allreduce(algorithm, rank, &HOSTS[..5]);
             let (mut alone, mut fused) = (tensors.clone(), tensors.clone());
             for tensor in &mut alone {
                 run(executor, SUM, &schedule, &mut [Region::in_place(tensor)]).unwrap();

@@ -48,7 +48,8 @@ fn an_ordered_mismatch_fails_every_rank_for_good() {
             "barrier",
             ["different calls", "barrier (call 4) on rank 3", "sum of 8 f32) on rank"],
         ),
-        ("0", "1", ["different calls", "from root 1) on rank 3", "from root 0) on rank"]),
+        // The other rank may have got as far as the barrier.
+        ("0", "1", ["different calls", "from root 1) on rank 3", "the same ordered calls"]),
     ];
     for (transport, (most, odd, phrases)) in
         TRANSPORTS.into_iter().flat_map(|name| cases.map(|case| (name, case)))

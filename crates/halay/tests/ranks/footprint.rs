@@ -68,6 +68,8 @@ fn a_world_leaves_no_descriptor_or_mapping_behind() {
                 fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:halay").count();
             (fs::read_dir("/proc/self/fd").unwrap().count(), segments)
         };
+        // With its signal feature on, tokio keeps one socket pair for the whole process.
+        drop(halay::init().unwrap());
         let before = held();
         for _ in 0..20 {
             let world = halay::init().unwrap();

@@ -48,6 +48,7 @@ impl Job {
     pub fn new(size: usize) -> Self {
         Job { size, variables: Vec::new() }
             .set("HALAY_SIZE", size)
+            .set("HALAY_LOG", "warn")
             .set(
                 "HALAY_COORDINATOR",
                 format!("@halay-test-{}-{}", process::id(), fastrand::u64(..)),

@@ -76,7 +76,8 @@ fn a_rank_that_never_starts_is_named() {
         }
     }
     let lonely = Job::new(2).set("HALAY_START_TIMEOUT", 0.2).start_rank(1).succeed();
-    assert_says(&lonely, "failed Start Some(0): rank 1 cannot reach rank 0 at @");
+    assert_says(&lonely, "failed Start Some(0): rank 1 (");
+    assert_says(&lonely, "cannot reach rank 0 at @");
     assert_says(&lonely, "Connection refused");
 }
 

@@ -1,0 +1,232 @@
+//! Finding a path to one rank: its addresses race, best first, and the first to be proven wins.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+use std::{fmt, io};
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use tokio::io::AsyncReadExt;
+use tokio::time::{sleep, timeout};
+
+use crate::card::{Card, Endpoint};
+use crate::handshake::{self, Credentials, Purpose, Refusal};
+use crate::network::{Network, Source};
+use crate::socket::Socket;
+
+/// Each address gets this much of a lead over the next, which is what a dead one costs.
+const LEAD: Duration = Duration::from_millis(50);
+/// Time for the kernel to send its first packet three times.
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const ADVICE_TIMEOUT: Duration = Duration::from_secs(2);
+/// A listener that is swamped drops handshakes, or has no room in its queue.
+const REDIALS: u32 = 5;
+const FIRST_REDIAL: Duration = Duration::from_millis(10);
+
+pub struct Dialler {
+    pub credentials: Credentials,
+    pub network: Network,
+    /// For each other host, the address that last won.
+    winners: Mutex<HashMap<(String, u64), IpAddr>>,
+}
+
+/// One way to a listener.
+#[derive(Clone)]
+pub enum Path {
+    Local(String),
+    Tcp(Endpoint, Result<Source, &'static str>),
+}
+
+/// What became of each path.
+pub struct Unreached(pub Vec<(Path, Refusal)>);
+
+impl Dialler {
+    pub fn new(credentials: Credentials, network: Network) -> Self {
+        Dialler { credentials, network, winners: Mutex::default() }
+    }
+
+    /// Dials `peer` over its Unix socket if `local`, and else over TCP.
+    pub async fn dial(
+        &self,
+        peer: usize,
+        card: &Card,
+        local: bool,
+        purpose: Purpose,
+    ) -> Result<Socket, Unreached> {
+        if local {
+            return self.race(peer, vec![Path::Local(card.local_name.clone())], purpose).await;
+        }
+        let host = (card.kernel.clone(), card.namespace);
+        let winner = self.winners.lock().get(&host).copied();
+        let mut endpoints = card.endpoints.clone();
+        endpoints.sort_by_key(|endpoint| Some(endpoint.address.ip()) != winner);
+        let loopback = card
+            .port
+            .filter(|_| card.may_share_this_host())
+            .map(|port| Endpoint::at("lo", (Ipv4Addr::LOCALHOST, port).into()));
+        let paths = loopback
+            .into_iter()
+            .chain(endpoints)
+            .map(|endpoint| self.path(endpoint, &self.network));
+
+        let socket = self.race(peer, paths.collect(), purpose).await?;
+        if let Some((_, far)) = socket.addresses() {
+            self.winners.lock().insert(host, far);
+        }
+        Ok(socket)
+    }
+
+    /// Returns the first connection to be proven. The rest are dropped.
+    pub async fn race(
+        &self,
+        peer: usize,
+        paths: Vec<Path>,
+        purpose: Purpose,
+    ) -> Result<Socket, Unreached> {
+        let run = |(place, path): (u32, Path)| async move {
+            if place > 0 {
+                sleep(LEAD * place).await;
+            }
+            self.persist(peer, &path, purpose).await.map_err(|refusal| (path, refusal))
+        };
+        let mut attempts: FuturesUnordered<_> = (0..).zip(paths).map(run).collect();
+        let mut failures = Vec::new();
+        while let Some(outcome) = attempts.next().await {
+            match outcome {
+                Ok(socket) => return Ok(socket),
+                Err(failure) => failures.push(failure),
+            }
+        }
+        Err(Unreached(failures))
+    }
+
+    /// Says why `peer` was not reached and what to change. If a filter is set, this tries a handshake
+    /// outside it, to learn whether it is to blame.
+    pub async fn advise(&self, peer: usize, card: &Card, unreached: &Unreached) -> String {
+        if let Some(filter) = card.filter.as_ref().or(self.network.filter.as_ref()) {
+            let everything = Network {
+                allowed: [&self.network.allowed[..], &self.network.barred].concat(),
+                ..Network::default()
+            };
+            let endpoints = || card.endpoints.iter().chain(&card.barred);
+            let paths =
+                endpoints().map(|endpoint| self.path(endpoint.clone(), &everything)).collect();
+            if let Ok(Ok(socket)) =
+                timeout(ADVICE_TIMEOUT, self.race(peer, paths, Purpose::Probe)).await
+                && let Some((near, far)) = socket.addresses()
+            {
+                let theirs = endpoints()
+                    .find(|endpoint| endpoint.address.ip() == far)
+                    .map(|endpoint| &endpoint.interface[..]);
+                let mut names: Vec<_> =
+                    theirs.into_iter().chain(self.network.name_of(near)).collect();
+                names.dedup();
+                let names = names.join(",");
+                return format!(
+                    "under {filter}, {unreached}; {names} works: unset the filter or use HALAY_IFACE={names}"
+                );
+            }
+        }
+        if unreached.is_final() {
+            return unreached.to_string();
+        }
+        format!(
+            "{unreached}; check that it runs; behind a firewall, open some ports and set HALAY_PORTS; \
+             in containers, use host networking, or publish the ports and set HALAY_ADVERTISE"
+        )
+    }
+
+    fn path(&self, endpoint: Endpoint, network: &Network) -> Path {
+        let source = match network.name_of(endpoint.address.ip()) {
+            // Every host with Docker has 172.17.0.1.
+            Some(_) => Err("this host has the same address"),
+            None => network.source_for(endpoint.address.ip()),
+        };
+        Path::Tcp(endpoint, source)
+    }
+
+    async fn persist(&self, peer: usize, path: &Path, purpose: Purpose) -> Result<Socket, Refusal> {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
+        let mut redials = 0;
+        let mut socket = loop {
+            match self.attempt(peer, path, purpose).await {
+                Err(Refusal::Io(error))
+                    if redials < REDIALS
+                        && matches!(
+                            error.kind(),
+                            WouldBlock | UnexpectedEof | ConnectionReset | BrokenPipe
+                        ) =>
+                {
+                    sleep(FIRST_REDIAL * (1 << redials)).await;
+                    redials += 1;
+                }
+                outcome => break outcome?,
+            }
+        };
+        if purpose.is_chosen_by(peer, self.credentials.rank) {
+            socket.stream().read_u8().await?;
+        }
+        Ok(socket)
+    }
+
+    async fn attempt(&self, peer: usize, path: &Path, purpose: Purpose) -> Result<Socket, Refusal> {
+        let mut socket = match path {
+            Path::Local(name) => Socket::connect_local(name).await?,
+            Path::Tcp(endpoint, source) => {
+                let connecting =
+                    Socket::connect_network(endpoint.address, source.map_err(io::Error::other)?);
+                timeout(CONNECT_TIMEOUT, connecting)
+                    .await
+                    .map_err(|_| io::Error::other("no answer"))??
+            }
+        };
+        handshake::dial(socket.stream(), &self.credentials, peer, purpose).await?;
+        if matches!(socket, Socket::Network(_)) {
+            handshake::send_trial(socket.stream()).await?;
+        }
+        Ok(socket)
+    }
+}
+
+impl Path {
+    /// To an address that the user gave, which no filter governs.
+    pub fn given(address: SocketAddr) -> Self {
+        Path::Tcp(Endpoint::at("", address), Ok(Source::Any))
+    }
+}
+
+impl Unreached {
+    /// Whether some listener answered and was wrong for us, so that trying again is of no use.
+    pub fn is_final(&self) -> bool {
+        self.0.iter().any(|(_, refusal)| !matches!(refusal, Refusal::Io(_)))
+    }
+
+    pub fn errors(&self) -> impl Iterator<Item = &io::Error> {
+        self.0.iter().filter_map(
+            |(_, refusal)| if let Refusal::Io(error) = refusal { Some(error) } else { None },
+        )
+    }
+}
+
+impl fmt::Display for Unreached {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() {
+            return f.write_str("it offers no address");
+        }
+        for (index, (path, refusal)) in self.0.iter().enumerate() {
+            f.write_str(if index == 0 { "" } else { "; " })?;
+            match path {
+                Path::Local(_) => write!(f, "{refusal}")?,
+                Path::Tcp(Endpoint { interface, address }, _) if interface.is_empty() => {
+                    write!(f, "{address}: {refusal}")?
+                }
+                Path::Tcp(Endpoint { interface, address }, _) => {
+                    write!(f, "{interface} {address}: {refusal}")?
+                }
+            }
+        }
+        Ok(())
+    }
+}

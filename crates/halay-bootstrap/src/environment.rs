@@ -1,0 +1,30 @@
+//! The variables that a rank was started with.
+
+use std::path::PathBuf;
+
+/// Environment variables, in which a later entry overrides an earlier one.
+#[derive(Clone, Default)]
+pub struct Environment(pub Vec<(String, String)>);
+
+impl Environment {
+    /// An empty value counts as unset.
+    pub(crate) fn get(&self, name: &str) -> Option<&str> {
+        let (_, value) = self.0.iter().rev().find(|(known, _)| known == name)?;
+        Some(value.as_str()).filter(|value| !value.is_empty())
+    }
+
+    pub(crate) fn number(&self, name: &str) -> Option<usize> {
+        self.get(name)?.trim().parse().ok()
+    }
+
+    pub(crate) fn in_home(&self, path: &str) -> Option<PathBuf> {
+        Some(PathBuf::from(self.get("HOME")?).join(path))
+    }
+
+    /// From `NAME=value` words.
+    #[cfg(test)]
+    pub(crate) fn of(line: &str) -> Self {
+        let pairs = line.split_whitespace().map(|pair| pair.split_once('=').unwrap());
+        Environment(pairs.map(|(name, value)| (name.into(), value.into())).collect())
+    }
+}

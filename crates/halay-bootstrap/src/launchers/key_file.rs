@@ -1,0 +1,75 @@
+//! Secrets in files: the one that a user names, and the per-user key for launchers that cannot
+//! carry a secret.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use crate::handshake::random;
+
+/// Under the home directory, which a cluster's hosts usually share.
+pub const USER_KEY: &str = ".halay/key";
+const MAX_SECRET_BYTES: u64 = 4096;
+
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_SECRET_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_SECRET_BYTES {
+        return Err(io::Error::other(format!(
+            "the file is over the limit of {MAX_SECRET_BYTES} bytes"
+        )));
+    }
+    match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
+        [] => Err(io::Error::other("the file is empty")),
+        secret => Ok(secret.to_vec()),
+    }
+}
+
+/// Many ranks may do this at once. A link never replaces a file, so all get the first one's key.
+pub fn read_or_make(path: &Path) -> io::Result<Vec<u8>> {
+    if !path.exists() {
+        DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
+        let draft = path.with_extension(hex::encode(random::<8>()?));
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        let linked = writeln!(file, "{}", hex::encode(random::<32>()?))
+            .and_then(|()| file.sync_all())
+            .and_then(|()| fs::hard_link(&draft, path));
+        let _ = fs::remove_file(&draft);
+        linked.or_else(|error| {
+            if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) }
+        })?;
+    }
+    read(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn ranks_that_race_get_one_private_key() {
+        let home = tempfile::tempdir().unwrap();
+        let path = home.path().join(USER_KEY);
+        let keys = thread::scope(|ranks| {
+            [(); 8]
+                .map(|()| ranks.spawn(|| read_or_make(&path).unwrap()))
+                .map(|rank| rank.join().unwrap())
+        });
+        assert!(keys.iter().all(|key| key.len() == 64 && *key == keys[0]));
+        assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(fs::read_dir(path.parent().unwrap()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_secret_file_may_come_from_any_editor() {
+        for text in ["sesame", "sesame\n", "\u{feff}sesame \r\n\r\n"] {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            fs::write(&file, text).unwrap();
+            assert_eq!(read(file.path()).unwrap(), b"sesame");
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! The channels by which other launchers let rank 0 tell the rest where it is.
+
+mod detect;
+pub mod key_file;
+mod mpi;
+mod pmi;
+mod pmix;
+mod torch_store;
+
+use std::io;
+
+pub use detect::{Launch, Means, detect};
+use halay_core::settings::Address;
+
+/// Ranks share one text under this key.
+const KEY: &str = "halay-ticket";
+
+/// A launcher's own way from rank 0 to the other ranks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Courier {
+    /// PMI-1, on an inherited socket.
+    Pmi {
+        descriptor: i32,
+    },
+    Pmix,
+    /// The store of torchrun's agent, which outlives each `attempt` at the job.
+    TorchStore {
+        address: Address,
+        attempt: String,
+    },
+}
+
+impl Courier {
+    /// Blocks until every rank has the text that rank 0 gave. It is made of letters and digits.
+    ///
+    /// A process can do this only once: it takes leave of the launcher at once, so that exiting
+    /// needs no hook.
+    pub fn share(&self, text: Option<&str>) -> io::Result<String> {
+        match self {
+            Courier::TorchStore { address, attempt } => torch_store::share(address, attempt, text),
+            // The program's own MPI holds the launcher's channel already.
+            _ if mpi::is_running() => mpi::share(text),
+            Courier::Pmi { descriptor } => pmi::share(*descriptor, text),
+            Courier::Pmix => pmix::share(text).unwrap_or_else(|| mpi::share(text)),
+        }
+    }
+}

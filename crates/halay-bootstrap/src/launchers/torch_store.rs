@@ -1,0 +1,52 @@
+//! PyTorch's `TCPStore`, which torchrun's agent serves. A request is an opcode and its arguments;
+//! a string is a 64-bit length and its bytes.
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+
+use halay_core::settings::Address;
+
+use super::KEY;
+
+const VALIDATE: u8 = 0;
+const SET: u8 = 1;
+const GET: u8 = 3;
+const WAIT: u8 = 6;
+const COUNT_KEYS: u8 = 7;
+const MAGIC: u32 = 0x3c85_f7ce;
+const MAX_VALUE_BYTES: u64 = 32 << 10;
+
+pub fn share(address: &Address, attempt: &str, text: Option<&str>) -> io::Result<String> {
+    let Address::Network(host, port) = address else {
+        return Err(io::ErrorKind::InvalidInput.into());
+    };
+    let connect = || TcpStream::connect((host.as_str(), *port));
+    let mut stream = connect()?;
+    // Stores before PyTorch 2.2 have no VALIDATE, and number the other opcodes one lower.
+    let shift = u8::from(validate(&mut stream).is_err());
+    if shift == 1 {
+        stream = connect()?;
+    }
+
+    let key = string(&format!("/{KEY}/{attempt}"));
+    if let Some(text) = text {
+        stream.write_all(&[&[SET - shift][..], &key, &string(text)].concat())?;
+    }
+    stream.write_all(&[&[WAIT - shift][..], &1u64.to_ne_bytes(), &key].concat())?;
+    stream.read_exact(&mut [0])?;
+    stream.write_all(&[&[GET - shift][..], &key].concat())?;
+    let (mut length, mut shared) = ([0; 8], String::new());
+    stream.read_exact(&mut length)?;
+    stream.take(u64::from_ne_bytes(length).min(MAX_VALUE_BYTES)).read_to_string(&mut shared)?;
+    Ok(shared)
+}
+
+/// An old store reads these nine bytes as a SET of an impossible length, and hangs up at once.
+fn validate(stream: &mut TcpStream) -> io::Result<()> {
+    stream.write_all(&[&[VALIDATE][..], &MAGIC.to_ne_bytes(), &[COUNT_KEYS; 4]].concat())?;
+    stream.read_exact(&mut [0; 4 * 8])
+}
+
+fn string(text: &str) -> Vec<u8> {
+    [&(text.len() as u64).to_ne_bytes(), text.as_bytes()].concat()
+}

@@ -1,0 +1,134 @@
+//! Which of this host's interfaces a job may use, and in what order to try them.
+
+mod filters;
+mod grammars;
+mod parameter_files;
+
+use std::fmt;
+use std::net::IpAddr;
+
+use halay_core::Log;
+use ipnet::IpNet;
+
+use crate::Environment;
+
+/// Bridges and tunnels that seldom lead to another host.
+const VIRTUAL_PREFIXES: [&str; 7] = ["docker", "virbr", "br-", "veth", "cni", "podman", "lxdbr"];
+
+/// One address of an interface that is up.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    pub name: String,
+    pub net: IpNet,
+}
+
+/// This host's interfaces, loopback aside.
+#[derive(Clone, Debug, Default)]
+pub struct Network {
+    /// Best first.
+    pub allowed: Vec<Interface>,
+    pub barred: Vec<Interface>,
+    /// The settings that did the barring, as the user wrote them.
+    pub filter: Option<String>,
+}
+
+/// How this host may dial an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// From wherever the routes say.
+    Any,
+    From(IpAddr),
+}
+
+impl Network {
+    /// The error finishes a sentence that starts with the host.
+    pub fn survey(environment: &Environment, log: Log) -> Result<Self, String> {
+        let listed = if_addrs::get_if_addrs()
+            .map_err(|error| format!("cannot list its interfaces: {error}"))?;
+        let running = listed.into_iter().filter(|found| found.is_oper_up()).filter_map(|found| {
+            let prefix = match &found.addr {
+                if_addrs::IfAddr::V4(address) => address.prefixlen,
+                if_addrs::IfAddr::V6(address) => address.prefixlen,
+            };
+            Some(Interface { net: IpNet::new(found.ip(), prefix).ok()?, name: found.name })
+        });
+        let (network, conflicts) = Network::choose(running.collect(), environment)?;
+        conflicts.iter().for_each(|conflict| log.warn(conflict));
+        Ok(network)
+    }
+
+    /// Also returns a line for each filter that was overruled.
+    fn choose(
+        mut present: Vec<Interface>,
+        environment: &Environment,
+    ) -> Result<(Self, Vec<String>), String> {
+        // NCCL's preferences, as an order: what it would leave out is only tried later.
+        present.sort_by_key(|interface| {
+            let starts = |prefix: &&str| interface.name.starts_with(prefix);
+            (!starts(&"ib"), VIRTUAL_PREFIXES.iter().any(starts))
+        });
+        let filters::Verdict { mut allowed, obeyed, conflicts } =
+            filters::apply(&present, environment)?;
+        allowed.retain(|interface| !interface.is_loopback());
+        present.retain(|interface| !interface.is_loopback() && !allowed.contains(interface));
+        let filter = (!obeyed.is_empty()).then(|| obeyed.join(" and "));
+        Ok((Network { allowed, barred: present, filter }, conflicts))
+    }
+
+    /// How to dial `target` within the filters, or why not to.
+    pub fn source_for(&self, target: IpAddr) -> Result<Source, &'static str> {
+        let leads_there = |interface: &&Interface| interface.net.contains(&target);
+        let same_family =
+            |interface: &&Interface| interface.net.addr().is_ipv4() == target.is_ipv4();
+        if target.is_loopback() {
+            return Ok(Source::Any);
+        }
+        if self.filter.is_none() {
+            return self
+                .allowed
+                .iter()
+                .find(same_family)
+                .map(|_| Source::Any)
+                .ok_or("no address of that family here");
+        }
+        match (self.allowed.iter().find(leads_there), self.barred.iter().find(leads_there)) {
+            (Some(direct), _) => Ok(Source::From(direct.net.addr())),
+            (None, Some(_)) => Err("the filter bars the interface that leads there"),
+            (None, None) => match self.allowed.iter().find(same_family) {
+                Some(routed) => Ok(Source::From(routed.net.addr())),
+                None => Err("the filter allows no address of that family here"),
+            },
+        }
+    }
+
+    /// The interface that has `address`.
+    pub fn name_of(&self, address: IpAddr) -> Option<&str> {
+        let mut all = self.allowed.iter().chain(&self.barred);
+        all.find(|interface| interface.net.addr() == address.to_canonical())
+            .map(|interface| interface.name.as_str())
+    }
+}
+
+impl Interface {
+    fn is_loopback(&self) -> bool {
+        self.net.addr().is_loopback()
+    }
+
+    /// From `name=address/prefix` words.
+    #[cfg(test)]
+    fn list(line: &str) -> Vec<Self> {
+        let pairs = line.split_whitespace().map(|pair| pair.split_once('=').unwrap());
+        pairs
+            .map(|(name, net)| Interface { name: name.into(), net: net.parse().unwrap() })
+            .collect()
+    }
+}
+
+impl fmt::Display for Interface {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.name, self.net.addr())
+    }
+}
+
+#[cfg(test)]
+mod tests;

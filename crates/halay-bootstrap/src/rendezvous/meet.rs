@@ -1,0 +1,144 @@
+//! Getting rank 0 and the others in touch, however the job was launched.
+
+use halay_core::{Error, ErrorKind, Log, Result};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::guest::Whereabouts;
+use super::{Findings, Guest, Host, Roster, expiry};
+use crate::card::Card;
+use crate::dialler::Dialler;
+use crate::handshake::{Credentials, random};
+use crate::identity::Meeting;
+use crate::launchers::Courier;
+use crate::listen::Premises;
+
+/// A launcher's channel serves a process once, so a later `init` meets where the first did. This is
+/// as process-wide as the launcher's variables are.
+static TICKET: Mutex<Option<Ticket>> = Mutex::new(None);
+
+/// What rank 0 tells the others through a launcher.
+#[derive(Clone, Serialize, Deserialize)]
+struct Ticket {
+    secret: [u8; 32],
+    card: Card,
+}
+
+pub enum Role {
+    Host(Host),
+    Guest(Guest),
+}
+
+impl Role {
+    /// Returns, with the job's secret, once rank 0 listens or a guest has reached it.
+    pub async fn take(
+        rank: usize,
+        meeting: Meeting,
+        premises: &Premises<'_>,
+        deadline: Option<Instant>,
+    ) -> Result<(Role, Credentials)> {
+        let cannot_listen = |at: String, error, fix| {
+            Error::new(ErrorKind::Start, format!("rank 0 cannot listen{at}: {error}{fix}"))
+                .blaming(0)
+        };
+        let (listeners, secret, whereabouts) = match meeting {
+            Meeting::At { coordinator, secret } => {
+                let mut listeners = Vec::new();
+                if rank == 0 {
+                    let fix = "; HALAY_COORDINATOR must name a free port, and only one process may be rank 0";
+                    let bound = premises.listen_at(&coordinator).await;
+                    listeners.push(bound.map_err(|error| {
+                        cannot_listen(format!(" at {coordinator}"), error, fix)
+                    })?);
+                }
+                (listeners, secret, Whereabouts::Given(coordinator))
+            }
+            Meeting::Through { launcher, courier, secret } => {
+                let earlier = TICKET.lock().clone();
+                let (mut listeners, mut own) = (Vec::new(), None);
+                if rank == 0 {
+                    let bound = premises.listen(earlier.as_ref().map(|ticket| &ticket.card)).await;
+                    let (bound, card) =
+                        bound.map_err(|error| cannot_listen(String::new(), error, ""))?;
+                    (listeners, own) = (bound, Some(card));
+                }
+                let listens_already = earlier.is_none();
+                let ticket = match earlier {
+                    Some(ticket) => ticket,
+                    None => share(courier, own, deadline).await.map_err(|why| {
+                        let message = format!("rank {rank} cannot learn from {launcher} where rank 0 is: {why}; HALAY_COORDINATOR can say so instead");
+                        Error::new(ErrorKind::Start, message)
+                    })?,
+                };
+                *TICKET.lock() = Some(ticket.clone());
+                let secret = secret.unwrap_or_else(|| ticket.secret.to_vec());
+                (
+                    listeners,
+                    secret,
+                    Whereabouts::Announced { card: Box::new(ticket.card), listens_already },
+                )
+            }
+        };
+
+        let (credentials, log) = (
+            Credentials { secret: secret.into(), generation: 0, rank },
+            Log(premises.settings.log),
+        );
+        let role = match rank {
+            0 => Role::Host(Host::open(listeners, &credentials, deadline, log)),
+            _ => {
+                let dialler = Dialler::new(credentials.clone(), premises.network.clone());
+                Role::Guest(Guest::arrive(&whereabouts, &dialler, deadline, log).await?)
+            }
+        };
+        Ok((role, credentials))
+    }
+
+    pub async fn exchange_cards(
+        &mut self,
+        size: usize,
+        agreed: Vec<(String, String)>,
+        card: Result<Card>,
+    ) -> Result<Roster> {
+        match self {
+            Role::Host(host) => host.exchange_cards(size, agreed, card).await,
+            Role::Guest(guest) => guest.exchange_cards(size, agreed, card).await,
+        }
+    }
+
+    /// `proving` gives this rank's findings, and the result is everybody's.
+    pub async fn exchange_findings(
+        &mut self,
+        size: usize,
+        proving: impl Future<Output = Result<Findings>>,
+    ) -> Result<Findings> {
+        match self {
+            Role::Host(host) => host.exchange_findings(size, proving).await,
+            Role::Guest(guest) => guest.exchange_findings(size, proving).await,
+        }
+    }
+}
+
+/// Rank 0 gives its `own` card.
+async fn share(
+    courier: Courier,
+    own: Option<Card>,
+    deadline: Option<Instant>,
+) -> Result<Ticket, String> {
+    let exchange = move || -> Result<Ticket, Box<dyn std::error::Error>> {
+        let text = match own {
+            Some(card) => {
+                Some(hex::encode(postcard::to_stdvec(&Ticket { secret: random()?, card })?))
+            }
+            None => None,
+        };
+        Ok(postcard::from_bytes(&hex::decode(courier.share(text.as_deref())?)?)?)
+    };
+    tokio::select! {
+        shared = tokio::task::spawn_blocking(move || exchange().map_err(|error| error.to_string())) => {
+            shared.map_err(|error| error.to_string())?
+        }
+        () = expiry(deadline) => Err("not every rank called init within HALAY_START_TIMEOUT".into()),
+    }
+}
