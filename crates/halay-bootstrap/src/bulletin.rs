@@ -9,7 +9,7 @@ use halay_transport::{Doorbell, Link};
 use parking_lot::Mutex;
 
 /// A link, by its channel and its peer.
-pub type LinkKey = (u32, usize);
+pub type LinkKey = (u64, usize);
 
 /// Every posting rings every doorbell; a sleeper that it does not concern goes back to sleep.
 #[derive(Default)]

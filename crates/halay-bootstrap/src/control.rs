@@ -30,7 +30,7 @@ const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What the control thread reacts to.
 pub enum Event {
-    Dial { channel: u32, peer: usize },
+    Dial { channel: u64, peer: usize },
     Fail(Error),
     Leave(Departure),
     Heard(usize, Word),
@@ -45,7 +45,7 @@ pub enum Word {
     CallBack {
         from: usize,
         to: usize,
-        channel: u32,
+        channel: u64,
     },
 }
 
@@ -162,7 +162,7 @@ impl Control {
         }
     }
 
-    fn dial(&self, channel: u32, peer: usize) {
+    fn dial(&self, channel: u64, peer: usize) {
         let (switchboard, events) = (self.switchboard.clone(), self.events.clone());
         let (rank, local) = (self.topology.rank(), self.topology.shares_memory(peer));
         let deadline = self.peer_timeout.map(|timeout| Instant::now() + timeout);
@@ -189,7 +189,7 @@ impl Control {
     /// Posts the link over the socket that `connecting` gives, if it gives one.
     fn open_link(
         &self,
-        channel: u32,
+        channel: u64,
         peer: usize,
         connecting: impl Future<Output = Option<Result<Socket>>> + Send + 'static,
     ) {

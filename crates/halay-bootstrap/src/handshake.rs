@@ -25,7 +25,7 @@ use crate::socket::Stream;
 const MAGIC: [u8; 6] = *b"HALAY\0";
 /// Raise it with any change to what ranks send each other, to the schedules or to the cost model.
 const PROTOCOL_VERSION: u16 = 1;
-const CLAIM_BYTES: usize = 20;
+const CLAIM_BYTES: usize = 24;
 
 const TRIAL_BYTES: usize = 20_000;
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(8);
@@ -55,8 +55,8 @@ pub enum Purpose {
     Probe,
     /// An edge of the control tree.
     Control,
-    /// A link of the channel with this number.
-    Link(u32),
+    /// A link of the channel with this number, which is below 2^63.
+    Link(u64),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -115,9 +115,8 @@ pub async fn answer(
         return Err(Refusal::Secret);
     }
 
-    let (words, _) = claim.as_chunks();
-    let peer = u32::from_le_bytes(words[0]) as usize;
-    let purpose = Purpose::decode(u32::from_le_bytes(words[1]));
+    let peer = u32::from_le_bytes(claim.as_chunks().0[0]) as usize;
+    let purpose = Purpose::decode(u64::from_le_bytes(claim.as_chunks().0[1]));
     let meant_for_us = claim == encode_claim(own.generation, peer, own.rank, purpose);
     let verdict = if meant_for_us { WELCOME } else { WRONG_PLACE };
     let tag = signer.chain_update([verdict]).finalize().into_bytes();
@@ -157,14 +156,14 @@ impl Credentials {
 }
 
 impl Purpose {
-    const FIRST_LINK: u32 = 3;
+    const FIRST_LINK: u64 = 3;
 
     /// Whether rank `own` must wait for `peer` to choose a connection before using it.
     pub fn is_chosen_by(self, peer: usize, own: usize) -> bool {
         matches!(self, Purpose::Control | Purpose::Link(_)) && peer > own
     }
 
-    fn encode(self) -> u32 {
+    fn encode(self) -> u64 {
         match self {
             Purpose::Rendezvous => 0,
             Purpose::Probe => 1,
@@ -173,7 +172,7 @@ impl Purpose {
         }
     }
 
-    fn decode(code: u32) -> Self {
+    fn decode(code: u64) -> Self {
         match code {
             0 => Purpose::Rendezvous,
             1 => Purpose::Probe,
@@ -201,9 +200,9 @@ async fn greet(stream: &mut dyn Stream) -> Result<(Nonce, Nonce), Refusal> {
 fn encode_claim(generation: u64, from: usize, to: usize, purpose: Purpose) -> [u8; CLAIM_BYTES] {
     let mut claim = [0; CLAIM_BYTES];
     claim[..4].copy_from_slice(&(from as u32).to_le_bytes());
-    claim[4..8].copy_from_slice(&purpose.encode().to_le_bytes());
-    claim[8..12].copy_from_slice(&(to as u32).to_le_bytes());
-    claim[12..].copy_from_slice(&generation.to_le_bytes());
+    claim[4..8].copy_from_slice(&(to as u32).to_le_bytes());
+    claim[8..16].copy_from_slice(&purpose.encode().to_le_bytes());
+    claim[16..].copy_from_slice(&generation.to_le_bytes());
     claim
 }
 

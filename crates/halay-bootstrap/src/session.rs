@@ -104,7 +104,7 @@ impl Session {
     }
 
     /// The channel that has this number on every rank. Ask once for each number.
-    pub fn channel(&self, number: u32) -> Channel {
+    pub fn channel(&self, number: u64) -> Channel {
         let (rank, size) = (self.topology.rank(), self.topology.size());
         let (bulletin, events) = (self.bulletin.clone(), self.events.clone());
         let connector =
@@ -148,7 +148,7 @@ impl Drop for Session {
 
 struct OnDemand {
     rank: usize,
-    channel: u32,
+    channel: u64,
     dialled: HashSet<usize>,
     bulletin: Arc<Bulletin>,
     events: UnboundedSender<Event>,

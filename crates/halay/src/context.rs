@@ -50,7 +50,7 @@ impl Context {
     }
 
     pub fn channel(&self, traffic: Traffic) -> Channel {
-        self.session.channel(traffic as u32)
+        self.session.channel(traffic as u64)
     }
 
     #[inline]
