@@ -15,6 +15,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
 use crate::bulletin::Bulletin;
+use crate::clerk::{Clerk, Delivery, Desk};
 use crate::door::{Door, Visitor};
 use crate::handshake::Purpose;
 use crate::links::link_over;
@@ -35,12 +36,15 @@ pub enum Event {
     Leave(Departure),
     Heard(usize, Word),
     Disconnected(usize),
+    Employ(Arc<dyn Clerk>),
+    Post(usize, Vec<u8>),
 }
 
 /// What travels along the tree.
 #[derive(Serialize, Deserialize)]
 pub enum Word {
     Notice(Notice),
+    Letter(Vec<u8>),
     /// Rank `from` cannot dial rank `to`, and asks to be dialled.
     CallBack {
         from: usize,
@@ -55,6 +59,7 @@ pub struct Control {
     bulletin: Arc<Bulletin>,
     events: UnboundedSender<Event>,
     liveness: Liveness,
+    desk: Desk,
     peer_timeout: Option<Duration>,
     outboxes: HashMap<usize, UnboundedSender<Word>>,
     edges: JoinSet<()>,
@@ -75,7 +80,17 @@ impl Control {
         let liveness = Liveness::new(labelled, ticks.map_or(u32::MAX, |ticks| ticks as u32));
         let (switchboard, outboxes, edges) =
             (Arc::new(switchboard), HashMap::new(), JoinSet::new());
-        Control { switchboard, topology, bulletin, events, liveness, peer_timeout, outboxes, edges }
+        Control {
+            switchboard,
+            topology,
+            bulletin,
+            events,
+            liveness,
+            desk: Desk::default(),
+            peer_timeout,
+            outboxes,
+            edges,
+        }
     }
 
     /// Returns when this rank has left.
@@ -101,11 +116,17 @@ impl Control {
                     Event::Dial { channel, peer } => self.dial(channel, peer),
                     Event::Fail(error) => self.liveness.handle_failure(error),
                     Event::Heard(from, word) => self.hear(from, word),
-                    Event::Disconnected(rank) => self.liveness.handle_disconnect(rank),
+                    Event::Disconnected(rank) => {
+                        self.liveness.handle_disconnect(rank);
+                        self.desk.deliver(Delivery::Loss(rank));
+                    }
+                    Event::Employ(clerk) => self.desk.employ(clerk),
+                    Event::Post(to, letter) => self.send(to, Word::Letter(letter)),
                     Event::Leave(departure) => break departure,
                 },
                 () = expiry(next_tick) => {
                     self.liveness.handle_tick();
+                    self.desk.deliver(Delivery::Tick);
                     next_tick = self.next_tick();
                 }
                 visitor = door.next() => self.welcome(visitor),
@@ -128,8 +149,9 @@ impl Control {
     fn hear(&mut self, neighbour: usize, word: Word) {
         let rank = self.topology.rank();
         match word {
+            Word::Letter(letter) => self.desk.deliver(Delivery::Letter(neighbour, letter)),
             Word::Notice(notice) => {
-                if matches!(notice, Notice::Left(departure) if departure.rank == neighbour) {
+                if matches!(&notice, Notice::Left(departure) if departure.rank == neighbour) {
                     // Closing our side tells it that its notice arrived.
                     self.outboxes.remove(&neighbour);
                 }

@@ -27,6 +27,11 @@ pub(crate) enum Meeting {
 }
 
 impl Identity {
+    /// This process's rank.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
     /// Gives `None` for a process that runs alone. `settings` came from `environment`.
     pub fn detect(settings: &Settings, environment: Environment) -> Result<Option<Self>> {
         let launch = match (settings.rank, settings.size) {

@@ -7,6 +7,7 @@
 
 mod bulletin;
 mod card;
+mod clerk;
 mod control;
 mod dialler;
 mod door;
@@ -25,6 +26,8 @@ mod startup;
 mod switchboard;
 mod topology;
 
+pub use bulletin::Upgrade;
+pub use clerk::{Clerk, Delivery, Mailer};
 pub use environment::Environment;
 pub use identity::Identity;
 pub use session::Session;

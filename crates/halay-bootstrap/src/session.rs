@@ -14,7 +14,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use crate::bulletin::Bulletin;
 use crate::control::{Control, Event};
 use crate::startup::{Started, start};
-use crate::{Identity, Topology};
+use crate::{Clerk, Identity, Mailer, Topology, Upgrade};
 
 /// A rank's membership of a job. It lasts until [`leave`](Self::leave), or until it is dropped.
 pub struct Session {
@@ -26,8 +26,12 @@ pub struct Session {
 
 impl Session {
     /// Returns when every rank has started. With no identity, there is no thread and no socket.
-    pub fn join(identity: Option<Identity>, settings: &Settings) -> Result<Self> {
-        let (bulletin, (events, inbox)) = (Arc::<Bulletin>::default(), unbounded_channel());
+    pub fn join(
+        identity: Option<Identity>,
+        settings: &Settings,
+        upgrade: Option<Upgrade>,
+    ) -> Result<Self> {
+        let (bulletin, (events, inbox)) = (Arc::new(Bulletin::new(upgrade)), unbounded_channel());
         let Some(identity) = identity else {
             return Ok(Session {
                 topology: Topology::alone().into(),
@@ -94,7 +98,7 @@ impl Session {
                 format!("{own} cannot make an eventfd: {error}; check `ulimit -n`"),
             )
         })?);
-        self.bulletin.subscribe(doorbell.clone());
+        self.bulletin.subscribe(&doorbell);
         Ok(doorbell)
     }
 
@@ -103,13 +107,24 @@ impl Session {
         self.bulletin.ring();
     }
 
-    /// The channel that has this number on every rank. Ask once for each number.
-    pub fn channel(&self, number: u64) -> Channel {
-        let (rank, size) = (self.topology.rank(), self.topology.size());
+    /// The channel that has this number on each of `members`, which are sorted and have this rank
+    /// at place `rank`. Its peers are places too. Ask once for each number.
+    pub fn channel(&self, number: u64, members: Arc<[usize]>, rank: usize) -> Channel {
+        let size = members.len();
         let (bulletin, events) = (self.bulletin.clone(), self.events.clone());
         let connector =
-            OnDemand { rank, channel: number, dialled: HashSet::new(), bulletin, events };
+            OnDemand { rank, members, channel: number, dialled: HashSet::new(), bulletin, events };
         Channel::new(rank, size, Box::new(connector))
+    }
+
+    /// For letters to this rank's neighbours.
+    pub fn mailer(&self) -> Mailer {
+        Mailer(self.events.clone())
+    }
+
+    /// Gives `clerk` the letters that have come, and all that will.
+    pub fn employ(&self, clerk: Arc<dyn Clerk>) {
+        let _ = self.events.send(Event::Employ(clerk));
     }
 
     /// What is known to have gone wrong.
@@ -122,32 +137,28 @@ impl Session {
         let _ = self.events.send(Event::Fail(error));
     }
 
-    /// Tells the other ranks how far this one got, and ends the control thread.
-    pub fn leave(&self, ordered_calls: u64, decisions: u64) {
+    /// Tells the other ranks how far this one got on each channel, and ends the control thread.
+    pub fn leave(&self, finished: Vec<(u64, u64)>) {
         let (rank, panicked) = (self.topology.rank(), thread::panicking());
         // The lock is held throughout, so that a second caller also waits.
         let mut thread = self.thread.lock();
         if let Some(thread) = thread.take() {
-            let _ = self.events.send(Event::Leave(Departure {
-                rank,
-                ordered_calls,
-                decisions,
-                panicked,
-            }));
+            let _ = self.events.send(Event::Leave(Departure { rank, finished, panicked }));
             let _ = thread.join();
-            self.bulletin.discard_links();
+            self.bulletin.discard_links(|_| true);
         }
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.leave(0, 0);
+        self.leave(Vec::new());
     }
 }
 
 struct OnDemand {
     rank: usize,
+    members: Arc<[usize]>,
     channel: u64,
     dialled: HashSet<usize>,
     bulletin: Arc<Bulletin>,
@@ -155,10 +166,17 @@ struct OnDemand {
 }
 
 impl Connector for OnDemand {
-    fn poll_link(&mut self, peer: usize) -> Result<Option<Box<dyn Link>>> {
-        if peer < self.rank && self.dialled.insert(peer) {
+    fn poll_link(&mut self, place: usize) -> Result<Option<Box<dyn Link>>> {
+        let peer = self.members[place];
+        if place < self.rank && self.dialled.insert(peer) {
             let _ = self.events.send(Event::Dial { channel: self.channel, peer });
         }
         self.bulletin.take_link((self.channel, peer)).transpose()
+    }
+}
+
+impl Drop for OnDemand {
+    fn drop(&mut self) {
+        self.bulletin.discard_links(|channel| channel == self.channel);
     }
 }

@@ -1,6 +1,6 @@
 //! The layout of a job. It is fixed at start-up, from the same facts on every rank.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use halay_core::RankSet;
@@ -88,15 +88,24 @@ impl Topology {
 
     /// The slowest kind of link between any two ranks.
     pub fn fabric(&self) -> Fabric {
-        if self.memories.iter().all(|&group| group == 0) {
-            Fabric::SharedMemory
-        } else if self.hosts.iter().all(|&host| host == 0) {
-            Fabric::Loopback
-        } else {
-            Fabric::Network {
-                hosts: (0..self.size()).filter(|&rank| self.hosts[rank] == rank).count(),
-            }
+        self.fabric_among(&Vec::from_iter(0..self.size()))
+    }
+
+    /// The slowest kind of link between any two of `members`.
+    pub fn fabric_among(&self, members: &[usize]) -> Fabric {
+        let distinct = |groups: &[usize]| {
+            members.iter().map(|&rank| groups[rank]).collect::<HashSet<_>>().len()
+        };
+        match (distinct(&self.memories), distinct(&self.hosts)) {
+            (1, _) => Fabric::SharedMemory,
+            (_, 1) => Fabric::Loopback,
+            (_, hosts) => Fabric::Network { hosts },
         }
+    }
+
+    /// The name that `rank` gave for its host.
+    pub fn host_name(&self, rank: usize) -> Option<&str> {
+        Some(&self.cards.get(rank)?.host_name)
     }
 
     /// The transports that carry data: `none`, `shm`, `tcp` or `shm+tcp`.

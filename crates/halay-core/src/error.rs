@@ -39,6 +39,11 @@ pub enum ErrorKind {
     ShutDown,
     /// The operating system refused a resource, such as memory, a descriptor or a thread.
     System,
+    /// With `HALAY_CHECK_FINITE=1`, a rank contributed NaN or infinity. A named call fails alone;
+    /// an ordered one fails the world.
+    NotFinite,
+    /// A value could not be serialised, or arrived as another type. The world still works.
+    Value,
 }
 
 impl Error {

@@ -9,6 +9,7 @@ mod error;
 mod log;
 mod op;
 mod ranks;
+mod reduction;
 mod region;
 pub mod settings;
 
@@ -19,4 +20,5 @@ pub use half::{bf16, f16};
 pub use log::Log;
 pub use op::Op;
 pub use ranks::RankSet;
+pub use reduction::{Compression, Reduction};
 pub use region::Region;

@@ -26,11 +26,20 @@ pub enum Op {
     /// running means, so they cannot overflow on the way. For integers it is the exact sum, which
     /// never overflows, divided by the rank count and truncated toward zero.
     Average,
+    /// Adaptive summation, for an allreduce of floats: orthogonal tensors add, and equal ones
+    /// come back unchanged.
+    ///
+    /// Two tensors `a` and `b` give `(1 - a·b / 2|a|²) a + (1 - a·b / 2|b|²) b`. Ranks combine in
+    /// pairs at distances 1, 2, 4 and so on, and one without a partner waits for the next round.
+    Adasum,
 }
 
 impl Op {
     /// Every operation.
-    pub const ALL: &[Op] = &[Op::Sum, Op::Product, Op::Min, Op::Max, Op::Average];
+    pub const ALL: &[Op] = &[Op::Sum, Op::Product, Op::Min, Op::Max, Op::Average, Op::Adasum];
+
+    /// The operations that treat each element by itself. They apply to every type and collective.
+    pub const ELEMENTWISE: &[Op] = &[Op::Sum, Op::Product, Op::Min, Op::Max, Op::Average];
 
     /// The operation's name, in lower case.
     pub const fn name(self) -> &'static str {
@@ -40,6 +49,7 @@ impl Op {
             Op::Min => "min",
             Op::Max => "max",
             Op::Average => "average",
+            Op::Adasum => "adasum",
         }
     }
 }

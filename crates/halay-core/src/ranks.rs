@@ -1,6 +1,7 @@
 //! Sets of ranks, as messages print them.
 
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +19,17 @@ impl RankSet {
     pub fn merge(&mut self, other: &RankSet) {
         self.runs.extend_from_slice(&other.runs);
         self.join_runs();
+    }
+
+    /// Whether `rank` is in the set.
+    pub fn contains(&self, rank: usize) -> bool {
+        let run = self.runs.partition_point(|&(_, last)| (last as usize) < rank);
+        self.runs.get(run).is_some_and(|&(first, _)| first as usize <= rank)
+    }
+
+    /// The ranks, in rising order.
+    pub fn iter(&self) -> impl Iterator<Item = usize> {
+        self.runs.iter().flat_map(|&(first, last)| first as usize..=last as usize)
     }
 
     /// The lowest rank.
@@ -42,6 +54,13 @@ impl RankSet {
             }
             touches
         });
+    }
+}
+
+impl From<Range<usize>> for RankSet {
+    fn from(ranks: Range<usize>) -> Self {
+        let run = (!ranks.is_empty()).then(|| (ranks.start as u32, ranks.end as u32 - 1));
+        RankSet { runs: run.into_iter().collect() }
     }
 }
 
@@ -82,5 +101,6 @@ mod tests {
         assert_eq!(set.to_string(), "ranks 0-1, 3, 7");
         set.merge(&RankSet::from_iter([2]));
         assert_eq!(set.to_string(), "ranks 0-3, 7");
+        assert!((0..9).filter(|&rank| set.contains(rank)).eq(set.iter()));
     }
 }

@@ -3,7 +3,9 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::slice;
+use std::ptr;
+
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::Element;
 
@@ -11,9 +13,8 @@ use crate::Element;
 /// same bytes when the call is in place.
 #[derive(Debug)]
 pub struct Region<'a> {
-    input: *const u8,
-    output: *mut u8,
-    bytes: usize,
+    input: *const [u8],
+    output: *mut [u8],
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -24,61 +25,56 @@ impl<'a> Region<'a> {
     /// A tensor whose result replaces its input.
     #[inline]
     pub fn in_place<T: Element>(elements: &'a mut [T]) -> Self {
-        let bytes = size_of_val(elements);
-        let output = elements.as_mut_ptr().cast::<u8>();
-        Region { input: output, output, bytes, borrow: PhantomData }
+        let output = ptr::from_mut(cast_slice_mut(elements));
+        Region { input: output, output, borrow: PhantomData }
     }
 
-    /// A tensor whose input stays as it is, or `None` if the lengths differ.
+    /// A tensor whose input stays as it is. The lengths may differ.
     #[inline]
-    pub fn out_of_place<T: Element>(input: &'a [T], output: &'a mut [T]) -> Option<Self> {
-        (input.len() == output.len()).then(|| Region {
-            input: input.as_ptr().cast(),
-            output: output.as_mut_ptr().cast(),
-            bytes: size_of_val(input),
-            borrow: PhantomData,
-        })
+    pub fn apart<T: Element>(input: &'a [T], output: &'a mut [T]) -> Self {
+        Region { input: cast_slice(input), output: cast_slice_mut(output), borrow: PhantomData }
     }
 
-    /// Forgets the borrow, so that another thread can finish the work.
-    ///
-    /// # Safety
-    /// The memory must stay valid, and be used by nothing else, until the region is dropped.
-    pub unsafe fn detach(self) -> Region<'static> {
-        Region { input: self.input, output: self.output, bytes: self.bytes, borrow: PhantomData }
+    /// Gives the region an output that was allocated late.
+    pub fn set_output(&mut self, output: &'a mut [u8]) {
+        self.output = output;
     }
 
-    /// The length of the input, and of the output.
+    /// The length of the input.
     #[inline]
-    pub fn bytes(&self) -> usize {
-        self.bytes
+    pub fn input_bytes(&self) -> usize {
+        self.input.len()
+    }
+
+    /// The length of the output.
+    #[inline]
+    pub fn output_bytes(&self) -> usize {
+        self.output.len()
     }
 
     /// This rank's contribution. In place, it lasts only until the output is written.
     #[inline]
     pub fn input(&self, range: Range<usize>) -> &[u8] {
-        // SAFETY: the constructors borrowed `bytes` initialised bytes, and `&self` bars writers.
-        unsafe { &slice::from_raw_parts(self.input, self.bytes)[range] }
+        // SAFETY: the constructors borrowed these bytes, and `&self` bars writers.
+        unsafe { &(&*self.input)[range] }
     }
 
     /// What has been written so far.
     #[inline]
     pub fn output(&self, range: Range<usize>) -> &[u8] {
         // SAFETY: as in `input`.
-        unsafe { &slice::from_raw_parts(self.output, self.bytes)[range] }
+        unsafe { &(&*self.output)[range] }
     }
 
-    /// The output, along with the input if that lies elsewhere.
+    /// The whole output, along with the input if that lies elsewhere.
     #[inline]
-    pub fn split(&mut self, range: Range<usize>) -> (&mut [u8], Option<&[u8]>) {
+    pub fn split(&mut self) -> (&mut [u8], Option<&[u8]>) {
+        let input = (!ptr::eq(self.input, self.output)).then(|| {
+            // SAFETY: a different slice came from another borrow, so it cannot overlap the output.
+            unsafe { &*self.input }
+        });
         // SAFETY: the output was borrowed exclusively, and `&mut self` bars other users. Any bytes
         // make a valid `Element`.
-        let output = unsafe { slice::from_raw_parts_mut(self.output, self.bytes) };
-        let input = (self.input != self.output).then(|| {
-            // SAFETY: a different address came from a shared borrow, so it cannot overlap the
-            // output.
-            unsafe { &slice::from_raw_parts(self.input, self.bytes)[range.clone()] }
-        });
-        (&mut output[range], input)
+        (unsafe { &mut *self.output }, input)
     }
 }

@@ -1,102 +1,114 @@
-//! Negotiation: how ranks that submit tensors in any order come to reduce them in the same one.
+//! Negotiation: how ranks that submit calls in any order come to run them in the same one.
 //!
-//! 1. A rank notes each tensor that it submits, and each that a child reports.
-//! 2. When it has heard of a name from itself and from all its children, its whole subtree has the
-//!    tensor ready. It reports that to its parent, with who asked for what, and forgets it.
+//! 1. A rank notes each call that it submits, and each that a child reports.
+//! 2. When it has heard of a name from itself and from all its children, bar those that have
+//!    joined, its whole subtree is ready. It reports that to its parent, and forgets it.
 //! 3. What reaches the root is ready everywhere. If the requests differ, the root refuses it.
-//!    Otherwise the tensor joins the queue for fusion.
+//!    Otherwise the call joins the queue for fusion.
 //! 4. Whenever the root is free, it makes a batch of what has queued up.
-//! 5. Batches and refusals go down the tree as one stream, which every rank acts on in order.
+//! 5. Decisions go down the tree as one stream, which every rank acts on in order.
 //!
-//! There are no rounds: a rank with nothing submitted sends nothing and need not listen.
+//! There are no rounds: a rank with nothing submitted sends nothing and need not listen. Both ways,
+//! a call that is in the cache travels as a number.
 
-use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry as Slot;
+use std::ops::Range;
+use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use foldhash::HashMap;
 
-use crate::fusion::{BATCH_TENSORS, Fusion};
-use crate::{Claim, Name, Request, tree};
+use crate::cache::{Cache, Token};
+use crate::fusion::{Agreed, Fusion};
+use crate::message::{Body, MESSAGE_BYTES, Subject};
+use crate::tally::{Reporters, Tally};
+use crate::{Arrival, Claim, Decision, Direction, Entry, Message, Name, tree};
+
+/// This rank, as a reporter.
+const OWN: usize = 0;
 
 /// One rank's part in negotiation.
 pub struct Coordinator {
     rank: usize,
-    children: usize,
-    /// The tensors that only part of the subtree has submitted.
+    /// The ranks that each reporter speaks for: this one, and then each child's subtree.
+    spans: Vec<Range<usize>>,
+    /// The earliest cache epoch that each reporter may yet speak in.
+    epochs: Vec<u64>,
+    pub(crate) cache: Cache,
+    cache_hits: u64,
+    /// The calls that only part of the subtree has submitted.
     tallies: HashMap<Name, Tally>,
+    /// The reporters whose ranks have all joined, and the last of those ranks.
+    joined: (Reporters, Arrival),
     /// On the root alone.
     fusion: Fusion,
     outgoing: VecDeque<(Direction, Message)>,
+    /// Of the last message in `outgoing`.
+    weight: usize,
     decisions: VecDeque<Decision>,
 }
 
-/// What ranks send each other.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Message {
-    /// From a child: tensors that its whole subtree has submitted.
-    Ready(Vec<Ready>),
-    /// From the parent.
-    Decided(Decision),
-}
-
-/// A tensor that a whole subtree has submitted.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ready {
-    /// Its name.
-    pub name: Name,
-    /// One claim, unless the ranks disagree.
-    pub claims: Vec<Claim>,
-}
-
-/// What every rank does next.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Decision {
-    /// Reduce these tensors together, in this order.
-    Batch(Vec<Name>),
-    /// Fail this tensor, on which the ranks disagree.
-    Refusal(Ready),
-}
-
-/// Who a message is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// The parent in [`tree`].
-    Up,
-    /// Every child.
-    Down,
-}
-
-struct Tally {
-    /// From this rank and its children.
-    reports: usize,
-    claims: Vec<Claim>,
-}
+/// A message that no sound rank would have sent.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Breach;
 
 impl Coordinator {
-    /// The part of `rank` among `size` ranks. The root fuses up to `fusion_bytes`.
-    pub fn new(rank: usize, size: usize, fusion_bytes: u64) -> Self {
+    /// The part of `rank` among `size` ranks. The root fuses up to `fusion_bytes`, and all ranks
+    /// must give the same `cache_entries`.
+    pub fn new(rank: usize, size: usize, fusion_bytes: u64, cache_entries: usize) -> Self {
+        let children = tree::children(rank, size).map(|child| tree::subtree(child, size));
+        let spans: Vec<_> = std::iter::once(rank..rank + 1).chain(children).collect();
+        let mut epochs = vec![0; spans.len()];
+        epochs[OWN] = u64::MAX;
         Coordinator {
             rank,
-            children: tree::children(rank, size).count(),
-            tallies: HashMap::new(),
+            spans,
+            epochs,
+            cache: Cache::new(cache_entries),
+            cache_hits: 0,
+            tallies: HashMap::default(),
+            joined: Default::default(),
             fusion: Fusion::new(fusion_bytes),
             outgoing: VecDeque::new(),
+            weight: 0,
             decisions: VecDeque::new(),
         }
     }
 
-    /// Notes a tensor of this rank's. The name may not come again until it has been decided.
-    pub fn handle_submission(&mut self, name: Name, request: Request) {
-        let claims = vec![Claim { request, ranks: [self.rank].into_iter().collect() }];
-        self.tally(Ready { name, claims });
+    /// Notes a call of this rank's. The name may not come again until it has been decided.
+    pub fn handle_submission(&mut self, entry: Arc<Entry>, priority: i32, time_ns: u64) {
+        let arrival = Arrival { time_ns, rank: self.rank };
+        self.tally(OWN, Subject::Unanimous(entry), arrival, Some(priority));
+    }
+
+    /// Notes that this rank submits nothing more until [`Decision::Joined`].
+    pub fn handle_join(&mut self, time_ns: u64) {
+        self.join(OWN, Arrival { time_ns, rank: self.rank });
     }
 
     /// Notes a message from a neighbour in the tree.
-    pub fn handle_message(&mut self, message: Message) {
-        match message {
-            Message::Ready(tensors) => tensors.into_iter().for_each(|ready| self.tally(ready)),
-            Message::Decided(decision) => self.adopt(decision),
+    pub fn handle_message(&mut self, from: usize, message: Message) -> Result<(), Breach> {
+        match (message.0, self.spans.iter().position(|span| span.start == from)) {
+            (Body::Ready { epoch, reports }, Some(child)) => {
+                self.epochs[child] = epoch;
+                for (subject, arrival) in reports {
+                    let subject = match subject {
+                        Subject::Unanimous(token) => {
+                            Subject::Unanimous(self.cache.resolve(&token).ok_or(Breach)?)
+                        }
+                        Subject::Mixed(name, claims) => Subject::Mixed(name, claims),
+                    };
+                    self.tally(child, subject, arrival, None);
+                }
+            }
+            (Body::Joined(last), Some(child)) => {
+                self.epochs[child] = u64::MAX;
+                self.join(child, last);
+            }
+            (Body::Decided(decision), None) => self.adopt(decision)?,
+            _ => return Err(Breach),
         }
+        Ok(())
     }
 
     /// The next message to send.
@@ -106,57 +118,153 @@ impl Coordinator {
 
     /// The next thing to do. Ask only when free to do it, so that more can be fused meanwhile.
     pub fn poll_decision(&mut self) -> Option<Decision> {
-        if self.decisions.is_empty() {
-            let batch = self.fusion.pop()?;
-            self.adopt(Decision::Batch(batch));
+        if self.decisions.is_empty() && self.rank == 0 {
+            let decision = match self.fusion.pop() {
+                Some(batch) => {
+                    let has_absentees = batch.iter().any(|call| call.has_absentees);
+                    let call = |call: Agreed| (self.cache.token(call.entry), call.latest);
+                    Decision::Batch { calls: batch.into_iter().map(call).collect(), has_absentees }
+                }
+                None if self.has_all(0) => Decision::Joined(self.joined.1.rank),
+                None => return None,
+            };
+            self.decide(decision);
         }
         self.decisions.pop_front()
     }
 
-    fn tally(&mut self, Ready { name, claims }: Ready) {
-        if self.children == 0 {
-            return self.pass_on(Ready { name, claims });
+    /// How many calls were decided by their numbers.
+    pub fn cache_hits(&self) -> u64 {
+        self.cache_hits
+    }
+
+    fn has_all(&self, heard: Reporters) -> bool {
+        (heard | self.joined.0).count_ones() as usize == self.spans.len()
+    }
+
+    fn tally(
+        &mut self,
+        from: usize,
+        subject: Subject<Arc<Entry>>,
+        at: Arrival,
+        priority: Option<i32>,
+    ) {
+        if self.spans.len() == 1 {
+            return self.pass_on(subject, at, priority.unwrap_or(0));
         }
-        match self.tallies.entry(name) {
-            Entry::Vacant(entry) => _ = entry.insert(Tally { reports: 1, claims }),
-            Entry::Occupied(mut entry) => {
-                entry.get_mut().add(claims);
-                if entry.get().reports > self.children {
-                    let (name, Tally { claims, .. }) = entry.remove_entry();
-                    self.pass_on(Ready { name, claims });
+        let name = match &subject {
+            Subject::Unanimous(entry) => entry.name.clone(),
+            Subject::Mixed(name, _) => name.clone(),
+        };
+        let mut slot = match self.tallies.entry(name) {
+            Slot::Occupied(slot) => slot,
+            Slot::Vacant(slot) => slot.insert_entry(Tally::default()),
+        };
+        let tally = slot.get_mut();
+        tally.add(from, subject, &self.spans);
+        tally.latest = tally.latest.max(at);
+        tally.priority = priority.unwrap_or(tally.priority);
+        if (tally.heard | self.joined.0).count_ones() as usize == self.spans.len() {
+            let (name, tally) = slot.remove_entry();
+            self.close(name, tally);
+        }
+    }
+
+    fn join(&mut self, reporter: usize, last: Arrival) {
+        let last = last.max(self.joined.1);
+        self.joined = (self.joined.0 | 1 << reporter, last);
+        let freed = self.tallies.iter().filter(|(_, tally)| self.has_all(tally.heard));
+        let mut freed: Vec<_> = freed.map(|(name, tally)| (tally.latest, name.clone())).collect();
+        freed.sort();
+        for (_, name) in freed {
+            if let Some(tally) = self.tallies.remove(&name) {
+                self.close(name, tally);
+            }
+        }
+        if self.rank != 0 && self.has_all(0) {
+            self.outgoing.push_back((Direction::Up, Message(Body::Joined(last))));
+        }
+    }
+
+    fn close(&mut self, name: Name, tally: Tally) {
+        let (latest, priority) = (tally.latest, tally.priority);
+        self.pass_on(tally.close(name, &self.spans), latest, priority);
+    }
+
+    fn pass_on(&mut self, subject: Subject<Arc<Entry>>, latest: Arrival, priority: i32) {
+        if self.rank == 0 {
+            return self.judge(subject, latest, priority);
+        }
+        let subject = match subject {
+            Subject::Unanimous(entry) => Subject::Unanimous(self.cache.token(entry)),
+            Subject::Mixed(name, claims) => Subject::Mixed(name, claims),
+        };
+        let (now, weight) = (self.cache.epoch(), subject.weight());
+        match self.outgoing.back_mut() {
+            Some((_, Message(Body::Ready { epoch, reports })))
+                if *epoch == now && self.weight < MESSAGE_BYTES =>
+            {
+                reports.push((subject, latest));
+                self.weight += weight;
+            }
+            _ => {
+                let body = Body::Ready { epoch: now, reports: vec![(subject, latest)] };
+                self.outgoing.push_back((Direction::Up, Message(body)));
+                self.weight = weight;
+            }
+        }
+    }
+
+    fn judge(&mut self, subject: Subject<Arc<Entry>>, latest: Arrival, priority: i32) {
+        let (entry, has_absentees) = match subject {
+            Subject::Unanimous(entry) if entry.request.not_finite.is_none() => (entry, false),
+            Subject::Unanimous(entry) => {
+                let ranks = (0..self.spans[self.spans.len() - 1].end).into();
+                let claim = Claim { request: entry.request.clone(), ranks };
+                return self.decide(Decision::Refusal(entry.name.clone(), vec![claim]));
+            }
+            Subject::Mixed(name, claims) => match &claims[..] {
+                [only]
+                    if only.request.not_finite.is_none()
+                        && only.request.operation.kind.spares_joined_ranks() =>
+                {
+                    (Arc::new(Entry { name, request: only.request.clone() }), true)
                 }
-            }
-        }
+                _ => return self.decide(Decision::Refusal(name, claims)),
+            },
+        };
+        self.fusion.push(Agreed { entry, latest, has_absentees }, priority);
     }
 
-    fn pass_on(&mut self, ready: Ready) {
-        match (self.rank, &ready.claims[..], self.outgoing.back_mut()) {
-            (0, [agreed], _) => self.fusion.push(ready.name, agreed.request),
-            (0, _, _) => self.adopt(Decision::Refusal(ready)),
-            // A disputed tensor can list every rank, so it starts a message to keep them bounded.
-            (_, [_], Some((_, Message::Ready(others)))) if others.len() < BATCH_TENSORS => {
-                others.push(ready);
-            }
-            _ => self.outgoing.push_back((Direction::Up, Message::Ready(vec![ready]))),
-        }
+    fn decide(&mut self, decision: Decision<Token>) {
+        self.adopt(decision).expect("the root's cache knows its own numbers");
     }
 
-    fn adopt(&mut self, decision: Decision) {
-        if self.children > 0 {
-            self.outgoing.push_back((Direction::Down, Message::Decided(decision.clone())));
-        }
-        self.decisions.push_back(decision);
-    }
-}
-
-impl Tally {
-    fn add(&mut self, claims: Vec<Claim>) {
-        self.reports += 1;
-        for claim in claims {
-            match self.claims.iter_mut().find(|known| known.request == claim.request) {
-                Some(known) => known.ranks.merge(&claim.ranks),
-                None => self.claims.push(claim),
+    fn adopt(&mut self, decision: Decision<Token>) -> Result<(), Breach> {
+        let resolved = match &decision {
+            Decision::Batch { calls, has_absentees } => {
+                let resolve = |(token, latest): &_| Some((self.cache.resolve(token)?, *latest));
+                let resolved = calls.iter().map(resolve).collect::<Option<_>>().ok_or(Breach)?;
+                for (token, _) in calls {
+                    match token {
+                        Token::Cached(_) => self.cache_hits += 1,
+                        Token::Spelled(entry) => self.cache.learn(entry.clone()),
+                    }
+                }
+                self.cache.forget_before(self.epochs.iter().copied().min().unwrap_or(0));
+                Decision::Batch { calls: resolved, has_absentees: *has_absentees }
             }
+            Decision::Refusal(name, claims) => Decision::Refusal(name.clone(), claims.clone()),
+            &Decision::Joined(last) => {
+                self.joined = Default::default();
+                self.epochs[OWN + 1..].fill(self.cache.epoch());
+                Decision::Joined(last)
+            }
+        };
+        self.decisions.push_back(resolved);
+        if self.spans.len() > 1 {
+            self.outgoing.push_back((Direction::Down, Message(Body::Decided(decision))));
         }
+        Ok(())
     }
 }

@@ -6,12 +6,21 @@
 //! This crate is internal to Halay and promises no stable interface. Depend on `halay`.
 #![forbid(unsafe_code)]
 
+mod cache;
+pub mod census;
 mod coordinator;
 mod fusion;
 mod liveness;
+mod message;
+mod objection;
 mod request;
+#[cfg(test)]
+mod simulator;
+mod tally;
 pub mod tree;
 
-pub use coordinator::{Coordinator, Decision, Direction, Message, Ready};
-pub use liveness::{Departure, Liveness, News, Notice};
-pub use request::{Claim, Name, Request, describe_disagreement};
+pub use coordinator::{Breach, Coordinator};
+pub use liveness::{Departure, Exit, Liveness, News, Notice};
+pub use message::{Arrival, Decision, Direction, Message};
+pub use objection::{describe_disagreement, explain_refusal};
+pub use request::{Claim, Entry, Kind, Name, NotFinite, Operation, Request, Shapes};

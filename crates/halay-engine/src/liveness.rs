@@ -4,9 +4,9 @@
 //! loss. A rank passes on only what is news to it, so a whole job shutting down costs a message or
 //! two on each edge.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
-use halay_core::{Error, ErrorKind};
+use halay_core::{Error, ErrorKind, RankSet};
 use serde::{Deserialize, Serialize};
 
 /// One rank's watch over its neighbours.
@@ -20,8 +20,8 @@ pub struct Liveness {
 /// What neighbours tell each other.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
-    /// The sender is alive.
-    Heartbeat,
+    /// The sender is alive, and knows these ranks to have shut down.
+    Heartbeat(RankSet),
     /// The job has failed.
     Failed(Error),
     /// A rank has shut down.
@@ -29,15 +29,22 @@ pub enum Notice {
 }
 
 /// A rank's shutdown. What it had finished by then, the others can finish too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Departure {
     /// Who left.
     pub rank: usize,
-    /// The ordered calls that it completed.
-    pub ordered_calls: u64,
-    /// The coordinator's decisions that it carried out.
-    pub decisions: u64,
+    /// The number of each channel that it had, and the calls or decisions that it completed there.
+    pub finished: Vec<(u64, u64)>,
     /// Whether it left by unwinding from a panic.
+    pub panicked: bool,
+}
+
+/// A rank's shutdown, as it concerns one channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Exit {
+    pub rank: usize,
+    pub finished: u64,
     pub panicked: bool,
 }
 
@@ -46,10 +53,10 @@ pub struct Departure {
 pub struct News {
     /// The first failure that it heard of.
     pub failure: Option<Error>,
-    /// The first of the departures with the fewest ordered calls.
-    pub fewest_calls: Option<Departure>,
-    /// The first of those with the fewest decisions.
-    pub fewest_decisions: Option<Departure>,
+    /// For each channel, the first of the ranks that left having finished the least.
+    pub earliest: BTreeMap<u64, Exit>,
+    /// Ranks that have shut down. This spreads only with the heartbeats.
+    pub left: RankSet,
 }
 
 struct Neighbour {
@@ -90,7 +97,7 @@ impl Liveness {
 
     /// Notes a notice from a neighbour.
     pub fn handle_notice(&mut self, from: usize, notice: Notice) {
-        if matches!(notice, Notice::Left(departure) if departure.rank == from) {
+        if matches!(&notice, Notice::Left(departure) if departure.rank == from) {
             self.neighbours.retain(|neighbour| neighbour.rank != from);
         }
         if let Some(neighbour) = self.neighbours.iter_mut().find(|known| known.rank == from) {
@@ -120,7 +127,7 @@ impl Liveness {
                  the process and its network",
             );
         }
-        self.tell_all(Notice::Heartbeat, None);
+        self.tell_all(Notice::Heartbeat(self.news.left.clone()), None);
     }
 
     /// Spreads a failure that this rank found, unless an earlier one is known.
@@ -160,25 +167,29 @@ impl Liveness {
 }
 
 impl News {
-    /// Returns whether `notice` told anything new.
+    /// Returns whether `notice` told anything that must be passed on at once.
     fn absorb(&mut self, notice: &Notice) -> bool {
         match notice {
             Notice::Failed(error) if self.failure.is_none() => {
                 self.failure = Some(error.clone());
                 true
             }
-            &Notice::Left(departure) => {
-                let keep_fewest = |known: &mut Option<Departure>, count: fn(Departure) -> u64| {
-                    let fewer = known.is_none_or(|known| count(departure) < count(known));
-                    if fewer {
-                        *known = Some(departure);
+            &Notice::Left(Departure { rank, ref finished, panicked }) => {
+                self.left.merge(&(rank..rank + 1).into());
+                let mut is_news = false;
+                for &(channel, finished) in finished {
+                    if self.earliest.get(&channel).is_none_or(|known| finished < known.finished) {
+                        self.earliest.insert(channel, Exit { rank, finished, panicked });
+                        is_news = true;
                     }
-                    fewer
-                };
-                keep_fewest(&mut self.fewest_calls, |left| left.ordered_calls)
-                    | keep_fewest(&mut self.fewest_decisions, |left| left.decisions)
+                }
+                is_news
             }
-            Notice::Failed(_) | Notice::Heartbeat => false,
+            Notice::Heartbeat(left) => {
+                self.left.merge(left);
+                false
+            }
+            Notice::Failed(_) => false,
         }
     }
 }

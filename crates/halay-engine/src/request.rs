@@ -1,29 +1,89 @@
-//! What a rank asks for under a name, and how to say that ranks asked for different things.
+//! What a rank asks for under a name.
 
+use std::fmt;
 use std::sync::Arc;
 
-use halay_core::{DType, Op, RankSet};
+use halay_core::{DType, Op, RankSet, Reduction};
 use serde::{Deserialize, Serialize};
-
-/// The most different requests that a message lists.
-const CLAIMS_SHOWN: usize = 8;
+use smallvec::SmallVec;
 
 /// A tensor's name.
 pub type Name = Arc<str>;
 
-/// All that ranks must agree on about an allreduce.
+/// The kinds of call.
+// The order numbers the kinds on the wire: add new ones last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Request {
+#[allow(missing_docs)]
+pub enum Kind {
+    Allreduce,
+    Broadcast,
+    Barrier,
+    Allgather,
+    Alltoall,
+    ReduceScatter,
+    Reduce,
+    Gather,
+    Scatter,
+    Send,
+    /// The barriers with which a process set begins and ends.
+    Form,
+    Remove,
+}
+
+/// What a call does, whatever its tensors' shapes. Equal operations can be fused.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Operation {
+    /// The collective.
+    pub kind: Kind,
     /// The type of the elements.
     pub dtype: DType,
-    /// How they combine.
-    pub op: Op,
-    /// How many there are.
-    pub count: u64,
+    /// A plain sum where nothing is reduced.
+    pub reduction: Reduction,
+    /// 0 where there is none.
+    pub root: u16,
+    /// Whether ranks may have different numbers of rows, and tell each other first.
+    pub uneven: bool,
+}
+
+/// The shape of each tensor of a call. An uneven call gives 0 for the rows.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Shapes(
+    /// For each tensor, its number of dimensions and then those.
+    SmallVec<[u64; 4]>,
+);
+
+/// All that ranks must agree on about a named call.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    /// What is done.
+    pub operation: Operation,
+    /// What it is done to.
+    pub shapes: Shapes,
+    /// Gets the call refused on all ranks.
+    pub not_finite: Option<NotFinite>,
+}
+
+/// The first element of an input that is NaN or infinite.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NotFinite {
+    /// The tensor's place in its group, if it is in one.
+    pub member: Option<u32>,
+    /// The element's place in the tensor.
+    pub element: u64,
+    /// Otherwise it is infinite.
+    pub is_nan: bool,
+}
+
+/// A request with its name.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Entry {
+    pub name: Name,
+    pub request: Request,
 }
 
 /// A request, and the ranks that made it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
     /// What was asked for.
     pub request: Request,
@@ -31,29 +91,111 @@ pub struct Claim {
     pub ranks: RankSet,
 }
 
-/// Says who sent what: `ranks disagree on the length: 8 on ranks 0-2; 9 on rank 3`.
-pub fn describe_disagreement(claims: &[Claim]) -> String {
-    type Field = (&'static str, fn(&Request) -> String);
-    const FIELDS: [Field; 3] = [
-        ("length", |request| request.count.to_string()),
-        ("type", |request| request.dtype.to_string()),
-        ("operation", |request| request.op.to_string()),
-    ];
-    let differs = |(_, show): &&Field| {
-        claims.windows(2).any(|pair| show(&pair[0].request) != show(&pair[1].request))
+impl Kind {
+    /// Every kind, in the order of their discriminants.
+    pub const ALL: &[Kind] = {
+        use Kind::*;
+        &[
+            Allreduce,
+            Broadcast,
+            Barrier,
+            Allgather,
+            Alltoall,
+            ReduceScatter,
+            Reduce,
+            Gather,
+            Scatter,
+            Send,
+            Form,
+            Remove,
+        ]
     };
-    let (names, shows): (Vec<_>, Vec<_>) = FIELDS.iter().filter(differs).copied().unzip();
 
-    let mut claims: Vec<_> = claims.iter().collect();
-    claims.sort_by_key(|claim| claim.ranks.first());
-    let mut listed: Vec<_> = (claims.iter().take(CLAIMS_SHOWN))
-        .map(|claim| {
-            let values: Vec<_> = shows.iter().map(|show| show(&claim.request)).collect();
-            format!("{} on {}", values.join(", "), claim.ranks)
-        })
-        .collect();
-    if claims.len() > CLAIMS_SHOWN {
-        listed.push(format!("and {} more", claims.len() - CLAIMS_SHOWN));
+    /// The name that messages use.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Kind::Allreduce => "allreduce",
+            Kind::Broadcast => "broadcast",
+            Kind::Barrier => "barrier",
+            Kind::Allgather => "allgather",
+            Kind::Alltoall => "alltoall",
+            Kind::ReduceScatter => "reduce-scatter",
+            Kind::Reduce => "reduce",
+            Kind::Gather => "gather",
+            Kind::Scatter => "scatter",
+            Kind::Send => "message",
+            Kind::Form => "making a process set",
+            Kind::Remove => "removing a process set",
+        }
     }
-    format!("ranks disagree on the {}: {}", names.join(" and "), listed.join("; "))
+
+    /// Whether elements are combined.
+    #[inline]
+    pub const fn reduces(self) -> bool {
+        matches!(self, Kind::Allreduce | Kind::ReduceScatter | Kind::Reduce)
+    }
+
+    /// Whether it can go on without the ranks that have joined.
+    pub const fn spares_joined_ranks(self) -> bool {
+        matches!(self, Kind::Allreduce | Kind::Barrier)
+    }
+}
+
+impl Operation {
+    /// An even call with no root, which reduces nothing.
+    #[inline]
+    pub const fn new(kind: Kind, dtype: DType) -> Self {
+        Operation { kind, dtype, reduction: Reduction::new(Op::Sum), root: 0, uneven: false }
+    }
+}
+
+impl Shapes {
+    /// Adds a tensor.
+    #[inline]
+    pub fn push(&mut self, dimensions: impl ExactSizeIterator<Item = usize>) {
+        self.0.push(dimensions.len() as u64);
+        self.0.extend(dimensions.map(|length| length as u64));
+    }
+
+    /// Each tensor's dimensions.
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = &[u64]> {
+        let mut rest = &self.0[..];
+        std::iter::from_fn(move || {
+            let (&count, after) = rest.split_first()?;
+            let shape;
+            (shape, rest) = after.split_at_checked(count as usize)?;
+            Some(shape)
+        })
+    }
+}
+
+impl Request {
+    /// The bytes of each tensor.
+    #[inline]
+    pub fn sizes(&self) -> impl Iterator<Item = u64> {
+        let element = self.operation.dtype.size() as u64;
+        let size = move |shape: &[u64]| shape.iter().copied().fold(element, u64::saturating_mul);
+        self.shapes.iter().map(size)
+    }
+
+    /// A bound on the bytes that it takes in a message.
+    pub(crate) fn weight(&self) -> usize {
+        64 + 10 * self.shapes.0.len()
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl fmt::Display for NotFinite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let value = if self.is_nan { "NaN" } else { "infinity" };
+        write!(f, "contributed {value} at element {}", self.element)?;
+        self.member.map_or(Ok(()), |member| write!(f, " of the group's tensor {member}"))?;
+        f.write_str("; look for the cause on that rank, or unset HALAY_CHECK_FINITE")
+    }
 }

@@ -19,6 +19,11 @@ pub fn children(rank: usize, size: usize) -> impl Iterator<Item = usize> {
         .filter(move |&child| child < size)
 }
 
+/// The ranks in the subtree of `rank`, which is not the root.
+pub fn subtree(rank: usize, size: usize) -> std::ops::Range<usize> {
+    rank..size.min(rank + span(rank))
+}
+
 /// The parent and the children.
 pub fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
     parent(rank).into_iter().chain(children(rank, size))

@@ -65,13 +65,12 @@ fn a_clean_shutdown_is_no_failure_and_no_storm() {
     for rank in (5..SIZE).chain(0..5) {
         ranks[rank].handle_shutdown(Departure {
             rank,
-            ordered_calls: 7,
-            decisions: 2,
+            finished: vec![(0, 7), (1, 2)],
             panicked: false,
         });
         notices += settle(&mut ranks, None);
         tree::neighbours(rank, SIZE).for_each(|other| ranks[other].handle_disconnect(rank));
-        assert_eq!(ranks[SIZE - 1].news().fewest_calls.map(|first| first.rank), Some(5));
+        assert_eq!(ranks[SIZE - 1].news().earliest[&0].rank, 5);
         assert_eq!(ranks[4].news().failure, None);
     }
     assert!(notices < 4 * SIZE, "{notices}");

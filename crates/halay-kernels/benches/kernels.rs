@@ -26,7 +26,7 @@ fn main() {
 fn one_thread(criterion: &mut Criterion, kernels: &Kernels) {
     let isa = kernels.isa().name();
     for dtype in FLOATS {
-        for &op in Op::ALL {
+        for &op in Op::ELEMENTWISE {
             let sizes = if op == Op::Sum { &SIZES[..] } else { &IN_CACHE };
             measure(criterion, &format!("{isa}/{op}"), dtype, sizes, |out, input| {
                 kernels.reduce(black_box(dtype), black_box(op), WEIGHTS, out, None, input);

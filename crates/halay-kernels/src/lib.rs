@@ -19,6 +19,7 @@ mod loops;
 mod number;
 mod reduce;
 mod scale;
+mod whole_tensor;
 mod workers;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -27,6 +28,7 @@ use halay_core::{DType, Op};
 pub use integer_mean::lanes_per_element;
 pub use isa::Isa;
 pub use reduce::Weights;
+pub use whole_tensor::Products;
 pub use workers::PARALLEL_FROM_BYTES;
 
 use isa::Cpu;
@@ -69,6 +71,8 @@ impl Kernels {
     /// - `f16` and `bf16` operands are means, and so is the result.
     /// - Integers are only summed: average them with [`widen`](Self::widen) and
     ///   [`narrow_mean`](Self::narrow_mean).
+    ///
+    /// Panics unless `op` is one of [`Op::ELEMENTWISE`].
     pub fn reduce(
         &self,
         dtype: DType,

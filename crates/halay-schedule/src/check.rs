@@ -4,20 +4,9 @@
 //! that passes cannot deadlock on any real link, and is right both in place and out of place.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
-use crate::{Cursor, Receive, Schedule, Send, Source};
-
-/// What a set of schedules should achieve.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Goal {
-    /// Every rank holds each contribution exactly once, summed in an order that is the same on all
-    /// ranks and for all chunks of a block.
-    Allreduce,
-    /// Every rank holds this root's data.
-    Broadcast(usize),
-    /// Every rank has heard from every other, directly or not.
-    Barrier,
-}
+use crate::{Blocks, Cursor, Pattern, Receive, Schedule, Send, Source};
 
 /// Why a set of schedules is wrong.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -37,12 +26,18 @@ pub enum Flaw {
     WrongOperands { rank: usize },
     #[error("rank {rank} ends with the contributions of {held:?} in block {block}")]
     WrongResult { rank: usize, block: usize, held: Vec<usize> },
+    #[error(
+        "rank {rank} leaves its result in block {block} unwritten, or writes one that it lacks"
+    )]
+    WrongOutput { rank: usize, block: usize },
     #[error("rank {rank} sums block {block} in an order of its own")]
     WrongOrder { rank: usize, block: usize },
 }
 
-/// Proves that `schedules`, one for each rank, reach `goal` on data of `chunks` chunks.
-pub fn check(schedules: &[Schedule], chunks: usize, goal: Goal) -> Result<(), Flaw> {
+/// Proves that `schedules`, one for each rank, do the collective of `goal` on data of `chunks`
+/// chunks: each result holds the right contributions once, summed in one order for all ranks and
+/// chunks, and no other output is written unless the pattern says that it needs scratch.
+pub fn check(schedules: &[Schedule], chunks: usize, goal: Pattern) -> Result<(), Flaw> {
     let cut = |schedule: &Schedule| (schedule.blocks, schedule.blocks_per_step);
     if let Some(rank) = schedules.iter().position(|schedule| cut(schedule) != cut(&schedules[0])) {
         return Err(Flaw::WrongCut { rank });
@@ -56,7 +51,8 @@ pub fn check(schedules: &[Schedule], chunks: usize, goal: Goal) -> Result<(), Fl
     let mut moved = true;
     while std::mem::take(&mut moved) {
         for receiver in 0..ranks.len() {
-            moved |= ranks[receiver].begin_step()? | deliver(&mut ranks, receiver, &mut sums)?;
+            moved |=
+                ranks[receiver].begin_step()? | deliver(&mut ranks, receiver, goal, &mut sums)?;
         }
     }
     match ranks.iter().find(|rank| rank.outgoing.is_some() || rank.expected.is_some()) {
@@ -122,7 +118,12 @@ impl<'a> Rank<'a> {
             return Err(Flaw::Overlap { rank: self.id });
         }
         (self.chunk, self.expected) = (chunk, step.receive);
-        if let Some(send) = step.send {
+        let own_copy = step.receive.filter(|receive| receive.peer == self.id).map(|receive| Send {
+            peer: self.id,
+            blocks: receive.blocks,
+            source: Source::Input,
+        });
+        if let Some(send) = step.send.or(own_copy) {
             let read = |index| self.read(send.blocks.nth(index, total), send.source);
             self.outgoing =
                 Some((send, (0..send.blocks.count).map(read).collect::<Result<_, _>>()?));
@@ -159,28 +160,53 @@ impl<'a> Rank<'a> {
         Ok(())
     }
 
-    fn reached(&self, goal: Goal, ranks: &[Rank], sums: &Sums) -> Result<(), Flaw> {
-        let size = ranks.len();
+    fn reached(&self, goal: Pattern, ranks: &[Rank], sums: &Sums) -> Result<(), Flaw> {
+        let (rank, size) = (self.id, ranks.len());
         for (block, &sum) in self.output.iter().flat_map(|blocks| blocks.iter().enumerate()) {
-            let held = &sums.held[sum.unwrap_or(self.id)];
-            let right = match goal {
-                Goal::Allreduce => held.iter().copied().eq(0..size),
-                Goal::Broadcast(root) => *held == [root],
-                Goal::Barrier => (0..size).all(|rank| held.contains(&rank)),
+            let held = &sums.held[sum.unwrap_or(rank)];
+            let right = match (wanted(goal, rank, block, size), sum) {
+                _ if goal == Pattern::Barrier => (0..size).all(|rank| held.contains(&rank)),
+                (Some(wanted), Some(_)) => held.iter().copied().eq(wanted),
+                (None, None) => true,
+                (None, Some(_)) if goal.needs_scratch(size) => true,
+                _ => return Err(Flaw::WrongOutput { rank, block }),
             };
             if !right {
-                return Err(Flaw::WrongResult { rank: self.id, block, held: held.clone() });
+                return Err(Flaw::WrongResult { rank, block, held: held.clone() });
             }
-            if goal == Goal::Allreduce && sum != ranks[0].output[0][block] {
-                return Err(Flaw::WrongOrder { rank: self.id, block });
+            let model = if matches!(goal, Pattern::Allreduce(_)) { &ranks[0] } else { self };
+            if sum != model.output[0][block] {
+                return Err(Flaw::WrongOrder { rank, block });
             }
         }
         Ok(())
     }
 }
 
+/// The ranks whose contributions `rank` must end with in `block`, if it has a result there.
+fn wanted(goal: Pattern, rank: usize, block: usize, size: usize) -> Option<Range<usize>> {
+    let only = |rank| rank..rank + 1;
+    match goal {
+        Pattern::Allreduce(_) | Pattern::Barrier => Some(0..size),
+        Pattern::Broadcast { root, .. } => (rank != root).then(|| only(root)),
+        Pattern::Allgather => Some(only(block)),
+        Pattern::Alltoall if block < size => (block == rank).then(|| only(rank)),
+        Pattern::Alltoall => (block != size + rank).then(|| only(block - size)),
+        Pattern::ReduceScatter(_) => (block == rank).then_some(0..size),
+        Pattern::Reduce { root } => (rank == root).then_some(0..size),
+        Pattern::Gather { root } => (rank == root).then(|| only(block)),
+        Pattern::Scatter { root } => (block == rank).then(|| only(root)),
+    }
+}
+
 /// Completes `receiver`'s pending receive, if its peer is at the matching send.
-fn deliver(ranks: &mut [Rank], receiver: usize, sums: &mut Sums) -> Result<bool, Flaw> {
+fn deliver(
+    ranks: &mut [Rank],
+    receiver: usize,
+    goal: Pattern,
+    sums: &mut Sums,
+) -> Result<bool, Flaw> {
+    let size = ranks.len();
     let (Some(receive), chunk) = (ranks[receiver].expected, ranks[receiver].chunk) else {
         return Ok(false);
     };
@@ -188,7 +214,13 @@ fn deliver(ranks: &mut [Rank], receiver: usize, sums: &mut Sums) -> Result<bool,
     let Some((send, message)) = sender.outgoing.take_if(|(send, _)| send.peer == receiver) else {
         return Ok(false);
     };
-    if (send.blocks, sender.chunk) != (receive.blocks, chunk) {
+    let expected = match goal {
+        Pattern::Alltoall if sender.id != receiver => {
+            (Blocks::one(receiver), Blocks::one(size + sender.id))
+        }
+        _ => (receive.blocks, receive.blocks),
+    };
+    if (send.blocks, receive.blocks) != expected || sender.chunk != chunk {
         return Err(Flaw::WrongBlocks { sender: sender.id, receiver });
     }
     ranks[receiver].expected = None;

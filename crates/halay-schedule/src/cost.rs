@@ -4,9 +4,9 @@ use std::fmt;
 
 use halay_core::{Algorithm, DType, Op};
 
-use crate::Broadcast;
 use crate::algorithms::doublings;
 use crate::algorithms::star::GROUP;
+use crate::{Broadcast, Scatter};
 
 /// The slowest kind of link in a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +68,8 @@ const SWITCH_US: f64 = 1.0;
 const TYPICAL_BATCH_BYTES: usize = 4 << 20;
 /// What a round or a byte costs within a host, next to one across the network.
 const WITHIN_HOST: f64 = 0.05;
+/// Up to this many ranks, sparing a copy through scratch memory is worth a link to each.
+const PAIRWISE_RANKS: usize = 8;
 const SIZE_CLASSES: usize = 32;
 
 impl CostModel {
@@ -142,10 +144,21 @@ impl CostModel {
         }
     }
 
+    /// The algorithm of every reduce-scatter. The size plays no part, so neither does fusion.
+    pub fn reduce_scatter(&self) -> Scatter {
+        if self.size <= PAIRWISE_RANKS { Scatter::Pairwise } else { Scatter::Circulant }
+    }
+
     /// The most bytes that one step should move: enough to bury the cost of a message, and few
     /// enough to be in cache for the next step.
     pub fn step_bytes(&self) -> usize {
         self.link.step_bytes
+    }
+
+    /// The bytes that a staged call holds at a time. Its pipeline drains after each such window,
+    /// which only a network makes costly.
+    pub fn window_bytes(&self) -> usize {
+        self.link.step_bytes * if self.hosts > 1 { 8 } else { 2 }
     }
 
     fn estimate(&self, shallow: bool, class: usize) -> Estimates {

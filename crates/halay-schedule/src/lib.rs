@@ -12,6 +12,6 @@ pub mod check;
 mod cost;
 mod schedule;
 
-pub use algorithms::{Broadcast, allreduce, barrier, broadcast};
+pub use algorithms::{Broadcast, Pattern, Scatter};
 pub use cost::{CostModel, Estimates, Fabric};
 pub use schedule::{Blocks, Cursor, Operands, Receive, Schedule, Send, Source, Step};

@@ -42,7 +42,7 @@ pub struct Send {
 /// The incoming half of a step. It writes the output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Receive {
-    /// The sender.
+    /// The sender. A rank that names itself copies its own input, and uses no link.
     pub peer: usize,
     /// The blocks whose current chunk arrives.
     pub blocks: Blocks,
@@ -90,6 +90,16 @@ pub struct Cursor {
 }
 
 impl Schedule {
+    /// What a single rank does in place of any reduction.
+    pub(crate) fn alone() -> Self {
+        Schedule::new(1, vec![Step::keep(0, Blocks::one(0))])
+    }
+
+    /// For an algorithm in which some ranks send nothing, and none more than a block at a time.
+    pub(crate) fn blockwise(blocks: usize, steps: impl IntoIterator<Item = Step>) -> Self {
+        Schedule { blocks, blocks_per_step: 1, steps: steps.into_iter().collect() }
+    }
+
     pub(crate) fn new(blocks: usize, steps: Vec<Step>) -> Self {
         let widths = steps.iter().filter_map(|step| step.send).map(|send| send.blocks.count);
         Schedule { blocks, blocks_per_step: widths.max().unwrap_or(1), steps }
@@ -111,6 +121,11 @@ impl Step {
 
     pub(crate) fn receive(peer: usize, blocks: Blocks) -> Self {
         Step::default().and_receive(peer, blocks)
+    }
+
+    /// Copies the input of `rank` itself to its output.
+    pub(crate) fn keep(rank: usize, blocks: Blocks) -> Self {
+        Step::receive(rank, blocks)
     }
 
     pub(crate) fn reduce(peer: usize, blocks: Blocks, operands: Operands) -> Self {

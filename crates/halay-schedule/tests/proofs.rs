@@ -1,18 +1,25 @@
 //! The checker proves every schedule, and rejects each kind of broken one.
 
 use halay_core::Algorithm;
-use halay_schedule::check::{Flaw, Goal, check};
-use halay_schedule::{Broadcast, Schedule, Source, Step, allreduce, barrier, broadcast};
+use halay_schedule::check::{Flaw, check};
+use halay_schedule::{Broadcast, Pattern, Scatter, Schedule, Source, Step};
 
 /// One chunk, fewer chunks than the deepest pipeline, and more.
 const CHUNKS: [usize; 3] = [1, 2, 14];
 
-fn all_ranks(size: usize, build: impl Fn(usize) -> Schedule) -> Vec<Schedule> {
-    (0..size).map(build).collect()
+const ALLREDUCE: Pattern = Pattern::Allreduce(Algorithm::Ring);
+
+fn all_ranks(pattern: Pattern, hosts: &[usize]) -> Vec<Schedule> {
+    (0..hosts.len()).map(|rank| pattern.schedule(rank, hosts)).collect()
+}
+
+fn prove(pattern: Pattern, size: usize) {
+    let outcome = check(&all_ranks(pattern, &vec![0; size]), 2, pattern);
+    assert_eq!(outcome, Ok(()), "{pattern:?}, {size} ranks");
 }
 
 fn allreduces(algorithm: Algorithm, size: usize) -> Vec<Schedule> {
-    all_ranks(size, |rank| allreduce(algorithm, rank, &vec![0; size]))
+    all_ranks(Pattern::Allreduce(algorithm), &vec![0; size])
 }
 
 #[test]
@@ -21,7 +28,7 @@ fn every_allreduce_is_right_for_1_to_64_ranks() {
         for size in (1..=64).chain([65, 100]) {
             let schedules = allreduces(algorithm, size);
             for chunks in CHUNKS {
-                let outcome = check(&schedules, chunks, Goal::Allreduce);
+                let outcome = check(&schedules, chunks, ALLREDUCE);
                 assert_eq!(outcome, Ok(()), "{algorithm}, {size} ranks, {chunks} chunks");
             }
         }
@@ -39,8 +46,8 @@ fn two_levels_are_right_and_thrifty_on_any_layout() {
     ];
     for (size, host_of) in (1..=64).flat_map(|size| layouts.map(|layout| (size, layout))) {
         let hosts: Vec<_> = (0..size).map(host_of).collect();
-        let schedules = all_ranks(size, |rank| allreduce(Algorithm::TwoLevel, rank, &hosts));
-        assert_eq!(check(&schedules, 2, Goal::Allreduce), Ok(()), "{hosts:?}");
+        let schedules = all_ranks(Pattern::Allreduce(Algorithm::TwoLevel), &hosts);
+        assert_eq!(check(&schedules, 2, ALLREDUCE), Ok(()), "{hosts:?}");
 
         let leaving = |(rank, schedule): (usize, &Schedule)| {
             let sends = schedule.steps.iter().filter_map(|step| step.send);
@@ -56,28 +63,43 @@ fn two_levels_are_right_and_thrifty_on_any_layout() {
 }
 
 #[test]
-fn every_broadcast_is_right_from_every_root() {
-    for shape in [Broadcast::Binomial, Broadcast::Chain] {
-        for (size, root) in (1..=64).flat_map(|size| (0..size).map(move |root| (size, root))) {
-            let schedules = all_ranks(size, |rank| broadcast(shape, root, rank, size));
-            let outcome = check(&schedules, 2, Goal::Broadcast(root));
-            assert_eq!(outcome, Ok(()), "{shape:?}, {size} ranks, root {root}");
-        }
+fn every_rooted_collective_is_right_from_every_root() {
+    for (size, root) in (1..=64).flat_map(|size| (0..size).map(move |root| (size, root))) {
+        prove(Pattern::Broadcast { shape: Broadcast::Binomial, root }, size);
+        prove(Pattern::Broadcast { shape: Broadcast::Chain, root }, size);
+        prove(Pattern::Reduce { root }, size);
+        prove(Pattern::Gather { root }, size);
+        prove(Pattern::Scatter { root }, size);
     }
 }
 
 #[test]
-fn the_barrier_hears_from_everyone() {
+fn every_other_collective_is_right_for_1_to_64_ranks() {
     for size in 1..=64 {
-        let schedules = all_ranks(size, |rank| barrier(rank, size));
-        assert_eq!(check(&schedules, 1, Goal::Barrier), Ok(()), "{size} ranks");
+        prove(Pattern::Barrier, size);
+        prove(Pattern::Allgather, size);
+        prove(Pattern::Alltoall, size);
+        prove(Pattern::ReduceScatter(Scatter::Pairwise), size);
+        prove(Pattern::ReduceScatter(Scatter::Circulant), size);
     }
+}
+
+#[test]
+fn a_forgotten_copy_or_a_write_without_scratch_is_rejected() {
+    let mut schedules = all_ranks(Pattern::Alltoall, &[0; 3]);
+    schedules[1].steps.pop();
+    let flaw = Flaw::WrongOutput { rank: 1, block: 1 };
+    assert_eq!(check(&schedules, 1, Pattern::Alltoall), Err(flaw));
+
+    let schedules = all_ranks(Pattern::ReduceScatter(Scatter::Circulant), &[0; 4]);
+    let flaw = Flaw::WrongOutput { rank: 0, block: 1 };
+    assert_eq!(check(&schedules, 1, Pattern::ReduceScatter(Scatter::Pairwise)), Err(flaw));
 }
 
 #[test]
 fn the_circulant_schedule_sends_the_least_possible_to_few_peers() {
     for size in 2..=64usize {
-        let steps = allreduce(Algorithm::Circulant, 1, &vec![0; size]).steps;
+        let steps = Pattern::Allreduce(Algorithm::Circulant).schedule(1, &vec![0; size]).steps;
         let mut sends: Vec<_> = steps.iter().filter_map(|step| step.send).collect();
         assert_eq!(sends.iter().map(|send| send.blocks.count).sum::<usize>(), 2 * (size - 1));
         sends.dedup_by_key(|send| send.peer);
@@ -104,7 +126,7 @@ fn flaw(algorithm: Algorithm, damage: impl Fn(usize, &mut Vec<Step>)) -> Flaw {
     for (rank, schedule) in schedules.iter_mut().enumerate() {
         damage(rank, &mut schedule.steps);
     }
-    check(&schedules, 2, Goal::Allreduce).unwrap_err()
+    check(&schedules, 2, ALLREDUCE).unwrap_err()
 }
 
 #[test]
@@ -159,6 +181,6 @@ fn wrong_weights_are_rejected() {
 #[test]
 fn ranks_that_sum_in_different_orders_are_rejected() {
     // On four ranks the barrier adds each contribution once, but pairs them differently on each.
-    let schedules = all_ranks(4, |rank| barrier(rank, 4));
-    assert_eq!(check(&schedules, 1, Goal::Allreduce), Err(Flaw::WrongOrder { rank: 1, block: 0 }));
+    let schedules = all_ranks(Pattern::Barrier, &[0; 4]);
+    assert_eq!(check(&schedules, 1, ALLREDUCE), Err(Flaw::WrongOrder { rank: 1, block: 0 }));
 }

@@ -32,6 +32,8 @@ pub enum Fault {
     },
     /// A link could not be opened.
     Unopened(Error),
+    /// This rank cannot go on, for a reason of its own.
+    Own(Error),
 }
 
 /// The links of one stream of calls. Streams never share links, so none can block another.

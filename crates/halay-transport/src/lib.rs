@@ -5,6 +5,8 @@
 //! This crate is internal to Halay and promises no stable interface. Depend on `halay`.
 
 mod channel;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod executor;
 mod link;
 mod sharing;
@@ -13,7 +15,7 @@ mod tcp;
 mod wait;
 
 pub use channel::{Channel, Connector, Fault};
-pub use executor::{Call, Executor, Progress};
+pub use executor::{Call, Executor, Layout, Piece, Progress};
 pub use link::{Interest, Link};
 pub use tcp::TcpLink;
 pub use wait::{Doorbell, Pacer, Patience, sleep};

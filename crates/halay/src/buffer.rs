@@ -3,35 +3,105 @@
 use std::slice;
 use std::sync::Arc;
 
-use halay_core::{Element, Error, ErrorKind, Region, Result, bf16, f16};
+use halay_core::{Element, bf16, f16};
+use smallvec::SmallVec;
 
 /// Contiguous elements that a collective can read: a number, slice, array or `Vec`, or a pointer to
 /// one. Implement it to pass a tensor type of your own.
+///
+/// ```
+/// struct Matrix {
+///     values: Vec<f32>,
+///     shape: [usize; 2],
+/// }
+///
+/// impl halay::Buffer for Matrix {
+///     type Element = f32;
+///
+///     fn elements(&self) -> &[f32] {
+///         &self.values
+///     }
+///
+///     fn shape(&self) -> Option<&[usize]> {
+///         Some(&self.shape)
+///     }
+/// }
+///
+/// impl halay::BufferMut for Matrix {
+///     fn elements_mut(&mut self) -> &mut [f32] {
+///         &mut self.values
+///     }
+/// }
+///
+/// let mut matrix = Matrix { values: vec![1.0; 6], shape: [2, 3] };
+/// halay::init()?.allreduce(&mut matrix, halay::Op::Sum)?;
+/// # Ok::<(), halay::Error>(())
+/// ```
 pub trait Buffer {
     /// The type of the elements.
     type Element: Element;
 
     /// The elements.
     fn elements(&self) -> &[Self::Element];
+
+    /// The dimensions, outermost first. With none, it has one: its length.
+    fn shape(&self) -> Option<&[usize]> {
+        None
+    }
 }
 
-/// A [`Buffer`] that a collective can also write.
+/// A [`Buffer`] that a collective can also write. [`Buffer`] has an example.
 pub trait BufferMut: Buffer {
     /// The elements.
     fn elements_mut(&mut self) -> &mut [Self::Element];
 }
 
-pub(crate) fn out_of_place<'a, T: Element>(
-    input: &'a [T],
-    output: &'a mut [T],
-) -> Result<Region<'a>> {
-    let (inputs, outputs) = (input.len(), output.len());
-    Region::out_of_place(input, output).ok_or_else(|| {
-        let message = format!(
-            "the input has {inputs} elements but the output has {outputs}; make them equal"
-        );
-        Error::new(ErrorKind::InvalidCall, message)
-    })
+/// A buffer with a shape, which all ranks must then agree on. Collectives that cut or join tensors
+/// do so by rows: along the first dimension.
+///
+/// ```
+/// use halay::Shaped;
+///
+/// halay::testing::run(2, |world| {
+///     let rows = 1 + world.rank();
+///     let points = Shaped::new(vec![0.5f32; rows * 3], [rows, 3]);
+///     assert_eq!(world.allgather(&points).unwrap().rows(), [1, 2]);
+/// });
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shaped<B> {
+    buffer: B,
+    shape: SmallVec<[usize; 4]>,
+}
+
+impl<B> Shaped<B> {
+    /// A call refuses a `shape` of over 64 dimensions, or one that does not fit the buffer.
+    pub fn new(buffer: B, shape: impl AsRef<[usize]>) -> Self {
+        Shaped { buffer, shape: shape.as_ref().into() }
+    }
+
+    /// The buffer.
+    pub fn into_inner(self) -> B {
+        self.buffer
+    }
+}
+
+impl<B: Buffer> Buffer for Shaped<B> {
+    type Element = B::Element;
+
+    fn elements(&self) -> &[B::Element] {
+        self.buffer.elements()
+    }
+
+    fn shape(&self) -> Option<&[usize]> {
+        Some(&self.shape)
+    }
+}
+
+impl<B: BufferMut> BufferMut for Shaped<B> {
+    fn elements_mut(&mut self) -> &mut [B::Element] {
+        self.buffer.elements_mut()
+    }
 }
 
 macro_rules! numbers {
@@ -77,6 +147,10 @@ macro_rules! pointers {
 
             fn elements(&self) -> &[B::Element] {
                 B::elements(self)
+            }
+
+            fn shape(&self) -> Option<&[usize]> {
+                B::shape(self)
             }
         })*
 

@@ -1,5 +1,6 @@
 //! Settings in code.
 
+use std::sync::Arc;
 use std::{env, fmt};
 
 use halay_bootstrap::{Environment, Identity, Session};
@@ -7,7 +8,8 @@ use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, Result};
 
 use crate::World;
-use crate::context::Context;
+use crate::context::Job;
+use crate::transport::{Transport, upgrade_to};
 
 /// Starts a [`World`] with settings from code, which override those in the environment.
 ///
@@ -29,7 +31,8 @@ use crate::context::Context;
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Builder {
-    overrides: Vec<(String, String)>,
+    pub(crate) overrides: Vec<(String, String)>,
+    transport: Option<Arc<dyn Transport>>,
 }
 
 impl Builder {
@@ -60,6 +63,12 @@ impl Builder {
         self
     }
 
+    /// Moves all data over a transport of the program's own, which every rank must give. The
+    /// [`transport`](crate::transport) module has an example.
+    pub fn transport(self, transport: impl Transport) -> Self {
+        Builder { transport: Some(Arc::new(transport)), ..self }
+    }
+
     /// Joins the job, and returns once every rank has.
     pub fn init(self) -> Result<World> {
         if let Some((name, _)) = self.overrides.iter().find(|(name, _)| !name.starts_with("HALAY_"))
@@ -71,11 +80,14 @@ impl Builder {
         let environment = env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
         let variables: Vec<_> = environment.chain(self.overrides).collect();
 
-        let settings = Settings::parse(variables.iter().cloned())?;
+        let mut settings = Settings::parse(variables.iter().cloned())?;
+        settings.own_transport = self.transport.as_ref().map(|transport| transport.name().into());
         settings.warnings.iter().for_each(|warning| Log(settings.log).warn(warning));
-        let session =
-            Session::join(Identity::detect(&settings, Environment(variables))?, &settings)?;
-        World::new(Context::new(session, settings))
+        let identity = Identity::detect(&settings, Environment(variables))?;
+        let upgrade = self.transport.zip(identity.as_ref());
+        let upgrade =
+            upgrade.map(|(to, identity)| upgrade_to(to, identity.rank(), settings.peer_timeout));
+        World::new(Job::new(Session::join(identity, &settings, upgrade)?, settings))
     }
 }
 

@@ -1,16 +1,23 @@
-//! What both styles of call share.
+//! What the calls of a rank share, and what those of one process set do.
 
+use std::hash::Hasher;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use halay_bootstrap::{Session, Topology};
+use fnv::FnvHasher;
+use halay_bootstrap::Session;
 use halay_core::settings::Settings;
-use halay_core::{Algorithm, DType, Error, ErrorKind, Op, Result};
+use halay_core::{Algorithm, DType, Error, ErrorKind, Op, RankSet, Result};
 use halay_kernels::Kernels;
 use halay_schedule::CostModel;
 use halay_transport::{Channel, Pacer};
 
-/// The channels of a world. Each has links of its own.
+use crate::office::Office;
+
+/// The identifier of the set of all ranks.
+pub const WORLD: u64 = 0;
+
+/// The channels of a process set. Each has links of its own.
 #[derive(Clone, Copy)]
 pub enum Traffic {
     Ordered,
@@ -18,67 +25,132 @@ pub enum Traffic {
     Negotiation,
 }
 
-pub struct Context {
+/// One rank of a job.
+pub struct Job {
     pub session: Session,
     pub settings: Settings,
-    pub model: CostModel,
     pub kernels: Arc<Kernels>,
     /// The start of a wait on one of the program's threads.
     pub pacer: Pacer,
-    /// Why no call can begin any more.
+    pub office: Arc<Office>,
+    /// Why no call can begin any more, in any set.
+    failure: OnceLock<Error>,
+}
+
+/// One rank of a process set. Below the API, a rank is a place in `members`.
+pub struct Context {
+    pub job: Arc<Job>,
+    /// The same on all members.
+    pub id: u64,
+    /// Their ranks in the world, which messages use. Sorted.
+    pub members: Arc<[usize]>,
+    pub rank: usize,
+    /// A number for each member, the same for those that share a host.
+    pub hosts: Vec<usize>,
+    pub model: CostModel,
+    /// Why no call can begin any more in this set.
     failure: OnceLock<Error>,
     closing: AtomicBool,
 }
 
-impl Context {
+impl Job {
     pub fn new(session: Session, settings: Settings) -> Self {
         let topology = session.topology();
-        Context {
-            model: CostModel::new(topology.size(), topology.fabric(), topology.crowding()),
+        Job {
             kernels: Arc::new(Kernels::new(topology.core_share())),
             pacer: topology.pacer(),
+            office: Arc::new(Office::new(&session)),
             session,
             settings,
+            failure: OnceLock::new(),
+        }
+    }
+}
+
+impl Context {
+    /// `members` are sorted, and include this rank.
+    pub fn new(job: Arc<Job>, id: u64, members: Arc<[usize]>) -> Self {
+        let topology = job.session.topology();
+        Context {
+            rank: members.partition_point(|&member| member < topology.rank()),
+            hosts: members.iter().map(|&member| topology.hosts()[member]).collect(),
+            model: CostModel::new(
+                members.len(),
+                topology.fabric_among(&members),
+                topology.crowding(),
+            ),
+            job,
+            id,
+            members,
             failure: OnceLock::new(),
             closing: AtomicBool::new(false),
         }
     }
 
     #[inline]
-    pub fn topology(&self) -> &Topology {
-        self.session.topology()
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// The world's rank for a member. A broken peer may name one that does not exist.
+    pub fn global(&self, rank: usize) -> usize {
+        self.members.get(rank).copied().unwrap_or(rank)
+    }
+
+    pub fn globals(&self, ranks: impl Iterator<Item = usize>) -> RankSet {
+        ranks.map_while(|rank| self.members.get(rank).copied()).collect()
+    }
+
+    /// How messages name a rank of the world.
+    pub fn label(&self, global: usize) -> String {
+        self.job.session.topology().label(global)
+    }
+
+    pub fn own_label(&self) -> String {
+        self.label(self.global(self.rank))
+    }
+
+    pub fn channel_number(&self, traffic: Traffic) -> u64 {
+        self.id << 2 | traffic as u64
     }
 
     pub fn channel(&self, traffic: Traffic) -> Channel {
-        self.session.channel(traffic as u64)
+        self.job.session.channel(self.channel_number(traffic), self.members.clone(), self.rank)
     }
 
+    /// The algorithm of an allreduce of `bytes`. That of a `fused` one must not depend on those.
     #[inline]
-    pub fn ordered_algorithm(&self, dtype: DType, op: Op, bytes: usize) -> Algorithm {
-        self.settings.algorithm.unwrap_or_else(|| self.model.allreduce(dtype, op, bytes))
-    }
-
-    pub fn named_algorithm(&self, dtype: DType, op: Op, bytes: usize) -> Algorithm {
-        let fixed = self.settings.algorithm.or(self.model.named_allreduce(dtype, op));
+    pub fn algorithm(&self, dtype: DType, op: Op, bytes: usize, fused: bool) -> Algorithm {
+        let fixed = || fused.then(|| self.model.named_allreduce(dtype, op)).flatten();
+        let fixed = self.job.settings.algorithm.or_else(fixed);
         fixed.unwrap_or_else(|| self.model.allreduce(dtype, op, bytes))
     }
 
     /// Whether a call may begin.
     #[inline]
     pub fn check_open(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
+        self.failure.get().or(self.job.failure.get()).map_or(Ok(()), |failure| Err(failure.clone()))
     }
 
-    /// Makes every later call fail with `error`, unless an earlier one has that place.
+    /// Makes every later call fail with `error`, unless an earlier one has that place. A rank that
+    /// has left ends only the sets that it was in.
     pub fn refuse_calls(&self, error: &Error) {
         self.failure.get_or_init(|| error.clone());
+        if !matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::ShutDown) {
+            self.job.failure.get_or_init(|| error.clone());
+        }
+    }
+
+    /// Fails the job, on every rank.
+    pub fn spread(&self, error: Error) -> Error {
+        self.job.session.fail(error.clone());
+        error
     }
 
     /// Bars new calls, and tells those in progress to finish soon or fail.
-    pub fn begin_closing(&self) {
-        self.refuse_calls(&shut_down());
+    pub fn begin_closing(&self, why: &Error) {
+        self.refuse_calls(why);
         self.closing.store(true, Ordering::SeqCst);
-        self.session.wake_sleepers();
     }
 
     pub fn is_closing(&self) -> bool {
@@ -86,6 +158,9 @@ impl Context {
     }
 }
 
-pub fn shut_down() -> Error {
-    Error::new(ErrorKind::ShutDown, "this rank's world was shut down; call init for a new one")
+/// A number of 60 bits that ranks can each work out from the same `words`.
+pub fn fingerprint(words: impl IntoIterator<Item = u64>) -> u64 {
+    let mut hasher = FnvHasher::default();
+    words.into_iter().for_each(|word| hasher.write(&word.to_le_bytes()));
+    (hasher.finish() >> 4).max(WORLD + 1)
 }

@@ -28,25 +28,44 @@
 
 mod buffer;
 mod builder;
+mod call;
 mod context;
-mod integer_mean;
+mod counters;
+mod gathered;
+mod membership;
 mod named;
+mod office;
 mod ordered;
+mod process_set;
 mod route;
 mod runner;
 mod signature;
+pub mod testing;
+mod timeline;
+pub mod transport;
 mod vigil;
 mod world;
 
-pub use buffer::{Buffer, BufferMut};
+pub use buffer::{Buffer, BufferMut, Shaped};
 pub use builder::Builder;
-pub use halay_core::{DType, Element, Error, ErrorKind, Op, Result, bf16, f16};
-pub use named::{Failed, Pending, Scope, ScopedSubmission, Submission};
+pub use counters::Counters;
+pub use gathered::Gathered;
+pub use halay_core::{
+    Compression, DType, Element, Error, ErrorKind, Op, Reduction, Result, bf16, f16,
+};
+pub use named::{Failed, Pending, Scope, Submission};
+pub use process_set::ProcessSet;
 pub use route::Route;
-pub use world::{Counters, World};
+pub use world::World;
 
-/// Joins the job that the `HALAY_*` environment variables describe, and returns once every rank
+/// Joins the job that a launcher or the `HALAY_*` variables describe, and returns once every rank
 /// has. [`Builder`] sets the same things in code.
+///
+/// ```
+/// let world = halay::init()?;
+/// println!("rank {} of {}", world.rank(), world.size());
+/// # Ok::<(), halay::Error>(())
+/// ```
 pub fn init() -> Result<World> {
     Builder::new().init()
 }

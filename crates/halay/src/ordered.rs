@@ -4,126 +4,203 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use halay_core::{RankSet, Region, Result};
-use halay_engine::Request;
-use halay_transport::{Doorbell, Progress, sleep};
-use parking_lot::Mutex;
+use halay_core::{Error, ErrorKind, Result};
+use halay_transport::{Channel, Doorbell, Fault, Progress, sleep};
+use parking_lot::{Mutex, MutexGuard};
 
+use crate::call::{Call, Tensor};
 use crate::context::{Context, Traffic};
-use crate::runner::{Runner, Shape};
-use crate::signature::{Kind, Signature};
+use crate::runner::{Runner, Style};
+use crate::signature::Signature;
+use crate::timeline::Event;
 use crate::vigil::{Finished, Vigil};
 
+/// One stream of ordered calls: a process set's collectives, or the messages from one rank to
+/// another.
 pub struct Ordered {
+    pub context: Arc<Context>,
     /// Threads that call at once take turns.
     runner: Mutex<Runner>,
-    /// Written under the runner's lock.
-    completed: AtomicU64,
+    /// These two are written under the runner's lock.
+    calls: AtomicU64,
+    bytes: AtomicU64,
     doorbell: Arc<Doorbell>,
 }
 
+/// A call in progress.
+struct Turn<'a, 'b> {
+    stream: &'a Ordered,
+    runner: MutexGuard<'a, Runner>,
+    vigil: Vigil<'a>,
+    signature: Signature,
+    tensors: &'a mut [Tensor<'b>],
+    /// If there is a timeline.
+    start_ns: Option<u64>,
+}
+
 impl Ordered {
-    pub fn new(context: &Context) -> Result<Self> {
+    pub fn new(context: Arc<Context>) -> Result<Self> {
         Ok(Ordered {
-            runner: Runner::new(context, Traffic::Ordered).into(),
-            completed: AtomicU64::new(0),
-            doorbell: context.session.doorbell()?,
+            runner: Runner::new(&context, Traffic::Ordered).into(),
+            calls: AtomicU64::new(0),
+            bytes: AtomicU64::new(0),
+            doorbell: context.job.session.doorbell()?,
+            context,
         })
     }
 
-    pub fn completed(&self) -> u64 {
-        self.completed.load(Ordering::Relaxed)
+    /// The calls that have completed, and the bytes of their inputs.
+    pub fn completed(&self) -> (u64, u64) {
+        (self.calls.load(Ordering::Relaxed), self.bytes.load(Ordering::Relaxed))
     }
 
-    pub fn call(
-        &self,
-        context: &Context,
-        kind: Kind,
-        request: Request,
-        root: usize,
-        region: Region,
-    ) -> Result<()> {
-        let mut token = [0u8];
-        let (shape, region) = match (kind, region.bytes()) {
-            // With no data to depend on, a token still lets every rank learn of a mismatch.
-            (Kind::Barrier, _) | (_, 0) => (Shape::Barrier, Region::in_place(&mut token)),
-            (Kind::Broadcast, bytes) => {
-                (Shape::Broadcast(context.model.broadcast(bytes), root), region)
-            }
-            (_, bytes) => (
-                Shape::Allreduce(context.ordered_algorithm(request.dtype, request.op, bytes)),
-                region,
-            ),
-        };
+    pub fn run(&self, call: &mut Call) -> Result<()> {
+        let mut turn = self.begin(call)?;
+        while !turn.advance_or_wait()? {}
+        Ok(())
+    }
 
-        let mut runner = self.runner.lock();
-        let completed = self.completed();
-        let signature =
-            Signature { sequence: (completed + 1) as u32, kind, request, root: root as u16 };
+    /// Runs a call on each of two streams at once. One that fails abandons the other.
+    pub fn run_both(calls: [(&Ordered, &mut Call); 2]) -> Result<()> {
+        let [(first, first_call), (second, second_call)] = calls;
+        let mut first = first.begin(first_call)?;
+        let mut second = second.begin(second_call).inspect_err(|error| first.abandon(error))?;
+        let (mut first_done, mut second_done) = (false, false);
+        while !(first_done && second_done) {
+            let outcome = match (first_done, second_done) {
+                (false, false) => first.advance_beside(&mut second),
+                (false, _) => first.advance_or_wait().map(|done| (done, true)),
+                _ => second.advance_or_wait().map(|done| (true, done)),
+            };
+            (first_done, second_done) = outcome.inspect_err(|error| {
+                first.abandon(error);
+                second.abandon(error);
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Waits for a call in progress, and returns the channel's number and the calls completed on
+    /// it. The context must be closing.
+    pub fn settle(&self) -> (u64, u64) {
+        let _turn = self.runner.lock();
+        (self.context.channel_number(Traffic::Ordered), self.completed().0)
+    }
+
+    pub fn close(&self) {
+        self.runner.lock().close();
+    }
+
+    #[inline(always)]
+    fn begin<'a, 'b>(&'a self, call: &'a mut Call<'b>) -> Result<Turn<'a, 'b>> {
+        let (context, job) = (&*self.context, &*self.context.job);
+        let runner = self.runner.lock();
+        let signature = Signature::of(call, self.completed().0 + 1);
         context.check_open().map_err(|error| error.during(signature))?;
-        match self.run(context, &mut runner, shape, signature, &mut [region]) {
-            Ok(()) => {
-                self.completed.store(completed + 1, Ordering::Relaxed);
-                Ok(())
-            }
-            Err(error) => {
-                context.refuse_calls(&error);
-                runner.close();
-                Err(error.during(signature))
-            }
+        let flaw = job.settings.check_finite.then(|| call.find_not_finite(&job.kernels)).flatten();
+        let start_ns = job.office.is_recording().then(|| job.office.now_ns());
+        let (vigil, tensors) = (Vigil::new(context, job.pacer), &mut call.tensors[..]);
+        let mut turn = Turn { stream: self, runner, vigil, signature, tensors, start_ns };
+        if let Some(flaw) = flaw {
+            let error = Error::new(ErrorKind::NotFinite, format!("{} {flaw}", context.own_label()));
+            return Err(turn.fail(context.spread(error.blaming(context.global(context.rank)))));
+        }
+        match turn.runner.start(context, &turn.signature, Style::Ordered, turn.tensors) {
+            Ok(()) => Ok(turn),
+            Err(fault) => Err(turn.explain(fault)),
         }
     }
+}
 
-    /// Waits for a call in progress, runs `farewell`, and only then closes the links.
-    pub fn close(&self, farewell: impl FnOnce()) {
-        let mut runner = self.runner.lock();
-        farewell();
-        runner.close();
+impl Turn<'_, '_> {
+    #[inline(always)]
+    fn advance(&mut self) -> Result<Progress> {
+        let progress = self.runner.advance(&self.stream.context, self.tensors);
+        match progress {
+            Ok(Progress::Done) => self.complete(),
+            Ok(Progress::Moved) => self.vigil.reset(),
+            _ => {}
+        }
+        progress.map_err(|fault| self.explain(fault))
+    }
+
+    /// Returns whether the call is done.
+    #[inline(always)]
+    fn advance_or_wait(&mut self) -> Result<bool> {
+        let progress = self.advance()?;
+        if let Some(idle) = (progress == Progress::Blocked).then(|| self.vigil.pause()).flatten() {
+            self.sleep(idle, None)?;
+        }
+        Ok(progress == Progress::Done)
+    }
+
+    /// Returns whether each call is done.
+    fn advance_beside(&mut self, other: &mut Turn) -> Result<(bool, bool)> {
+        let progress = (self.advance()?, other.advance()?);
+        if progress != (Progress::Blocked, Progress::Blocked) {
+            self.vigil.reset();
+        } else if let Some(idle) = self.vigil.pause() {
+            let grace = other.vigil.grace(other.finished()).transpose();
+            let limit = grace.map_err(|error| other.fail(error))?.unwrap_or(Duration::MAX);
+            self.sleep(idle, Some((other.runner.blocked_on(), limit)))?;
+        }
+        Ok((progress.0 == Progress::Done, progress.1 == Progress::Done))
     }
 
     #[inline]
-    fn run(
-        &self,
-        context: &Context,
-        runner: &mut Runner,
-        shape: Shape,
-        signature: Signature,
-        regions: &mut [Region],
-    ) -> Result<()> {
-        let finished = Finished::OrderedCalls(self.completed());
-        let mut vigil = Vigil::new(context, context.pacer);
-        runner.start(context, shape, signature, regions);
-        loop {
-            match runner.advance(context, regions) {
-                Ok(Progress::Done) => return Ok(()),
-                Ok(Progress::Moved) => vigil.reset(),
-                Ok(Progress::Blocked) => {
-                    if let Some(idle) = vigil.pause() {
-                        self.sleep(&mut vigil, runner, idle, signature, finished)?;
-                    }
-                }
-                Err(fault) => {
-                    return Err(vigil.explain(fault, signature, finished, &self.doorbell));
-                }
-            }
+    fn complete(&mut self) {
+        let Ordered { context, calls, bytes: total, .. } = self.stream;
+        let bytes = self.tensors.iter().map(|tensor| tensor.region.input_bytes() as u64).sum();
+        calls.store(self.signature.sequence, Ordering::Relaxed);
+        total.store(total.load(Ordering::Relaxed) + bytes, Ordering::Relaxed);
+        if let Some(start_ns) = self.start_ns {
+            let office = &context.job.office;
+            let (set, kind, end_ns) = (context.id, self.signature.operation.kind, office.now_ns());
+            office.record([Event { set, kind, bytes, start_ns, end_ns, named: None }]);
         }
     }
 
+    /// Also watches the channel `beside`, for no longer than its limit.
     #[cold]
-    fn sleep(
-        &self,
-        vigil: &mut Vigil,
-        runner: &mut Runner,
-        idle: Duration,
-        signature: Signature,
-        finished: Finished,
-    ) -> Result<()> {
-        let channel = runner.blocked_on();
-        let limit = vigil.allow_sleep(idle, finished, || {
-            let peers: RankSet = channel.watched_peers().collect();
+    fn sleep(&mut self, idle: Duration, beside: Option<(&mut Channel, Duration)>) -> Result<()> {
+        let (finished, signature, stream) = (self.finished(), self.signature, self.stream);
+        let channel = self.runner.blocked_on();
+        let limit = self.vigil.allow_sleep(idle, finished, || {
+            let peers = stream.context.globals(channel.watched_peers());
             format!("for {peers} in {signature}; check that every rank makes this call")
-        })?;
-        sleep(&mut [channel], &self.doorbell, limit);
+        });
+        match (limit, beside) {
+            (Err(error), _) => return Err(self.fail(error)),
+            (Ok(limit), None) => sleep(&mut [channel], &stream.doorbell, limit),
+            (Ok(limit), Some((other, most))) => {
+                sleep(&mut [channel, other], &stream.doorbell, limit.min(most))
+            }
+        }
         Ok(())
+    }
+
+    fn finished(&self) -> Finished {
+        Finished(Traffic::Ordered, self.signature.sequence - 1)
+    }
+
+    #[cold]
+    fn explain(&mut self, fault: Fault) -> Error {
+        let error =
+            self.vigil.explain(fault, &self.signature, self.finished(), &self.stream.doorbell);
+        self.fail(error)
+    }
+
+    #[cold]
+    fn fail(&mut self, error: Error) -> Error {
+        self.abandon(&error);
+        error.during(self.signature)
+    }
+
+    /// A stream with half a call on it is of no further use.
+    fn abandon(&mut self, error: &Error) {
+        if self.stream.completed().0 < self.signature.sequence {
+            self.stream.context.refuse_calls(error);
+            self.runner.close();
+        }
     }
 }

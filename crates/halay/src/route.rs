@@ -7,10 +7,19 @@ use halay_core::{Algorithm, DType, Op};
 use crate::context::Context;
 
 /// The algorithm and transport that an allreduce takes. It prints the reason for them.
+///
+/// ```
+/// use halay::{DType, Op};
+///
+/// halay::testing::run(3, |world| {
+///     assert_eq!(world.route(DType::F32, Op::Sum, 1000).transport(), "shm");
+///     assert_eq!(world.named_route(DType::F32, Op::Sum).algorithm(), "circulant");
+/// });
+/// ```
 #[derive(Clone, Debug)]
 pub struct Route {
     algorithm: &'static str,
-    transport: &'static str,
+    transport: String,
     reason: String,
 }
 
@@ -20,9 +29,10 @@ impl Route {
         self.algorithm
     }
 
-    /// What carries the data: `shm`, `tcp`, `shm+tcp`, or `none` for a single rank.
+    /// What carries the data: `shm`, `tcp`, `shm+tcp`, the name of the program's own
+    /// transport, or `none` for a single rank. It is the same for all of a job's sets.
     pub fn transport(&self) -> &str {
-        self.transport
+        &self.transport
     }
 
     pub(crate) fn ordered(context: &Context, dtype: DType, op: Op, bytes: usize) -> Self {
@@ -40,10 +50,11 @@ impl Route {
     }
 
     fn new(context: &Context, unforced: Option<Algorithm>, reason: String) -> Self {
-        let forced = context.settings.algorithm;
+        let forced = context.job.settings.algorithm;
+        let own = context.job.settings.own_transport.clone();
         Route {
             algorithm: forced.or(unforced).map_or("auto", Algorithm::name),
-            transport: context.topology().transports(),
+            transport: own.unwrap_or_else(|| context.job.session.topology().transports().into()),
             reason: if forced.is_some() { "HALAY_ALGO is set".into() } else { reason },
         }
     }

@@ -2,80 +2,138 @@
 
 use std::fmt;
 
-use halay_core::{DType, Error, ErrorKind, Op};
-use halay_engine::{Claim, Request, describe_disagreement};
+use halay_core::{DType, Error, ErrorKind, Op, Reduction};
+use halay_engine::{Claim, Kind, Operation, Request, Shapes, describe_disagreement};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use crate::call::Call;
+use crate::context::fingerprint;
+
+/// The width of each field, from the lowest bit: kind, type, operation, uneven, root, sequence,
+/// digest and count.
+const WIDTHS: [u32; 8] = [4, 4, 4, 1, 16, 20, 31, 48];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Signature {
-    /// Counts the calls on a channel from 1, and wraps.
-    pub sequence: u32,
-    pub kind: Kind,
-    pub request: Request,
-    /// Of a broadcast, and otherwise 0.
-    pub root: u16,
+    /// Counts the calls on a channel from 1. Only its low bits travel.
+    pub sequence: u64,
+    /// Its scaling and compression travel only in the digest.
+    pub operation: Operation,
+    /// The elements, or for an uneven call those of a row.
+    pub count: u64,
+    /// Of what has no field of its own, or 0 for a plain call on a flat buffer.
+    pub digest: u64,
 }
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Allreduce,
-    Broadcast,
-    Barrier,
-    /// Named tensors, fused.
-    Batch,
-}
-
-const KINDS: [Kind; 4] = [Kind::Allreduce, Kind::Broadcast, Kind::Barrier, Kind::Batch];
 
 impl Signature {
+    /// That of an ordered call, which has a tensor at most.
     #[inline]
-    pub fn encode(self) -> u128 {
-        let Request { dtype, op, count } = self.request;
-        u128::from(count) << 64
-            | u128::from(self.sequence) << 32
-            | u128::from(self.root) << 16
-            | (dtype as u128) << 8
-            | (op as u128) << 4
-            | self.kind as u128
+    pub fn of(call: &Call, sequence: u64) -> Self {
+        let operation = call.operation;
+        let shape = call.shapes.iter().next().unwrap_or(&[0]);
+        let counted = &shape[usize::from(operation.uneven)..];
+        let count = counted.iter().copied().fold(1, u64::saturating_mul);
+        let is_plain = shape.len() == 1 && operation.reduction.is_plain();
+        let digest = if is_plain { 0 } else { digest(operation.reduction, shape) };
+        Signature { sequence, operation, count, digest }
     }
 
-    fn decode(bits: u128) -> Option<Self> {
-        let request = Request {
-            count: (bits >> 64) as u64,
-            dtype: *DType::ALL.get((bits >> 8) as usize & 0xff)?,
-            op: *Op::ALL.get((bits >> 4) as usize & 0xf)?,
+    #[inline]
+    pub fn encode(&self) -> u128 {
+        let Operation { kind, dtype, reduction, root, uneven } = self.operation;
+        let fields = [
+            kind as u64,
+            dtype as u64,
+            reduction.op as u64,
+            uneven.into(),
+            root.into(),
+            self.sequence,
+            self.digest,
+            self.count,
+        ];
+        let pack = |bits: u128, (field, width)| bits << width | u128::from(field & mask(width));
+        fields.into_iter().zip(WIDTHS).rev().fold(0, pack)
+    }
+
+    /// The sequence is taken to be the one nearest to this call's.
+    fn decode(&self, mut bits: u128) -> Option<Self> {
+        let [kind, dtype, op, uneven, root, sequence, digest, count] = WIDTHS.map(|width| {
+            let field = bits as u64 & mask(width);
+            bits >>= width;
+            field
+        });
+        let operation = Operation {
+            kind: *Kind::ALL.get(kind as usize)?,
+            dtype: *DType::ALL.get(dtype as usize)?,
+            reduction: Reduction::new(*Op::ALL.get(op as usize)?),
+            root: root as u16,
+            uneven: uneven == 1,
         };
-        let kind = *KINDS.get(bits as usize & 0xf)?;
-        Some(Signature { sequence: (bits >> 32) as u32, kind, request, root: (bits >> 16) as u16 })
+        let spare = u64::BITS - WIDTHS[5];
+        let ahead = ((sequence.wrapping_sub(self.sequence) << spare) as i64) >> spare;
+        Some(Signature {
+            sequence: self.sequence.wrapping_add_signed(ahead),
+            operation,
+            count,
+            digest,
+        })
     }
 
     /// The error for when `rank` is in this call and `peer` sent `theirs`.
-    pub fn mismatch(self, rank: usize, peer: usize, theirs: u128) -> Error {
-        let place = |signature: Signature| (signature.sequence, signature.kind, signature.root);
-        let claim = |request, rank| Claim { request, ranks: [rank].into_iter().collect() };
-        let what = match Signature::decode(theirs) {
-            Some(theirs) if place(theirs) == place(self) => {
-                describe_disagreement(&[claim(self.request, rank), claim(theirs.request, peer)])
-            }
-            Some(theirs) => format!(
-                "ranks are in different calls: {self} on rank {rank}; {theirs} on rank {peer}"
+    pub fn mismatch(&self, rank: usize, peer: usize, theirs: u128) -> Error {
+        let place = |Signature { sequence, operation, .. }: Signature| {
+            (sequence, operation.kind, operation.uneven, operation.root)
+        };
+        let what = match self.decode(self.encode()).zip(self.decode(theirs)) {
+            Some((own, theirs)) if place(own) != place(theirs) => format!(
+                "ranks are in different calls: {own} on rank {rank}; {theirs} on rank {peer}"
             ),
+            Some((own, theirs)) if own == (Signature { digest: own.digest, ..theirs }) => {
+                format!("ranks {rank} and {peer} disagree on the shape, scaling or compression")
+            }
+            Some((own, theirs)) => describe_disagreement(&[own.claim(rank), theirs.claim(peer)]),
             None => format!("rank {peer} sent rank {rank} bytes that belong to no call"),
         };
         let fix = "all ranks must make the same ordered calls in the same order";
         Error::new(ErrorKind::Mismatch, format!("{what}; {fix}"))
     }
+
+    fn claim(&self, rank: usize) -> Claim {
+        let mut shapes = Shapes::default();
+        let dimensions = [0, self.count as usize];
+        shapes.push(dimensions[usize::from(!self.operation.uneven)..].iter().copied());
+        let request = Request { operation: self.operation, shapes, not_finite: None };
+        Claim { request, ranks: (rank..rank + 1).into() }
+    }
+}
+
+#[inline]
+const fn mask(width: u32) -> u64 {
+    (1 << width) - 1
+}
+
+#[cold]
+fn digest(reduction: Reduction, shape: &[u64]) -> u64 {
+    // Adding zero makes the two zeros one.
+    let factors = [reduction.prescale, reduction.postscale].map(|factor| (factor + 0.0).to_bits());
+    let compression = reduction.compression.map_or(0, |compression| compression as u64 + 1);
+    let hash = fingerprint(factors.into_iter().chain([compression]).chain(shape.iter().copied()));
+    hash ^ hash >> 29
 }
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Signature { sequence, root, request: Request { dtype, op, count }, .. } = self;
-        match self.kind {
-            Kind::Allreduce => write!(f, "allreduce (call {sequence}, {op} of {count} {dtype})"),
-            Kind::Broadcast => {
-                write!(f, "broadcast (call {sequence}, {count} {dtype} from root {root})")
-            }
-            Kind::Barrier => write!(f, "barrier (call {sequence})"),
-            Kind::Batch => write!(f, "batch {sequence} ({op} of {count} {dtype})"),
+        let Operation { kind, dtype, reduction, root, uneven } = self.operation;
+        write!(f, "{kind} (call {}", self.sequence)?;
+        match kind {
+            Kind::Barrier | Kind::Form | Kind::Remove => {}
+            _ if kind.reduces() => write!(f, ", {} of {} {dtype}", reduction.op, self.count)?,
+            _ if uneven => write!(f, ", rows of {} {dtype}", self.count)?,
+            _ => write!(f, ", {} {dtype}", self.count)?,
+        }
+        match kind {
+            Kind::Broadcast | Kind::Scatter => write!(f, " from root {root})"),
+            Kind::Reduce | Kind::Gather => write!(f, " to root {root})"),
+            _ => f.write_str(")"),
         }
     }
 }
@@ -86,16 +144,19 @@ mod tests {
 
     #[test]
     fn every_field_survives_the_wire() {
-        for (&dtype, &op) in
-            DType::ALL.iter().flat_map(|dtype| Op::ALL.iter().map(move |op| (dtype, op)))
+        assert_eq!(WIDTHS.iter().sum::<u32>(), u128::BITS);
+        let root = (halay_core::settings::MAX_RANKS - 1).try_into().unwrap();
+        for (&dtype, &kind) in DType::ALL.iter().flat_map(|d| Kind::ALL.iter().map(move |k| (d, k)))
         {
-            for kind in KINDS {
-                let request = Request { dtype, op, count: u64::MAX - 1 };
-                let root = (halay_core::settings::MAX_RANKS - 1).try_into().unwrap();
-                let signature = Signature { sequence: u32::MAX - 2, kind, request, root };
-                assert_eq!(Signature::decode(signature.encode()), Some(signature));
+            for (&op, uneven) in Op::ALL.iter().zip([true, false].into_iter().cycle()) {
+                let operation = Operation { kind, dtype, reduction: op.into(), root, uneven };
+                let sent =
+                    Signature { sequence: 5 << 20, operation, count: 1 << 47, digest: 1 << 30 };
+                let behind = Signature { sequence: sent.sequence - 3, ..sent };
+                assert_eq!(behind.decode(sent.encode()), Some(sent));
+                assert_eq!(sent.decode(behind.encode()), Some(behind));
+                assert_eq!(sent.decode(u128::MAX), None);
             }
         }
-        assert_eq!(Signature::decode(u128::MAX), None);
     }
 }

@@ -5,10 +5,10 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use halay_core::{Error, ErrorKind, Log, Result};
-use halay_engine::News;
+use halay_engine::{Exit, News};
 use halay_transport::{Doorbell, Fault, Pacer, sleep};
 
-use crate::context::{Context, shut_down};
+use crate::context::{Context, Traffic};
 use crate::signature::Signature;
 
 /// After bad news, a call fails only once it has not moved for this long. A rank that exits
@@ -18,12 +18,9 @@ const GRACE: Duration = Duration::from_millis(250);
 /// A closed link may be only a consequence. The first cause has this long to arrive.
 const CAUSE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// How much of its stream of work this rank has finished.
+/// How many calls or decisions this rank has finished on a channel.
 #[derive(Clone, Copy)]
-pub enum Finished {
-    OrderedCalls(u64),
-    Decisions(u64),
-}
+pub struct Finished(pub Traffic, pub u64);
 
 pub struct Vigil<'a> {
     context: &'a Context,
@@ -52,33 +49,30 @@ impl<'a> Vigil<'a> {
         self.pacer.pause()
     }
 
-    /// How long a call that has been `idle` may sleep, or why it must fail. `awaited` finishes the
-    /// phrase "has waited 60 s".
+    /// If there is bad news, how much longer the call has to move, or why it must fail.
+    pub fn grace(&mut self, finished: Finished) -> Option<Result<Duration>> {
+        let doom = self.doom(finished)?;
+        let doomed_for = self.doomed_since.get_or_insert_with(Instant::now).elapsed();
+        Some(GRACE.checked_sub(doomed_for).ok_or(doom))
+    }
+
+    /// How long a transfer that has been `idle` may sleep, or why it must fail. `awaited` finishes
+    /// the phrase "has waited 60 s".
     pub fn allow_sleep(
         &mut self,
         idle: Duration,
         finished: Finished,
         awaited: impl Fn() -> String,
     ) -> Result<Duration> {
-        if let Some(doom) = self.doom(finished) {
-            let doomed_for = self.doomed_since.get_or_insert_with(Instant::now).elapsed();
-            return GRACE.checked_sub(doomed_for).ok_or(doom);
+        if let Some(grace) = self.grace(finished) {
+            return grace;
         }
-        let (settings, topology) = (&self.context.settings, self.context.topology());
-        let stall = || {
-            format!(
-                "{} has waited {:.1} s {}",
-                topology.label(topology.rank()),
-                idle.as_secs_f64(),
-                awaited()
-            )
-        };
+        let (context, settings) = (self.context, &self.context.job.settings);
         if settings.stall_timeout.is_some_and(|timeout| idle >= timeout) {
-            let message = format!("{}, or raise HALAY_STALL_TIMEOUT", stall());
-            return Err(self.spread(Error::new(ErrorKind::Timeout, message)));
+            return Err(time_out(context, &stall(context, idle, &awaited())));
         }
         if settings.stall_warn.is_some_and(|period| idle >= self.warned_at + period) {
-            Log(settings.log).warn(stall());
+            Log(settings.log).warn(stall(context, idle, &awaited()));
             self.warned_at = idle;
         }
         let next_warning = settings.stall_warn.map(|period| self.warned_at + period);
@@ -91,17 +85,20 @@ impl<'a> Vigil<'a> {
     pub fn explain(
         &self,
         fault: Fault,
-        signature: Signature,
+        signature: &Signature,
         finished: Finished,
         doorbell: &Doorbell,
     ) -> Error {
-        let topology = self.context.topology();
+        let (context, own) = (self.context, self.context.global(self.context.rank));
         let symptom = match fault {
             Fault::Mismatch { peer, signature: theirs } => {
-                return self.spread(signature.mismatch(topology.rank(), peer, theirs));
+                return context.spread(signature.mismatch(own, context.global(peer), theirs));
+            }
+            Fault::Own(error) => {
+                return context.spread(error.during(context.own_label()).blaming(own));
             }
             Fault::Unopened(error) => error,
-            Fault::Broken { peer, cause } => self.lost_link(peer, cause),
+            Fault::Broken { peer, cause } => self.lost_link(context.global(peer), cause),
         };
         let start = Instant::now();
         loop {
@@ -109,43 +106,50 @@ impl<'a> Vigil<'a> {
             let patience = if doom.is_some() { GRACE } else { CAUSE_TIMEOUT };
             match patience.checked_sub(start.elapsed()) {
                 Some(left) => sleep(&mut [], doorbell, left),
-                None => return doom.unwrap_or_else(|| self.spread(symptom)),
+                None => return doom.unwrap_or_else(|| context.spread(symptom)),
             }
         }
     }
 
     fn lost_link(&self, peer: usize, cause: impl Display) -> Error {
-        let topology = self.context.topology();
-        let (own, other) = (topology.label(topology.rank()), topology.label(peer));
+        let (own, other) = (self.context.own_label(), self.context.label(peer));
         let message = format!(
             "{own} lost its link to {other}: {cause}; check that rank and the network between them"
         );
         Error::new(ErrorKind::PeerLost, message).blaming(peer)
     }
 
-    fn spread(&self, error: Error) -> Error {
-        self.context.session.fail(error.clone());
-        error
-    }
-
     /// Why the call after those `finished` may never finish.
-    fn doom(&self, finished: Finished) -> Option<Error> {
-        let News { failure, fewest_calls, fewest_decisions } = self.context.session.news();
-        let departure = match finished {
-            Finished::OrderedCalls(own) => fewest_calls.filter(|left| left.ordered_calls <= own),
-            Finished::Decisions(own) => fewest_decisions.filter(|left| left.decisions <= own),
+    fn doom(&self, Finished(traffic, finished): Finished) -> Option<Error> {
+        let context = self.context;
+        let News { failure, earliest, left } = context.job.session.news();
+        // A rank that left without a word on this channel never had it.
+        let stranger = || {
+            let rank = context.members.iter().copied().find(|&member| left.contains(member))?;
+            Some(Exit { rank, finished: 0, panicked: false })
         };
-        let left = departure.map(|departure| {
-            let label = self.context.topology().label(departure.rank);
-            let message = match departure.panicked {
+        let exit = earliest.get(&context.channel_number(traffic)).copied().or_else(stranger);
+        let left = exit.filter(|exit| exit.finished <= finished).map(|exit| {
+            let label = context.label(exit.rank);
+            let message = match exit.panicked {
                 true => format!("{label} panicked; see its output"),
                 false => format!(
                     "{label} shut down without finishing this call; see its output, and check that \
-                     all ranks run the same number of steps"
+                     all ranks run the same number of steps, or call join"
                 ),
             };
-            Error::new(ErrorKind::PeerLeft, message).blaming(departure.rank)
+            Error::new(ErrorKind::PeerLeft, message).blaming(exit.rank)
         });
-        failure.or(left).or_else(|| self.context.is_closing().then(shut_down))
+        failure.or(left).or_else(|| context.check_open().err().filter(|_| context.is_closing()))
     }
+}
+
+/// `awaited` finishes the phrase "has waited 60 s".
+pub fn stall(context: &Context, waited: Duration, awaited: &str) -> String {
+    format!("{} has waited {:.1} s {awaited}", context.own_label(), waited.as_secs_f64())
+}
+
+/// Fails the job over a `stall`.
+pub fn time_out(context: &Context, stall: &str) -> Error {
+    context.spread(Error::new(ErrorKind::Timeout, format!("{stall}, or raise HALAY_STALL_TIMEOUT")))
 }

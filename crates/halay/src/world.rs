@@ -1,233 +1,148 @@
 //! The public face of a rank.
 
 use std::fmt;
-use std::sync::Arc;
+use std::ops::Deref;
+use std::path::Path;
 
-use halay_core::{DType, Element, Error, ErrorKind, Op, Region, Result};
+use halay_bootstrap::Topology;
+use halay_core::Result;
+use halay_engine::Kind;
 
-use crate::buffer::out_of_place;
-use crate::context::Context;
-use crate::named::Engine;
-use crate::ordered::Ordered;
-use crate::runner::request;
-use crate::signature::Kind;
-use crate::{Buffer, BufferMut, Route, Scope, Submission};
+use crate::ProcessSet;
+use crate::call::invalid;
+use crate::context::Job;
+use crate::membership::Membership;
 
-/// All the ranks of a job, as one of them sees it.
+/// All the ranks of a job, as one of them sees it. It has every call of a [`ProcessSet`].
 ///
-/// Clones are cheap and share one rank. Dropping the last one [shuts it down](Self::shutdown).
+/// Clones are cheap and share one rank. Dropping the last one, and the last of its sets and pending
+/// calls, [shuts it down](Self::shutdown).
 ///
-/// **Ordered** calls ([`allreduce`](Self::allreduce), [`broadcast`](Self::broadcast),
-/// [`barrier`](Self::barrier)) block, and every rank must make the same ones in the same order.
-/// If one fails, other than with [`ErrorKind::InvalidCall`], its output is undefined and the world
-/// is of no further use.
-///
-/// **Named** calls ([`submit`](Self::submit), [`scope`](Self::scope)) return at once and are matched
-/// by name, in any order. The two styles mix freely.
+/// ```
+/// halay::testing::run(2, |world| {
+///     assert_eq!((world.local_rank(), world.local_size()), (world.rank(), 2));
+///     assert_eq!(world.host_of(1), Some(0));
+///     assert_eq!(world.host_name(1), world.host_name(0));
+/// });
+/// ```
 #[derive(Clone)]
-pub struct World(Arc<Parts>);
-
-/// What a rank has completed since it started.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
-    /// Ordered calls.
-    pub ordered_calls: u64,
-    /// Named tensors.
-    pub named_tensors: u64,
-    /// The transfers that those tensors were fused into.
-    pub named_batches: u64,
-}
-
-struct Parts {
-    context: Arc<Context>,
-    ordered: Ordered,
-    engine: Arc<Engine>,
-}
+pub struct World(ProcessSet);
 
 impl World {
-    /// This rank, from 0.
-    pub fn rank(&self) -> usize {
-        self.0.context.topology().rank()
-    }
-
-    /// The number of ranks.
-    pub fn size(&self) -> usize {
-        self.0.context.topology().size()
-    }
-
     /// This rank's place among those on its host, from 0.
     pub fn local_rank(&self) -> usize {
-        self.0.context.topology().local_rank()
+        self.topology().local_rank()
     }
 
     /// The number of ranks on this host.
     pub fn local_size(&self) -> usize {
-        self.0.context.topology().local_size()
+        self.topology().local_size()
     }
 
-    /// Combines all ranks' buffers element by element, and leaves the result in each.
+    /// The lowest rank on the host of `rank`, if there is such a rank.
+    pub fn host_of(&self, rank: usize) -> Option<usize> {
+        self.topology().hosts().get(rank).copied()
+    }
+
+    /// The name of the host of `rank`. Containers on different hosts can share a name.
+    pub fn host_name(&self, rank: usize) -> Option<&str> {
+        self.topology().host_name(rank)
+    }
+
+    /// Makes a set of `ranks`, in any order, and returns once all of them have. Another rank gets
+    /// `None` at once, and need not call this at all. [`ProcessSet`] has an example.
     ///
-    /// ```
-    /// # let world = halay::init()?;
-    /// let mut examples_seen = 128u64;
-    /// world.allreduce(&mut examples_seen, halay::Op::Sum)?;
-    /// assert_eq!(examples_seen, 128 * world.size() as u64);
-    /// # Ok::<(), halay::Error>(())
-    /// ```
-    pub fn allreduce<B: BufferMut + ?Sized>(&self, buffer: &mut B, op: Op) -> Result<()> {
-        self.call(
-            Kind::Allreduce,
-            B::Element::DTYPE,
-            op,
-            0,
-            Region::in_place(buffer.elements_mut()),
-        )
-    }
-
-    /// As [`allreduce`](Self::allreduce), but leaves `input` as it is and writes `output`, which
-    /// must be as long. Ranks need not agree on which of the two they use.
-    pub fn allreduce_into<I, O>(&self, input: &I, output: &mut O, op: Op) -> Result<()>
-    where
-        I: Buffer + ?Sized,
-        O: BufferMut<Element = I::Element> + ?Sized,
-    {
-        let region = out_of_place(input.elements(), output.elements_mut())
-            .map_err(|error| error.during("allreduce"))?;
-        self.call(Kind::Allreduce, I::Element::DTYPE, op, 0, region)
-    }
-
-    /// Copies the buffer of rank `root` over every other rank's.
-    ///
-    /// A rank that needs nothing from one that made another call, such as the root, may learn of
-    /// the mismatch only at its next call.
-    pub fn broadcast<B: BufferMut + ?Sized>(&self, buffer: &mut B, root: usize) -> Result<()> {
-        if root >= self.size() {
-            let message =
-                format!("broadcast: there is no root {root}; the last rank is {}", self.size() - 1);
-            return Err(Error::new(ErrorKind::InvalidCall, message));
+    /// A set lasts until it is [removed](ProcessSet::remove). A rank may be in 1,024 at a time.
+    pub fn process_set(
+        &self,
+        ranks: impl IntoIterator<Item = usize>,
+    ) -> Result<Option<ProcessSet>> {
+        let mut ranks: Vec<_> = ranks.into_iter().take(self.size() + 1).collect();
+        ranks.sort_unstable();
+        let twice = ranks.windows(2).find(|pair| pair[0] == pair[1]);
+        let objection = match (ranks.last(), twice) {
+            (None, _) => Some("it needs at least one rank".into()),
+            (Some(&last), _) if last >= self.size() => {
+                Some(format!("there is no rank {last}; the last is {}", self.size() - 1))
+            }
+            (_, twice) => twice.map(|pair| format!("rank {} is listed twice", pair[0])),
+        };
+        if let Some(objection) = objection {
+            return Err(invalid(objection).during(Kind::Form));
         }
-        self.call(
-            Kind::Broadcast,
-            B::Element::DTYPE,
-            Op::Sum,
-            root,
-            Region::in_place(buffer.elements_mut()),
-        )
+        if !ranks.contains(&self.rank()) {
+            return Ok(None);
+        }
+        let membership = self.membership.clone();
+        let streams = membership.add(ranks.into()).map_err(|error| error.during(Kind::Form))?;
+        let set = ProcessSet { streams, membership };
+        set.meet(Kind::Form).inspect_err(|_| set.membership.remove(&set.streams))?;
+        Ok(Some(set))
     }
 
-    /// Returns once every rank has called it. It does not wait for named calls.
-    pub fn barrier(&self) -> Result<()> {
-        self.call(Kind::Barrier, DType::U8, Op::Sum, 0, Region::in_place::<u8>(&mut []))
-    }
-
-    /// Begins a named call that takes its buffer and gives it back when done.
+    /// Starts a Chrome trace of all ranks, as `HALAY_TIMELINE` does.
     ///
-    /// A name has at most 1,024 bytes, and may be used again once its call is done. A rank may have
-    /// 1,048,576 calls pending. If ranks disagree about a tensor, its call alone fails, on all of
-    /// them, with the buffers untouched.
+    /// Rank 0 must call it, and writes the file. Another rank joins in within a moment, or at once
+    /// if it calls this too.
     ///
     /// ```
-    /// # let world = halay::init()?;
-    /// let pending = world.submit("fc1.bias").allreduce(vec![1.0f32; 256], halay::Op::Average)?;
-    /// // The rest of the backward pass goes here.
-    /// assert_eq!(pending.wait()?, [1.0; 256]);
-    /// # Ok::<(), halay::Error>(())
+    /// let folder = tempfile::tempdir().unwrap();
+    /// let path = folder.path().join("trace.json");
+    /// halay::testing::run(2, |world| {
+    ///     world.start_timeline(&path).unwrap();
+    ///     world.submit("fc1.bias").allreduce(1.0f32, halay::Op::Sum).unwrap().wait().unwrap();
+    ///     world.stop_timeline().unwrap();
+    /// });
+    /// assert!(std::fs::read_to_string(path).unwrap().contains("fc1.bias"));
     /// ```
-    pub fn submit(&self, name: impl Into<String>) -> Submission<'_> {
-        Submission::new(self, name.into())
+    pub fn start_timeline(&self, path: impl AsRef<Path>) -> Result<()> {
+        let job = &self.membership.job;
+        job.office.start_timeline(job, path.as_ref())
     }
 
-    /// Runs `work`, whose named calls may borrow their buffers, and then waits for them all.
-    ///
-    /// The error is that of `work`, or else of the first failed call that nobody waited for. A
-    /// panic in `work` fails the job, since other ranks might never match its calls.
-    ///
-    /// ```
-    /// # let world = halay::init()?;
-    /// let mut gradients = [0.5f32; 1000];
-    /// let (weights, bias) = gradients.split_at_mut(990);
-    /// world.scope(|scope| {
-    ///     scope.submit("bias").allreduce(bias, halay::Op::Average)?;
-    ///     scope.submit("weights").allreduce(weights, halay::Op::Average)?;
-    ///     Ok(())
-    /// })?;
-    /// assert_eq!(gradients, [0.5; 1000]);
-    /// # Ok::<(), halay::Error>(())
-    /// ```
-    ///
-    /// A buffer in flight is out of the program's reach:
-    ///
-    /// ```compile_fail,E0506
-    /// # let world = halay::init()?;
-    /// let mut gradient = [0.5f32; 10];
-    /// world.scope(|scope| {
-    ///     drop(scope.submit("bias").allreduce(&mut gradient, halay::Op::Average)?);
-    ///     gradient[0] = 1.0;
-    ///     Ok(())
-    /// })?;
-    /// # Ok::<(), halay::Error>(())
-    /// ```
-    pub fn scope<'env, R>(
-        &'env self,
-        work: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
-    ) -> Result<R> {
-        Scope::run(self, work)
+    /// Stops recording. On rank 0, it stops all ranks and returns when the file is complete.
+    /// Shutting down does the same.
+    pub fn stop_timeline(&self) -> Result<()> {
+        self.membership.job.office.stop_timeline()
     }
 
-    /// What this rank has completed.
-    pub fn counters(&self) -> Counters {
-        let (named_tensors, named_batches) = self.0.engine.completed();
-        Counters { ordered_calls: self.0.ordered.completed(), named_tensors, named_batches }
-    }
-
-    /// How an ordered allreduce of `count` elements would travel.
-    pub fn route(&self, dtype: DType, op: Op, count: usize) -> Route {
-        Route::ordered(&self.0.context, dtype, op, count.saturating_mul(dtype.size()))
-    }
-
-    /// How named allreduces of this type and operation travel.
-    pub fn named_route(&self, dtype: DType, op: Op) -> Route {
-        Route::named(&self.0.context, dtype, op)
-    }
-
-    /// Leaves the job, for all clones. It does not wait for other ranks to do so.
+    /// Leaves the job, for all clones and sets. It does not wait for other ranks to do so.
     ///
     /// Pending calls finish if they keep moving, and otherwise fail within a fraction of a second.
     /// Other ranks can finish every call that this one did; their later calls fail.
+    ///
+    /// ```
+    /// let world = halay::init()?;
+    /// world.shutdown();
+    /// assert_eq!(world.barrier().unwrap_err().kind(), halay::ErrorKind::ShutDown);
+    /// # Ok::<(), halay::Error>(())
+    /// ```
     pub fn shutdown(&self) {
-        self.0.shut_down();
+        self.membership.shut_down();
     }
 
-    pub(crate) fn new(context: Context) -> Result<Self> {
-        let context = Arc::new(context);
-        let (ordered, engine) = (Ordered::new(&context)?, Engine::new(context.clone())?);
-        Ok(World(Arc::new(Parts { context, ordered, engine })))
+    pub(crate) fn new(job: Job) -> Result<Self> {
+        if let Some(path) = &job.settings.timeline {
+            job.office
+                .start_timeline(&job, path)
+                .inspect_err(|error| job.session.fail(error.clone()))?;
+        }
+        job.session.employ(job.office.clone());
+        let (membership, streams) = Membership::new(job)?;
+        Ok(World(ProcessSet { streams, membership }))
     }
 
-    pub(crate) fn engine(&self) -> &Arc<Engine> {
-        &self.0.engine
+    fn topology(&self) -> &Topology {
+        self.membership.job.session.topology()
     }
+}
+
+impl Deref for World {
+    type Target = ProcessSet;
 
     #[inline]
-    fn call(&self, kind: Kind, dtype: DType, op: Op, root: usize, region: Region) -> Result<()> {
-        self.0.ordered.call(&self.0.context, kind, request(dtype, op, &region), root, region)
-    }
-}
-
-impl Parts {
-    /// The other ranks hear why before they see a link close.
-    fn shut_down(&self) {
-        self.context.begin_closing();
-        self.engine.close(|decisions| {
-            self.ordered.close(|| self.context.session.leave(self.ordered.completed(), decisions));
-        });
-    }
-}
-
-impl Drop for Parts {
-    fn drop(&mut self) {
-        self.shut_down();
+    fn deref(&self) -> &ProcessSet {
+        &self.0
     }
 }
 

@@ -43,7 +43,7 @@ fn parse_ops(text: &str) -> Result<&'static [Op], String> {
     match text.trim().to_ascii_lowercase().as_str() {
         "prod" => Ok(&[Op::Product]),
         "avg" | "mean" => Ok(&[Op::Average]),
-        name => select(name, Op::ALL, Op::name),
+        name => select(name, Op::ELEMENTWISE, Op::name),
     }
 }
 

@@ -39,7 +39,7 @@ fn every_type_and_operation_passes_its_check() {
     for ranks in [1, 2, 3, 5] {
         let arguments = format!("bench allreduce -np {ranks} -d all -o all --sizes 1000 -n 30");
         let rows = bench_rows(&arguments);
-        assert_eq!(rows.len(), DType::ALL.len() * Op::ALL.len());
+        assert_eq!(rows.len(), DType::ALL.len() * Op::ELEMENTWISE.len());
     }
 }
 

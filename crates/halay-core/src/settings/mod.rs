@@ -31,11 +31,17 @@ pub struct Settings {
     pub transports: Transports,
     pub algorithm: Option<Algorithm>,
     pub fusion_bytes: u64,
+    pub cache_entries: usize,
+    pub check_finite: bool,
+    pub timeline: Option<PathBuf>,
+    pub timeline_bytes: u64,
     pub start_timeout: Option<Duration>,
     pub peer_timeout: Option<Duration>,
     pub stall_warn: Option<Duration>,
     pub stall_timeout: Option<Duration>,
     pub log: LogLevel,
+    /// The name of the program's own transport, which no variable sets.
+    pub own_transport: Option<String>,
     /// One line for each `HALAY_*` name that is not a setting.
     pub warnings: Vec<String>,
 }
@@ -68,6 +74,8 @@ impl Settings {
     pub fn agreed(&self) -> Vec<(String, String)> {
         [
             ("HALAY_TRANSPORT", self.transports.to_string()),
+            ("Builder::transport", self.own_transport.as_deref().unwrap_or("none").to_owned()),
+            ("HALAY_CACHE_ENTRIES", self.cache_entries.to_string()),
             ("HALAY_ALGO", self.algorithm.map_or("auto", Algorithm::name).to_owned()),
             ("HALAY_PEER_TIMEOUT", self.peer_timeout.unwrap_or_default().as_secs_f64().to_string()),
         ]

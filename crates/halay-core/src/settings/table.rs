@@ -2,6 +2,7 @@
 
 use super::values::{
     parse_advertised, parse_algorithm, parse_bytes, parse_number, parse_ports, parse_seconds,
+    parse_switch,
 };
 use super::{Hidden, MAX_RANKS, Settings};
 
@@ -109,6 +110,35 @@ pub const SETTINGS: &[Setting] = &[
         meaning: "The most bytes of named tensors that travel as one batch; 0 sends each alone. \
                   Rank 0's value counts.",
         store: |to, text| parse_bytes(text).map(|bytes| to.fusion_bytes = bytes),
+    },
+    Setting {
+        name: "HALAY_CACHE_ENTRIES",
+        default: Some("16384"),
+        meaning: "How many named calls are remembered, so that repeating one sends a number in \
+                  place of its name; 0 to 1,048,576. All ranks must agree.",
+        store: |to, text| parse_number(text, 0..=1 << 20).map(|entries| to.cache_entries = entries),
+    },
+    Setting {
+        name: "HALAY_CHECK_FINITE",
+        default: Some("0"),
+        meaning: "With 1, a reduction fails if this rank's input holds NaN or infinity, and names \
+                  the rank, the tensor and the element.",
+        store: |to, text| parse_switch(text).map(|on| to.check_finite = on),
+    },
+    Setting {
+        name: "HALAY_TIMELINE",
+        default: None,
+        meaning: "A file in which rank 0 writes a Chrome trace of all ranks.",
+        store: |to, text| {
+            to.timeline = Some(text.into());
+            Ok(())
+        },
+    },
+    Setting {
+        name: "HALAY_TIMELINE_BYTES",
+        default: Some("256M"),
+        meaning: "The size at which a timeline stops, with a warning. Rank 0's value counts.",
+        store: |to, text| parse_bytes(text).map(|bytes| to.timeline_bytes = bytes),
     },
     Setting {
         name: "HALAY_START_TIMEOUT",

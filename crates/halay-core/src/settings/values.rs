@@ -62,6 +62,14 @@ pub(super) fn parse_number(text: &str, range: RangeInclusive<usize>) -> Result<u
         .ok_or_else(|| format!("expected a whole number from {} to {}", range.start(), range.end()))
 }
 
+pub(super) fn parse_switch(text: &str) -> Result<bool, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err("expected 1 or 0".into()),
+    }
+}
+
 pub(super) fn parse_seconds(text: &str) -> Result<Option<Duration>, String> {
     // The bound keeps every deadline within what `Instant` can hold.
     match text.parse::<f64>() {

@@ -49,7 +49,7 @@ pub fn check(
 /// Every way to reduce `dtype`.
 pub fn reductions(dtype: DType) -> impl Iterator<Item = (DType, Op, Weights)> {
     let averages = WEIGHTS[1..].iter().map(move |&weights| (dtype, Op::Average, weights));
-    Op::ALL.iter().map(move |&op| (dtype, op, WEIGHTS[0])).chain(averages)
+    Op::ELEMENTWISE.iter().map(move |&op| (dtype, op, WEIGHTS[0])).chain(averages)
 }
 
 fn every_pair_of_edge_values(kernels: &Kernels) {
@@ -104,7 +104,7 @@ fn random_cases(kernels: &Kernels) {
         incoming,
         total: own + incoming + others,
     });
-    let reduction = (samples::any_dtype(), prop::sample::select(Op::ALL), weights);
+    let reduction = (samples::any_dtype(), prop::sample::select(Op::ELEMENTWISE), weights);
     let cases = (reduction, 0..2000usize, 0..64usize, any::<u64>());
     samples::for_all(cases, |(reduction @ (dtype, ..), count, offset, seed)| {
         let (a, b) = (samples::mixed(dtype, count, seed), samples::mixed(dtype, count, !seed));

@@ -14,6 +14,27 @@
 use crate::{Blocks, Operands, Schedule, Source, Step};
 
 pub fn allreduce(rank: usize, size: usize) -> Schedule {
+    let (folds, spreads) = halves(rank, size);
+    Schedule::new(size, [folds, spreads].concat())
+}
+
+/// The first half alone. It writes partial results to the output of other blocks than its own.
+pub fn reduce_scatter(rank: usize, size: usize) -> Schedule {
+    if size == 1 { Schedule::alone() } else { Schedule::new(size, halves(rank, size).0) }
+}
+
+/// The second half alone, which starts from the input.
+pub fn allgather(rank: usize, size: usize) -> Schedule {
+    let mut steps = halves(rank, size).1;
+    if let Some(first) = steps.first_mut().and_then(|step| step.send.as_mut()) {
+        first.source = Source::Input;
+    }
+    // The copy follows the first send, so that it overlaps that transfer and finds it in cache.
+    steps.insert(steps.len().min(1), Step::keep(rank, Blocks::one(rank)));
+    Schedule::new(size, steps)
+}
+
+fn halves(rank: usize, size: usize) -> (Vec<Step>, Vec<Step>) {
     let slots = |first: usize, count: usize| Blocks { first: (rank + first) % size, count };
     let (mut folds, mut spreads) = (Vec::new(), Vec::new());
     // How many contributions each live slot holds. It is the same on every rank.
@@ -40,6 +61,6 @@ pub fn allreduce(rank: usize, size: usize) -> Schedule {
         );
         held.iter_mut().zip(leaving).for_each(|(own, incoming)| *own += incoming);
     }
-    folds.extend(spreads.into_iter().rev());
-    Schedule::new(size, folds)
+    spreads.reverse();
+    (folds, spreads)
 }

@@ -4,13 +4,14 @@ mod barrier;
 mod broadcast;
 mod circulant;
 mod exchange;
+mod pairwise;
+mod reduce;
 mod ring;
 pub(crate) mod star;
 mod tree;
 mod two_level;
 
-pub use barrier::barrier;
-pub use broadcast::{Broadcast, broadcast};
+pub use broadcast::Broadcast;
 use halay_core::Algorithm;
 
 use crate::{Blocks, Schedule};
@@ -18,17 +19,62 @@ use crate::{Blocks, Schedule};
 /// The only block of an algorithm that does not cut its data.
 const WHOLE: Blocks = Blocks::one(0);
 
-/// The part of `rank` in an allreduce. `hosts` has a number for each rank, the same for those that
-/// share a host.
-pub fn allreduce(algorithm: Algorithm, rank: usize, hosts: &[usize]) -> Schedule {
-    let size = hosts.len();
-    match algorithm {
-        Algorithm::Exchange => exchange::allreduce(rank, size),
-        Algorithm::Circulant => circulant::allreduce(rank, size),
-        Algorithm::Ring => ring::allreduce(rank, size),
-        Algorithm::Tree => tree::allreduce(rank, size),
-        Algorithm::Star => star::allreduce(rank, size),
-        Algorithm::TwoLevel => two_level::allreduce(rank, hosts),
+/// A collective and its algorithm: all that it takes to make each rank's schedule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Pattern {
+    Allreduce(Algorithm),
+    Broadcast { shape: Broadcast, root: usize },
+    Barrier,
+    Allgather,
+    Alltoall,
+    ReduceScatter(Scatter),
+    Reduce { root: usize },
+    Gather { root: usize },
+    Scatter { root: usize },
+}
+
+/// The algorithm of a reduce-scatter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scatter {
+    /// A link to every rank, and no scratch memory.
+    Pairwise,
+    /// A logarithmic number of links and rounds.
+    Circulant,
+}
+
+impl Pattern {
+    /// The part of `rank`. `hosts` has a number for each rank, the same for those that share a host.
+    pub fn schedule(self, rank: usize, hosts: &[usize]) -> Schedule {
+        let size = hosts.len();
+        match self {
+            Pattern::Allreduce(_) if size == 1 => Schedule::alone(),
+            Pattern::Allreduce(Algorithm::Exchange) => exchange::allreduce(rank, size),
+            Pattern::Allreduce(Algorithm::Circulant) => circulant::allreduce(rank, size),
+            Pattern::Allreduce(Algorithm::Ring) => ring::allreduce(rank, size),
+            Pattern::Allreduce(Algorithm::Tree) => tree::allreduce(rank, size),
+            Pattern::Allreduce(Algorithm::Star) => star::allreduce(rank, size),
+            Pattern::Allreduce(Algorithm::TwoLevel) => two_level::allreduce(rank, hosts),
+            Pattern::Broadcast { shape, root } => broadcast::broadcast(shape, root, rank, size),
+            Pattern::Barrier => barrier::barrier(rank, size),
+            Pattern::Allgather => circulant::allgather(rank, size),
+            Pattern::Alltoall => pairwise::alltoall(rank, size),
+            Pattern::ReduceScatter(Scatter::Pairwise) => pairwise::reduce_scatter(rank, size),
+            Pattern::ReduceScatter(Scatter::Circulant) => circulant::reduce_scatter(rank, size),
+            Pattern::Reduce { root } => reduce::reduce(root, rank, size),
+            Pattern::Gather { root } => pairwise::gather(root, rank, size),
+            Pattern::Scatter { root } => pairwise::scatter(root, rank, size),
+        }
+    }
+
+    /// Whether some of `size` ranks write to parts of an output that hold no result of theirs.
+    #[inline]
+    pub fn needs_scratch(self, size: usize) -> bool {
+        match self {
+            Pattern::ReduceScatter(Scatter::Circulant) => true,
+            Pattern::Reduce { .. } => size > 3,
+            _ => false,
+        }
     }
 }
 

@@ -6,7 +6,6 @@
 
 use std::ops::Range;
 
-use halay_core::Region;
 use halay_schedule::Blocks;
 
 /// Blocks and chunks start at multiples of a cache line from the start of their tensor, or else of
@@ -14,12 +13,19 @@ use halay_schedule::Blocks;
 pub const GRAIN_BYTES: usize = 64;
 
 /// A contiguous part of one tensor.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Piece {
+    /// The tensor's place in its call.
     pub tensor: usize,
-    pub range: Range<usize>,
+    /// Where the piece starts in the input, if it is read there.
+    pub input: usize,
+    /// Where it starts in the output, if it is written.
+    pub output: usize,
+    /// Its length.
+    pub bytes: usize,
 }
 
+/// The pieces of a call.
 #[derive(Default)]
 pub struct Layout {
     /// Every piece that is not empty, block by block, with its offset in its block.
@@ -29,22 +35,64 @@ pub struct Layout {
     chunk_bytes: usize,
 }
 
-impl Layout {
-    /// Cuts `regions` into `blocks`, and returns how many chunks the longest block has.
+impl Piece {
+    /// The same `range` of a tensor's input and output.
     #[inline]
-    pub fn cut(&mut self, regions: &[Region], blocks: usize, chunk_bytes: usize) -> usize {
+    pub fn at(tensor: usize, range: Range<usize>) -> Self {
+        Piece { tensor, input: range.start, output: range.start, bytes: range.len() }
+    }
+
+    /// What belongs to `block` when a tensor of `bytes` is cut evenly.
+    #[inline]
+    pub fn share(tensor: usize, bytes: usize, block: usize, blocks: usize) -> Self {
+        if blocks == 1 {
+            return Piece::at(tensor, 0..bytes);
+        }
+        let block_bytes = bytes.div_ceil(blocks).next_multiple_of(GRAIN_BYTES);
+        Piece::at(tensor, (block * block_bytes).min(bytes)..((block + 1) * block_bytes).min(bytes))
+    }
+
+    /// The part from byte `start` to byte `end`, or to its own end if that comes first.
+    #[inline]
+    pub(super) fn slice(self, start: usize, end: usize) -> Self {
+        let bytes = end.min(self.bytes) - start;
+        Piece { input: self.input + start, output: self.output + start, bytes, ..self }
+    }
+
+    /// Its bytes in the input.
+    #[inline]
+    pub fn inputs(&self) -> Range<usize> {
+        self.input..self.input + self.bytes
+    }
+
+    /// Its bytes in the output.
+    #[inline]
+    pub fn outputs(&self) -> Range<usize> {
+        self.output..self.output + self.bytes
+    }
+}
+
+impl Layout {
+    /// Lays out what `place` gives for each tensor and block, and returns how many chunks the
+    /// longest block has.
+    #[inline]
+    pub fn cut(
+        &mut self,
+        tensors: usize,
+        blocks: usize,
+        chunk_bytes: usize,
+        place: impl Fn(usize, usize) -> Piece,
+    ) -> usize {
         self.pieces.clear();
         self.blocks.clear();
         self.chunk_bytes = chunk_bytes.max(1).next_multiple_of(GRAIN_BYTES);
         let mut longest = 0;
         for block in 0..blocks {
             let (first, mut offset) = (self.pieces.len(), 0);
-            for (tensor, region) in regions.iter().enumerate() {
-                let range = share(region.bytes(), block, blocks);
-                if !range.is_empty() {
-                    let bytes = range.len();
-                    self.pieces.push((offset, Piece { tensor, range }));
-                    offset += bytes;
+            for piece in (0..tensors).map(|tensor| place(tensor, block)) {
+                if piece.bytes > 0 {
+                    self.pieces.push((offset, piece));
+                    offset += piece.bytes;
                 }
             }
             self.blocks.push(first..self.pieces.len());
@@ -61,30 +109,21 @@ impl Layout {
         found.clear();
         for index in 0..blocks.count {
             let pieces = &self.pieces[self.blocks[blocks.nth(index, self.blocks.len())].clone()];
-            let first =
-                pieces.partition_point(|(offset, piece)| offset + piece.range.len() <= start);
+            let first = pieces.partition_point(|(offset, piece)| offset + piece.bytes <= start);
             for (offset, piece) in pieces[first..].iter().take_while(|(offset, _)| *offset < end) {
-                let from = piece.range.start + start.saturating_sub(*offset);
-                let to = piece.range.end.min(piece.range.start + (end - offset));
-                bytes += to - from;
+                let piece = piece.slice(start.saturating_sub(*offset), end - offset);
+                bytes += piece.bytes;
                 match found.last_mut() {
-                    Some(last) if (last.tensor, last.range.end) == (piece.tensor, from) => {
-                        last.range.end = to;
+                    Some(last)
+                        if (last.tensor, last.inputs().end, last.outputs().end)
+                            == (piece.tensor, piece.input, piece.output) =>
+                    {
+                        last.bytes += piece.bytes;
                     }
-                    _ => found.push(Piece { tensor: piece.tensor, range: from..to }),
+                    _ => found.push(piece),
                 }
             }
         }
         bytes
     }
-}
-
-/// The part of a tensor of `bytes` that belongs to `block`.
-#[inline]
-fn share(bytes: usize, block: usize, blocks: usize) -> Range<usize> {
-    if blocks == 1 {
-        return 0..bytes;
-    }
-    let block_bytes = bytes.div_ceil(blocks).next_multiple_of(GRAIN_BYTES);
-    (block * block_bytes).min(bytes)..((block + 1) * block_bytes).min(bytes)
 }

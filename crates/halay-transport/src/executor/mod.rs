@@ -5,13 +5,14 @@ mod layout;
 mod transfer;
 mod window;
 
+use std::borrow::BorrowMut;
 use std::sync::Arc;
 
 use greeting::{Greetings, Heard};
 use halay_core::{DType, Op, Region};
 use halay_kernels::{Kernels, Weights};
 use halay_schedule::{Blocks, Cursor, Schedule, Source, Step};
-use layout::Layout;
+pub use layout::{Layout, Piece};
 use transfer::{Action, Reduction};
 use window::Window;
 
@@ -75,24 +76,32 @@ impl Executor {
         }
     }
 
-    /// Begins a call. Every [`advance`](Self::advance) must get the same `schedule` and `regions`.
+    /// Begins a call on a number of `tensors`. `place` says where a tensor's block lies. Every
+    /// [`advance`](Self::advance) must get the same `schedule`, and the same regions.
     #[inline]
-    pub fn start(&mut self, call: Call, schedule: &Schedule, regions: &[Region]) {
+    pub fn start(
+        &mut self,
+        call: Call,
+        schedule: &Schedule,
+        tensors: usize,
+        place: impl Fn(usize, usize) -> Piece,
+    ) {
         self.call = call;
-        self.cursor = Cursor::new(self.layout.cut(regions, schedule.blocks, call.chunk_bytes));
+        self.cursor =
+            Cursor::new(self.layout.cut(tensors, schedule.blocks, call.chunk_bytes, place));
         self.window.clear();
         self.greetings.start(call.signature);
-        if call.may_differ {
+        if call.may_differ && self.channel.size() > 1 {
             self.greet_neighbours(schedule);
         }
     }
 
     /// Gives every transfer that can move one turn.
     #[inline]
-    pub fn advance(
+    pub fn advance<'a>(
         &mut self,
         schedule: &Schedule,
-        regions: &mut [Region],
+        regions: &mut [impl BorrowMut<Region<'a>>],
     ) -> Result<Progress, Fault> {
         let mut exhausted = false;
         while !exhausted && self.window.fits_step() {
@@ -167,7 +176,9 @@ impl Executor {
         }
         if let Some(receive) = &step.receive {
             let (Call { dtype, op, .. }, total) = (self.call, self.channel.size() as u32);
-            let action = receive.reduce.map_or(Action::Copy, |operands| {
+            let copy =
+                if receive.peer == self.channel.rank() { Action::Keep } else { Action::Copy };
+            let action = receive.reduce.map_or(copy, |operands| {
                 let (own, incoming) = (operands.own as u32, operands.incoming as u32);
                 Action::Reduce(Reduction { dtype, op, weights: Weights { own, incoming, total } })
             });
@@ -197,15 +208,27 @@ impl Executor {
     fn runnable(&self, place: usize) -> Option<usize> {
         let (transfer, limit) = (&self.window[place], self.window.limit(place)?);
         // A signature goes with its data, but is read as soon as it comes.
-        let listening = !transfer.is_send() && self.greetings.is_due(transfer.peer, false);
+        let listening = matches!(transfer.action, Action::Copy | Action::Reduce(_))
+            && self.greetings.is_due(transfer.peer, false);
         (limit > transfer.done || transfer.bytes == 0 || listening).then_some(limit)
     }
 
     /// Returns whether the transfer at `place` moved.
     #[inline]
-    fn take_turn(&mut self, place: usize, regions: &mut [Region]) -> Result<bool, Fault> {
+    fn take_turn<'a>(
+        &mut self,
+        place: usize,
+        regions: &mut [impl BorrowMut<Region<'a>>],
+    ) -> Result<bool, Fault> {
         let Some(limit) = self.runnable(place) else { return Ok(false) };
         let transfer = &mut self.window[place];
+        if matches!(transfer.action, Action::Keep) {
+            transfer.keep(&self.kernels, regions, limit, self.channel.size() == 1);
+            if transfer.done == transfer.bytes {
+                self.window.retire(place);
+            }
+            return Ok(true);
+        }
         let peer = transfer.peer;
         let Some(link) = self.channel.link(peer)? else { return Ok(false) };
         let broken = |cause| Fault::Broken { peer, cause };

@@ -1,5 +1,6 @@
 //! Half of a step, on its way: the bytes that go to one link, or come from one.
 
+use std::borrow::BorrowMut;
 use std::io::{self, IoSlice};
 
 use arrayvec::ArrayVec;
@@ -14,12 +15,16 @@ use crate::Link;
 const PARTS: usize = 128;
 /// From this length, a piece that is only copied is worth a call of its own to the link.
 const DIRECT_BYTES: usize = 16 << 10;
+/// The most that a local copy takes in one turn, so that the links stay busy.
+const KEEP_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Action {
     Send(Source),
     Reduce(Reduction),
     Copy,
+    /// From this rank's own input.
+    Keep,
 }
 
 #[derive(Clone, Copy)]
@@ -38,7 +43,7 @@ pub struct Transfer {
     pub bytes: usize,
     /// Bytes sent, or written to the output.
     pub done: usize,
-    /// The first unfinished piece. Its range shrinks from the front as it is worked on.
+    /// The first unfinished piece. It shrinks from the front as it is worked on.
     next_piece: usize,
     /// The first bytes of an element that the link cut in two.
     partial: ArrayVec<u8, 8>,
@@ -79,12 +84,12 @@ impl Transfer {
 
     /// Offers `header` and then the data up to byte `limit`. Returns how much of both was taken.
     #[inline]
-    pub fn send(
+    pub fn send<'a>(
         &mut self,
         link: &mut dyn Link,
         header: &[u8],
         source: Source,
-        regions: &[Region],
+        regions: &[impl BorrowMut<Region<'a>>],
         limit: usize,
     ) -> io::Result<usize> {
         let mut parts = ArrayVec::<IoSlice, PARTS>::new();
@@ -96,17 +101,17 @@ impl Transfer {
             if allowed == 0 || parts.is_full() {
                 break;
             }
-            let range = piece.range.start..piece.range.end.min(piece.range.start + allowed);
-            allowed -= range.len();
+            let (piece, region) = (piece.slice(0, allowed), regions[piece.tensor].borrow());
+            allowed -= piece.bytes;
             parts.push(IoSlice::new(match source {
-                Source::Input => regions[piece.tensor].input(range),
-                Source::Output => regions[piece.tensor].output(range),
+                Source::Input => region.input(piece.inputs()),
+                Source::Output => region.output(piece.outputs()),
             }));
         }
         let taken = link.send(&parts)?;
         let mut data = taken.saturating_sub(header.len());
         while data > 0 {
-            let bytes = data.min(self.pieces[self.next_piece].range.len());
+            let bytes = data.min(self.pieces[self.next_piece].bytes);
             self.pass(bytes);
             data -= bytes;
         }
@@ -115,18 +120,18 @@ impl Transfer {
 
     /// Takes in what has arrived, up to byte `limit`, and returns whether anything had.
     #[inline]
-    pub fn receive(
+    pub fn receive<'a>(
         &mut self,
         link: &mut dyn Link,
         kernels: &Kernels,
-        regions: &mut [Region],
+        regions: &mut [impl BorrowMut<Region<'a>>],
         limit: usize,
     ) -> io::Result<bool> {
         let allowed = limit - self.done;
-        let Piece { tensor, range } = &self.pieces[self.next_piece];
-        let range = range.start..range.end.min(range.start + allowed);
-        if matches!(self.action, Action::Copy) && range.len() >= DIRECT_BYTES {
-            let bytes = link.receive(regions[*tensor].split(range).0)?;
+        let piece = self.pieces[self.next_piece].slice(0, allowed);
+        if matches!(self.action, Action::Copy) && piece.bytes >= DIRECT_BYTES {
+            let (output, _) = regions[piece.tensor].borrow_mut().split();
+            let bytes = link.receive(&mut output[piece.outputs()])?;
             self.pass(bytes);
             return Ok(bytes > 0);
         }
@@ -145,14 +150,37 @@ impl Transfer {
         Ok(true)
     }
 
+    /// Copies some of the input to the output, up to byte `limit`.
+    #[inline]
+    pub fn keep<'a>(
+        &mut self,
+        kernels: &Kernels,
+        regions: &mut [impl BorrowMut<Region<'a>>],
+        limit: usize,
+        alone: bool,
+    ) {
+        let limit = if alone { limit } else { limit.min(self.done + KEEP_BYTES) };
+        while self.done < limit {
+            let piece = self.pieces[self.next_piece].slice(0, limit - self.done);
+            if let (output, Some(input)) = regions[piece.tensor].borrow_mut().split() {
+                kernels.copy(&mut output[piece.outputs()], &input[piece.inputs()]);
+            }
+            self.pass(piece.bytes);
+        }
+    }
+
     /// Applies some leading bytes of `arrived` to the next piece, and returns how many.
     #[inline]
-    fn absorb(&mut self, arrived: &[u8], kernels: &Kernels, regions: &mut [Region]) -> usize {
-        let Piece { tensor, range } = &self.pieces[self.next_piece];
-        let (region, start) = (&mut regions[*tensor], range.start);
-        let bytes = arrived.len().min(range.len());
+    fn absorb<'a>(
+        &mut self,
+        arrived: &[u8],
+        kernels: &Kernels,
+        regions: &mut [impl BorrowMut<Region<'a>>],
+    ) -> usize {
+        let piece = self.pieces[self.next_piece].slice(0, arrived.len());
+        let (region, bytes) = (regions[piece.tensor].borrow_mut(), piece.bytes);
         let Action::Reduce(reduction) = self.action else {
-            kernels.copy(region.split(start..start + bytes).0, &arrived[..bytes]);
+            kernels.copy(&mut region.split().0[piece.outputs()], &arrived[..bytes]);
             self.pass(bytes);
             return bytes;
         };
@@ -160,14 +188,14 @@ impl Transfer {
         let element_bytes = reduction.dtype.size();
         let whole = bytes & !(element_bytes - 1);
         if whole > 0 && self.partial.is_empty() {
-            reduction.apply(kernels, region, start, &arrived[..whole]);
+            reduction.apply(kernels, region, piece, &arrived[..whole]);
             self.pass(whole);
             return whole;
         }
         let taken = bytes.min(element_bytes - self.partial.len());
         self.partial.extend(arrived[..taken].iter().copied());
         if self.partial.len() == element_bytes {
-            reduction.apply(kernels, region, start, &self.partial.take());
+            reduction.apply(kernels, region, piece, &self.partial.take());
             self.pass(element_bytes);
         }
         taken
@@ -176,18 +204,19 @@ impl Transfer {
     /// Moves on by `bytes` within the next piece.
     #[inline]
     fn pass(&mut self, bytes: usize) {
-        let range = &mut self.pieces[self.next_piece].range;
-        range.start += bytes;
-        self.next_piece += usize::from(range.start == range.end);
+        let piece = &mut self.pieces[self.next_piece];
+        *piece = piece.slice(bytes, piece.bytes);
+        self.next_piece += usize::from(piece.bytes == 0);
         self.done += bytes;
     }
 }
 
 impl Reduction {
     #[inline]
-    fn apply(self, kernels: &Kernels, region: &mut Region, start: usize, incoming: &[u8]) {
-        let (output, input) = region.split(start..start + incoming.len());
+    fn apply(self, kernels: &Kernels, region: &mut Region, from: Piece, incoming: &[u8]) {
+        let (piece, (output, input)) = (Piece { bytes: incoming.len(), ..from }, region.split());
         let own = input.filter(|_| Source::holding(self.weights.own as usize) == Source::Input);
+        let (output, own) = (&mut output[piece.outputs()], own.map(|own| &own[piece.inputs()]));
         kernels.reduce(self.dtype, self.op, self.weights, output, own, incoming);
     }
 }

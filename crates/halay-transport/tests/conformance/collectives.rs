@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 
 use halay_core::{Algorithm, DType, Error, Op, Region};
 use halay_kernels::Kernels;
-use halay_schedule::{Broadcast, Schedule, allreduce, broadcast};
-use halay_transport::{Call, Channel, Connector, Doorbell, Executor, Fault, Link, Progress, sleep};
+use halay_schedule::{Broadcast, Pattern, Schedule};
+use halay_transport::{
+    Call, Channel, Connector, Doorbell, Executor, Fault, Link, Piece, Progress, sleep,
+};
 
-use crate::pairs::Connect;
+use crate::stream::Connect;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 const HOSTS: [usize; 11] = [0, 0, 1, 1, 1, 2, 2, 0, 2, 3, 3];
@@ -61,7 +63,9 @@ fn run(
     regions: &mut [Region],
 ) -> Result<(), Fault> {
     let doorbell = Doorbell::new().unwrap();
-    executor.start(call, schedule, regions);
+    executor.start(call, schedule, regions.len(), |tensor, block| {
+        Piece::share(tensor, regions[tensor].input_bytes(), block, schedule.blocks)
+    });
     loop {
         match executor.advance(schedule, regions)? {
             Progress::Done => return Ok(()),
@@ -81,12 +85,12 @@ pub fn every_algorithm_sums_every_length(connect: Connect) {
             for (&algorithm, length) in
                 Algorithm::ALL.iter().flat_map(|a| [0, 1, 3, 777, 30_001].map(|l| (a, l)))
             {
-                let schedule = allreduce(algorithm, rank, &HOSTS[..size]);
+                let schedule = Pattern::Allreduce(algorithm).schedule(rank, &HOSTS[..size]);
                 let mut input: Vec<f64> = (0..length).map(|at| (at * size + rank) as f64).collect();
                 let sum = |at| (0..size).map(|rank| (at * size + rank) as f64).sum::<f64>();
                 let expected: Vec<f64> = (0..length).map(sum).collect();
                 let mut output = vec![f64::NAN; length];
-                let region = Region::out_of_place(&input, &mut output).unwrap();
+                let region = Region::apart(&input, &mut output);
                 run(executor, SUM, &schedule, &mut [region]).unwrap();
                 run(executor, SUM, &schedule, &mut [Region::in_place(&mut input)]).unwrap();
                 assert!(
@@ -107,7 +111,7 @@ pub fn fusion_and_chunking_leave_the_bits_alone(connect: Connect) {
         let tensors: Vec<Vec<f64>> =
             lengths.map(|length| (0..length).map(value).collect()).collect();
         for &algorithm in Algorithm::ALL {
-            let schedule = allreduce(algorithm, rank, &HOSTS[..5]);
+            let schedule = Pattern::Allreduce(algorithm).schedule(rank, &HOSTS[..5]);
             let (mut alone, mut fused) = (tensors.clone(), tensors.clone());
             for tensor in &mut alone {
                 run(executor, SUM, &schedule, &mut [Region::in_place(tensor)]).unwrap();
@@ -132,7 +136,7 @@ pub fn broadcasts_reach_everyone(connect: Connect) {
             run(
                 executor,
                 call,
-                &broadcast(shape, root, rank, 6),
+                &Pattern::Broadcast { shape, root }.schedule(rank, &[0; 6]),
                 &mut [Region::in_place(&mut data)],
             )
             .unwrap();
@@ -145,7 +149,8 @@ pub fn ranks_whose_schedules_never_meet_still_notice(connect: Connect) {
     // Each rank takes another for the root, so both only wait to receive.
     let faults = on_ranks(connect, 2, |rank, executor| {
         let call = Call { signature: u128::MAX - rank as u128, ..SUM };
-        let schedule = broadcast(Broadcast::Binomial, 1 - rank, rank, 2);
+        let schedule = Pattern::Broadcast { shape: Broadcast::Binomial, root: 1 - rank }
+            .schedule(rank, &[0; 2]);
         let outcome = run(executor, call, &schedule, &mut [Region::in_place(&mut [0.0])]);
         executor.close();
         outcome.unwrap_err()

@@ -3,7 +3,8 @@
 
 mod collectives;
 mod pairs;
-mod stream;
+
+use halay_transport::conformance as stream;
 
 macro_rules! conform {
     ($transport:ident) => {
@@ -28,7 +29,7 @@ macro_rules! conform {
     ($transport:ident, $group:ident: $($case:ident),*) => {
         $(#[test]
         fn $case() {
-            crate::$group::$case(crate::pairs::$transport);
+            crate::$group::$case(&crate::pairs::$transport);
         })*
     };
 }

@@ -10,7 +10,6 @@ use halay_transport::{Interest, Link, TcpLink};
 use rustix::event::PollFd;
 
 pub type Pair = (Box<dyn Link>, Box<dyn Link>);
-pub type Connect = fn() -> Pair;
 
 pub fn shm() -> Pair {
     let (near, far) = UnixStream::pair().unwrap();

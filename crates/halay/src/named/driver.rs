@@ -1,81 +1,89 @@
-//! One rank's named tensors, from negotiation to completion. One thread at a time drives it.
+//! One rank's named calls, from negotiation to completion. One thread at a time drives it.
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use halay_core::{DType, Error, ErrorKind, Op, RankSet, Region, Result};
-use halay_engine::{Coordinator, Decision, Name, Ready, Request, describe_disagreement, tree};
+use foldhash::HashMap;
+use halay_core::{DType, Error, Result};
+use halay_engine::{
+    Arrival, Claim, Coordinator, Decision, Entry, Kind, Name, Operation, explain_refusal, tree,
+};
 use halay_transport::{Doorbell, Fault, Progress, sleep};
 
-use super::ticket::Ticket;
+use super::flight::{Flight, Outcome, Submitted};
+use super::stall::StallWatch;
 use super::wire::Wire;
+use crate::Counters;
+use crate::call::Tensor;
 use crate::context::{Context, Traffic};
-use crate::runner::{Runner, Shape};
-use crate::signature::{Kind, Signature};
+use crate::runner::{Runner, Style};
+use crate::signature::Signature;
 use crate::vigil::{Finished, Vigil};
-
-/// The most names that a stall warning lists.
-const NAMES_SHOWN: usize = 4;
-
-/// A submitted tensor.
-pub struct Tensor {
-    pub name: Name,
-    pub request: Request,
-    pub region: Region<'static>,
-    pub ticket: Arc<Ticket>,
-}
-
-/// A tensor whose memory the driver has let go of.
-pub struct Outcome {
-    pub name: Name,
-    pub ticket: Arc<Ticket>,
-    pub error: Option<Error>,
-}
 
 pub struct Driver {
     coordinator: Coordinator,
     wire: Wire,
     runner: Runner,
-    undecided: HashMap<Name, Tensor>,
-    /// The batch in flight, if any: its tensors' memory, and their outcomes to be.
-    regions: Vec<Region<'static>>,
-    batch: Vec<Outcome>,
+    undecided: HashMap<Name, Submitted>,
+    /// While this rank waits in a join, when it last had anything to do.
+    joined_ns: Option<u64>,
+    flight: Flight,
+    is_flying: bool,
     signature: Signature,
-    /// Batches and refusals that are finished.
+    stalls: StallWatch,
+    /// How many decisions are carried out.
     pub decisions: u64,
+    /// What has happened since the engine last took these three. A join ends with its last rank.
     pub outcomes: Vec<Outcome>,
+    pub join_outcome: Option<Result<usize>>,
+    pub counters: Counters,
 }
 
 impl Driver {
     pub fn new(context: &Context) -> Self {
-        let topology = context.topology();
-        let request = Request { dtype: DType::U8, op: Op::Sum, count: 0 };
+        let (settings, operation) =
+            (&context.job.settings, Operation::new(Kind::Barrier, DType::U8));
         Driver {
             coordinator: Coordinator::new(
-                topology.rank(),
-                topology.size(),
-                context.settings.fusion_bytes,
+                context.rank,
+                context.size(),
+                settings.fusion_bytes,
+                settings.cache_entries,
             ),
             wire: Wire::new(context.channel(Traffic::Negotiation)),
             runner: Runner::new(context, Traffic::Batches),
-            undecided: HashMap::new(),
-            regions: Vec::new(),
-            batch: Vec::new(),
-            signature: Signature { sequence: 0, kind: Kind::Batch, request, root: 0 },
+            undecided: HashMap::default(),
+            joined_ns: None,
+            flight: Flight::default(),
+            is_flying: false,
+            signature: Signature { sequence: 0, operation, count: 0, digest: 0 },
+            stalls: StallWatch::default(),
             decisions: 0,
             outcomes: Vec::new(),
+            join_outcome: None,
+            counters: Counters::default(),
         }
     }
 
-    pub fn submit(&mut self, tensor: Tensor) {
-        self.coordinator.handle_submission(tensor.name.clone(), tensor.request);
-        self.undecided.insert(tensor.name.clone(), tensor);
+    pub fn submit(&mut self, call: Submitted) {
+        let entry = &call.outcome.entry;
+        self.coordinator.handle_submission(entry.clone(), call.priority, call.time_ns);
+        self.undecided.insert(entry.name.clone(), call);
+    }
+
+    pub fn join(&mut self, time_ns: u64) {
+        self.coordinator.handle_join(time_ns);
+        self.joined_ns = Some(time_ns);
     }
 
     pub fn is_idle(&self) -> bool {
-        self.undecided.is_empty() && self.batch.is_empty() && self.wire.is_flushed()
+        !self.awaits_decisions() && !self.is_flying && self.wire.is_flushed()
+    }
+
+    /// The cache's hits, and the bytes sent to negotiate.
+    pub fn totals(&self) -> (u64, u64) {
+        (self.coordinator.cache_hits(), self.wire.sent_bytes)
     }
 
     /// Makes one pass, which finishes at most one decision, or waits if nothing can move.
@@ -85,26 +93,35 @@ impl Driver {
         vigil: &mut Vigil,
         doorbell: &Doorbell,
     ) -> Result<()> {
-        let finished = Finished::Decisions(self.decisions);
+        let finished = Finished(Traffic::Batches, self.decisions);
         match self.pass(context) {
             Ok(true) => vigil.reset(),
             Ok(false) => {
                 if let Some(idle) = vigil.pause() {
-                    self.sleep(vigil, idle, doorbell)?;
+                    self.sleep(context, vigil, idle, doorbell)?;
                 }
             }
-            Err(fault) => return Err(vigil.explain(fault, self.signature, finished, doorbell)),
+            Err(fault) => return Err(vigil.explain(fault, &self.signature, finished, doorbell)),
+        }
+        // A forgotten call is found even while others keep moving.
+        if self.decisions > finished.1 && self.awaits_decisions() {
+            self.joined_ns = self.joined_ns.map(|_| context.job.office.now_ns());
+            self.stalls.check(context, &self.undecided, self.joined_ns)?;
         }
         Ok(())
     }
 
-    /// Closes the links, and then fails every tensor.
+    /// Closes the links, and then fails every call.
     pub fn fail(&mut self, error: &Error) {
         self.close();
-        self.regions.clear();
-        let undecided = self.undecided.drain().map(|(_, tensor)| tensor.release().1);
-        let tensors = self.batch.drain(..).chain(undecided);
-        self.outcomes.extend(tensors.map(|outcome| outcome.failing(error.clone())));
+        self.flight.tensors.clear();
+        self.is_flying = false;
+        let flying = self.flight.passengers.drain(..).map(|call| call.outcome);
+        let calls = flying.chain(self.undecided.drain().map(|(_, call)| call.outcome));
+        self.outcomes.extend(calls.map(|outcome| outcome.failing(error.clone())));
+        if self.joined_ns.take().is_some() {
+            self.join_outcome = Some(Err(error.clone()));
+        }
     }
 
     pub fn close(&mut self) {
@@ -112,108 +129,147 @@ impl Driver {
         self.wire.close();
     }
 
+    fn awaits_decisions(&self) -> bool {
+        !self.undecided.is_empty() || self.joined_ns.is_some()
+    }
+
     /// Returns whether anything moved.
     fn pass(&mut self, context: &Context) -> Result<bool, Fault> {
-        let mut moved = !self.undecided.is_empty()
-            && self.wire.receive(|message| self.coordinator.handle_message(message));
-        let decision = if self.batch.is_empty() { self.coordinator.poll_decision() } else { None };
+        let mut moved = self.awaits_decisions()
+            && self.wire.receive(|from, message| self.coordinator.handle_message(from, message));
+        let decision = if self.is_flying { None } else { self.coordinator.poll_decision() };
         while let Some((direction, message)) = self.coordinator.poll_message() {
             self.wire.queue(direction, &message);
         }
         moved |= self.wire.flush() || decision.is_some();
 
         match decision {
-            Some(Decision::Batch(names)) => self.start_batch(context, &names)?,
-            Some(Decision::Refusal(refusal)) => self.refuse(context, &refusal)?,
-            None if !moved && self.batch.is_empty() => {
-                self.wire.take_fault().map_or(Ok(()), Err)?
+            Some(Decision::Batch { calls, has_absentees }) => {
+                self.start_batch(context, calls, has_absentees)?
             }
+            Some(Decision::Refusal(name, claims)) => self.refuse(context, &name, claims)?,
+            Some(Decision::Joined(last)) => {
+                self.join_outcome = self.joined_ns.take().map(|_| Ok(last));
+                self.decisions += 1;
+            }
+            None if !moved && !self.is_flying => self.wire.take_fault().map_or(Ok(()), Err)?,
             None => {}
         }
-        if !self.batch.is_empty() {
-            let progress = self.runner.advance(context, &mut self.regions)?;
+        if self.is_flying {
+            let progress = match self.flight.tensors.is_empty() {
+                true => Progress::Done,
+                false => self.runner.advance(context, &mut self.flight.tensors)?,
+            };
             moved |= progress != Progress::Blocked;
             if progress == Progress::Done {
-                self.regions.clear();
-                self.outcomes.append(&mut self.batch);
-                self.decisions += 1;
+                (self.is_flying, self.decisions) = (false, self.decisions + 1);
+                self.flight.land(
+                    context,
+                    self.decisions,
+                    context.job.office.now_ns(),
+                    &mut self.counters,
+                );
+                self.outcomes.extend(self.flight.passengers.drain(..).map(|call| call.outcome));
             }
         }
         Ok(moved)
     }
 
-    fn start_batch(&mut self, context: &Context, names: &[Name]) -> Result<(), Fault> {
-        let first = names.first().and_then(|name| self.undecided.get(name));
-        let Request { dtype, op, .. } = first.ok_or_else(|| unknown_tensor(context))?.request;
-        let mut count = 0;
-        for name in names {
-            let tensor = self.undecided.remove(name).ok_or_else(|| unknown_tensor(context))?;
-            let request = tensor.request;
-            let (region, outcome) = tensor.release();
-            self.regions.push(region);
-            self.batch.push(outcome);
-            if (request.dtype, request.op) != (dtype, op) {
-                return Err(unknown_tensor(context));
+    fn start_batch(
+        &mut self,
+        context: &Context,
+        calls: Vec<(Arc<Entry>, Arrival)>,
+        has_absentees: bool,
+    ) -> Result<(), Fault> {
+        let operation = calls.first().ok_or_else(|| breach(context))?.0.request.operation;
+        let may_lack =
+            has_absentees && self.joined_ns.is_some() && operation.kind.spares_joined_ranks();
+        let mut bytes = 0u64;
+        for (entry, latest) in calls {
+            let request = &entry.request;
+            let is_sound = match self.undecided.remove(&entry.name) {
+                Some(call) => {
+                    let is_same = call.outcome.entry.request == *request;
+                    self.flight.board(call, latest);
+                    is_same
+                }
+                None => {
+                    self.flight
+                        .tensors
+                        .extend(request.sizes().map(|bytes| Tensor::absent(bytes as usize)));
+                    may_lack
+                }
+            };
+            if !is_sound || request.operation != operation {
+                return Err(breach(context));
             }
-            count += request.count;
+            bytes = request.sizes().fold(bytes, u64::saturating_add);
         }
-        self.signature.sequence = (self.decisions + 1) as u32;
-        self.signature.request = Request { dtype, op, count };
-        let algorithm = context.named_algorithm(dtype, op, count as usize * dtype.size());
-        self.runner.start(context, Shape::Allreduce(algorithm), self.signature, &mut self.regions);
-        Ok(())
+        let count = bytes / operation.dtype.size() as u64;
+        self.signature = Signature { sequence: self.decisions + 1, operation, count, digest: 0 };
+        self.is_flying = true;
+        self.flight.take_off(context);
+        // For a barrier or an empty group, agreeing was all there was to do.
+        if self.flight.tensors.is_empty() {
+            return Ok(());
+        }
+        self.runner.start(
+            context,
+            &self.signature,
+            Style::Batch { has_absentees },
+            &self.flight.tensors,
+        )
     }
 
-    fn refuse(&mut self, context: &Context, Ready { name, claims }: &Ready) -> Result<(), Fault> {
-        let tensor = self.undecided.remove(name).ok_or_else(|| unknown_tensor(context))?;
-        let message = format!(
-            "{}; all ranks must submit the same under one name",
-            describe_disagreement(claims)
-        );
-        self.outcomes.push(tensor.release().1.failing(Error::new(ErrorKind::Mismatch, message)));
+    fn refuse(
+        &mut self,
+        context: &Context,
+        name: &Name,
+        mut claims: Vec<Claim>,
+    ) -> Result<(), Fault> {
+        claims.iter_mut().for_each(|claim| claim.ranks = context.globals(claim.ranks.iter()));
+        match self.undecided.remove(name) {
+            Some(Submitted { outcome, .. }) => {
+                let error = explain_refusal(&claims, &context.members, |rank| context.label(rank));
+                self.outcomes.push(outcome.failing(error));
+            }
+            None if self.joined_ns.is_some() => {}
+            None => return Err(breach(context)),
+        }
         self.decisions += 1;
         Ok(())
     }
 
     #[cold]
-    fn sleep(&mut self, vigil: &mut Vigil, idle: Duration, doorbell: &Doorbell) -> Result<()> {
-        let data = self.runner.blocked_on();
-        let limit = vigil.allow_sleep(idle, Finished::Decisions(self.decisions), || {
-            if !self.batch.is_empty() {
-                let peers: RankSet = data.watched_peers().collect();
-                return format!("for {peers} in {}; check those ranks", self.signature);
-            }
-            let mut names: Vec<_> = self.undecided.keys().collect();
-            names.sort();
-            let more = if names.len() > NAMES_SHOWN { " and more" } else { "" };
-            names.truncate(NAMES_SHOWN);
-            format!(
-                "for other ranks to submit {names:?}{more}; check that every rank uses these names"
-            )
-        })?;
-        sleep(&mut [data, self.wire.blocked_on(!self.undecided.is_empty())], doorbell, limit);
+    fn sleep(
+        &mut self,
+        context: &Context,
+        vigil: &mut Vigil,
+        idle: Duration,
+        doorbell: &Doorbell,
+    ) -> Result<()> {
+        let (finished, listening) =
+            (Finished(Traffic::Batches, self.decisions), self.awaits_decisions());
+        let (data, wire) = (self.runner.blocked_on(), self.wire.blocked_on(listening));
+        let limit = if self.is_flying || !listening {
+            vigil.allow_sleep(idle, finished, || {
+                let peers =
+                    context.globals(if self.is_flying { &*data } else { &*wire }.watched_peers());
+                format!(
+                    "for {peers} in a batch of named calls, {}; check those ranks",
+                    self.signature
+                )
+            })?
+        } else {
+            let stalls = || self.stalls.check(context, &self.undecided, self.joined_ns);
+            vigil.grace(finished).unwrap_or_else(stalls)?
+        };
+        sleep(&mut [data, wire], doorbell, limit);
         Ok(())
     }
 }
 
-impl Tensor {
-    pub fn release(self) -> (Region<'static>, Outcome) {
-        (self.region, Outcome { name: self.name, ticket: self.ticket, error: None })
-    }
-}
-
-impl Outcome {
-    pub fn failing(self, error: Error) -> Self {
-        Outcome { error: Some(about(&self.name, error)), ..self }
-    }
-}
-
-/// Says which tensor `error` concerns.
-pub fn about(name: &str, error: Error) -> Error {
-    error.during(format_args!("allreduce {name:?}"))
-}
-
-fn unknown_tensor(context: &Context) -> Fault {
-    let peer = tree::parent(context.topology().rank()).unwrap_or(0);
-    Fault::Broken { peer, cause: io::Error::other("it decided on a tensor that was not submitted") }
+fn breach(context: &Context) -> Fault {
+    let peer = tree::parent(context.rank).unwrap_or(0);
+    Fault::Broken { peer, cause: io::Error::other("it decided on a call that was not submitted") }
 }

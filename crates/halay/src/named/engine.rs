@@ -3,20 +3,23 @@
 //! A thread that waits drives, so that no other thread has to wake for its call. When nobody
 //! waits, the background thread does.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use halay_core::{DType, Error, ErrorKind, Op, Region, Result};
-use halay_engine::Name;
+use foldhash::HashSet;
+use halay_core::{Error, ErrorKind, Result};
+use halay_engine::census::Wait;
+use halay_engine::{Entry, Kind, Name, Request};
 use halay_transport::{Doorbell, Pacer};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::background::Background;
-use super::driver::{Driver, Outcome, Tensor, about};
+use super::driver::Driver;
+use super::flight::{Outcome, Submitted, about};
 use super::ticket::Ticket;
-use crate::context::Context;
-use crate::runner::request;
+use crate::Counters;
+use crate::call::{Call, invalid};
+use crate::context::{Context, Traffic};
 use crate::vigil::Vigil;
 
 const MAX_NAME_BYTES: usize = 1024;
@@ -38,63 +41,87 @@ pub struct Engine {
 
 pub(super) struct State {
     /// Submitted, and not yet seen by the driver.
-    inbox: Vec<Tensor>,
+    inbox: Vec<Submitted>,
     pending: HashSet<Name>,
+    join: Option<Join>,
     /// Absent while a thread drives.
     driver: Option<Box<Driver>>,
     decisions: u64,
-    tensors: u64,
-    batches: u64,
+    counters: Counters,
     pub background: Background,
+}
+
+/// A call of `join`, until its caller has the outcome.
+struct Join {
+    ticket: Arc<Ticket>,
+    /// When it was made, until the driver has seen it.
+    unseen_ns: Option<u64>,
+    last: usize,
 }
 
 impl Engine {
     pub fn new(context: Arc<Context>) -> Result<Arc<Self>> {
         let state = State {
             inbox: Vec::new(),
-            pending: HashSet::new(),
+            pending: HashSet::default(),
+            join: None,
             driver: Some(Box::new(Driver::new(&context))),
             decisions: 0,
-            tensors: 0,
-            batches: 0,
-            background: Background::new(context.topology()),
+            counters: Counters::default(),
+            background: Background::new(context.job.session.topology()),
         };
-        Ok(Arc::new(Engine {
-            doorbell: context.session.doorbell()?,
+        let engine = Arc::new(Engine {
+            doorbell: context.job.session.doorbell()?,
             context,
             state: Mutex::new(state),
             changed: Condvar::new(),
             summons: Condvar::new(),
             has_mail: AtomicBool::new(false),
             waiters: AtomicUsize::new(0),
-        }))
+        });
+        engine.context.job.office.register(&engine);
+        Ok(engine)
     }
 
     pub(super) fn submit(
         self: &Arc<Self>,
-        name: String,
-        dtype: DType,
-        op: Op,
-        region: Result<Region<'static>>,
-    ) -> Result<Arc<Ticket>> {
+        kind: Kind,
+        name: &str,
+        call: Result<Call<'static>>,
+        priority: i32,
+        ticket: &Arc<Ticket>,
+    ) -> Result<()> {
         if name.len() > MAX_NAME_BYTES {
             let start = &name[..name.floor_char_boundary(40)];
             let message =
                 format!("the name has {} bytes, and the limit is {MAX_NAME_BYTES}", name.len());
-            return Err(about(&format!("{start}…"), Error::new(ErrorKind::InvalidCall, message)));
+            return Err(about(kind, &format!("{start}…"), invalid(message)));
         }
-        let ticket = Arc::<Ticket>::default();
-        let enqueue = |region: Region<'static>| {
-            let request = request(dtype, op, &region);
-            self.enqueue(Tensor {
-                name: name.as_str().into(),
-                request,
-                region,
-                ticket: ticket.clone(),
-            })
+        let job = &self.context.job;
+        let enqueue = |call: Call<'static>| {
+            let not_finite =
+                job.settings.check_finite.then(|| call.find_not_finite(&job.kernels)).flatten();
+            let Call { operation, shapes, tensors } = call;
+            let entry =
+                Entry { name: name.into(), request: Request { operation, shapes, not_finite } };
+            let outcome = Outcome { entry: Arc::new(entry), ticket: ticket.clone(), error: None };
+            self.enqueue(Submitted { outcome, tensors, priority, time_ns: job.office.now_ns() })
         };
-        region.and_then(enqueue).map_err(|error| about(&name, error))?;
-        Ok(ticket)
+        call.and_then(enqueue).map_err(|error| about(kind, name, error))
+    }
+
+    /// Returns the rank that joined last.
+    pub fn join(self: &Arc<Self>) -> Result<usize> {
+        let ticket = Arc::new(Ticket::new(false));
+        let mut state = self.state.lock();
+        self.admit(&mut state)?;
+        let unseen_ns = Some(self.context.job.office.now_ns());
+        state.join = Some(Join { ticket: ticket.clone(), unseen_ns, last: 0 });
+        self.announce_mail(&mut state);
+        drop(state);
+        self.wait(&ticket);
+        let last = self.state.lock().join.take().map_or(0, |join| join.last);
+        ticket.take_error().map_or(Ok(last), Err)
     }
 
     pub(super) fn wait(&self, ticket: &Ticket) {
@@ -106,7 +133,7 @@ impl Engine {
         while !ticket.is_done() {
             if state.driver.is_some() {
                 state.background.note_waiter();
-                self.drive(&mut state, self.context.pacer, || ticket.is_done());
+                self.drive(&mut state, self.context.job.pacer, || ticket.is_done());
             } else {
                 // The background thread gives way to a waiter.
                 self.doorbell.ring();
@@ -119,26 +146,33 @@ impl Engine {
         }
     }
 
-    /// The named tensors and the batches that have completed.
-    pub fn completed(&self) -> (u64, u64) {
+    pub fn counters(&self) -> Counters {
+        self.state.lock().counters.clone()
+    }
+
+    /// What a census should hear of.
+    pub fn waits(&self) -> Vec<Wait> {
         let state = self.state.lock();
-        (state.tensors, state.batches)
+        let names =
+            state.pending.iter().cloned().map(Some).chain(state.is_joining().then_some(None));
+        names.map(|name| (self.context.id, name)).collect()
     }
 
     pub(super) fn report_panic(&self) {
-        let topology = self.context.topology();
-        let message = format!("{} panicked; see its output", topology.label(topology.rank()));
-        self.context
-            .session
-            .fail(Error::new(ErrorKind::PeerLost, message).blaming(topology.rank()));
+        let context = &self.context;
+        let message = format!("{} panicked; see its output", context.own_label());
+        context
+            .spread(Error::new(ErrorKind::PeerLost, message).blaming(context.global(context.rank)));
     }
 
-    /// Lets pending calls finish or fail, gives `farewell` the number of decisions carried out, and
-    /// only then closes the links. The context must be closing.
-    pub fn close(&self, farewell: impl FnOnce(u64)) {
+    /// Lets pending calls finish or fail, and returns the channel's number and the decisions carried
+    /// out on it. The context must be closing.
+    pub fn settle(&self) -> (u64, u64) {
         self.stop_background();
-        let decisions = self.state.lock().decisions;
-        farewell(decisions);
+        (self.context.channel_number(Traffic::Batches), self.state.lock().decisions)
+    }
+
+    pub fn close(&self) {
         if let Some(driver) = &mut self.state.lock().driver {
             driver.close();
         }
@@ -161,16 +195,16 @@ impl Engine {
             let mut vigil = Vigil::new(&self.context, pacer);
             while !enough() {
                 if self.has_mail.load(Ordering::Relaxed) {
-                    self.take_mail().into_iter().for_each(|tensor| driver.submit(tensor));
+                    self.deliver_mail(&mut driver);
                 } else if driver.is_idle() {
                     break;
                 }
                 if let Err(error) = driver.advance(&self.context, &mut vigil, &self.doorbell) {
                     self.context.refuse_calls(&error);
-                    self.take_mail().into_iter().for_each(|tensor| driver.submit(tensor));
+                    self.deliver_mail(&mut driver);
                     driver.fail(&error);
                 }
-                if !driver.outcomes.is_empty() {
+                if !driver.outcomes.is_empty() || driver.join_outcome.is_some() {
                     self.publish(&mut driver);
                 }
             }
@@ -179,51 +213,61 @@ impl Engine {
         self.changed.notify_all();
     }
 
-    fn enqueue(self: &Arc<Self>, tensor: Tensor) -> Result<()> {
-        let refusal = |message: &str| Err(Error::new(ErrorKind::InvalidCall, message));
-        let mut state = self.state.lock();
-        // Checked under the lock, so that nothing slips in after a failure has emptied the inbox.
+    /// Checked under the lock, so that nothing slips in after a failure has emptied the inbox.
+    fn admit(self: &Arc<Self>, state: &mut State) -> Result<()> {
         self.context.check_open()?;
-        self.start_background(&mut state)?;
+        if state.join.is_some() {
+            return Err(invalid("this rank is waiting in a join; let that return first"));
+        }
+        self.start_background(state)
+    }
+
+    fn enqueue(self: &Arc<Self>, call: Submitted) -> Result<()> {
+        let mut state = self.state.lock();
+        self.admit(&mut state)?;
         if state.pending.len() == MAX_PENDING {
-            return refusal(&format!(
+            return Err(invalid(format!(
                 "{MAX_PENDING} calls are pending, which is the limit; wait for some"
+            )));
+        }
+        if !state.pending.insert(call.outcome.entry.name.clone()) {
+            return Err(invalid(
+                "a call of this name is still pending; wait for it, or use another name",
             ));
         }
-        if !state.pending.insert(tensor.name.clone()) {
-            return refusal(
-                "a call of this name is still pending; wait for it, or use another name",
-            );
-        }
-        state.inbox.push(tensor);
-        self.has_mail.store(true, Ordering::Relaxed);
-        if state.driver.is_some() {
-            self.summon(&mut state)
-        } else {
-            self.doorbell.ring()
-        }
+        state.inbox.push(call);
+        self.announce_mail(&mut state);
         Ok(())
     }
 
-    fn take_mail(&self) -> Vec<Tensor> {
+    fn announce_mail(&self, state: &mut State) {
+        self.has_mail.store(true, Ordering::Relaxed);
+        if state.driver.is_some() { self.summon(state) } else { self.doorbell.ring() }
+    }
+
+    fn deliver_mail(&self, driver: &mut Driver) {
         let mut state = self.state.lock();
         self.has_mail.store(false, Ordering::Relaxed);
-        std::mem::take(&mut state.inbox)
+        state.inbox.drain(..).for_each(|call| driver.submit(call));
+        if let Some(time_ns) = state.join.as_mut().and_then(|join| join.unseen_ns.take()) {
+            driver.join(time_ns);
+        }
     }
 
     /// A name is free, and the counters are up to date, before its owner can see that it is done.
     fn publish(&self, driver: &mut Driver) {
         let mut state = self.state.lock();
-        let reduced =
-            driver.outcomes.iter().filter(|outcome| outcome.error.is_none()).count() as u64;
-        state.tensors += reduced;
-        state.batches += reduced.min(1);
         state.decisions = driver.decisions;
-        let finish = |Outcome { name, ticket, error }| {
-            state.pending.remove(&name);
+        state.counters.absorb(std::mem::take(&mut driver.counters));
+        (state.counters.cache_hits, state.counters.negotiation_bytes) = driver.totals();
+        let finish = |Outcome { entry, ticket, error }| {
+            state.pending.remove(&entry.name);
             ticket.finish(error)
         };
-        let interested: Vec<_> = driver.outcomes.drain(..).map(finish).collect();
+        let interested: Vec<_> = driver.outcomes.drain(..).filter_map(finish).collect();
+        if let Some((join, outcome)) = state.join.as_mut().zip(driver.join_outcome.take()) {
+            join.ticket.finish(outcome.map(|last| join.last = last).err());
+        }
         drop(state);
         self.changed.notify_all();
         drop(interested);
@@ -232,6 +276,12 @@ impl Engine {
 
 impl State {
     pub fn has_work(&self) -> bool {
-        !self.pending.is_empty() || self.driver.as_ref().is_none_or(|driver| !driver.is_idle())
+        !self.pending.is_empty()
+            || self.is_joining()
+            || self.driver.as_ref().is_none_or(|driver| !driver.is_idle())
+    }
+
+    fn is_joining(&self) -> bool {
+        self.join.as_ref().is_some_and(|join| !join.ticket.is_done())
     }
 }

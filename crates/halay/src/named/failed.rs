@@ -6,11 +6,22 @@ use halay_core::Error;
 
 /// A named call that failed, with the buffer that it had. `?` turns it into an [`Error`].
 ///
-/// The buffer is untouched if the error's kind is `InvalidCall`, or a `Mismatch` over this tensor.
-/// Otherwise the contents of an output are undefined.
+/// The buffer is untouched if the error's kind is `InvalidCall`, or a `Mismatch` or `NotFinite`
+/// over this call. Otherwise the contents of an output are undefined.
+///
+/// ```
+/// halay::testing::run(2, |world| {
+///     let length = 2 + world.rank();
+///     let pending = world.submit("bias").allreduce(vec![1u8; length], halay::Op::Sum).unwrap();
+///     let failed = pending.wait().unwrap_err();
+///     assert_eq!(failed.error().kind(), halay::ErrorKind::Mismatch);
+///     assert_eq!(failed.into_buffer(), vec![1; length]);
+/// });
+/// ```
 pub struct Failed<B> {
     error: Error,
-    buffer: B,
+    /// Boxed, so that a `Result` stays small.
+    buffer: Box<B>,
 }
 
 impl<B> Failed<B> {
@@ -21,11 +32,11 @@ impl<B> Failed<B> {
 
     /// The buffer. Nothing else uses it any more.
     pub fn into_buffer(self) -> B {
-        self.buffer
+        *self.buffer
     }
 
     pub(super) fn new(error: Error, buffer: B) -> Self {
-        Failed { error, buffer }
+        Failed { error, buffer: Box::new(buffer) }
     }
 }
 

@@ -2,102 +2,108 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, transmute};
 use std::pin::Pin;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use halay_core::{DType, Op, Region, Result};
+use halay_core::Result;
+use halay_engine::Kind;
 
-use super::Failed;
 use super::ticket::Ticket;
-use crate::World;
+use super::{Failed, Submission};
+use crate::ProcessSet;
+use crate::call::Call;
 
 /// A named call in flight. Get its buffer back with [`wait`](Self::wait), or with `.await` on any
 /// runtime.
 ///
 /// Dropping it does not cancel the call, since other ranks count on it.
+///
+/// ```
+/// async fn mean_loss(world: &halay::World, loss: f32) -> halay::Result<f32> {
+///     Ok(world.submit("loss").allreduce(loss, halay::Op::Average)?.await?)
+/// }
+///
+/// let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+/// assert_eq!(runtime.block_on(mean_loss(&halay::init()?, 0.25))?, 0.25);
+/// # Ok::<(), halay::Error>(())
+/// ```
 pub struct Pending<B> {
-    world: World,
+    set: ProcessSet,
     ticket: Arc<Ticket>,
     /// Until it is given back.
     buffer: Option<Held<B>>,
-    /// Makes the buffer something that the ticket can keep. A scope's references need no keeping.
-    into_orphan: Option<IntoOrphan<B>>,
+    /// Makes the buffer something that the ticket can keep.
+    into_orphan: fn(Held<B>) -> Box<dyn Send>,
 }
-
-type IntoOrphan<B> = fn(Held<B>) -> Box<dyn Send>;
 
 /// A box that the engine may point into. Moving a real `Box` would claim that nothing does.
-pub(super) struct Held<B>(NonNull<B>);
-
-/// What a call does with its buffer.
-pub(super) struct Work<B> {
-    pub dtype: DType,
-    pub op: Op,
-    pub region: for<'a> fn(&'a mut B) -> Result<Region<'a>>,
-}
+struct Held<B>(NonNull<B>);
 
 // SAFETY: it owns its contents as a box would.
 unsafe impl<B: Send> Send for Held<B> {}
 // SAFETY: a shared reference gives no access to the contents.
 unsafe impl<B> Sync for Held<B> {}
 
+impl<'b> Submission<'_, 'b> {
+    /// Submits the call that `describe` makes of `buffer`.
+    ///
+    /// `'b` is `'static`, or else the lifetime of a scope. Before that ends, even by unwinding, the
+    /// scope waits for every ticket and drops its orphan.
+    pub(super) fn start<B: Send + 'b>(
+        self,
+        kind: Kind,
+        buffer: B,
+        describe: impl for<'a> FnOnce(&'a mut B) -> Result<Call<'a>>,
+    ) -> Result<Pending<B>, Failed<B>> {
+        let mut held = Held(NonNull::from(Box::leak(Box::new(buffer))));
+        // SAFETY: the box is alive, and is not touched again until the ticket is done, by when the
+        // engine has dropped the call. The box is freed only after that, or leaks with a forgotten
+        // handle. What it borrows lives for `'b`, and the ticket is done before that ends.
+        let call = unsafe {
+            transmute::<Result<Call<'_>>, Result<Call<'static>>>(describe(held.0.as_mut()))
+        };
+        let ticket = Arc::new(Ticket::new(self.scope.is_some()));
+        if let Err(error) = self.set.engine().submit(kind, &self.name, call, self.priority, &ticket)
+        {
+            return Err(Failed::new(error, held.into_inner()));
+        }
+        let into_orphan = |held: Held<B>| {
+            // SAFETY: a ticket takes an orphan only before it is done, and it is dropped within `'b`.
+            unsafe { transmute::<Box<dyn Send + 'b>, Box<dyn Send>>(Box::new(held)) }
+        };
+        let pending = Pending { set: self.set.clone(), ticket, buffer: Some(held), into_orphan };
+        self.scope.inspect(|tickets| tickets.add(pending.ticket.clone()));
+        Ok(pending)
+    }
+}
+
 impl<B> Pending<B> {
     /// Blocks until the call is done, and meanwhile does the engine's work on this thread.
     pub fn wait(mut self) -> Result<B, Failed<B>> {
-        self.world.engine().wait(&self.ticket);
+        self.set.engine().wait(&self.ticket);
         self.take_outcome()
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
+    ///
+    /// ```
+    /// # let world = halay::init()?;
+    /// let pending = world.submit("examples").allreduce(64u32, halay::Op::Sum)?;
+    /// while !pending.is_done() {
+    ///     std::thread::yield_now(); // or prepare the next batch
+    /// }
+    /// assert_eq!(pending.wait()?, 64);
+    /// # Ok::<(), halay::Error>(())
+    /// ```
     pub fn is_done(&self) -> bool {
         let done = self.ticket.is_done();
         if !done {
-            self.world.engine().hurry();
+            self.set.engine().hurry();
         }
         done
-    }
-
-    pub(super) fn owning(
-        world: &World,
-        name: String,
-        buffer: B,
-        work: Work<B>,
-    ) -> Result<Self, Failed<B>>
-    where
-        B: Send + 'static,
-    {
-        // SAFETY: the buffer borrows nothing. It is freed only once the ticket is done, whether the
-        // handle is waited for or dropped; if the handle is forgotten, it leaks.
-        unsafe { Pending::start(world, name, buffer, work, Some(|held| Box::new(held))) }
-    }
-
-    /// # Safety
-    /// The memory that `work` picks must stay valid and unused until the ticket is done, even if
-    /// the handle is forgotten or, with no `into_orphan`, dropped.
-    pub(super) unsafe fn start(
-        world: &World,
-        name: String,
-        buffer: B,
-        work: Work<B>,
-        into_orphan: Option<IntoOrphan<B>>,
-    ) -> Result<Self, Failed<B>> {
-        let mut held = Held(NonNull::from(Box::leak(Box::new(buffer))));
-        // SAFETY: the box is alive, and is not touched again while the engine has the region. The
-        // caller answers for the memory behind it.
-        let region = unsafe { (work.region)(held.0.as_mut()).map(|region| region.detach()) };
-        match world.engine().submit(name, work.dtype, work.op, region) {
-            Ok(ticket) => {
-                Ok(Pending { world: world.clone(), ticket, buffer: Some(held), into_orphan })
-            }
-            Err(error) => Err(Failed::new(error, held.into_inner())),
-        }
-    }
-
-    pub(super) fn ticket(&self) -> &Arc<Ticket> {
-        &self.ticket
     }
 
     fn take_outcome(&mut self) -> Result<B, Failed<B>> {
@@ -116,7 +122,7 @@ impl<B> Future for Pending<B> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if self.ticket.wake_when_done(context.waker()) {
-            self.world.engine().hurry();
+            self.set.engine().hurry();
             Poll::Pending
         } else {
             Poll::Ready(self.take_outcome())
@@ -128,8 +134,8 @@ impl<B> Unpin for Pending<B> {}
 
 impl<B> Drop for Pending<B> {
     fn drop(&mut self) {
-        if let (Some(held), Some(into_orphan)) = (self.buffer.take(), self.into_orphan) {
-            self.ticket.drop_when_done(into_orphan(held));
+        if let Some(held) = self.buffer.take() {
+            self.ticket.drop_when_done((self.into_orphan)(held));
         }
     }
 }

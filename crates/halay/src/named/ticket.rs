@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 pub struct Ticket {
     /// Once set, the engine no longer touches the call's memory.
     done: AtomicBool,
+    /// Its buffer may borrow, so only its scope may drop that.
+    is_scoped: bool,
     state: Mutex<State>,
 }
 
@@ -29,15 +31,21 @@ pub struct Interested {
 }
 
 impl Ticket {
+    pub fn new(is_scoped: bool) -> Self {
+        Ticket { is_scoped, ..Ticket::default() }
+    }
+
     pub fn is_done(&self) -> bool {
         self.done.load(Ordering::Acquire)
     }
 
-    pub fn finish(&self, error: Option<Error>) -> Interested {
+    pub fn finish(&self, error: Option<Error>) -> Option<Interested> {
         let mut state = self.state.lock();
         state.error = error;
         self.done.store(true, Ordering::Release);
-        std::mem::take(&mut state.interested)
+        let Interested { waker, orphan } = &mut state.interested;
+        let (waker, orphan) = (waker.take(), orphan.take_if(|_| !self.is_scoped));
+        (waker.is_some() || orphan.is_some()).then_some(Interested { waker, orphan })
     }
 
     pub fn has_error(&self) -> bool {
@@ -46,6 +54,11 @@ impl Ticket {
 
     pub fn take_error(&self) -> Option<Error> {
         self.state.lock().error.take()
+    }
+
+    /// Only for use once the call is done.
+    pub fn take_orphan(&self) -> Option<Box<dyn Send>> {
+        self.state.lock().interested.orphan.take()
     }
 
     /// Returns false if the call is done already.

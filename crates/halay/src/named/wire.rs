@@ -3,10 +3,10 @@
 
 use std::io::{self, IoSlice};
 
-use halay_engine::{Direction, Message, tree};
+use halay_engine::{Breach, Direction, Message, tree};
 use halay_transport::{Channel, Fault, Interest};
 
-/// Room for a full batch of the longest names.
+/// Room for a full message and the largest group.
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
 const READ_BYTES: usize = 64 << 10;
 
@@ -16,6 +16,7 @@ pub struct Wire {
     /// The first edge to fail. A neighbour that has finished may close while this rank still runs
     /// the batches that they agreed on, so it is an error only once those run out.
     fault: Option<Fault>,
+    pub sent_bytes: u64,
 }
 
 struct Edge {
@@ -38,16 +39,21 @@ impl Wire {
             edges: tree::neighbours(rank, channel.size()).map(edge).collect(),
             channel,
             fault: None,
+            sent_bytes: 0,
         }
     }
 
     pub fn queue(&mut self, direction: Direction, message: &Message) {
+        let mut queued = 0;
         self.each_edge(|edge, _| {
             if edge.direction == direction {
-                edge.queue(message).map_err(|cause| Fault::Broken { peer: edge.peer, cause })?;
+                queued += edge
+                    .queue(message)
+                    .map_err(|cause| Fault::Broken { peer: edge.peer, cause })?;
             }
             Ok(false)
         });
+        self.sent_bytes += u64::from(queued);
     }
 
     /// Returns whether any bytes went.
@@ -56,7 +62,10 @@ impl Wire {
     }
 
     /// Returns whether any bytes came.
-    pub fn receive(&mut self, mut deliver: impl FnMut(Message)) -> bool {
+    pub fn receive(
+        &mut self,
+        mut deliver: impl FnMut(usize, Message) -> Result<(), Breach>,
+    ) -> bool {
         self.each_edge(|edge, channel| edge.receive(channel, &mut deliver))
     }
 
@@ -101,13 +110,13 @@ impl Wire {
 }
 
 impl Edge {
-    fn queue(&mut self, message: &Message) -> io::Result<()> {
+    fn queue(&mut self, message: &Message) -> io::Result<u32> {
         let start = self.unsent.len();
         self.unsent.extend([0; 4]);
         postcard::to_io(message, &mut self.unsent).map_err(io::Error::other)?;
         let length = (self.unsent.len() - start - 4) as u32;
         self.unsent[start..][..4].copy_from_slice(&length.to_le_bytes());
-        Ok(())
+        Ok(4 + length)
     }
 
     fn flush(&mut self, channel: &mut Channel) -> Result<bool, Fault> {
@@ -130,7 +139,7 @@ impl Edge {
     fn receive(
         &mut self,
         channel: &mut Channel,
-        deliver: &mut impl FnMut(Message),
+        deliver: &mut impl FnMut(usize, Message) -> Result<(), Breach>,
     ) -> Result<bool, Fault> {
         let peer = self.peer;
         let broken = |cause| Fault::Broken { peer, cause };
@@ -152,9 +161,10 @@ impl Edge {
                 ))));
             }
             let Some((message, after)) = body.split_at_checked(length) else { break };
-            deliver(
-                postcard::from_bytes(message).map_err(|error| broken(io::Error::other(error)))?,
-            );
+            let message =
+                postcard::from_bytes(message).map_err(|error| broken(io::Error::other(error)))?;
+            deliver(peer, message)
+                .map_err(|Breach| broken(io::Error::other("it broke the protocol")))?;
             rest = after;
         }
         self.unread.drain(..self.unread.len() - rest.len());

@@ -1,6 +1,10 @@
 //! Ranks that make different calls all get an error that says who sent what.
 
-use halay::{Error, ErrorKind, Op, World};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use halay::{Compression, Error, ErrorKind, Failed, Op, Reduction, Shaped, World};
 
 use crate::job::{Job, TRANSPORTS, as_rank, assert_says, given};
 
@@ -16,6 +20,8 @@ fn ordered_call(world: &World, call: &str) -> Result<(), Error> {
         "empty" => world.allreduce(&mut [1f32; 0], Op::Sum),
         "integers" => world.allreduce(&mut [1i32; 8], Op::Sum),
         "max" => world.allreduce(&mut [1f32; 8], Op::Max),
+        "scaled" => world.allreduce(&mut [1f32; 8], Reduction::new(Op::Sum).prescale(2.0)),
+        "gather" => world.allgather(&[1f32; 8]).map(drop),
         "barrier" => world.barrier(),
         // A rank that needs nothing from the odd one learns at its next call.
         root => {
@@ -35,7 +41,10 @@ fn an_ordered_mismatch_fails_every_rank_for_good() {
         assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
         eprintln!("{error}");
         assert_eq!(world.barrier().unwrap_err().kind(), ErrorKind::Mismatch);
-        assert_says(world.submit("w").allreduce(0u8, Op::Sum).unwrap_err(), "on rank 3");
+        assert_says(
+            world.submit("w").allreduce(0u8, Op::Sum).unwrap_err(),
+            "the same ordered calls",
+        );
     });
     let cases = [
         ("usual", "longer", ["disagree on the length", "9 on rank 3", "8 on rank"]),
@@ -48,6 +57,8 @@ fn an_ordered_mismatch_fails_every_rank_for_good() {
             "barrier",
             ["different calls", "barrier (call 4) on rank 3", "sum of 8 f32) on rank"],
         ),
+        ("usual", "scaled", ["disagree on the shape, scaling or compression", " 3 ", "call 4"]),
+        ("usual", "gather", ["different calls", "(call 4, rows of 1 f32) on rank 3", "sum of 8"]),
         // The other rank may have got as far as the barrier.
         ("0", "1", ["different calls", "from root 1) on rank 3", "the same ordered calls"]),
     ];
@@ -60,6 +71,148 @@ fn an_ordered_mismatch_fails_every_rank_for_good() {
             phrases.iter().for_each(|phrase| assert_says(&output, phrase));
         }
     }
+}
+
+#[test]
+fn after_a_hundred_cached_steps_a_change_is_still_refused() {
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        let odd = world.rank() == ODD_RANK;
+        let tensor = |shape: [usize; 2]| Shaped::new(vec![1f32; shape[0] * shape[1]], shape);
+        let reduce =
+            |shape, how: Reduction| world.submit("w").allreduce(tensor(shape), how).unwrap().wait();
+        let spread = |root| world.submit("b").broadcast(tensor([2, 3]), root).unwrap().wait();
+        let sum = Reduction::new(Op::Sum);
+        let good_step = || {
+            assert_eq!(reduce([2, 3], sum).unwrap().into_inner(), [5.0; 6]);
+            spread(0).unwrap();
+        };
+        (0..100).for_each(|_| good_step());
+        assert_eq!(world.counters().cache_hits, 198);
+
+        let refused = |failed: Failed<Shaped<Vec<f32>>>, field: &str, most: &str, other: &str| {
+            assert_says(
+                &failed,
+                &format!("the {field}: {most} on ranks 0-2, 4; {other} on rank 3;"),
+            );
+            assert!(failed.into_buffer().into_inner().iter().all(|&value| value == 1.0));
+            good_step();
+        };
+        for (shape, how, field, most, other) in [
+            ([2, 4], sum, "shape", "[2, 3]", "[2, 4]"),
+            ([3, 2], sum, "shape", "[2, 3]", "[3, 2]"),
+            ([2, 3], Op::Max.into(), "operation", "sum", "max"),
+            ([2, 3], sum.prescale(0.5), "prescale factor", "1", "0.5"),
+            ([2, 3], sum.postscale(2.0), "postscale factor", "1", "2"),
+            ([2, 3], sum.compress(Compression::BF16), "compression", "none", "bf16"),
+        ] {
+            let outcome = if odd { reduce(shape, how) } else { reduce([2, 3], sum) };
+            refused(outcome.unwrap_err(), field, most, other);
+        }
+        refused(spread(usize::from(odd)).unwrap_err(), "root", "0", "1");
+        if odd {
+            let integers = Shaped::new([1i32; 6], [2, 3]);
+            let failed = world.submit("w").allreduce(integers, sum).unwrap().wait().unwrap_err();
+            assert_says(failed, "the type: f32 on ranks 0-2, 4; i32 on rank 3");
+            good_step();
+        } else {
+            refused(reduce([2, 3], sum).unwrap_err(), "type", "f32", "i32");
+        }
+    });
+    Job::new(SIZE).succeed();
+}
+
+#[test]
+fn groups_and_gathers_say_what_differs() {
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        let odd = usize::from(world.rank() == ODD_RANK);
+        let group = |lengths: &[usize]| {
+            let members = lengths.iter().map(|&length| vec![1u8; length]).collect();
+            world.submit("g").grouped_allreduce(members, Op::Sum).unwrap().wait().unwrap_err()
+        };
+        assert_says(
+            group(&[1, 2 + odd]),
+            "the length of the group's tensor 1: 2 on ranks 0-2, 4; 3 on",
+        );
+        assert_says(
+            group(&[1, 1][..1 + odd]),
+            "the number of tensors: 1 on ranks 0-2, 4; 2 on rank 3",
+        );
+
+        let rows = Shaped::new(vec![0u8; world.rank() * (2 + odd)], [world.rank(), 2 + odd]);
+        let failed = world.submit("rows").allgather(rows).unwrap().wait().unwrap_err();
+        assert_says(
+            failed,
+            "allgather \"rows\": ranks disagree on the shape: [any, 2] on ranks 0-2, 4; [any, 3]",
+        );
+
+        let error = match odd {
+            0 => Error::from(world.submit("x").barrier().unwrap().wait().unwrap_err()),
+            _ => world.submit("x").allgather(0u8).unwrap().wait().unwrap_err().into(),
+        };
+        assert_says(error, "the collective: barrier on ranks 0-2, 4; allgather on rank 3");
+    });
+    Job::new(SIZE).succeed();
+}
+
+#[test]
+fn a_message_of_another_length_fails_the_job() {
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        let error = match world.rank() {
+            0 => world.send(&[0u8; 3], 2).and_then(|()| world.barrier()),
+            1 => world.barrier(),
+            _ => world.receive(&mut [0u8; 4], 0),
+        };
+        assert_says(error.unwrap_err(), "disagree on the length: 3 on rank 0; 4 on rank 2");
+    });
+    Job::new(3).succeed();
+}
+
+#[test]
+fn a_value_that_cannot_be_written_or_read_leaves_the_world_working() {
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        let mut path = PathBuf::from(OsStr::from_bytes(b"\xff"));
+        let error = world.broadcast_value(&mut path, 1).unwrap_err();
+        assert_eq!((error.kind(), error.rank()), (ErrorKind::Value, Some(1)));
+        assert_says(error, "cannot serialise its value");
+        match world.rank() {
+            0 => world.send_value("text", 1).unwrap(),
+            _ => assert_says(world.receive_value::<u32>(0).unwrap_err(), "as u32"),
+        }
+        world.barrier().unwrap();
+    });
+    Job::new(2).succeed();
+}
+
+#[test]
+fn the_first_rank_and_element_that_are_not_finite_are_named() {
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        let mut data = vec![1f32; 2000];
+        match world.rank() {
+            1 => data[1500] = f32::NEG_INFINITY,
+            2 => data[3] = f32::NAN,
+            _ => {}
+        }
+        let failed =
+            world.submit("w").allreduce(data.clone(), Op::Sum).unwrap().wait().unwrap_err();
+        assert_eq!((failed.error().kind(), failed.error().rank()), (ErrorKind::NotFinite, Some(1)));
+        assert_says(&failed, "allreduce \"w\": rank 1 (");
+        assert_says(&failed, "contributed infinity at element 1500");
+
+        let group = vec![vec![1f32], data[..10].to_vec()];
+        let failed =
+            world.submit("g").grouped_allreduce(group, Op::Sum).unwrap().wait().unwrap_err();
+        assert_says(failed, "NaN at element 3 of the group's tensor 1");
+        world.broadcast(&mut data.clone(), 2).unwrap();
+
+        let error = world.allreduce(&mut data[..10], Op::Sum).unwrap_err();
+        assert_eq!((error.kind(), error.rank()), (ErrorKind::NotFinite, Some(2)));
+    });
+    Job::new(3).set("HALAY_CHECK_FINITE", 1).succeed();
 }
 
 #[test]

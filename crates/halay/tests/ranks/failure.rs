@@ -118,7 +118,8 @@ fn a_late_rank_is_reported_and_waited_for() {
         }
         reduce(&world, &mut [0.0]).map_or_else(report, |()| eprintln!("reduced"));
     });
-    for (style, awaited) in STYLES.into_iter().zip(["for rank 1 in allreduce", "to submit [\"w\"]"])
+    for (style, awaited) in
+        STYLES.into_iter().zip(["for rank 1 in allreduce", "to make the call \"w\""])
     {
         let job = Job::new(2).set("STYLE", style).set("HALAY_STALL_WARN", 0.05);
         let mut ranks = job.start();
@@ -153,7 +154,7 @@ fn a_shutdown_ends_the_waits_of_other_threads() {
     });
     let mut ranks = Job::new(2).set("HALAY_STALL_WARN", 0.02).start();
     ranks[0].await_line("in barrier");
-    ranks[0].await_line("to submit");
+    ranks[0].await_line("to make the call");
     for mut rank in ranks {
         rank.release();
         rank.succeed();

@@ -1,5 +1,7 @@
 //! What a rank costs beyond its work: memory, idle time, and what it leaves behind.
 
+use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -29,7 +31,7 @@ fn reducing_a_gibibyte_takes_under_64_mib_more() {
         eprintln!("{beyond_kib} KiB beyond the buffer");
     });
     for transport in TRANSPORTS {
-        Job::new(2).set("HALAY_TRANSPORT", transport).succeed();
+        eprintln!("{transport}: {:?}", Job::new(2).set("HALAY_TRANSPORT", transport).succeed());
     }
 }
 
@@ -56,7 +58,7 @@ fn an_idle_or_waiting_rank_uses_under_one_percent_of_a_core() {
         eprintln!("{used:?} of processor time");
     });
     for transport in TRANSPORTS {
-        Job::new(2).set("HALAY_TRANSPORT", transport).succeed();
+        eprintln!("{transport}: {:?}", Job::new(2).set("HALAY_TRANSPORT", transport).succeed());
     }
 }
 
@@ -81,5 +83,34 @@ fn a_world_leaves_no_descriptor_or_mapping_behind() {
     });
     for transport in TRANSPORTS {
         Job::new(3).set("HALAY_TRANSPORT", transport).succeed();
+    }
+}
+
+#[test]
+fn a_million_steps_leave_memory_flat() {
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        let is_fresh = given("NAMES") == "fresh";
+        // Steps overlap, so that a loaded machine gets through them in good time.
+        let mut window = VecDeque::new();
+        let mut run = |steps: Range<u32>| {
+            for step in steps {
+                let name = if is_fresh { step } else { step % 100 };
+                window
+                    .push_back(world.submit(format!("t{name}")).allreduce(step, Op::Sum).unwrap());
+                if window.len() == 50 {
+                    assert_eq!(window.pop_front().unwrap().wait().unwrap(), 2 * (step - 49));
+                }
+            }
+            status_kib("RssAnon:")
+        };
+        let (early_kib, late_kib) = (run(0..100_000), run(100_000..1_100_000));
+        // That is under two bytes a step.
+        assert!(late_kib < early_kib + 1900, "from {early_kib} to {late_kib} KiB");
+        eprintln!("from {early_kib} to {late_kib} KiB");
+        window.into_iter().for_each(|pending| _ = pending.wait().unwrap());
+    });
+    for names in ["fresh", "repeated"] {
+        eprintln!("{names}: {:?}", Job::new(2).set("NAMES", names).succeed());
     }
 }

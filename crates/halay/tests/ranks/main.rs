@@ -1,10 +1,18 @@
 //! The library as its users meet it: one real process for each rank.
 
+mod conformance;
 mod disagreement;
 mod failure;
 mod footprint;
 mod job;
+mod join;
+mod limits;
 mod named;
+mod negotiation;
+mod numbers;
 mod ordered;
 mod reference;
+mod sets;
+mod stalls;
 mod startup;
+mod timeline;

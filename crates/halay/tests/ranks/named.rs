@@ -2,6 +2,7 @@
 
 use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
 
 use halay::{Buffer, BufferMut, ErrorKind, Op, World, bf16};
 
@@ -43,7 +44,7 @@ fn two_hundred_shuffled_tensors_come_out_right_and_fused() {
             case.check(&result, tensor);
         }
         let counters = world.counters();
-        assert_eq!(counters.named_tensors, 200);
+        assert_eq!(counters.named_calls, 200);
         match given("HALAY_FUSION_BYTES").as_str() {
             "0" => assert_eq!(counters.named_batches, 200),
             _ => assert!(counters.named_batches <= 100, "{counters:?}"),
@@ -64,7 +65,7 @@ fn two_hundred_shuffled_tensors_come_out_right_and_fused() {
 fn reduce_every_way<T: Number>(world: &World) {
     for step in 0..3 {
         let submit = |tensor: usize| {
-            let op = Op::ALL[(tensor + step) % Op::ALL.len()];
+            let op = Op::ELEMENTWISE[(tensor + step) % Op::ELEMENTWISE.len()];
             let case = Case::<T>::new(op, world.size());
             let input = case.input(world.rank(), length_of(tensor));
             let output = vec![T::zeroed(); input.len()];
@@ -114,7 +115,7 @@ fn fusion_and_timing_leave_the_bits_alone() {
                     let pending = scope.submit(tensor.to_string()).allreduce(data, Op::Average)?;
                     if fastrand::bool() {
                         pending.is_done();
-                        thread::yield_now();
+                        thread::sleep(Duration::from_micros(fastrand::u64(..500)));
                     }
                 }
                 Ok(())
@@ -123,7 +124,7 @@ fn fusion_and_timing_leave_the_bits_alone() {
         eprintln!("{:x}", tensors.iter().fold(0, |seen, tensor| digest(seen, tensor)));
     });
     for size in [2, 3, 5] {
-        let settings = ["0", "4K", "300K", "64M"]
+        let settings = ["0", "4K", "300K", "64M", "0", "1M", "64M", "0", "64M", "64M"]
             .into_iter()
             .flat_map(|fusion| TRANSPORTS.map(|name| (fusion, name)));
         let run = |(fusion, transport)| {
@@ -133,6 +134,7 @@ fn fusion_and_timing_leave_the_bits_alone() {
                 .succeed()
         };
         let outputs: Vec<_> = settings.flat_map(run).collect();
+        assert_eq!(outputs.len(), 20 * size);
         assert!(outputs.iter().all(|output| *output == outputs[0]), "{outputs:?}");
     }
 }
@@ -230,6 +232,20 @@ fn a_scope_waits_even_for_a_forgotten_call() {
 }
 
 #[test]
+fn a_scope_drops_an_abandoned_buffer_before_it_returns() {
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        let (sender, dropped) = mpsc::channel();
+        let outcome = world.scope(|scope| {
+            drop(scope.submit("w").allreduce(Telltale(vec![2; 9], sender), Op::Sum)?);
+            Ok(())
+        });
+        assert_eq!((outcome, dropped.try_recv()), (Ok(()), Ok(vec![4; 9])));
+    });
+    Job::new(2).succeed();
+}
+
+#[test]
 fn a_refused_submission_gives_its_buffer_back() {
     as_rank(|| {
         let world = halay::init().unwrap();
@@ -241,7 +257,7 @@ fn a_refused_submission_gives_its_buffer_back() {
         };
         refuse(&"é".repeat(513), "the name has 1026 bytes, and the limit is 1024");
         let failed = world.submit("w").allreduce_into(vec![1u8], vec![], Op::Sum).unwrap_err();
-        assert_says(failed, "allreduce \"w\": the input has 1 elements but the output has 0");
+        assert_says(failed, "allreduce \"w\": the output has 0 elements, but this call needs 1");
 
         // Rank 1 submits only after the barrier, so until then rank 0's call stays pending.
         let submit = || world.submit("w").allreduce(1u8, Op::Sum).unwrap();

@@ -34,7 +34,7 @@ fn succeed_alike(sizes: &[usize]) {
 fn reduce_every_way<T: Number>(world: &World) {
     let (rank, size) = (world.rank(), world.size());
     let mut seen = 0;
-    for (turn, &op) in Op::ALL.iter().enumerate() {
+    for (turn, &op) in Op::ELEMENTWISE.iter().enumerate() {
         let case = Case::<T>::new(op, size);
         let long = (size * LONG_BLOCK_BYTES / size_of::<T>()) | 1;
         for (length, offset) in [(0, 0), (1, 0), (size - 1, 1), (1001, 0), (4099, 3), (long, 1)] {
@@ -81,7 +81,7 @@ fn ranks_agree_on_bytes_that_depend_on_the_order() {
         with_each_algorithm(|world| {
             let nan = f32::from_bits(0xffc0_0001 + world.rank() as u32);
             let values = [1e8, 1.0, -1e8, 1.0, 0.0, -0.0, 1e-45, nan];
-            for &op in Op::ALL {
+            for &op in Op::ELEMENTWISE {
                 let mut random = fastrand::Rng::with_seed(world.rank() as u64);
                 let mut data: Vec<f32> = (0..5000).map(|_| values[random.usize(..8)]).collect();
                 world.allreduce(&mut data, op).unwrap();
@@ -176,7 +176,7 @@ fn refused_arguments_leave_the_world_working() {
             assert_eq!(error.kind(), ErrorKind::InvalidCall);
             assert_says(error, "no root 2");
             let error = world.allreduce_into(&[0u8; 3], &mut [0; 4], Op::Sum).unwrap_err();
-            assert_says(error, "the input has 3 elements but the output has 4");
+            assert_says(error, "the output has 4 elements, but this call needs 3");
         }
         let (sender, receiver) = mpsc::channel();
         let clone = world.clone();

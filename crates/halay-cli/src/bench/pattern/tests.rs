@@ -102,7 +102,7 @@ fn follow<T: Arithmetic>(op: Op, ranks: usize) {
 #[test]
 fn right_results_pass_and_wrong_ones_do_not() {
     for &dtype in DType::ALL {
-        for &op in Op::ALL {
+        for &op in Op::ELEMENTWISE {
             for ranks in [2, 3, 5, 8, 17, 64] {
                 with_type!(dtype, T => follow::<T>(op, ranks));
             }

@@ -1,12 +1,26 @@
-//! A link as a stream of bytes.
+//! The rules of a link as a stream of bytes. Each check panics if its rule is broken.
+#![allow(missing_docs)]
 
 use std::io::{self, IoSlice};
 use std::thread;
 
-use halay_transport::{Interest, Link};
 use rustix::event::{Timespec, poll};
 
-use crate::pairs::Connect;
+use crate::{Interest, Link};
+
+/// Makes two connected ends.
+pub type Connect<'a> = &'a dyn Fn() -> (Box<dyn Link>, Box<dyn Link>);
+
+/// Every check.
+pub const CHECKS: &[fn(Connect)] = &[
+    bytes_arrive_in_order_both_ways,
+    an_empty_link_lends_nothing,
+    a_link_holds_128_bytes_and_then_fills,
+    arriving_bytes_wake_a_sleeper,
+    freed_room_wakes_a_sleeper,
+    a_closed_link_gives_its_last_bytes_and_then_fails,
+    sending_to_a_closed_link_fails,
+];
 
 const DEADLINE: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
 

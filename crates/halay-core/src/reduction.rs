@@ -1,0 +1,80 @@
+//! An operation, with what happens to the elements before and after it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DType, Op};
+
+/// An [`Op`] with scaling and compression. All ranks must give the same.
+///
+/// The result is `postscale × op(prescale × input)`. A product is taken in `f64`; floats then round
+/// once, and integers truncate toward zero.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[must_use]
+#[non_exhaustive]
+pub struct Reduction {
+    // The fields serve Halay's other crates, and are no part of the public interface.
+    #[doc(hidden)]
+    pub op: Op,
+    #[doc(hidden)]
+    pub prescale: f64,
+    #[doc(hidden)]
+    pub postscale: f64,
+    #[doc(hidden)]
+    pub compression: Option<Compression>,
+}
+
+/// The type in which `f32` and `f64` elements travel and are combined. Other types stay as they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Compression {
+    /// 11 significant bits, and nothing above 65,504.
+    F16,
+    /// 8 significant bits, and the range of `f32`.
+    BF16,
+}
+
+impl Reduction {
+    /// `op`, with no scaling or compression.
+    #[inline]
+    pub const fn new(op: Op) -> Self {
+        Reduction { op, prescale: 1.0, postscale: 1.0, compression: None }
+    }
+
+    /// Multiplies each rank's input by a finite `factor`, on its way out.
+    pub const fn prescale(self, factor: f64) -> Self {
+        Reduction { prescale: factor, ..self }
+    }
+
+    /// Multiplies the result by a finite `factor`.
+    pub const fn postscale(self, factor: f64) -> Self {
+        Reduction { postscale: factor, ..self }
+    }
+
+    /// Casts the elements after prescaling, and back before postscaling.
+    pub const fn compress(self, compression: Compression) -> Self {
+        Reduction { compression: Some(compression), ..self }
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        *self == Reduction::new(self.op)
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn wire_type(&self, dtype: DType) -> DType {
+        match (self.compression, dtype) {
+            (Some(Compression::F16), DType::F32 | DType::F64) => DType::F16,
+            (Some(Compression::BF16), DType::F32 | DType::F64) => DType::BF16,
+            _ => dtype,
+        }
+    }
+}
+
+impl From<Op> for Reduction {
+    #[inline]
+    fn from(op: Op) -> Self {
+        Reduction::new(op)
+    }
+}

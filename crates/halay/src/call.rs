@@ -1,0 +1,268 @@
+//! A call with its types erased and its arguments checked. Both styles of call start here.
+
+use std::borrow::{Borrow, BorrowMut};
+use std::fmt::Display;
+use std::ops::Range;
+
+use halay_core::{Element, Error, ErrorKind, Op, Reduction, Region, Result};
+use halay_engine::{Kind, NotFinite, Operation, Shapes};
+use halay_kernels::Kernels;
+use smallvec::SmallVec;
+
+use crate::gathered::Landing;
+use crate::{Buffer, BufferMut, Gathered};
+
+const MAX_DIMENSIONS: usize = 64;
+const MAX_GROUP: usize = 16_384;
+
+pub struct Call<'a> {
+    pub operation: Operation,
+    pub shapes: Shapes,
+    pub tensors: SmallVec<[Tensor<'a>; 1]>,
+}
+
+pub struct Tensor<'a> {
+    pub region: Region<'a>,
+    /// The size of the input. Where ranks exchange even pieces, the size of one.
+    pub rows: usize,
+    pub row_bytes: usize,
+    /// What an uneven call needs besides.
+    pub uneven: Option<Box<Uneven<'a>>>,
+}
+
+pub struct Uneven<'a> {
+    /// The rows for each rank, where this one deals them out.
+    pub splits: Vec<usize>,
+    pub landing: &'a mut dyn Landing,
+}
+
+impl<'a> Call<'a> {
+    /// A call with no tensors yet.
+    #[inline]
+    pub fn new<T: Element>(kind: Kind) -> Self {
+        let operation = Operation::new(kind, T::DTYPE);
+        Call { operation, shapes: Shapes::default(), tensors: SmallVec::new() }
+    }
+
+    #[inline]
+    pub fn reduce_by(&mut self, reduction: Reduction) -> Result<()> {
+        let Operation { kind, dtype, .. } = self.operation;
+        if reduction.op == Op::Adasum && (kind != Kind::Allreduce || !dtype.is_float()) {
+            return Err(invalid("Adasum applies only to an allreduce of floats; use Op::Sum"));
+        }
+        if !(reduction.prescale.is_finite() && reduction.postscale.is_finite()) {
+            return Err(invalid("a scale factor is NaN or infinite; give a finite one"));
+        }
+        self.operation.reduction = reduction;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn root_at(&mut self, root: usize, size: usize) -> Result<()> {
+        if root >= size {
+            return Err(invalid(format!("there is no root {root}; the last rank is {}", size - 1)));
+        }
+        self.operation.root = root as u16;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn add_in_place<B: BufferMut + ?Sized>(&mut self, buffer: &'a mut B) -> Result<()> {
+        let size = self.measure(buffer)?;
+        self.add(Region::in_place(buffer.elements_mut()), size)
+    }
+
+    /// `output` must have `length` elements.
+    #[inline]
+    pub fn add_apart<I: Buffer + ?Sized>(
+        &mut self,
+        input: &'a I,
+        output: &'a mut [I::Element],
+        length: usize,
+    ) -> Result<()> {
+        check_length("output", output.len(), length)?;
+        let size = self.measure(input)?;
+        self.add(Region::apart(input.elements(), output), size)
+    }
+
+    /// The input and the output are each so many `pieces` of one `length`, unless that is `None`.
+    #[inline]
+    pub fn add_pieces<T: Element>(
+        &mut self,
+        (input, output): (&'a [T], &'a mut [T]),
+        pieces: [Option<usize>; 2],
+        length: usize,
+    ) -> Result<()> {
+        for (name, found, pieces) in
+            [("input", input.len(), pieces[0]), ("output", output.len(), pieces[1])]
+        {
+            pieces.map_or(Ok(()), |pieces| {
+                check_length(name, found, length.saturating_mul(pieces))
+            })?;
+        }
+        self.shapes.push([length].into_iter());
+        self.add(Region::apart(input, output), (length, size_of::<T>()))
+    }
+
+    /// Allocates the `output` of `rank` in a reduce-scatter.
+    pub fn add_scattered<I: Buffer + ?Sized>(
+        &mut self,
+        input: &'a I,
+        output: &'a mut Vec<I::Element>,
+        (rank, size): (usize, usize),
+    ) -> Result<()> {
+        let length = share_length(input, rank, size)?;
+        *output = bytemuck::try_zeroed_vec(length)
+            .map_err(|()| out_of_memory(length * size_of::<I::Element>()))?;
+        self.add_apart(input, output, length)
+    }
+
+    /// `splits` is empty, or comes from [`check_splits`].
+    pub fn add_uneven<I: Buffer + ?Sized>(
+        &mut self,
+        input: &'a I,
+        splits: Vec<usize>,
+        landing: &'a mut Gathered<I::Element>,
+    ) -> Result<()> {
+        let (rows, row_bytes) = rows_of(input)?;
+        let row = input.shape().unwrap_or_default().iter().skip(1).copied();
+        self.shapes.push(Vec::from_iter([0].into_iter().chain(row)).into_iter());
+        self.operation.uneven = true;
+        self.add(Region::apart(input.elements(), &mut []), (rows, row_bytes))?;
+        let last = self.tensors.len() - 1;
+        self.tensors[last].uneven = Some(Box::new(Uneven { splits, landing }));
+        Ok(())
+    }
+
+    /// The first NaN or infinity that a reduction would take in.
+    pub fn find_not_finite(&self, kernels: &Kernels) -> Option<NotFinite> {
+        let reduced = self.tensors.iter().filter(|_| self.operation.kind.reduces());
+        reduced.enumerate().find_map(|(member, tensor)| {
+            let input = tensor.region.input(0..tensor.region.input_bytes());
+            let (element, value) = kernels.first_not_finite(self.operation.dtype, input)?;
+            let member = (self.tensors.len() > 1).then_some(member as u32);
+            Some(NotFinite { member, element: element as u64, is_nan: value.is_nan() })
+        })
+    }
+
+    #[inline]
+    fn measure<B: Buffer + ?Sized>(&mut self, buffer: &B) -> Result<(usize, usize)> {
+        let size = rows_of(buffer)?;
+        self.shapes.push(buffer.shape().unwrap_or(&[size.0]).iter().copied());
+        Ok(size)
+    }
+
+    #[inline]
+    fn add(&mut self, region: Region<'a>, (rows, row_bytes): (usize, usize)) -> Result<()> {
+        if self.tensors.len() == MAX_GROUP {
+            return Err(invalid(format!("a group may have {MAX_GROUP} tensors; split this one")));
+        }
+        self.tensors.push(Tensor { region, rows, row_bytes, uneven: None });
+        Ok(())
+    }
+}
+
+impl Tensor<'_> {
+    /// Stands in for the tensor that a rank which has joined does not have.
+    pub fn absent(bytes: usize) -> Self {
+        Tensor { region: Region::in_place::<u8>(&mut []), rows: 1, row_bytes: bytes, uneven: None }
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.region.input_bytes() == 0
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.rows * self.row_bytes
+    }
+}
+
+impl<'a> Borrow<Region<'a>> for Tensor<'a> {
+    #[inline]
+    fn borrow(&self) -> &Region<'a> {
+        &self.region
+    }
+}
+
+impl<'a> BorrowMut<Region<'a>> for Tensor<'a> {
+    #[inline]
+    fn borrow_mut(&mut self) -> &mut Region<'a> {
+        &mut self.region
+    }
+}
+
+/// The rows that fall to `rank`. The first ranks get one more when they do not divide evenly.
+#[inline]
+pub fn share_of_rows(rows: usize, rank: usize, size: usize) -> Range<usize> {
+    let start = |rank: usize| rank * (rows / size) + rank.min(rows % size);
+    start(rank)..start(rank + 1)
+}
+
+/// The elements of `input` that fall to `rank`.
+pub fn share_length<B: Buffer + ?Sized>(input: &B, rank: usize, size: usize) -> Result<usize> {
+    let (rows, row_bytes) = rows_of(input)?;
+    Ok(share_of_rows(rows, rank, size).len() * row_bytes / size_of::<B::Element>())
+}
+
+/// The rows of `input` for each of `size` ranks.
+pub fn check_splits<B>(input: &B, splits: Option<&[usize]>, size: usize) -> Result<Vec<usize>>
+where
+    B: Buffer + ?Sized,
+{
+    let (rows, _) = rows_of(input)?;
+    let total = |splits: &[usize]| splits.iter().copied().fold(0, usize::saturating_add);
+    Err(invalid(match splits {
+        None if rows.is_multiple_of(size) => return Ok(vec![rows / size; size]),
+        None => format!("{rows} rows do not divide among {size} ranks; give splits"),
+        Some(splits) if splits.len() != size => {
+            format!("there are {} splits for {size} ranks; give one for each", splits.len())
+        }
+        Some(splits) if total(splits) > rows => {
+            format!("the splits add up to {}, but there are only {rows} rows", total(splits))
+        }
+        Some(splits) => return Ok(splits.to_vec()),
+    }))
+}
+
+#[cold]
+pub fn invalid(message: impl Display) -> Error {
+    Error::new(ErrorKind::InvalidCall, message)
+}
+
+#[cold]
+pub fn out_of_memory(bytes: impl Display) -> Error {
+    let message =
+        format!("cannot allocate {bytes} bytes; free some memory, or send less at a time");
+    Error::new(ErrorKind::System, message)
+}
+
+/// The rows of a buffer, and the bytes in each. A scalar is one row.
+#[inline]
+fn rows_of<B: Buffer + ?Sized>(buffer: &B) -> Result<(usize, usize)> {
+    let (length, element) = (buffer.elements().len(), size_of::<B::Element>());
+    buffer.shape().map_or(Ok((length, element)), |shape| rows_in(shape, length, element))
+}
+
+fn rows_in(shape: &[usize], length: usize, element: usize) -> Result<(usize, usize)> {
+    if shape.len() > MAX_DIMENSIONS {
+        let count = shape.len();
+        return Err(invalid(format!(
+            "the shape has {count} dimensions, and the limit is {MAX_DIMENSIONS}"
+        )));
+    }
+    let (&rows, row) = shape.split_first().unwrap_or((&1, &[]));
+    let row_bytes = row.iter().copied().try_fold(element, usize::checked_mul);
+    match row_bytes.filter(|bytes| bytes.checked_mul(rows) == Some(length * element)) {
+        Some(row_bytes) => Ok((rows, row_bytes)),
+        None => Err(invalid(format!("the shape {shape:?} does not fit {length} elements"))),
+    }
+}
+
+#[inline]
+fn check_length(name: &str, found: usize, needed: usize) -> Result<()> {
+    if found == needed {
+        return Ok(());
+    }
+    Err(invalid(format!("the {name} has {found} elements, but this call needs {needed}")))
+}

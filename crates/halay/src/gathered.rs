@@ -1,0 +1,63 @@
+//! An output whose size is found during its call.
+
+use halay_core::Element;
+
+/// Rows from every rank, one after another in rank order.
+///
+/// ```
+/// halay::testing::run(3, |world| {
+///     let gathered = world.allgather(&vec![world.rank() as u8; world.rank()]).unwrap();
+///     assert_eq!(gathered.rows(), [0, 1, 2]);
+///     assert_eq!(gathered.elements(), [1, 2, 2]);
+///     assert_eq!(gathered.parts().last(), Some(&[2, 2][..]));
+///     assert_eq!(gathered.into_vec(), [1, 2, 2]);
+/// });
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gathered<T> {
+    elements: Vec<T>,
+    rows: Vec<usize>,
+    row_length: usize,
+}
+
+/// A [`Gathered`] of any type.
+pub trait Landing: Send {
+    /// Allocates the output, if there is the memory.
+    fn make_room(&mut self, rows: Vec<usize>, row_bytes: usize, bytes: usize) -> Option<&mut [u8]>;
+}
+
+impl<T> Gathered<T> {
+    /// All the elements.
+    pub fn elements(&self) -> &[T] {
+        &self.elements
+    }
+
+    /// How many rows came from each rank. Without a shape, each element is a row.
+    pub fn rows(&self) -> &[usize] {
+        &self.rows
+    }
+
+    /// The elements from each rank.
+    pub fn parts(&self) -> impl Iterator<Item = &[T]> {
+        self.rows
+            .iter()
+            .scan(&self.elements[..], |rest, rows| rest.split_off(..rows * self.row_length))
+    }
+
+    /// All the elements.
+    pub fn into_vec(self) -> Vec<T> {
+        self.elements
+    }
+
+    pub(crate) fn empty() -> Self {
+        Gathered { elements: Vec::new(), rows: Vec::new(), row_length: 0 }
+    }
+}
+
+impl<T: Element> Landing for Gathered<T> {
+    fn make_room(&mut self, rows: Vec<usize>, row_bytes: usize, bytes: usize) -> Option<&mut [u8]> {
+        let elements = bytemuck::try_zeroed_vec(bytes / size_of::<T>()).ok()?;
+        *self = Gathered { elements, rows, row_length: row_bytes / size_of::<T>() };
+        Some(bytemuck::cast_slice_mut(&mut self.elements))
+    }
+}

@@ -1,0 +1,101 @@
+//! A rank's place in its job: the process sets that it has, and their end.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use halay_core::{Error, ErrorKind, Log, Result};
+use parking_lot::Mutex;
+
+use crate::call::invalid;
+use crate::context::{Context, Job, WORLD, fingerprint};
+use crate::process_set::Streams;
+
+const MAX_SETS: usize = 1024;
+/// Other members may still be finishing the last calls of sets that this rank has removed.
+const REMOVED_CHANNELS_KEPT: usize = 256;
+
+/// Dropping it leaves the job.
+pub struct Membership {
+    pub job: Arc<Job>,
+    sets: Mutex<Sets>,
+}
+
+#[derive(Default)]
+struct Sets {
+    live: Vec<Arc<Streams>>,
+    /// How many sets were made of each list of ranks, by its fingerprint. The members count alike,
+    /// so they need not talk to agree on a new set's identifier.
+    made: HashMap<u64, u64>,
+    removed: VecDeque<(u64, u64)>,
+    is_closing: bool,
+}
+
+impl Membership {
+    /// Also returns the set of all ranks.
+    pub fn new(job: Job) -> Result<(Arc<Self>, Arc<Streams>)> {
+        let (size, job) = (job.session.topology().size(), Arc::new(job));
+        let world = Arc::new(Streams::new(Context::new(job.clone(), WORLD, (0..size).collect()))?);
+        let sets = Sets { live: vec![world.clone()], ..Sets::default() };
+        Ok((Arc::new(Membership { job, sets: sets.into() }), world))
+    }
+
+    /// `members` are sorted, and include this rank.
+    pub fn add(&self, members: Arc<[usize]>) -> Result<Arc<Streams>> {
+        let mut sets = self.sets.lock();
+        if sets.is_closing {
+            return Err(shut_down());
+        }
+        if sets.live.len() > MAX_SETS {
+            return Err(invalid(format!(
+                "this rank is in {MAX_SETS} sets, which is the limit; remove some"
+            )));
+        }
+        let list = fingerprint(members.iter().map(|&rank| rank as u64));
+        let made = sets.made.entry(list).or_default();
+        *made += 1;
+        let streams = Arc::new(Streams::new(Context::new(
+            self.job.clone(),
+            fingerprint([list, *made]),
+            members,
+        ))?);
+        sets.live.push(streams.clone());
+        Ok(streams)
+    }
+
+    pub fn remove(&self, streams: &Arc<Streams>) {
+        streams.begin_closing(&Error::new(ErrorKind::ShutDown, "this process set was removed"));
+        let finished = streams.settle();
+        streams.close();
+        let mut sets = self.sets.lock();
+        sets.live.retain(|live| !Arc::ptr_eq(live, streams));
+        sets.removed.extend(finished);
+        let excess = sets.removed.len().saturating_sub(REMOVED_CHANNELS_KEPT);
+        sets.removed.drain(..excess);
+    }
+
+    /// The other ranks hear why before they see a link close.
+    pub fn shut_down(&self) {
+        let mut sets = self.sets.lock();
+        sets.is_closing = true;
+        let (live, mut finished) = (sets.live.clone(), Vec::from(sets.removed.clone()));
+        drop(sets);
+
+        live.iter().for_each(|streams| streams.begin_closing(&shut_down()));
+        finished.extend(live.iter().flat_map(|streams| streams.settle()));
+        if let Err(error) = self.job.office.stop_timeline() {
+            Log(self.job.settings.log).warn(error);
+        }
+        self.job.session.leave(finished);
+        live.iter().for_each(|streams| streams.close());
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        self.shut_down();
+    }
+}
+
+fn shut_down() -> Error {
+    Error::new(ErrorKind::ShutDown, "this rank's world was shut down; call init for a new one")
+}

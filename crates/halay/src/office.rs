@@ -1,0 +1,241 @@
+//! A rank's business with its neighbours in the control tree, whatever its program is doing: the
+//! job's clock, the census of stalled calls, and the timeline.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant, SystemTime};
+
+use halay_bootstrap::{Clerk, Delivery, Mailer, Session};
+use halay_core::Result;
+use halay_engine::census::{Census, Findings, Word};
+use halay_engine::tree;
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+
+use crate::context::Job;
+use crate::named::Engine;
+use crate::timeline::{Event, Writer};
+
+/// A frozen rank holds a census up until it counts as lost.
+const CENSUS_TIMEOUT: Duration = Duration::from_secs(2);
+/// Events leave a rank with each heartbeat, or once there are this many.
+const EVENTS_HELD: usize = 1024;
+
+pub struct Office {
+    rank: usize,
+    size: usize,
+    mailer: Mailer,
+    /// The job's clock is rank 0's, in nanoseconds. It read `origin_ns` at `origin`.
+    origin: Instant,
+    origin_ns: AtomicU64,
+    recording: AtomicBool,
+    books: Mutex<Books>,
+    /// Signals the end of a census.
+    concluded: Condvar,
+}
+
+struct Books {
+    engines: Vec<Weak<Engine>>,
+    census: Census,
+    /// The latest result, and how many there have been.
+    findings: (Arc<Findings>, u64),
+    events: Vec<Event>,
+    /// On rank 0 alone.
+    writer: Option<Writer>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Letter {
+    TimeAsked { asked_ns: u64 },
+    TimeTold { asked_ns: u64, told_ns: u64 },
+    Census(Word),
+    Record(bool),
+    Events(usize, Vec<Event>),
+}
+
+impl Office {
+    pub fn new(session: &Session) -> Self {
+        let (rank, size) = (session.topology().rank(), session.topology().size());
+        let (origin, wall) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        let books = Books {
+            engines: Vec::new(),
+            census: Census::new(rank, size),
+            findings: Default::default(),
+            events: Vec::new(),
+            writer: None,
+        };
+        let office = Office {
+            rank,
+            size,
+            mailer: session.mailer(),
+            origin,
+            origin_ns: AtomicU64::new(wall.as_nanos() as u64),
+            recording: AtomicBool::new(false),
+            books: Mutex::new(books),
+            concluded: Condvar::new(),
+        };
+        office.ask_the_time();
+        office
+    }
+
+    #[inline]
+    pub fn now_ns(&self) -> u64 {
+        let elapsed_ns = self.origin.elapsed().as_nanos() as u64;
+        self.origin_ns.load(Ordering::Relaxed).wrapping_add(elapsed_ns)
+    }
+
+    /// Has every census count what `engine` waits for.
+    pub fn register(&self, engine: &Arc<Engine>) {
+        let engines = &mut self.books.lock().engines;
+        engines.retain(|engine| engine.strong_count() > 0);
+        engines.push(Arc::downgrade(engine));
+    }
+
+    /// What all ranks are waiting for, unless they take too long to say.
+    pub fn take_census(&self) -> Option<Arc<Findings>> {
+        let mut books = self.books.lock();
+        let before = books.findings.1;
+        self.hear_census(&mut books, self.rank, Word::Wanted);
+        self.concluded.wait_while_for(
+            &mut books,
+            |books| books.findings.1 == before,
+            CENSUS_TIMEOUT,
+        );
+        (books.findings.1 > before).then(|| books.findings.0.clone())
+    }
+
+    #[inline]
+    pub fn is_recording(&self) -> bool {
+        self.recording.load(Ordering::Relaxed)
+    }
+
+    pub fn record(&self, events: impl IntoIterator<Item = Event>) {
+        let mut books = self.books.lock();
+        for event in events {
+            books.events.push(event);
+            if books.events.len() == EVENTS_HELD {
+                self.send_events(&mut books);
+            }
+        }
+    }
+
+    /// Only rank 0 opens `path`, and has the other ranks record.
+    pub fn start_timeline(&self, job: &Job, path: &Path) -> Result<()> {
+        if self.rank == 0 {
+            self.stop_timeline()?;
+            self.books.lock().writer = Some(Writer::start(job, path, self.now_ns())?);
+        }
+        self.switch_recording(true, self.rank == 0);
+        Ok(())
+    }
+
+    /// Sends on what this rank's subtree has recorded. On rank 0, it also finishes the file.
+    pub fn stop_timeline(&self) -> Result<()> {
+        if self.is_recording() {
+            self.switch_recording(false, self.rank == 0);
+            // Events go ahead of a rank's answer. One census may have been under way already.
+            if tree::children(self.rank, self.size).next().is_some() {
+                let _ = self.take_census().and_then(|_| self.take_census());
+            }
+        }
+        let mut books = self.books.lock();
+        self.send_events(&mut books);
+        let writer = books.writer.take();
+        drop(books);
+        writer.map_or(Ok(()), Writer::finish)
+    }
+
+    fn switch_recording(&self, on: bool, below_too: bool) {
+        self.recording.store(on, Ordering::Relaxed);
+        for child in tree::children(self.rank, self.size).filter(|_| below_too) {
+            self.post(child, &Letter::Record(on));
+        }
+    }
+
+    fn send_events(&self, books: &mut Books) {
+        if !books.events.is_empty() {
+            let events = std::mem::take(&mut books.events);
+            self.pass_events(books, self.rank, events);
+        }
+    }
+
+    fn pass_events(&self, books: &mut Books, rank: usize, events: Vec<Event>) {
+        match (tree::parent(self.rank), &mut books.writer) {
+            (Some(parent), _) => self.post(parent, &Letter::Events(rank, events)),
+            (None, Some(writer)) if writer.has_room() => writer.write(rank, events),
+            (None, _) => self.switch_recording(false, true),
+        }
+    }
+
+    fn hear_census(&self, books: &mut Books, from: usize, word: Word) {
+        self.send_events(books);
+        let Books { census, engines, .. } = books;
+        let waits = || engines.iter().filter_map(Weak::upgrade).flat_map(|engine| engine.waits());
+        census.handle_word(from, word, || Findings::of(self.rank, waits()));
+        self.follow_census(books);
+    }
+
+    fn follow_census(&self, books: &mut Books) {
+        while let Some((to, word)) = books.census.poll_word() {
+            self.post(to, &Letter::Census(word));
+        }
+        if let Some(findings) = books.census.poll_result() {
+            books.findings = (Arc::new(findings), books.findings.1 + 1);
+            self.concluded.notify_all();
+        }
+    }
+
+    fn ask_the_time(&self) {
+        if let Some(parent) = tree::parent(self.rank) {
+            self.post(parent, &Letter::TimeAsked { asked_ns: self.now_ns() });
+        }
+    }
+
+    /// The parent read its clock between the question and now. This one moves only as far as it
+    /// must to agree, so a slow answer does no harm.
+    fn set_clock(&self, asked_ns: u64, told_ns: u64) {
+        let nearest_ns = told_ns.max(asked_ns).min(self.now_ns());
+        self.origin_ns.fetch_add(told_ns.wrapping_sub(nearest_ns), Ordering::Relaxed);
+    }
+
+    fn read(&self, from: usize, letter: Letter) {
+        match letter {
+            Letter::TimeAsked { asked_ns } => {
+                self.post(from, &Letter::TimeTold { asked_ns, told_ns: self.now_ns() });
+            }
+            Letter::TimeTold { asked_ns, told_ns } => self.set_clock(asked_ns, told_ns),
+            Letter::Census(word) => self.hear_census(&mut self.books.lock(), from, word),
+            Letter::Record(on) => self.switch_recording(on, true),
+            Letter::Events(rank, events) => self.pass_events(&mut self.books.lock(), rank, events),
+        }
+    }
+
+    fn post(&self, neighbour: usize, letter: &Letter) {
+        if let Ok(bytes) = postcard::to_stdvec(letter) {
+            self.mailer.post(neighbour, bytes);
+        }
+    }
+}
+
+impl Clerk for Office {
+    fn attend(&self, delivery: Delivery) {
+        match delivery {
+            // No sum rests on a letter, so one that makes no sense can be dropped.
+            Delivery::Letter(from, bytes) => {
+                if let Ok(letter) = postcard::from_bytes(&bytes) {
+                    self.read(from, letter);
+                }
+            }
+            Delivery::Loss(neighbour) => {
+                let mut books = self.books.lock();
+                books.census.handle_loss(neighbour);
+                self.follow_census(&mut books);
+            }
+            Delivery::Tick => {
+                self.ask_the_time();
+                self.send_events(&mut self.books.lock());
+            }
+        }
+    }
+}

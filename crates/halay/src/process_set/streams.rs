@@ -1,0 +1,85 @@
+//! The streams of calls that a process set has, none of which can block another.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use halay_core::{Error, Result};
+use parking_lot::Mutex;
+
+use crate::Counters;
+use crate::context::{Context, fingerprint};
+use crate::named::Engine;
+use crate::ordered::Ordered;
+
+/// Keeps the identifier of a stream of messages apart from that of any set.
+const MESSAGES: u64 = u64::MAX;
+
+pub struct Streams {
+    pub ordered: Ordered,
+    pub engine: Arc<Engine>,
+    /// By sender and receiver, made on first use.
+    messages: Mutex<HashMap<(usize, usize), Arc<Ordered>>>,
+}
+
+impl Streams {
+    pub fn new(context: Context) -> Result<Self> {
+        let context = Arc::new(context);
+        Ok(Streams {
+            ordered: Ordered::new(context.clone())?,
+            engine: Engine::new(context)?,
+            messages: Mutex::default(),
+        })
+    }
+
+    /// The stream from one member to another, which is a set of those two.
+    pub fn messages(&self, from: usize, to: usize) -> Result<Arc<Ordered>> {
+        let context = &self.ordered.context;
+        let mut streams = self.messages.lock();
+        // Under the lock, so that closing misses none.
+        context.check_open()?;
+        Ok(match streams.entry((from, to)) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(slot) => {
+                let id = fingerprint([MESSAGES, context.id, from as u64, to as u64]);
+                let members = [from.min(to), from.max(to)].map(|rank| context.global(rank));
+                let pair = Context::new(context.job.clone(), id, members.into());
+                slot.insert(Arc::new(Ordered::new(Arc::new(pair))?)).clone()
+            }
+        })
+    }
+
+    pub fn counters(&self) -> Counters {
+        let mut counters = self.engine.counters();
+        self.each_ordered(|stream| {
+            let (calls, bytes) = stream.completed();
+            counters.ordered_calls += calls;
+            counters.bytes += bytes;
+        });
+        counters
+    }
+
+    /// Bars new calls, and tells those in progress to finish soon or fail.
+    pub fn begin_closing(&self, why: &Error) {
+        self.ordered.context.begin_closing(why);
+        self.each_ordered(|stream| stream.context.begin_closing(why));
+        self.ordered.context.job.session.wake_sleepers();
+    }
+
+    /// Waits for the calls in progress, and returns how far each channel has got.
+    pub fn settle(&self) -> Vec<(u64, u64)> {
+        let mut finished = vec![self.engine.settle()];
+        self.each_ordered(|stream| finished.push(stream.settle()));
+        finished
+    }
+
+    pub fn close(&self) {
+        self.engine.close();
+        self.each_ordered(Ordered::close);
+    }
+
+    fn each_ordered(&self, act: impl FnMut(&Ordered)) {
+        let messages: Vec<_> = self.messages.lock().values().cloned().collect();
+        messages.iter().map(|stream| &**stream).chain([&self.ordered]).for_each(act);
+    }
+}

@@ -1,0 +1,187 @@
+//! From a call to rounds on an executor. Both styles of call come through here.
+//!
+//! Most calls are one round, straight on the caller's memory. The rest are a few, one after another:
+//!
+//! - an uneven call first exchanges its row counts (`exchange`);
+//! - a reduction that must change or hold elements goes a window at a time (`staging`);
+//! - Adasum deals out slices, sums their products level by level, and gathers them (`adasum`).
+
+mod adasum;
+mod codec;
+mod exchange;
+mod rounds;
+mod staging;
+
+use halay_core::{DType, Op, Region};
+use halay_engine::{Kind, Operation};
+use halay_schedule::Pattern;
+use halay_transport::{Channel, Fault, Piece, Progress};
+
+use self::adasum::Adasum;
+use self::codec::Codec;
+use self::exchange::Exchange;
+use self::rounds::Rounds;
+use self::staging::Staging;
+use crate::call::{Tensor, share_of_rows};
+use crate::context::{Context, Traffic};
+use crate::signature::Signature;
+
+/// How a call came to be run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Style {
+    /// Nobody has checked that all ranks make it.
+    Ordered,
+    /// The ranks agreed on it, and timing decided what it holds.
+    Batch { has_absentees: bool },
+}
+
+/// Runs one call at a time on one channel.
+pub struct Runner {
+    rounds: Rounds,
+    phase: Phase,
+    exchange: Exchange,
+    staging: Staging,
+    adasum: Adasum,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Direct,
+    /// A barrier, which passes a byte around.
+    Token,
+    Counting(Operation),
+    Staged,
+    Adasum,
+}
+
+impl Runner {
+    pub fn new(context: &Context, traffic: Traffic) -> Self {
+        Runner {
+            rounds: Rounds::new(context, traffic),
+            phase: Phase::Direct,
+            exchange: Exchange::default(),
+            staging: Staging::default(),
+            adasum: Adasum::default(),
+        }
+    }
+
+    #[inline]
+    pub fn start(
+        &mut self,
+        context: &Context,
+        signature: &Signature,
+        style: Style,
+        tensors: &[Tensor],
+    ) -> Result<(), Fault> {
+        let operation = &signature.operation;
+        // A sender need not wait to hear from its receiver, who will notice any mismatch.
+        let may_differ = style == Style::Ordered && operation.kind != Kind::Send;
+        self.rounds.begin_call(signature.encode(), may_differ);
+        self.phase = Phase::Direct;
+        let bytes = tensors.iter().map(Tensor::bytes).fold(0, usize::saturating_add);
+        match operation.kind {
+            _ if operation.uneven => {
+                self.exchange.start_counting(context, &mut self.rounds, operation, tensors);
+                self.phase = Phase::Counting(*operation);
+            }
+            // With no data to depend on, a token still lets every rank learn of a mismatch.
+            _ if bytes == 0 && may_differ => {
+                self.rounds.start_whole(context, Pattern::Barrier, DType::U8, Op::Max, 1);
+                self.phase = Phase::Token;
+            }
+            Kind::Broadcast | Kind::Send => {
+                let (shape, root) = (context.model.broadcast(bytes), operation.root.into());
+                self.rounds.plan(context, Pattern::Broadcast { shape, root });
+                let place = |tensor: usize, _| Piece::at(tensor, 0..tensors[tensor].bytes());
+                self.rounds.start(DType::U8, Op::Max, tensors.len(), place);
+            }
+            kind if kind.reduces() => {
+                self.start_reduction(context, operation, style, bytes, tensors)?
+            }
+            _ => Exchange::start_even(context, &mut self.rounds, operation, tensors),
+        }
+        Ok(())
+    }
+
+    /// `tensors` are those that [`start`](Self::start) was given.
+    #[inline]
+    pub fn advance(
+        &mut self,
+        context: &Context,
+        tensors: &mut [Tensor],
+    ) -> Result<Progress, Fault> {
+        let rounds = &mut self.rounds;
+        match self.phase {
+            Phase::Direct => rounds.advance(tensors),
+            Phase::Token => rounds.advance(&mut [Region::in_place(&mut [0u8])]),
+            Phase::Counting(operation) => match self.exchange.advance_counting(rounds)? {
+                Progress::Done => {
+                    self.exchange.start_uneven(context, rounds, &operation, tensors)?;
+                    self.phase = Phase::Direct;
+                    Ok(Progress::Moved)
+                }
+                progress => Ok(progress),
+            },
+            Phase::Staged => self.staging.advance(context, rounds, tensors),
+            Phase::Adasum => self.adasum.advance(context, rounds, &mut self.staging, tensors),
+        }
+    }
+
+    pub fn blocked_on(&mut self) -> &mut Channel {
+        self.rounds.blocked_on()
+    }
+
+    pub fn close(&mut self) {
+        self.rounds.close();
+        (self.staging, self.adasum) = Default::default();
+    }
+
+    #[inline]
+    fn start_reduction(
+        &mut self,
+        context: &Context,
+        operation: &Operation,
+        style: Style,
+        bytes: usize,
+        tensors: &[Tensor],
+    ) -> Result<(), Fault> {
+        let (codec, rank) = (Codec::new(operation), context.rank);
+        if codec.op == Op::Adasum {
+            self.phase = Phase::Adasum;
+            return self.adasum.start(context, &mut self.rounds, &mut self.staging, codec, tensors);
+        }
+        let root = operation.root.into();
+        let pattern = match operation.kind {
+            Kind::ReduceScatter => Pattern::ReduceScatter(context.model.reduce_scatter()),
+            Kind::Reduce => Pattern::Reduce { root },
+            _ => {
+                let (bytes, fused) = (codec.wire_bytes(bytes), style != Style::Ordered);
+                Pattern::Allreduce(context.algorithm(codec.wire, codec.op, bytes, fused))
+            }
+        };
+        let blocks = self.rounds.plan(context, pattern);
+        let place = |index: usize, block| {
+            let tensor = &tensors[index];
+            if operation.kind != Kind::ReduceScatter {
+                return Piece::share(index, tensor.bytes(), block, blocks);
+            }
+            let rows = share_of_rows(tensor.rows, block, blocks);
+            let (input, bytes) = (rows.start * tensor.row_bytes, rows.len() * tensor.row_bytes);
+            Piece { tensor: index, input, output: 0, bytes }
+        };
+        let lacks_tensors = style == Style::Batch { has_absentees: true };
+        if codec.is_identity() && !lacks_tensors && !pattern.needs_scratch(context.size()) {
+            self.rounds.start(codec.wire, codec.op, tensors.len(), place);
+            return Ok(());
+        }
+        let results = match operation.kind {
+            Kind::ReduceScatter => rank..rank + 1,
+            Kind::Reduce if rank != root => 0..0,
+            _ => 0..blocks,
+        };
+        self.phase = Phase::Staged;
+        let window_bytes = context.model.window_bytes();
+        self.staging.cut(codec, window_bytes, blocks, results, tensors.len(), place);
+        self.staging.start_round(context, &mut self.rounds, tensors)
+    }
+}

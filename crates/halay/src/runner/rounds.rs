@@ -1,0 +1,110 @@
+//! One run of one schedule, of which a call has one or a few.
+
+use std::borrow::BorrowMut;
+
+use halay_core::{DType, Op, Region};
+use halay_schedule::{Pattern, Schedule};
+use halay_transport::{Call, Channel, Executor, Fault, Piece, Progress};
+
+use crate::context::{Context, Traffic};
+
+/// Schedules kept at once. Only calls with many roots need more.
+const PLANS_KEPT: usize = 32;
+/// However many blocks a step has, each moves at least this much.
+pub const LEAST_CHUNK_BYTES: usize = 4 << 10;
+/// More than any buffer holds.
+pub const UNLIMITED_BYTES: usize = usize::MAX / 4;
+
+pub struct Rounds {
+    executor: Executor,
+    plans: Vec<Plan>,
+    current: usize,
+    signature: u128,
+    may_differ: bool,
+}
+
+struct Plan {
+    pattern: Pattern,
+    schedule: Schedule,
+    chunk_bytes: usize,
+}
+
+impl Rounds {
+    pub fn new(context: &Context, traffic: Traffic) -> Self {
+        let executor = Executor::new(context.channel(traffic), context.job.kernels.clone());
+        Rounds { executor, plans: Vec::new(), current: 0, signature: 0, may_differ: false }
+    }
+
+    /// Only a call's first round checks that the next rank is in it too.
+    #[inline]
+    pub fn begin_call(&mut self, signature: u128, may_differ: bool) {
+        (self.signature, self.may_differ) = (signature, may_differ);
+    }
+
+    /// Chooses the schedule of the next rounds, and returns its number of blocks.
+    #[inline]
+    pub fn plan(&mut self, context: &Context, pattern: Pattern) -> usize {
+        let known = self.plans.iter().position(|plan| plan.pattern == pattern);
+        self.current = known.unwrap_or_else(|| self.add_plan(context, pattern));
+        self.plans[self.current].schedule.blocks
+    }
+
+    /// `place` says where a tensor's block lies.
+    #[inline]
+    pub fn start(
+        &mut self,
+        dtype: DType,
+        op: Op,
+        tensors: usize,
+        place: impl Fn(usize, usize) -> Piece,
+    ) {
+        let Plan { ref schedule, chunk_bytes, .. } = self.plans[self.current];
+        let may_differ = std::mem::take(&mut self.may_differ);
+        let call = Call { signature: self.signature, may_differ, dtype, op, chunk_bytes };
+        self.executor.start(call, schedule, tensors, place);
+    }
+
+    /// Plans and starts a round on one buffer of `bytes`, with a `pattern` that does not cut it.
+    pub fn start_whole(
+        &mut self,
+        context: &Context,
+        pattern: Pattern,
+        dtype: DType,
+        op: Op,
+        bytes: usize,
+    ) {
+        self.plan(context, pattern);
+        self.start(dtype, op, 1, |_, _| Piece::at(0, 0..bytes));
+    }
+
+    #[inline]
+    pub fn advance<'a>(
+        &mut self,
+        regions: &mut [impl BorrowMut<Region<'a>>],
+    ) -> Result<Progress, Fault> {
+        self.executor.advance(&self.plans[self.current].schedule, regions)
+    }
+
+    pub fn blocked_on(&mut self) -> &mut Channel {
+        self.executor.blocked_on()
+    }
+
+    pub fn close(&mut self) {
+        self.executor.close();
+    }
+
+    #[cold]
+    fn add_plan(&mut self, context: &Context, pattern: Pattern) -> usize {
+        let schedule = pattern.schedule(context.rank, &context.hosts);
+        let chunk_bytes = match context.size() {
+            // One copy is all there is, and threads can share a large one.
+            1 => UNLIMITED_BYTES,
+            _ => LEAST_CHUNK_BYTES.max(context.model.step_bytes() / schedule.blocks_per_step),
+        };
+        if self.plans.len() == PLANS_KEPT {
+            self.plans.clear();
+        }
+        self.plans.push(Plan { pattern, schedule, chunk_bytes });
+        self.plans.len() - 1
+    }
+}
