@@ -84,6 +84,10 @@ impl Builder {
         settings.own_transport = self.transport.as_ref().map(|transport| transport.name().into());
         settings.warnings.iter().for_each(|warning| Log(settings.log).warn(warning));
         let identity = Identity::detect(&settings, Environment(variables))?;
+        let names = settings.without_effect.join(", ");
+        if !names.is_empty() && identity.as_ref().is_none_or(|identity| identity.rank() == 0) {
+            Log(settings.log).warn(format_args!("these have no effect in Halay: {names}"));
+        }
         let upgrade = self.transport.zip(identity.as_ref());
         let upgrade =
             upgrade.map(|(to, identity)| upgrade_to(to, identity.rank(), settings.peer_timeout));

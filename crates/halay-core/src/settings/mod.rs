@@ -1,5 +1,6 @@
 //! Every `HALAY_*` setting: one table, and the typed values read through it.
 
+mod horovod;
 mod table;
 mod values;
 
@@ -44,6 +45,8 @@ pub struct Settings {
     pub own_transport: Option<String>,
     /// One line for each `HALAY_*` name that is not a setting.
     pub warnings: Vec<String>,
+    /// The `HOROVOD_*` variables that are set and have no effect.
+    pub without_effect: Vec<String>,
 }
 
 /// Text that no log may show.
@@ -52,17 +55,27 @@ pub struct Hidden(pub String);
 
 impl Settings {
     /// Reads `variables`, in which a later entry overrides an earlier one and an empty value
-    /// stands for the default. Names that do not start with `HALAY_` are passed over.
+    /// stands for the default. A setting with no value of its own takes that of its `HOROVOD_*`
+    /// alias. Other names are passed over.
     pub fn parse(variables: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
-        let mut given: BTreeMap<_, _> =
-            variables.into_iter().filter(|(name, _)| name.starts_with("HALAY_")).collect();
-        let mut settings = Settings::default();
+        let mut given: BTreeMap<_, _> = variables.into_iter().collect();
+        let horovod::Translation { values: aliases, without_effect } = horovod::translate(&given);
+        given.retain(|name, _| name.starts_with("HALAY_"));
+        let mut settings = Settings { without_effect, ..Settings::default() };
+        for (&setting, (_, value)) in &aliases {
+            let own = given.entry(setting.into()).or_default();
+            if own.trim().is_empty() {
+                own.clone_from(value);
+            }
+        }
         for setting in SETTINGS {
             let value = given.remove(setting.name).unwrap_or_default();
             let value = Some(value.trim()).filter(|value| !value.is_empty());
             if let Some(value) = value.or(setting.default) {
                 (setting.store)(&mut settings, value).map_err(|why| {
-                    Error::new(ErrorKind::Setting, format!("{}={value:?}: {why}", setting.name))
+                    let alias = aliases.get(setting.name).filter(|(_, aliased)| aliased == value);
+                    let name = alias.map_or(setting.name, |(alias, _)| alias);
+                    Error::new(ErrorKind::Setting, format!("{name}={value:?}: {why}"))
                 })?;
             }
         }
@@ -139,6 +152,7 @@ mod tests {
             ("HALAY_ALGO", "rign", "circulant"),
             ("HALAY_TRANSPORT", "shm,udp", "tcp"),
             ("HALAY_TRANSPORT", ",", "tcp"),
+            ("HOROVOD_FUSION_THRESHOLD", "-1", "number of bytes"),
             ("HALAY_SIZE", "0", "1 to 65536"),
             ("HALAY_RANK", "-1", "0 to 65535"),
             ("HALAY_PEER_TIMEOUT", "NaN", "seconds"),
@@ -155,6 +169,34 @@ mod tests {
             assert_eq!(error.kind(), ErrorKind::Setting);
             assert!(text.contains(name) && text.contains(value) && text.contains(hint), "{text}");
         }
+    }
+
+    #[test]
+    fn horovods_variables_are_honoured_or_reported() {
+        let settings = parse(&[
+            ("HOROVOD_FUSION_THRESHOLD", "1048576"),
+            ("HOROVOD_CACHE_CAPACITY", "0"),
+            ("HALAY_CACHE_ENTRIES", "7"),
+            ("HOROVOD_STALL_CHECK_TIME_SECONDS", "5"),
+            ("HOROVOD_STALL_CHECK_DISABLE", "true"),
+            ("HOROVOD_TIMELINE", "DYNAMIC"),
+            ("HOROVOD_LOG_LEVEL", "FATAL"),
+            ("HOROVOD_CYCLE_TIME", "0.5"),
+            ("HOROVOD_AUTOTUNE", "1"),
+            ("HOROVOD_WITH_PYTORCH", "1"),
+        ])
+        .unwrap();
+        assert_eq!((settings.fusion_bytes, settings.cache_entries), (1 << 20, 7));
+        assert_eq!((settings.timeline, settings.log), (None, LogLevel::Off));
+        assert_eq!(settings.stall_warn, Some(Duration::from_secs(5)));
+        assert_eq!(settings.without_effect, ["HOROVOD_AUTOTUNE", "HOROVOD_CYCLE_TIME"]);
+
+        let off =
+            parse(&[("HOROVOD_STALL_CHECK_DISABLE", "1"), ("HOROVOD_TIMELINE", "t")]).unwrap();
+        assert_eq!(
+            (off.stall_warn, off.stall_timeout, off.timeline),
+            (None, None, Some("t".into()))
+        );
     }
 
     #[test]

@@ -182,7 +182,7 @@ impl FromStr for LogLevel {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.to_ascii_lowercase().as_str() {
-            "off" | "error" => Ok(LogLevel::Off),
+            "off" | "error" | "fatal" => Ok(LogLevel::Off),
             "warn" | "warning" => Ok(LogLevel::Warn),
             "info" | "debug" | "trace" => Ok(LogLevel::Info),
             _ => Err("expected off, warn or info".into()),

@@ -156,3 +156,10 @@ fn a_job_on_one_host_listens_on_loopback_alone() {
         );
     }
 }
+
+#[test]
+fn a_horovod_variable_with_no_effect_is_reported_once() {
+    as_rank(|| halay::init().unwrap().barrier().unwrap());
+    let said = Job::new(3).set("HOROVOD_CYCLE_TIME", 5).succeed().concat();
+    assert_eq!(said, "halay: warning: these have no effect in Halay: HOROVOD_CYCLE_TIME\n");
+}
