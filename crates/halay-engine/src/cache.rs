@@ -9,10 +9,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{Entry, Name};
+use crate::{Entry, NameTable};
 
 /// How a message refers to an entry.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,14 +20,13 @@ pub enum Token {
     Spelled(Arc<Entry>),
 }
 
-#[derive(Default)]
 pub struct Cache {
     capacity: u64,
     /// The number of the oldest entry that is kept.
     first: u64,
     entries: VecDeque<Arc<Entry>>,
     /// The latest number of each name.
-    numbers: HashMap<Name, u64>,
+    numbers: NameTable<Option<u64>>,
     /// A fault, planted to show that the simulator finds it.
     #[cfg(test)]
     pub never_invalidates: bool,
@@ -36,14 +34,22 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(capacity: usize) -> Self {
-        Cache { capacity: capacity as u64, ..Cache::default() }
+        Cache {
+            capacity: capacity as u64,
+            first: 0,
+            entries: VecDeque::new(),
+            numbers: NameTable::new(Option::is_some),
+            #[cfg(test)]
+            never_invalidates: false,
+        }
     }
 
     pub fn epoch(&self) -> u64 {
         self.first + self.entries.len() as u64
     }
 
-    pub fn token(&self, entry: Arc<Entry>) -> Token {
+    pub fn token(&mut self, entry: Arc<Entry>) -> Token {
+        let number = self.numbers.find(&entry.name).and_then(|number| *number);
         let fits = |&number: &u64| {
             #[cfg(test)]
             if self.never_invalidates {
@@ -52,8 +58,7 @@ impl Cache {
             number + self.capacity >= self.epoch()
                 && self.get(number).is_some_and(|known| known.request == entry.request)
         };
-        let number = self.numbers.get(&entry.name).copied().filter(fits);
-        number.map_or(Token::Spelled(entry), Token::Cached)
+        number.filter(fits).map_or(Token::Spelled(entry), Token::Cached)
     }
 
     pub fn resolve(&self, token: &Token) -> Option<Arc<Entry>> {
@@ -65,7 +70,7 @@ impl Cache {
 
     pub fn learn(&mut self, entry: Arc<Entry>) {
         if self.capacity > 0 {
-            self.numbers.insert(entry.name.clone(), self.epoch());
+            *self.numbers.entry(&entry.name) = Some(self.epoch());
             self.entries.push_back(entry);
         }
     }
@@ -74,8 +79,8 @@ impl Cache {
     pub fn forget_before(&mut self, epoch: u64) {
         while self.first + self.capacity < epoch.min(self.epoch()) {
             let Some(entry) = self.entries.pop_front() else { return };
-            if self.numbers.get(&entry.name) == Some(&self.first) {
-                self.numbers.remove(&entry.name);
+            if let Some(number) = self.numbers.find(&entry.name) {
+                number.take_if(|number| *number == self.first);
             }
             self.first += 1;
         }
@@ -83,7 +88,7 @@ impl Cache {
 
     #[cfg(test)]
     pub fn kept(&self) -> usize {
-        self.entries.len().max(self.numbers.len())
+        self.entries.len().max(self.numbers.iter().count())
     }
 
     fn get(&self, number: u64) -> Option<&Arc<Entry>> {

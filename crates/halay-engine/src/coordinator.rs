@@ -12,17 +12,14 @@
 //! a call that is in the cache travels as a number.
 
 use std::collections::VecDeque;
-use std::collections::hash_map::Entry as Slot;
 use std::ops::Range;
 use std::sync::Arc;
-
-use foldhash::HashMap;
 
 use crate::cache::{Cache, Token};
 use crate::fusion::{Agreed, Fusion};
 use crate::message::{Body, MESSAGE_BYTES, Subject};
 use crate::tally::{Reporters, Tally};
-use crate::{Arrival, Claim, Decision, Direction, Entry, Message, Name, tree};
+use crate::{Arrival, Claim, Decision, Direction, Entry, Message, Name, NameTable, tree};
 
 /// This rank, as a reporter.
 const OWN: usize = 0;
@@ -37,7 +34,7 @@ pub struct Coordinator {
     pub(crate) cache: Cache,
     cache_hits: u64,
     /// The calls that only part of the subtree has submitted.
-    tallies: HashMap<Name, Tally>,
+    tallies: NameTable<Tally>,
     /// The reporters whose ranks have all joined, and the last of those ranks.
     joined: (Reporters, Arrival),
     /// On the root alone.
@@ -66,7 +63,7 @@ impl Coordinator {
             epochs,
             cache: Cache::new(cache_entries),
             cache_hits: 0,
-            tallies: HashMap::default(),
+            tallies: NameTable::new(|tally| tally.heard != 0),
             joined: Default::default(),
             fusion: Fusion::new(fusion_bytes),
             outgoing: VecDeque::new(),
@@ -156,16 +153,12 @@ impl Coordinator {
             Subject::Unanimous(entry) => entry.name.clone(),
             Subject::Mixed(name, _) => name.clone(),
         };
-        let mut slot = match self.tallies.entry(name) {
-            Slot::Occupied(slot) => slot,
-            Slot::Vacant(slot) => slot.insert_entry(Tally::default()),
-        };
-        let tally = slot.get_mut();
+        let tally = self.tallies.entry(&name);
         tally.add(from, subject, &self.spans);
         tally.latest = tally.latest.max(at);
         tally.priority = priority.unwrap_or(tally.priority);
         if (tally.heard | self.joined.0).count_ones() as usize == self.spans.len() {
-            let (name, tally) = slot.remove_entry();
+            let tally = std::mem::take(tally);
             self.close(name, tally);
         }
     }
@@ -177,9 +170,8 @@ impl Coordinator {
         let mut freed: Vec<_> = freed.map(|(name, tally)| (tally.latest, name.clone())).collect();
         freed.sort();
         for (_, name) in freed {
-            if let Some(tally) = self.tallies.remove(&name) {
-                self.close(name, tally);
-            }
+            let tally = std::mem::take(self.tallies.entry(&name));
+            self.close(name, tally);
         }
         if self.rank != 0 && self.has_all(0) {
             self.outgoing.push_back((Direction::Up, Message(Body::Joined(last))));

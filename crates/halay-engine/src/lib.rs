@@ -12,6 +12,7 @@ mod coordinator;
 mod fusion;
 mod liveness;
 mod message;
+mod name_table;
 mod objection;
 mod request;
 #[cfg(test)]
@@ -22,5 +23,6 @@ pub mod tree;
 pub use coordinator::{Breach, Coordinator};
 pub use liveness::{Departure, Exit, Liveness, News, Notice};
 pub use message::{Arrival, Decision, Direction, Message};
+pub use name_table::NameTable;
 pub use objection::{describe_disagreement, explain_refusal};
 pub use request::{Claim, Entry, Kind, Name, NotFinite, Operation, Request, Shapes};

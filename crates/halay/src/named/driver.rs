@@ -4,10 +4,10 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::HashMap;
 use halay_core::{DType, Error, Result};
 use halay_engine::{
-    Arrival, Claim, Coordinator, Decision, Entry, Kind, Name, Operation, explain_refusal, tree,
+    Arrival, Claim, Coordinator, Decision, Entry, Kind, Name, NameTable, Operation,
+    explain_refusal, tree,
 };
 use halay_transport::{Doorbell, Fault, Progress, sleep};
 
@@ -25,7 +25,8 @@ pub struct Driver {
     coordinator: Coordinator,
     wire: Wire,
     runner: Runner,
-    undecided: HashMap<Name, Submitted>,
+    undecided: NameTable<Option<Submitted>>,
+    undecided_count: usize,
     /// While this rank waits in a join, when it last had anything to do.
     joined_ns: Option<u64>,
     flight: Flight,
@@ -53,7 +54,8 @@ impl Driver {
             ),
             wire: Wire::new(context.channel(Traffic::Negotiation)),
             runner: Runner::new(context, Traffic::Batches),
-            undecided: HashMap::default(),
+            undecided: NameTable::new(Option::is_some),
+            undecided_count: 0,
             joined_ns: None,
             flight: Flight::default(),
             is_flying: false,
@@ -69,7 +71,9 @@ impl Driver {
     pub fn submit(&mut self, call: Submitted) {
         let entry = &call.outcome.entry;
         self.coordinator.handle_submission(entry.clone(), call.priority, call.time_ns);
-        self.undecided.insert(entry.name.clone(), call);
+        let row = self.undecided.entry(&entry.name);
+        *row = Some(call);
+        self.undecided_count += 1;
     }
 
     pub fn join(&mut self, time_ns: u64) {
@@ -115,9 +119,9 @@ impl Driver {
     pub fn fail(&mut self, error: &Error) {
         self.close();
         self.flight.tensors.clear();
-        self.is_flying = false;
+        (self.is_flying, self.undecided_count) = (false, 0);
         let flying = self.flight.passengers.drain(..).map(|call| call.outcome);
-        let calls = flying.chain(self.undecided.drain().map(|(_, call)| call.outcome));
+        let calls = flying.chain(self.undecided.drain().flatten().map(|call| call.outcome));
         self.outcomes.extend(calls.map(|outcome| outcome.failing(error.clone())));
         if self.joined_ns.take().is_some() {
             self.join_outcome = Some(Err(error.clone()));
@@ -130,7 +134,11 @@ impl Driver {
     }
 
     fn awaits_decisions(&self) -> bool {
-        !self.undecided.is_empty() || self.joined_ns.is_some()
+        self.undecided_count > 0 || self.joined_ns.is_some()
+    }
+
+    fn take_undecided(&mut self, name: &str) -> Option<Submitted> {
+        self.undecided.find(name)?.take().inspect(|_| self.undecided_count -= 1)
     }
 
     /// Returns whether anything moved.
@@ -187,7 +195,7 @@ impl Driver {
         let mut bytes = 0u64;
         for (entry, latest) in calls {
             let request = &entry.request;
-            let is_sound = match self.undecided.remove(&entry.name) {
+            let is_sound = match self.take_undecided(&entry.name) {
                 Some(call) => {
                     let is_same = call.outcome.entry.request == *request;
                     self.flight.board(call, latest);
@@ -228,7 +236,7 @@ impl Driver {
         mut claims: Vec<Claim>,
     ) -> Result<(), Fault> {
         claims.iter_mut().for_each(|claim| claim.ranks = context.globals(claim.ranks.iter()));
-        match self.undecided.remove(name) {
+        match self.take_undecided(name) {
             Some(Submitted { outcome, .. }) => {
                 let error = explain_refusal(&claims, &context.members, |rank| context.label(rank));
                 self.outcomes.push(outcome.failing(error));

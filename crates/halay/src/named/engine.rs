@@ -6,24 +6,21 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use foldhash::HashSet;
 use halay_core::{Error, ErrorKind, Result};
+use halay_engine::Request;
 use halay_engine::census::Wait;
-use halay_engine::{Entry, Kind, Name, Request};
 use halay_transport::{Doorbell, Pacer};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::background::Background;
 use super::driver::Driver;
-use super::flight::{Outcome, Submitted, about};
+use super::flight::{Outcome, Submitted};
+use super::names::Names;
 use super::ticket::Ticket;
 use crate::Counters;
 use crate::call::{Call, invalid};
 use crate::context::{Context, Traffic};
 use crate::vigil::Vigil;
-
-const MAX_NAME_BYTES: usize = 1024;
-const MAX_PENDING: usize = 1 << 20;
 
 pub struct Engine {
     pub(super) context: Arc<Context>,
@@ -42,7 +39,7 @@ pub struct Engine {
 pub(super) struct State {
     /// Submitted, and not yet seen by the driver.
     inbox: Vec<Submitted>,
-    pending: HashSet<Name>,
+    names: Names,
     join: Option<Join>,
     /// Absent while a thread drives.
     driver: Option<Box<Driver>>,
@@ -63,7 +60,7 @@ impl Engine {
     pub fn new(context: Arc<Context>) -> Result<Arc<Self>> {
         let state = State {
             inbox: Vec::new(),
-            pending: HashSet::default(),
+            names: Names::new(),
             join: None,
             driver: Some(Box::new(Driver::new(&context))),
             decisions: 0,
@@ -85,29 +82,22 @@ impl Engine {
 
     pub(super) fn submit(
         self: &Arc<Self>,
-        kind: Kind,
         name: &str,
-        call: Result<Call<'static>>,
+        call: Call<'static>,
         priority: i32,
-        ticket: &Arc<Ticket>,
+        ticket: Arc<Ticket>,
     ) -> Result<()> {
-        if name.len() > MAX_NAME_BYTES {
-            let start = &name[..name.floor_char_boundary(40)];
-            let message =
-                format!("the name has {} bytes, and the limit is {MAX_NAME_BYTES}", name.len());
-            return Err(about(kind, &format!("{start}…"), invalid(message)));
-        }
         let job = &self.context.job;
-        let enqueue = |call: Call<'static>| {
-            let not_finite =
-                job.settings.check_finite.then(|| call.find_not_finite(&job.kernels)).flatten();
-            let Call { operation, shapes, tensors } = call;
-            let entry =
-                Entry { name: name.into(), request: Request { operation, shapes, not_finite } };
-            let outcome = Outcome { entry: Arc::new(entry), ticket: ticket.clone(), error: None };
-            self.enqueue(Submitted { outcome, tensors, priority, time_ns: job.office.now_ns() })
-        };
-        call.and_then(enqueue).map_err(|error| about(kind, name, error))
+        let not_finite =
+            job.settings.check_finite.then(|| call.find_not_finite(&job.kernels)).flatten();
+        let (Call { operation, shapes, tensors }, time_ns) = (call, job.office.now_ns());
+        let mut state = self.state.lock();
+        self.admit(&mut state)?;
+        let entry = state.names.claim(name, Request { operation, shapes, not_finite })?;
+        let outcome = Outcome { entry, ticket, error: None };
+        state.inbox.push(Submitted { outcome, tensors, priority, time_ns });
+        self.announce_mail(&mut state);
+        Ok(())
     }
 
     /// Returns the rank that joined last.
@@ -154,7 +144,7 @@ impl Engine {
     pub fn waits(&self) -> Vec<Wait> {
         let state = self.state.lock();
         let names =
-            state.pending.iter().cloned().map(Some).chain(state.is_joining().then_some(None));
+            state.names.pending().cloned().map(Some).chain(state.is_joining().then_some(None));
         names.map(|name| (self.context.id, name)).collect()
     }
 
@@ -222,24 +212,6 @@ impl Engine {
         self.start_background(state)
     }
 
-    fn enqueue(self: &Arc<Self>, call: Submitted) -> Result<()> {
-        let mut state = self.state.lock();
-        self.admit(&mut state)?;
-        if state.pending.len() == MAX_PENDING {
-            return Err(invalid(format!(
-                "{MAX_PENDING} calls are pending, which is the limit; wait for some"
-            )));
-        }
-        if !state.pending.insert(call.outcome.entry.name.clone()) {
-            return Err(invalid(
-                "a call of this name is still pending; wait for it, or use another name",
-            ));
-        }
-        state.inbox.push(call);
-        self.announce_mail(&mut state);
-        Ok(())
-    }
-
     fn announce_mail(&self, state: &mut State) {
         self.has_mail.store(true, Ordering::Relaxed);
         if state.driver.is_some() { self.summon(state) } else { self.doorbell.ring() }
@@ -261,7 +233,7 @@ impl Engine {
         state.counters.absorb(std::mem::take(&mut driver.counters));
         (state.counters.cache_hits, state.counters.negotiation_bytes) = driver.totals();
         let finish = |Outcome { entry, ticket, error }| {
-            state.pending.remove(&entry.name);
+            state.names.release(&entry.name);
             ticket.finish(error)
         };
         let interested: Vec<_> = driver.outcomes.drain(..).filter_map(finish).collect();
@@ -276,7 +248,7 @@ impl Engine {
 
 impl State {
     pub fn has_work(&self) -> bool {
-        !self.pending.is_empty()
+        self.names.any_pending()
             || self.is_joining()
             || self.driver.as_ref().is_none_or(|driver| !driver.is_idle())
     }

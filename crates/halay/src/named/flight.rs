@@ -13,6 +13,8 @@ use crate::call::Tensor;
 use crate::context::Context;
 use crate::timeline::{Event, Negotiation};
 
+const NAME_BYTES_SHOWN: usize = 200;
+
 /// A call that this rank has submitted.
 pub struct Submitted {
     pub outcome: Outcome,
@@ -112,5 +114,8 @@ impl Outcome {
 
 /// Says which call `error` concerns.
 pub fn about(kind: Kind, name: &str, error: Error) -> Error {
-    error.during(format_args!("{kind} {name:?}"))
+    match name.split_at(name.floor_char_boundary(NAME_BYTES_SHOWN)) {
+        (name, "") => error.during(format_args!("{kind} {name:?}")),
+        (start, _) => error.during(format_args!("{kind} {start:?}…")),
+    }
 }

@@ -9,6 +9,7 @@ mod driver;
 mod engine;
 mod failed;
 mod flight;
+mod names;
 mod pending;
 mod scope;
 mod stall;

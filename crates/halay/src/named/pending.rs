@@ -11,6 +11,7 @@ use std::task::{Context, Poll};
 use halay_core::Result;
 use halay_engine::Kind;
 
+use super::flight::about;
 use super::ticket::Ticket;
 use super::{Failed, Submission};
 use crate::ProcessSet;
@@ -36,14 +37,17 @@ pub struct Pending<B> {
     /// Until it is given back.
     buffer: Option<Held<B>>,
     /// Makes the buffer something that the ticket can keep.
-    into_orphan: fn(Held<B>) -> Box<dyn Send>,
+    into_orphan: fn(Held<B>) -> Orphan,
 }
 
 /// A box that the engine may point into. Moving a real `Box` would claim that nothing does.
-struct Held<B>(NonNull<B>);
+pub(super) struct Held<B: ?Sized>(NonNull<B>);
+
+/// The buffer of a call whose handle was dropped.
+pub(super) type Orphan = Held<dyn Send>;
 
 // SAFETY: it owns its contents as a box would.
-unsafe impl<B: Send> Send for Held<B> {}
+unsafe impl<B: Send + ?Sized> Send for Held<B> {}
 // SAFETY: a shared reference gives no access to the contents.
 unsafe impl<B> Sync for Held<B> {}
 
@@ -66,13 +70,15 @@ impl<'b> Submission<'_, 'b> {
             transmute::<Result<Call<'_>>, Result<Call<'static>>>(describe(held.0.as_mut()))
         };
         let ticket = Arc::new(Ticket::new(self.scope.is_some()));
-        if let Err(error) = self.set.engine().submit(kind, &self.name, call, self.priority, &ticket)
-        {
-            return Err(Failed::new(error, held.into_inner()));
+        let engine = self.set.engine();
+        let submit = |call| engine.submit(&self.name, call, self.priority, ticket.clone());
+        if let Err(error) = call.and_then(submit) {
+            return Err(Failed::new(about(kind, &self.name, error), held.into_inner()));
         }
         let into_orphan = |held: Held<B>| {
+            let erased: NonNull<dyn Send + 'b> = ManuallyDrop::new(held).0;
             // SAFETY: a ticket takes an orphan only before it is done, and it is dropped within `'b`.
-            unsafe { transmute::<Box<dyn Send + 'b>, Box<dyn Send>>(Box::new(held)) }
+            Held(unsafe { transmute::<NonNull<dyn Send + 'b>, NonNull<dyn Send>>(erased) })
         };
         let pending = Pending { set: self.set.clone(), ticket, buffer: Some(held), into_orphan };
         self.scope.inspect(|tickets| tickets.add(pending.ticket.clone()));
@@ -147,7 +153,7 @@ impl<B> Held<B> {
     }
 }
 
-impl<B> Drop for Held<B> {
+impl<B: ?Sized> Drop for Held<B> {
     fn drop(&mut self) {
         // SAFETY: the pointer came from a box.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });

@@ -1,11 +1,11 @@
 //! Reporting named calls that some ranks have not made, and what those ranks wait for instead.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
-use foldhash::HashMap;
 use halay_core::{Log, RankSet, Result};
-use halay_engine::Name;
 use halay_engine::census::Findings;
+use halay_engine::{Name, NameTable};
 
 use super::flight::Submitted;
 use crate::context::Context;
@@ -37,12 +37,14 @@ impl StallWatch {
     pub fn check(
         &mut self,
         context: &Context,
-        undecided: &HashMap<Name, Submitted>,
+        undecided: &NameTable<Option<Submitted>>,
         joined_ns: Option<u64>,
     ) -> Result<Duration> {
         let (settings, now_ns) = (&context.job.settings, context.job.office.now_ns());
         if now_ns >= self.due_ns {
-            let named = undecided.iter().map(|(name, call)| (call.time_ns, Some(name)));
+            let named = undecided
+                .iter()
+                .filter_map(|(name, call)| Some((call.as_ref()?.time_ns, Some(name))));
             let waits = || named.clone().chain(joined_ns.map(|since_ns| (since_ns, None)));
             let oldest_ns = waits().map(|(since_ns, _)| since_ns).min().unwrap_or(now_ns);
             let after = |since_ns: u64, limit: Option<Duration>| {

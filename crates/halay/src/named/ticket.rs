@@ -6,6 +6,8 @@ use std::task::Waker;
 use halay_core::Error;
 use parking_lot::Mutex;
 
+use super::pending::Orphan;
+
 #[derive(Default)]
 pub struct Ticket {
     /// Once set, the engine no longer touches the call's memory.
@@ -26,8 +28,7 @@ struct State {
 #[derive(Default)]
 pub struct Interested {
     waker: Option<Waker>,
-    /// The buffer of a call whose handle was dropped.
-    orphan: Option<Box<dyn Send>>,
+    orphan: Option<Orphan>,
 }
 
 impl Ticket {
@@ -57,7 +58,7 @@ impl Ticket {
     }
 
     /// Only for use once the call is done.
-    pub fn take_orphan(&self) -> Option<Box<dyn Send>> {
+    pub(super) fn take_orphan(&self) -> Option<Orphan> {
         self.state.lock().interested.orphan.take()
     }
 
@@ -71,7 +72,7 @@ impl Ticket {
         pending
     }
 
-    pub fn drop_when_done(&self, orphan: Box<dyn Send>) {
+    pub(super) fn drop_when_done(&self, orphan: Orphan) {
         let mut state = self.state.lock();
         if !self.is_done() {
             state.interested.orphan = Some(orphan);
