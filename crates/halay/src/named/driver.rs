@@ -90,29 +90,35 @@ impl Driver {
         (self.coordinator.cache_hits(), self.wire.sent_bytes)
     }
 
-    /// Makes one pass, which finishes at most one decision, or waits if nothing can move.
+    /// Makes one pass, which finishes at most one decision. Returns whether anything moved.
     pub fn advance(
         &mut self,
         context: &Context,
         vigil: &mut Vigil,
         doorbell: &Doorbell,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let finished = Finished(Traffic::Batches, self.decisions);
-        match self.pass(context) {
-            Ok(true) => vigil.reset(),
-            Ok(false) => {
-                if let Some(idle) = vigil.pause() {
-                    self.sleep(context, vigil, idle, doorbell)?;
-                }
-            }
-            Err(fault) => return Err(vigil.explain(fault, &self.signature, finished, doorbell)),
+        let explain = |fault, signature| vigil.explain(fault, signature, finished, doorbell);
+        let moved = self.pass(context).map_err(|fault| explain(fault, &self.signature))?;
+        if moved {
+            vigil.reset();
         }
         // A forgotten call is found even while others keep moving.
         if self.decisions > finished.1 && self.awaits_decisions() {
             self.joined_ns = self.joined_ns.map(|_| context.job.office.now_ns());
             self.stalls.check(context, &self.undecided, self.joined_ns)?;
         }
-        Ok(())
+        Ok(moved)
+    }
+
+    /// Waits a little, after a pass in which nothing moved.
+    pub fn pause(
+        &mut self,
+        context: &Context,
+        vigil: &mut Vigil,
+        doorbell: &Doorbell,
+    ) -> Result<()> {
+        vigil.pause().map_or(Ok(()), |idle| self.sleep(context, vigil, idle, doorbell))
     }
 
     /// Closes the links, and then fails every call.

@@ -3,6 +3,7 @@
 //! A thread that waits drives, so that no other thread has to wake for its call. When nobody
 //! waits, the background thread does.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
@@ -21,6 +22,10 @@ use crate::Counters;
 use crate::call::{Call, invalid};
 use crate::context::{Context, Traffic};
 use crate::vigil::Vigil;
+
+/// Calls that the driver has not seen, at which their submitter drives for a few passes.
+const NUDGE_CALLS: usize = 128;
+const NUDGE_PASSES: usize = 16;
 
 pub struct Engine {
     pub(super) context: Arc<Context>,
@@ -80,13 +85,14 @@ impl Engine {
         Ok(engine)
     }
 
+    /// Returns whether it is time for a [`nudge`](Self::nudge).
     pub(super) fn submit(
         self: &Arc<Self>,
         name: &str,
         call: Call<'static>,
         priority: i32,
         ticket: Arc<Ticket>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let job = &self.context.job;
         let not_finite =
             job.settings.check_finite.then(|| call.find_not_finite(&job.kernels)).flatten();
@@ -97,7 +103,17 @@ impl Engine {
         let outcome = Outcome { entry, ticket, error: None };
         state.inbox.push(Submitted { outcome, tensors, priority, time_ns });
         self.announce_mail(&mut state);
-        Ok(())
+        Ok(state.inbox.len() >= NUDGE_CALLS && state.driver.is_some())
+    }
+
+    /// Does what can be done without waiting. A burst of calls then goes out while its records are
+    /// still in cache, and does not pile up for one pass over all of them.
+    pub(super) fn nudge(&self) {
+        let mut state = self.state.lock();
+        let passes = Cell::new(0);
+        state.background.note_waiter();
+        self.drive(&mut state, None, || passes.replace(passes.get() + 1) == NUDGE_PASSES);
+        self.summon(&mut state);
     }
 
     /// Returns the rank that joined last.
@@ -123,7 +139,7 @@ impl Engine {
         while !ticket.is_done() {
             if state.driver.is_some() {
                 state.background.note_waiter();
-                self.drive(&mut state, self.context.job.pacer, || ticket.is_done());
+                self.drive(&mut state, Some(self.context.job.pacer), || ticket.is_done());
             } else {
                 // The background thread gives way to a waiter.
                 self.doorbell.ring();
@@ -173,23 +189,30 @@ impl Engine {
     }
 
     /// Takes the driver, if it is free, and works with the lock released until `enough` or until
-    /// there is nothing left to do.
+    /// there is nothing left to do. With no `pacer`, it also stops where it would have to wait.
     pub(super) fn drive(
         &self,
         state: &mut MutexGuard<State>,
-        pacer: Pacer,
+        pacer: Option<Pacer>,
         enough: impl Fn() -> bool,
     ) {
         let Some(mut driver) = state.driver.take() else { return };
         MutexGuard::unlocked(state, || {
-            let mut vigil = Vigil::new(&self.context, pacer);
-            while !enough() {
+            let mut vigil = Vigil::new(&self.context, pacer.unwrap_or(self.context.job.pacer));
+            let mut is_blocked = false;
+            while !is_blocked && !enough() {
                 if self.has_mail.load(Ordering::Relaxed) {
                     self.deliver_mail(&mut driver);
                 } else if driver.is_idle() {
                     break;
                 }
-                if let Err(error) = driver.advance(&self.context, &mut vigil, &self.doorbell) {
+                let outcome = match driver.advance(&self.context, &mut vigil, &self.doorbell) {
+                    Ok(false) if pacer.is_some() => {
+                        driver.pause(&self.context, &mut vigil, &self.doorbell)
+                    }
+                    outcome => outcome.map(|moved| is_blocked = !moved),
+                };
+                if let Err(error) = outcome {
                     self.context.refuse_calls(&error);
                     self.deliver_mail(&mut driver);
                     driver.fail(&error);

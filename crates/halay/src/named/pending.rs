@@ -72,9 +72,12 @@ impl<'b> Submission<'_, 'b> {
         let ticket = Arc::new(Ticket::new(self.scope.is_some()));
         let engine = self.set.engine();
         let submit = |call| engine.submit(&self.name, call, self.priority, ticket.clone());
-        if let Err(error) = call.and_then(submit) {
-            return Err(Failed::new(about(kind, &self.name, error), held.into_inner()));
-        }
+        let wants_nudge = match call.and_then(submit) {
+            Ok(wants_nudge) => wants_nudge,
+            Err(error) => {
+                return Err(Failed::new(about(kind, &self.name, error), held.into_inner()));
+            }
+        };
         let into_orphan = |held: Held<B>| {
             let erased: NonNull<dyn Send + 'b> = ManuallyDrop::new(held).0;
             // SAFETY: a ticket takes an orphan only before it is done, and it is dropped within `'b`.
@@ -82,6 +85,10 @@ impl<'b> Submission<'_, 'b> {
         };
         let pending = Pending { set: self.set.clone(), ticket, buffer: Some(held), into_orphan };
         self.scope.inspect(|tickets| tickets.add(pending.ticket.clone()));
+        // This can run the program's destructors, so it waits until the buffer is safe from a panic.
+        if wants_nudge {
+            engine.nudge();
+        }
         Ok(pending)
     }
 }
