@@ -6,7 +6,7 @@ use halay_core::settings::{Address, Settings};
 use halay_core::{Error, ErrorKind, Result};
 
 use crate::Environment;
-use crate::launchers::{self, Courier, Launch, Means, key_file};
+use crate::launchers::{self, Agent, Courier, Launch, Means, key_file};
 
 /// A process's place in a job of two ranks or more.
 pub struct Identity {
@@ -34,6 +34,10 @@ impl Identity {
 
     /// Gives `None` for a process that runs alone. `settings` came from `environment`.
     pub fn detect(settings: &Settings, environment: Environment) -> Result<Option<Self>> {
+        let settings = &match launchers::is_outermost(&environment) {
+            true => Settings { rank: None, size: None, coordinator: None, ..settings.clone() },
+            false => settings.clone(),
+        };
         let launch = match (settings.rank, settings.size) {
             (Some(rank), Some(size)) if rank >= size => {
                 return Err(unusable(format!(
@@ -42,7 +46,10 @@ impl Identity {
             }
             (_, Some(1)) => return Ok(None),
             (Some(rank), Some(size)) => {
-                Launch { launcher: "", rank, size, on_one_host: false, means: None }
+                let agent =
+                    Agent::of(&environment, rank).filter(|_| settings.coordinator.is_none());
+                let means = agent.map(|agent| Means::Courier(Courier::Agent(agent)));
+                Launch { launcher: "halay run", rank, size, on_one_host: false, means }
             }
             (None, Some(_)) => return Err(missing("HALAY_RANK")),
             (Some(_), None) => return Err(missing("HALAY_SIZE")),
@@ -172,6 +179,15 @@ mod tests {
             let error = detect(line).err().unwrap().to_string();
             assert!(error.contains(expected), "{line}: {error}");
         }
+    }
+
+    #[test]
+    fn a_launcher_inside_halay_run_wins() {
+        let outer = format!("{RANK_1_OF_2} HALAY_SECRET=s HALAY_COURIER=name:pass");
+        let place = |line: &str| detect(line).unwrap().map(|own| (own.rank, own.size));
+        assert_eq!(place(&outer), Some((1, 2)));
+        let inner = "OMPI_COMM_WORLD_RANK=4 OMPI_COMM_WORLD_SIZE=6";
+        assert_eq!(place(&format!("{outer} {inner}")), Some((4, 6)));
     }
 
     #[test]

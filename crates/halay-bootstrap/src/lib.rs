@@ -7,6 +7,7 @@
 
 mod bulletin;
 mod card;
+pub mod checkup;
 mod clerk;
 mod control;
 mod dialler;
@@ -30,5 +31,6 @@ pub use bulletin::Upgrade;
 pub use clerk::{Clerk, Delivery, Mailer};
 pub use environment::Environment;
 pub use identity::Identity;
+pub use launchers::Agent;
 pub use session::Session;
 pub use topology::Topology;

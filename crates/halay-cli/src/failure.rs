@@ -38,8 +38,9 @@ impl Failure {
     /// Prints the message, and returns the status.
     pub fn report(self) -> u8 {
         if let Some(message) = self.message {
+            let lines: String = message.lines().map(|line| format!("halay: {line}\n")).collect();
             // One write, since ranks may share the stream. If that fails, there is nobody to tell.
-            let _ = io::stderr().write_all(format!("halay: {message}\n").as_bytes());
+            let _ = io::stderr().write_all(lines.as_bytes());
         }
         self.status
     }

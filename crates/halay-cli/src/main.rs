@@ -2,8 +2,11 @@
 
 mod arguments;
 mod bench;
+mod doctor;
 mod failure;
+mod launch;
 mod run;
+mod text_file;
 
 use std::env;
 use std::ffi::OsString;
@@ -16,10 +19,15 @@ use clap::Parser;
 #[command(name = "halay", version, max_term_width = 100)]
 enum Command {
     /// Start a program as the ranks of one job
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
     /// Time a collective, and check every result
     #[command(subcommand)]
     Bench(Box<bench::Benchmark>),
+    /// Check that a job can run on some hosts, and say what to fix
+    Doctor(Box<doctor::Arguments>),
+    /// What a launcher starts on each other host
+    #[command(hide = true)]
+    Agent { patience_ms: u64 },
 }
 
 fn main() -> ExitCode {
@@ -27,6 +35,8 @@ fn main() -> ExitCode {
     let result = match Command::parse_from(words.iter().map(arguments::spell_out)) {
         Command::Run(arguments) => run::run(&arguments, &words),
         Command::Bench(benchmark) => bench::run(&benchmark, &words),
+        Command::Doctor(arguments) => doctor::run(&arguments, &words),
+        Command::Agent { patience_ms } => launch::serve_as_agent(patience_ms),
     };
     result.map_or_else(|failure| ExitCode::from(failure.report()), |()| ExitCode::SUCCESS)
 }

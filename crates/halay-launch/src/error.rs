@@ -1,18 +1,39 @@
-//! Why a job could not start.
+//! Why a job could not start, or go on.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
+use std::path::PathBuf;
 
 use halay_core::settings::MAX_RANKS;
 use rustix::io::Errno;
 
-/// Why a job could not start. Any ranks that had started are gone.
+use crate::outcome::label;
+
+/// Why a job could not start, or go on. Any ranks that had started are gone.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The job has no ranks, or too many.
     #[error("cannot start {0} ranks: a job has 1 to {MAX_RANKS}")]
     RankCount(usize),
+    /// A list of hosts cannot be read.
+    #[error("{0}")]
+    HostList(String),
+    /// The hosts have fewer slots than the job has ranks.
+    #[error(
+        "{ranks} ranks do not fit the hosts' {slots} slots: start fewer, or give a host more, as \
+         in node1:4"
+    )]
+    #[non_exhaustive]
+    Slots {
+        /// The size of the job.
+        ranks: usize,
+        /// What the hosts offer in all.
+        slots: usize,
+    },
+    /// Some hosts could not be reached, or were lost. It prints as a line for each.
+    #[error("{}", .0.iter().map(HostFault::to_string).collect::<Vec<_>>().join("\n"))]
+    Hosts(Vec<HostFault>),
     /// The hard limit on open files is too low for this many ranks.
     #[error(
         "{ranks} ranks need about {needed} file descriptors, and the hard limit is {limit}: \
@@ -28,13 +49,28 @@ pub enum Error {
         limit: u64,
     },
     /// The operating system would not start a rank.
-    #[error("cannot start {program:?} as rank {rank}: {cause}{}", advice(program, cause))]
+    #[error(
+        "cannot start {program:?} as {}: {cause}{}",
+        label(*rank, host),
+        advice(program, cause)
+    )]
     #[non_exhaustive]
     Spawn {
         /// The job's program.
         program: OsString,
         /// The first rank that did not start.
         rank: usize,
+        /// Its host, if the job was given hosts.
+        host: Option<String>,
+        /// The system's answer.
+        cause: io::Error,
+    },
+    /// A rank's log file cannot be made.
+    #[error("cannot write {path:?}: {cause}; choose another directory for the ranks' output")]
+    #[non_exhaustive]
+    LogFile {
+        /// The file.
+        path: PathBuf,
         /// The system's answer.
         cause: io::Error,
     },
@@ -49,18 +85,31 @@ pub enum Error {
     },
 }
 
+/// What is wrong with one host.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{host}: {what}; {fix}")]
+#[non_exhaustive]
+pub struct HostFault {
+    /// The host, as it was listed.
+    pub host: String,
+    /// What happened, with ssh's own words.
+    pub what: String,
+    /// What to do about it.
+    pub fix: String,
+}
+
 impl Error {
     /// The status that a command should exit with. As in a shell, 127 is a missing program and
     /// 126 one that cannot be executed.
     pub fn exit_code(&self) -> u8 {
         match self {
-            Error::RankCount(_) => 2,
+            Error::RankCount(_) | Error::HostList(_) | Error::Slots { .. } => 2,
             Error::Spawn { cause, .. } => match Errno::from_io_error(cause) {
                 Some(Errno::NOENT | Errno::NOTDIR) => 127,
                 Some(Errno::ACCESS | Errno::NOEXEC) => 126,
                 _ => 1,
             },
-            Error::Descriptors { .. } | Error::System { .. } => 1,
+            _ => 1,
         }
     }
 

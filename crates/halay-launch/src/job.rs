@@ -1,23 +1,31 @@
-//! What to start, and what each rank is given.
+//! What to start, and where.
 
+use std::env;
 use std::ffi::OsString;
-use std::num::NonZero;
-use std::process::{Command, Stdio};
-use std::{env, fs, io, panic, thread};
+use std::path::PathBuf;
 
-use halay_core::settings::MAX_RANKS;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use halay_core::RankSet;
+use halay_core::settings::Settings;
 
-use crate::{Error, Outcome, supervisor};
+use crate::output::Style;
+use crate::plan::{self, Site};
+use crate::protocol::Assignment;
+use crate::remote::{self, Patience};
+use crate::system::{self, DESCRIPTORS_A_RANK, random_hex};
+use crate::{Delivery, Error, Host, HostFault, Outcome, RemoteShell, environment, supervisor};
 
 /// A program to run as the ranks of one job.
-#[derive(Clone, Debug)]
+#[derive(Clone, Default)]
 #[must_use = "a job does nothing until it is run"]
 pub struct Job {
-    program: OsString,
+    /// `None` is Halay itself.
+    pub(crate) program: Option<OsString>,
     arguments: Vec<OsString>,
-    ranks: usize,
-    output: Output,
+    variables: Vec<(OsString, OsString)>,
+    ranks: Option<usize>,
+    hosts: Vec<Host>,
+    pub(crate) shell: Option<RemoteShell>,
+    pub(crate) style: Style,
 }
 
 /// What becomes of the ranks' stdout and stderr.
@@ -27,14 +35,26 @@ pub enum Output {
     /// Forwarded in whole lines, each starting with its rank: `[3] `.
     #[default]
     Tagged,
-    /// The ranks write straight to the launcher's own streams.
+    /// As `Tagged`, after the launcher's local time.
+    Timestamped,
+    /// Unchanged. Ranks on this host write straight to the launcher's own streams, unless the job
+    /// keeps log files.
     Inherited,
 }
+
+/// A host with its slots set to the ranks that it would run, and whether it can be reached.
+type Reach = (Host, Result<Delivery, HostFault>);
 
 impl Job {
     /// A job that runs `program` once for each available core.
     pub fn new(program: impl Into<OsString>) -> Self {
-        Job { program: program.into(), arguments: vec![], ranks: cores(), output: Output::Tagged }
+        Job { program: Some(program.into()), ..Job::default() }
+    }
+
+    /// A job that runs this very executable, or on other hosts their copy of Halay. It does not
+    /// mind a host that lacks the working directory.
+    pub fn of_halay() -> Self {
+        Job::default()
     }
 
     /// Adds arguments for the program.
@@ -43,101 +63,157 @@ impl Job {
         self
     }
 
+    /// Sets a variable for every rank, on top of what is inherited or forwarded.
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.variables.push((name.into(), value.into()));
+        self
+    }
+
     /// Sets the number of ranks, from 1 to 65,536.
     pub fn ranks(self, ranks: usize) -> Self {
-        Job { ranks, ..self }
+        Job { ranks: Some(ranks), ..self }
+    }
+
+    /// Runs on `hosts`, filled in order, and by default on all their slots.
+    pub fn hosts(self, hosts: Vec<Host>, shell: RemoteShell) -> Self {
+        Job { hosts, shell: Some(shell), ..self }
     }
 
     /// Sets what becomes of the ranks' output.
-    pub fn output(self, output: Output) -> Self {
-        Job { output, ..self }
+    pub fn output(mut self, output: Output) -> Self {
+        self.style.output = output;
+        self
+    }
+
+    /// Also keeps the output on this host, in `rank.N/stdout` and `rank.N/stderr` under `directory`.
+    pub fn log_files(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.style.log_directory = Some(directory.into());
+        self
+    }
+
+    /// Says, in some lines, what [`run`](Self::run) would do. No host is contacted.
+    pub fn describe(&self) -> Result<String, Error> {
+        let sites = plan::place(&self.hosts, self.ranks)?;
+        let program = self.program.clone().unwrap_or_else(|| "halay".into());
+        let mut text =
+            format!("command: {}\n", quoted([&program].into_iter().chain(&self.arguments)));
+        for (name, value) in &self.variables {
+            // The user named an inherited one, perhaps to keep its value out of sight.
+            let shown = if env::var_os(name).as_ref() == Some(value) {
+                "inherited".into()
+            } else {
+                quoted([value])
+            };
+            text += &format!("variable {}: {shown}\n", name.display());
+        }
+        system::block_on(async move || {
+            for site in &sites {
+                let way = match site.remote().zip(self.shell.as_ref()) {
+                    Some((host, shell)) => quoted(&shell.words(host).await),
+                    None => "this host".into(),
+                };
+                text += &format!(
+                    "{} on {}: {way}\n",
+                    RankSet::from_iter(site.ranks.clone()),
+                    site.name()
+                );
+            }
+            Ok(text)
+        })
+    }
+
+    /// Logs in to each host that the job would use, and starts Halay there, but no rank.
+    pub fn try_hosts(&self) -> Result<Vec<Reach>, Error> {
+        let sites = self.sites()?;
+        system::block_on(async || {
+            let mut results = vec![Ok(Delivery::Local); sites.len()];
+            let mut logins = remote::log_in(&sites, self.shell.as_ref(), self.patience())?;
+            while let Some(Ok((index, session))) = logins.join_next().await {
+                results[index] = session.map(|session| session.delivery);
+            }
+            Ok(sites.iter().filter_map(|site| site.host.clone()).zip(results).collect())
+        })
     }
 
     /// Starts the ranks, and blocks until they and all their descendants are gone.
     ///
-    /// When a rank fails, the others get 1 s to end, then SIGTERM, and 5 s later SIGKILL. If this
-    /// process dies, they get SIGKILL at once.
+    /// No rank starts unless every host is reached. When a rank fails, the others get 1 s to end,
+    /// then SIGTERM, and 5 s later SIGKILL. If this process dies, they get SIGKILL at once.
     ///
     /// SIGINT, SIGTERM and SIGHUP stop the job, unless they were being ignored. Their handlers stay
     /// installed afterwards, and so does a soft limit on open files that had to be raised.
     pub fn run(self) -> Result<Outcome, Error> {
-        if !(1..=MAX_RANKS).contains(&self.ranks) {
-            return Err(Error::RankCount(self.ranks));
-        }
-        self.reserve_descriptors()?;
-        fs::metadata("/proc/self/fd")
-            .map_err(Error::system("read /proc, which must be mounted"))?;
-        let commands = self.commands().map_err(Error::system("draw the job's secret"))?;
-        let supervise = || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            let runtime = runtime.map_err(Error::system("start its event loop"))?;
-            runtime.block_on(supervisor::supervise(commands))
+        let sites = self.sites()?;
+        system::block_on(async || supervisor::supervise(&self, &sites).await)
+    }
+
+    /// Places the ranks, and makes room for the descriptors that this host will hold.
+    fn sites(&self) -> Result<Vec<Site>, Error> {
+        let sites = plan::place(&self.hosts, self.ranks)?;
+        let size = sites.last().map_or(0, |site| site.ranks.end);
+        // An ssh process takes about as many as a rank.
+        let children: usize =
+            sites.iter().map(|site| if site.is_local { site.ranks.len() } else { 1 }).sum();
+        let logs = if self.style.log_directory.is_some() { 2 * size } else { 0 };
+        system::reserve_descriptors(children as u64 * DESCRIPTORS_A_RANK + logs as u64, size)?;
+        Ok(sites)
+    }
+
+    /// The ranks' own timeouts. They are the ones to complain of a bad value.
+    pub(crate) fn patience(&self) -> Patience {
+        let setting = |name: &str| {
+            let own = self.variables.iter().rfind(|(known, _)| known == name);
+            let value = own.map(|(_, value)| value.clone()).or_else(|| env::var_os(name));
+            let given = value.map(|value| (name.into(), value.to_string_lossy().into()));
+            Settings::parse(given).or_else(|_| Settings::parse([])).unwrap_or_default()
         };
-        // A thread of its own, since the caller's may be inside another runtime.
-        thread::scope(|scope| {
-            let thread = thread::Builder::new().spawn_scoped(scope, supervise);
-            let thread = thread.map_err(Error::system("start a thread"))?;
-            thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
-        })
+        Patience {
+            start: setting("HALAY_START_TIMEOUT").start_timeout,
+            silence: setting("HALAY_PEER_TIMEOUT").peer_timeout,
+        }
     }
 
-    fn reserve_descriptors(&self) -> Result<(), Error> {
-        let ranks = self.ranks;
-        // A socket to each keeper, and perhaps two pipes.
-        let needed = 32 + ranks as u64 * if self.output == Output::Tagged { 3 } else { 1 };
-        let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-        let limit = maximum.unwrap_or(u64::MAX);
-        if needed > limit {
-            return Err(Error::Descriptors { ranks, needed, limit });
+    /// One for each of `sites`, under a fresh secret.
+    pub(crate) fn assignments(&self, sites: &[Site]) -> std::io::Result<Vec<Assignment>> {
+        let mut own = self.variables.clone();
+        own.push(("HALAY_SECRET".into(), random_hex::<32>()?.into()));
+        if sites.len() == 1 {
+            // The ranks then listen on nothing that another host can reach.
+            own.push((
+                "HALAY_COORDINATOR".into(),
+                format!("@halay-{}", random_hex::<12>()?).into(),
+            ));
         }
-        // The ranks inherit the limit, and need room for links to each other.
-        let wanted = limit.min(256 + 8 * ranks as u64);
-        if current.is_some_and(|current| current < wanted) {
-            setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum })
-                .map_err(|cause| Error::system("raise its limit on open files")(cause.into()))?;
-        }
-        Ok(())
-    }
-
-    /// Each rank's command, in order.
-    fn commands(&self) -> io::Result<impl ExactSizeIterator<Item = Command> + Send> {
-        let mut shared = vec![
-            ("HALAY_SIZE", self.ranks.to_string()),
-            ("HALAY_LOCAL_SIZE", self.ranks.to_string()),
-            ("HALAY_COORDINATOR", format!("@halay-{}", random_hex::<12>()?)),
-            ("HALAY_SECRET", random_hex::<32>()?),
-        ];
-        let threads = (cores() / self.ranks).max(1);
-        let defaults = [("PYTHONUNBUFFERED", "1".into()), ("OMP_NUM_THREADS", threads.to_string())];
-        shared.extend(defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
-
-        Ok((0..self.ranks).map(move |rank| {
-            let mut command = Command::new(&self.program);
-            command.args(&self.arguments).envs(shared.iter().cloned());
-            command.env("HALAY_RANK", rank.to_string()).env("HALAY_LOCAL_RANK", rank.to_string());
-            if rank != 0 {
-                command.stdin(Stdio::null());
-            }
-            if self.output == Output::Tagged {
-                command.stdout(Stdio::piped()).stderr(Stdio::piped());
-            }
-            command
-        }))
+        let own: Vec<_> = own.into_iter().map(|(name, value)| (name, Some(value))).collect();
+        let here = [environment::for_this_host(), own.clone()].concat();
+        let elsewhere = [environment::for_other_hosts(), own].concat();
+        let directory = environment::directory().map(OsString::from);
+        let handles_output =
+            self.style.output != Output::Inherited || self.style.log_directory.is_some();
+        let assignment = |site: &Site| Assignment {
+            ranks: site.ranks.clone(),
+            size: sites.last().map_or(0, |site| site.ranks.end),
+            program: self.program.clone(),
+            arguments: self.arguments.clone(),
+            directory: directory.clone().filter(|_| !site.is_local),
+            variables: if site.is_local { here.clone() } else { elsewhere.clone() },
+            sends_output: handles_output || !site.is_local,
+            takes_input: !site.is_local,
+        };
+        Ok(sites.iter().map(assignment).collect())
     }
 }
 
-fn cores() -> usize {
-    thread::available_parallelism().map_or(1, NonZero::get)
-}
-
-fn random_hex<const BYTES: usize>() -> io::Result<String> {
-    let mut bytes = [0; BYTES];
-    getrandom::fill(&mut bytes).map_err(|cause| io::Error::other(cause.to_string()))?;
-    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+fn quoted<'a>(words: impl IntoIterator<Item = &'a OsString>) -> String {
+    let words: Vec<_> = words.into_iter().map(|word| word.to_string_lossy()).collect();
+    let quoter = shlex::Quoter::new().allow_nul(true);
+    quoter.join(words.iter().map(|word| &**word)).unwrap_or_default()
 }
 
 #[cfg(test)]
 mod tests {
+    use halay_core::settings::MAX_RANKS;
+
     use super::*;
 
     #[test]

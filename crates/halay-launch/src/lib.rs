@@ -1,4 +1,4 @@
-//! Starts the ranks of a Halay job on this host, and supervises them to the end.
+//! Starts the ranks of a Halay job, on this host or on many, and supervises them to the end.
 //!
 //! ```no_run
 //! let outcome = halay_launch::Job::new("python").args(["train.py"]).ranks(4).run()?;
@@ -7,18 +7,32 @@
 //! }
 //! # Ok::<(), halay_launch::Error>(())
 //! ```
+//!
+//! The *launcher* decides everything, and each host's ranks are children of one *agent* that obeys
+//! it. On the launcher's own host the agent is a task. Elsewhere it is `halay agent` at the far end
+//! of ssh, which is all that passes between hosts until the ranks dial each other.
 
-mod descendants;
+mod agent;
+mod crew;
+mod environment;
 mod error;
+mod hosts;
+mod input;
 mod job;
-mod keeper;
 mod lines;
+mod link;
 mod outcome;
 mod output;
-mod rank;
+mod plan;
+mod protocol;
+mod remote;
 mod signals;
 mod supervisor;
+mod system;
 
-pub use error::Error;
+pub use agent::serve_as_agent;
+pub use error::{Error, HostFault};
+pub use hosts::Host;
 pub use job::{Job, Output};
 pub use outcome::Outcome;
+pub use remote::{Delivery, RemoteShell};

@@ -1,32 +1,29 @@
-//! Cuts a rank's output into tagged lines.
+//! Cuts output into lines.
 
 /// Longer lines are split, so that a rank cannot make the launcher hold much.
 const MAX_LINE_BYTES: usize = 64 << 10;
+const TAIL_BYTES: usize = 2 << 10;
 
 /// One stream of one rank. LF, CR and CRLF each end a line, and are passed on as they came.
+#[derive(Default)]
 pub struct Lines {
-    tag: String,
     partial: Vec<u8>,
     after_cr: bool,
 }
 
 impl Lines {
-    pub fn new(rank: usize) -> Self {
-        Lines { tag: format!("[{rank}] "), partial: Vec::new(), after_cr: false }
-    }
-
     /// The lines that `bytes` complete. They start with a bare LF if a CRLF was cut in two.
-    pub fn feed(&mut self, bytes: &[u8]) -> Vec<u8> {
+    pub fn feed(&mut self, tag: &str, bytes: &[u8]) -> Vec<u8> {
         let mut lines = Vec::new();
         for &byte in bytes {
             match byte {
                 // A progress bar starts each drawing with CR, which has nothing to end.
                 b'\r' if self.partial.is_empty() => continue,
                 b'\n' if self.after_cr => lines.push(byte),
-                b'\r' | b'\n' => self.end_line(byte, &mut lines),
+                b'\r' | b'\n' => self.end_line(tag, byte, &mut lines),
                 _ => {
                     if self.is_full_before(byte) {
-                        self.end_line(b'\n', &mut lines);
+                        self.end_line(tag, b'\n', &mut lines);
                     }
                     self.partial.push(byte);
                 }
@@ -37,8 +34,8 @@ impl Lines {
     }
 
     /// The last line, if nothing ended it.
-    pub fn finish(mut self) -> Vec<u8> {
-        if self.partial.is_empty() { Vec::new() } else { self.feed(b"\n") }
+    pub fn finish(mut self, tag: &str) -> Vec<u8> {
+        if self.partial.is_empty() { Vec::new() } else { self.feed(tag, b"\n") }
     }
 
     /// Lets a UTF-8 character finish, so that text which was valid stays so.
@@ -47,10 +44,28 @@ impl Lines {
         self.partial.len() >= MAX_LINE_BYTES + if continues_a_character { 3 } else { 0 }
     }
 
-    fn end_line(&mut self, ending: u8, lines: &mut Vec<u8>) {
-        lines.extend_from_slice(self.tag.as_bytes());
+    fn end_line(&mut self, tag: &str, ending: u8, lines: &mut Vec<u8>) {
+        lines.extend_from_slice(tag.as_bytes());
         lines.append(&mut self.partial);
         lines.push(ending);
+    }
+}
+
+/// The end of a stream, kept to explain a failure.
+#[derive(Default)]
+pub struct Tail(Vec<u8>);
+
+impl Tail {
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.0.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
+        self.0.drain(..self.0.len().saturating_sub(TAIL_BYTES));
+    }
+
+    /// Those that are not blank.
+    pub fn lines(&self) -> Vec<String> {
+        let text = String::from_utf8_lossy(&self.0);
+        let lines = text.split(['\r', '\n']).map(str::trim_end);
+        lines.filter(|line| !line.is_empty()).map(String::from).collect()
     }
 }
 
@@ -59,9 +74,10 @@ mod tests {
     use super::*;
 
     fn tagged(input: &[u8], read_bytes: usize) -> Vec<u8> {
-        let mut lines = Lines::new(3);
-        let whole: Vec<_> = input.chunks(read_bytes).flat_map(|read| lines.feed(read)).collect();
-        [whole, lines.finish()].concat()
+        let mut lines = Lines::default();
+        let whole: Vec<_> =
+            input.chunks(read_bytes).flat_map(|read| lines.feed("[3] ", read)).collect();
+        [whole, lines.finish("[3] ")].concat()
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 /// How a job ended. It prints as one line.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
     /// Every rank exited with 0.
@@ -15,6 +15,8 @@ pub enum Outcome {
     Failed {
         /// The first rank to fail.
         rank: usize,
+        /// Its host, if the job was given hosts.
+        host: Option<String>,
         /// How it ended.
         status: ExitStatus,
     },
@@ -42,8 +44,8 @@ impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Outcome::Succeeded => f.write_str("every rank succeeded"),
-            Outcome::Failed { rank, status } => {
-                write!(f, "rank {rank} failed first: ")?;
+            Outcome::Failed { rank, ref host, status } => {
+                write!(f, "{} failed first: ", label(rank, host))?;
                 match status.signal() {
                     Some(libc::SIGKILL) => f.write_str(
                         "it was killed by SIGKILL; if nobody sent that, look for \"Out of memory\" \
@@ -58,6 +60,11 @@ impl fmt::Display for Outcome {
             }
         }
     }
+}
+
+/// How messages name a rank.
+pub fn label(rank: usize, host: &Option<String>) -> String {
+    host.as_ref().map_or_else(|| format!("rank {rank}"), |host| format!("rank {rank} ({host})"))
 }
 
 fn signal_name(signal: i32) -> String {

@@ -1,128 +1,147 @@
-//! Carries the ranks' lines to the launcher's own streams.
+//! Writes the ranks' output to the launcher's own streams, and to their log files.
 //!
 //! One thread does all the writing. Lines therefore stay whole even when stdout and stderr are the
 //! same pipe, and a slow reader holds up the ranks but never their supervision.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::{io, thread};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::{io, mem, thread};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use tokio::io::AsyncReadExt;
-use tokio::net::unix::pipe;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 
 use crate::lines::Lines;
-
-const READ_BYTES: usize = 8 << 10;
-const QUEUED_READS: usize = 64;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Stream {
-    Stdout,
-    Stderr,
-}
+use crate::protocol::{Order, Stream};
+use crate::{Error, Output};
 
 /// A stream, and the rank that writes to it: `None` for the launcher.
 type Source = (Stream, Option<usize>);
 
-/// Whether the reader of each of the launcher's streams has gone.
-type Closed = Arc<[AtomicBool; 2]>;
+/// How the ranks' output is shown and kept.
+#[derive(Clone, Debug, Default)]
+pub struct Style {
+    pub output: Output,
+    pub log_directory: Option<PathBuf>,
+}
 
-pub struct Forwarder {
-    queue: mpsc::Sender<(Source, Vec<u8>)>,
-    closed: Closed,
-    job_over: watch::Sender<bool>,
+pub struct Printer {
+    /// The agents' windows bound it.
+    queue: UnboundedSender<Item>,
     written: oneshot::Receiver<()>,
 }
 
-impl Forwarder {
-    pub fn start() -> io::Result<Self> {
-        let (queue, mut queued) = mpsc::channel::<(Source, Vec<u8>)>(QUEUED_READS);
-        let (all_written, written) = oneshot::channel();
-        let closed = Closed::default();
-        let mut writer = Writer { closed: closed.clone(), open_line: None, warned: false };
-        thread::Builder::new().spawn(move || {
-            while let Some((source, lines)) = queued.blocking_recv() {
-                writer.write_lines(source, &lines);
-            }
-            writer.end_open_line();
-            let _ = all_written.send(());
-        })?;
-        Ok(Forwarder { queue, closed, job_over: watch::Sender::new(false), written })
-    }
+enum Item {
+    Chunk { rank: usize, stream: Stream, bytes: Vec<u8>, agent: UnboundedSender<Order> },
+    Remark(String),
+}
 
-    /// Forwards what `rank` writes to `pipe`. If our reader goes, the pipe is closed in turn, and
-    /// the rank gets SIGPIPE as it would with no launcher in between.
-    pub fn forward(&self, rank: usize, stream: Stream, pipe: OwnedFd) -> io::Result<()> {
-        let pipe = pipe::Receiver::from_owned_fd(pipe)?;
-        let mut reader = Reader { pipe, job_over: self.job_over.subscribe(), left_bytes: None };
-        let (queue, closed) = (self.queue.clone(), self.closed.clone());
-        tokio::spawn(async move {
-            let source = (stream, Some(rank));
-            let mut lines = Lines::new(rank);
-            let mut buffer = vec![0; READ_BYTES];
-            while let Some(bytes) = reader.read(&mut buffer).await
-                && !closed[stream as usize].load(Relaxed)
-            {
-                let _ = queue.send((source, lines.feed(bytes))).await;
-            }
-            let _ = queue.send((source, lines.finish())).await;
-        });
-        Ok(())
-    }
-
-    /// Writes what the ranks left in their pipes, and the launcher's own `warning`.
-    pub async fn finish(self, warning: Option<String>) {
-        self.job_over.send_replace(true);
-        if let Some(warning) = warning {
-            let line = format!("halay: {warning}\n");
-            let _ = self.queue.send(((Stream::Stderr, None), line.into())).await;
+impl Printer {
+    pub fn start(style: &Style, size: usize) -> Result<Self, Error> {
+        let mut writer = Writer { output: style.output, ..Writer::default() };
+        if let Some(directory) = &style.log_directory {
+            writer.logs =
+                (0..size).map(|rank| logs(directory, rank, size)).collect::<Result<_, _>>()?;
         }
+        let ((queue, mut queued), (all_written, written)) =
+            (unbounded_channel(), oneshot::channel());
+        let write = move || {
+            while let Some(item) = queued.blocking_recv() {
+                writer.take(item);
+            }
+            writer.finish();
+            let _ = all_written.send(());
+        };
+        thread::Builder::new().spawn(write).map_err(Error::system("start a thread"))?;
+        Ok(Printer { queue, written })
+    }
+
+    /// Tells `agent` once `bytes` are written. No bytes means the end of the stream.
+    pub fn print(
+        &self,
+        rank: usize,
+        stream: Stream,
+        bytes: Vec<u8>,
+        agent: UnboundedSender<Order>,
+    ) {
+        let _ = self.queue.send(Item::Chunk { rank, stream, bytes, agent });
+    }
+
+    /// A line of the launcher's own, on stderr.
+    pub fn remark(&self, text: impl std::fmt::Display) {
+        let _ = self.queue.send(Item::Remark(format!("halay: {text}\n")));
+    }
+
+    pub async fn finish(self) {
         drop(self.queue);
         let _ = self.written.await;
     }
 }
 
-/// Reads a pipe to its end or, since a process outside the job may have been handed the other
-/// side, to what it held when the job ended.
-struct Reader {
-    pipe: pipe::Receiver,
-    job_over: watch::Receiver<bool>,
-    left_bytes: Option<u64>,
+/// A rank's `stdout` and `stderr`, where horovodrun puts them.
+fn logs(directory: &Path, rank: usize, size: usize) -> Result<[File; 2], Error> {
+    let directory = directory.join(format!("rank.{rank:00$}", (size - 1).to_string().len()));
+    let create = |name| {
+        let path = directory.join(name);
+        let created = fs::create_dir_all(&directory).and_then(|()| File::create(&path));
+        created.map_err(|cause| Error::LogFile { path, cause })
+    };
+    Ok([create("stdout")?, create("stderr")?])
 }
 
-impl Reader {
-    async fn read<'a>(&mut self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
-        let count = loop {
-            if let Some(left_bytes) = &mut self.left_bytes {
-                let wanted = (*left_bytes).min(buffer.len() as u64) as usize;
-                let count = rustix::io::read(&self.pipe, &mut buffer[..wanted]).ok()?;
-                *left_bytes -= count as u64;
-                break count;
-            }
-            tokio::select! {
-                biased;
-                _ = self.job_over.wait_for(|&over| over) => {
-                    self.left_bytes = Some(rustix::io::ioctl_fionread(&self.pipe).ok()?);
-                }
-                count = self.pipe.read(buffer) => break count.ok()?,
-            }
-        };
-        (count > 0).then(|| &buffer[..count])
-    }
-}
-
+#[derive(Default)]
 struct Writer {
-    closed: Closed,
+    output: Output,
+    logs: Vec<[File; 2]>,
+    unfinished: BTreeMap<(usize, Stream), Lines>,
+    reader_gone: [bool; 2],
     /// Whose line was last ended by CR alone. Only that source may draw over it.
     open_line: Option<Source>,
     warned: bool,
 }
 
 impl Writer {
+    fn take(&mut self, item: Item) {
+        match item {
+            Item::Remark(line) => self.write_lines((Stream::Stderr, None), line.as_bytes()),
+            Item::Chunk { rank, stream, bytes, agent } => {
+                if let Some(logs) = self.logs.get(rank)
+                    && let Err(cause) = write_all(logs[stream as usize].as_fd(), &bytes)
+                {
+                    self.warn_of_loss(cause);
+                }
+                self.show(rank, stream, &bytes);
+                let reader_gone = self.reader_gone[stream as usize];
+                let _ = agent.send(Order::Written { stream, reader_gone });
+            }
+        }
+    }
+
+    fn show(&mut self, rank: usize, stream: Stream, bytes: &[u8]) {
+        let tag = match self.output {
+            Output::Inherited => return self.write(stream, bytes),
+            Output::Tagged => format!("[{rank}] "),
+            Output::Timestamped => {
+                format!("{} [{rank}] ", jiff::ZonedDateTime::now().strftime("%a %b %e %H:%M:%S %Y"))
+            }
+        };
+        let lines = self.unfinished.entry((rank, stream)).or_default();
+        let lines =
+            if bytes.is_empty() { mem::take(lines).finish(&tag) } else { lines.feed(&tag, bytes) };
+        self.write_lines((stream, Some(rank)), &lines);
+    }
+
+    /// A host that was lost never said that its streams had ended.
+    fn finish(&mut self) {
+        for (rank, stream) in Vec::from_iter(self.unfinished.keys().copied()) {
+            self.show(rank, stream, &[]);
+        }
+        self.end_open_line();
+    }
+
     fn write_lines(&mut self, source: Source, mut lines: &[u8]) {
         if self.open_line != Some(source) {
             // The second half of a CRLF, whose line was ended to make way for another.
@@ -149,14 +168,17 @@ impl Writer {
             Stream::Stderr => write_all(io::stderr().as_fd(), bytes),
         };
         match result {
-            Err(Errno::PIPE) => self.closed[stream as usize].store(true, Relaxed),
-            // A full disk is no reason to end a day's training.
-            Err(cause) if !self.warned => {
-                self.warned = true;
-                let line = format!("halay: the job goes on, but its output is lost: {cause}\n");
-                self.write(Stream::Stderr, line.as_bytes());
-            }
-            _ => {}
+            Err(Errno::PIPE) => self.reader_gone[stream as usize] = true,
+            Err(cause) => self.warn_of_loss(cause),
+            Ok(()) => {}
+        }
+    }
+
+    /// A full disk is no reason to end a day's training.
+    fn warn_of_loss(&mut self, cause: Errno) {
+        if !mem::replace(&mut self.warned, true) {
+            let line = format!("halay: the job goes on, but its output is lost: {cause}\n");
+            self.write(Stream::Stderr, line.as_bytes());
         }
     }
 }

@@ -1,9 +1,10 @@
-//! The signals that stop a job.
+//! The signals that stop a job, and who gets them.
 #![allow(unsafe_code)]
 
 use std::task::Poll;
 use std::{future, io, mem, ptr};
 
+use rustix::process;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 pub struct StopSignals(Vec<(i32, Signal)>);
@@ -38,6 +39,17 @@ pub fn keep_exit_statuses() {
         // SAFETY: the default action runs no code of ours.
         unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
     }
+}
+
+/// Gives `command` no terminal, so that it cannot prompt and Ctrl-C does not reach it, and has it
+/// killed when this thread ends.
+pub fn detach(command: &mut tokio::process::Command) {
+    let prepare = || {
+        process::setsid()?;
+        Ok(process::set_parent_process_death_signal(Some(process::Signal::KILL))?)
+    };
+    // SAFETY: `prepare` makes only system calls.
+    unsafe { command.pre_exec(prepare) };
 }
 
 fn is_ignored(number: i32) -> bool {

@@ -1,5 +1,6 @@
-//! The channels by which other launchers let rank 0 tell the rest where it is.
+//! The channels by which launchers let rank 0 tell the rest where it is.
 
+mod agent;
 mod detect;
 pub mod key_file;
 mod mpi;
@@ -9,6 +10,7 @@ mod torch_store;
 
 use std::io;
 
+pub use agent::{Agent, is_outermost};
 pub use detect::{Launch, Means, detect};
 use halay_core::settings::Address;
 
@@ -18,6 +20,8 @@ const KEY: &str = "halay-ticket";
 /// A launcher's own way from rank 0 to the other ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Courier {
+    /// That of `halay run`.
+    Agent(Agent),
     /// PMI-1, on an inherited socket.
     Pmi {
         descriptor: i32,
@@ -37,6 +41,7 @@ impl Courier {
     /// needs no hook.
     pub fn share(&self, text: Option<&str>) -> io::Result<String> {
         match self {
+            Courier::Agent(agent) => agent.share(KEY, text),
             Courier::TorchStore { address, attempt } => torch_store::share(address, attempt, text),
             // The program's own MPI holds the launcher's channel already.
             _ if mpi::is_running() => mpi::share(text),

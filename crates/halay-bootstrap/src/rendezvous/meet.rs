@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::guest::Whereabouts;
-use super::{Findings, Guest, Host, Roster, expiry};
+use super::{Findings, Guest, Host, QUIET_WAIT, Roster, expiry};
 use crate::card::Card;
 use crate::dialler::Dialler;
 use crate::handshake::{Credentials, random};
@@ -66,7 +66,7 @@ impl Role {
                 let listens_already = earlier.is_none();
                 let ticket = match earlier {
                     Some(ticket) => ticket,
-                    None => share(courier, own, deadline).await.map_err(|why| {
+                    None => share(courier, own, deadline, Log(premises.settings.log)).await.map_err(|why| {
                         let message = format!("rank {rank} cannot learn from {launcher} where rank 0 is: {why}; HALAY_COORDINATOR can say so instead");
                         Error::new(ErrorKind::Start, message)
                     })?,
@@ -125,6 +125,7 @@ async fn share(
     courier: Courier,
     own: Option<Card>,
     deadline: Option<Instant>,
+    log: Log,
 ) -> Result<Ticket, String> {
     let exchange = move || -> Result<Ticket, Box<dyn std::error::Error>> {
         let text = match own {
@@ -135,10 +136,20 @@ async fn share(
         };
         Ok(postcard::from_bytes(&hex::decode(courier.share(text.as_deref())?)?)?)
     };
+    let patience = async {
+        let warning = async {
+            tokio::time::sleep(QUIET_WAIT).await;
+            log.warn("still waiting for the other ranks to call init");
+        };
+        tokio::select! {
+            () = warning => expiry(deadline).await,
+            () = expiry(deadline) => {}
+        }
+    };
     tokio::select! {
         shared = tokio::task::spawn_blocking(move || exchange().map_err(|error| error.to_string())) => {
             shared.map_err(|error| error.to_string())?
         }
-        () = expiry(deadline) => Err("not every rank called init within HALAY_START_TIMEOUT".into()),
+        () = patience => Err("not every rank called init within HALAY_START_TIMEOUT".into()),
     }
 }

@@ -15,10 +15,7 @@ mod tensors;
 mod timing;
 mod types;
 
-use std::env;
 use std::ffi::OsString;
-
-use halay_launch::{Job, Outcome, Output};
 
 use crate::failure::Failure;
 use options::Options;
@@ -50,26 +47,9 @@ fn start(
     words: &[OsString],
     benchmark: impl FnOnce(&Session) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    if let Some(ranks) = options.num_proc.filter(|_| !options.launched) {
-        return launch(ranks, words);
+    if options.launch.is_wanted()? {
+        return options.launch.repeat_as_ranks(&words[1..]);
     }
     let session = Session::join(options)?;
     benchmark(&session).map_err(|failure| failure.on_rank(session.world.rank()))
-}
-
-fn launch(ranks: usize, words: &[OsString]) -> Result<(), Failure> {
-    let program = env::current_exe().map_err(|cause| {
-        Failure::failed(format!("cannot find this program's own file to launch: {cause}"))
-    })?;
-    // Before any `--`: the words are `halay bench NAME ...`.
-    let (subcommand, flags) = words[1..].split_at(2);
-    let job = Job::new(program).args(subcommand).args(["--launched"]).args(flags);
-    match job.ranks(ranks).output(Output::Inherited).run()? {
-        Outcome::Succeeded => Ok(()),
-        // A rank that chose to exit has said why.
-        Outcome::Failed { status, .. } if let Some(code) = status.code() => {
-            Err(Failure::silent(code as u8))
-        }
-        outcome => Err(Failure::new(outcome.exit_code(), outcome)),
-    }
 }

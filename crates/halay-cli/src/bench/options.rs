@@ -3,18 +3,10 @@
 use clap::value_parser;
 use halay_core::settings::Settings;
 
-use crate::arguments::rank_count;
+use crate::launch::Launch;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Launch N ranks, also written -np. Without it, act as one rank of whatever started this
-    #[arg(long, value_name = "N", value_parser = rank_count())]
-    pub num_proc: Option<usize>,
-
-    /// Set on the ranks that --num-proc starts
-    #[arg(long, hide = true)]
-    pub launched: bool,
-
     /// The algorithm, as in HALAY_ALGO
     #[arg(long, value_name = "NAME", value_parser = |text: &str| setting("HALAY_ALGO", text))]
     pub algo: Option<String>,
@@ -33,6 +25,9 @@ pub struct Options {
 
     #[command(flatten)]
     pub timing: Timing,
+
+    #[command(flatten)]
+    pub launch: Launch,
 }
 
 #[derive(clap::Args)]

@@ -1,7 +1,10 @@
 //! Tests of the real binary, with real processes.
 
 mod bench;
+mod doctor;
 mod harness;
+mod horovodrun;
+mod hosts;
 mod lost_rank;
 mod run;
 mod step;

@@ -44,6 +44,13 @@ pub const SETTINGS: &[Setting] = &[
         store: |_, _| Ok(()),
     },
     Setting {
+        name: "HALAY_COURIER",
+        default: None,
+        meaning: "Set by `halay run`: the socket through which it tells a rank where rank 0 \
+                  listens, and a pass that only the job's ranks may see.",
+        store: |_, _| Ok(()),
+    },
+    Setting {
         name: "HALAY_COORDINATOR",
         default: None,
         meaning: "Where rank 0 listens during start-up: `host:port`, or `@name` for an abstract \

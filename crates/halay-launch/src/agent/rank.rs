@@ -1,4 +1,4 @@
-//! The launcher's hold on one rank.
+//! The agent's hold on one rank.
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;
@@ -10,8 +10,9 @@ use tokio::net::UnixStream;
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::keeper;
-use crate::output::{Forwarder, Stream};
+use super::keeper;
+use super::pipes::Pipes;
+use crate::protocol::Stream;
 
 /// News of a rank.
 pub enum Event {
@@ -33,7 +34,7 @@ impl Rank {
     pub fn start(
         rank: usize,
         command: Command,
-        output: &Forwarder,
+        pipes: &mut Pipes,
         events: UnboundedSender<Event>,
     ) -> io::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
@@ -41,8 +42,11 @@ impl Rank {
         let (mut reports, lifeline) = UnixStream::from_std(ours)?.into_split();
         let mut keeper = keeper::spawn(command, theirs.into())?;
         if let Some((stdout, stderr)) = keeper.stdout.take().zip(keeper.stderr.take()) {
-            output.forward(rank, Stream::Stdout, stdout.into())?;
-            output.forward(rank, Stream::Stderr, stderr.into())?;
+            pipes.forward(rank, Stream::Stdout, stdout.into())?;
+            pipes.forward(rank, Stream::Stderr, stderr.into())?;
+        }
+        if let Some(stdin) = keeper.stdin.take() {
+            pipes.feed(stdin.into())?;
         }
         tokio::spawn(async move {
             let mut status = [0; 4];

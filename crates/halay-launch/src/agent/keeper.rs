@@ -1,15 +1,15 @@
-//! The keeper: a small process between the launcher and each rank, which nothing the rank starts
+//! The keeper: a small process between the agent and each rank, which nothing the rank starts
 //! can outlive.
 //!
 //! A process can leave its group and its session, but not its ancestry. The keeper is a subreaper,
 //! so the rank's orphans become its children, and it exits when it has none left. It shares a
-//! socket with the launcher, the *lifeline*:
+//! socket with the agent, the *lifeline*:
 //!
 //! - the keeper writes the rank's wait status, as four bytes;
-//! - end of stream at the launcher means that the rank and all its descendants are gone;
-//! - end of stream at the keeper, whether the launcher meant it or died, makes it kill them all.
+//! - end of stream at the agent means that the rank and all its descendants are gone;
+//! - end of stream at the keeper, whether the agent meant it or died, makes it kill them all.
 //!
-//! The rank stays in the launcher's process group, so a terminal treats it as part of the command.
+//! The rank stays in the agent's process group, so a terminal treats it as part of the command.
 //!
 //! The keeper is forked from a process with threads and never calls exec. It may therefore only
 //! make system calls: no allocation, no locks, no panics.
@@ -67,7 +67,7 @@ fn keep(rank: Pid, lifeline: &OwnedFd) -> ! {
             killing |= wait_for_event(exits, (!killing).then_some(lifeline));
         }
     }
-    // SAFETY: `_exit` runs none of the launcher's destructors or exit handlers.
+    // SAFETY: `_exit` runs none of the agent's destructors or exit handlers.
     unsafe { libc::_exit(1) }
 }
 

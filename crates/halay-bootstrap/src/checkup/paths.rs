@@ -1,0 +1,231 @@
+//! Trying every way between hosts, and shared memory within one.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::io;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use halay_core::settings::Settings;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+
+use super::roll::Roll;
+use super::{Finding, Level};
+use crate::card::Card;
+use crate::dialler::{Dialler, Unreached};
+use crate::door::Door;
+use crate::handshake::{Purpose, Refusal};
+use crate::links::{accept_memory, offer_memory};
+use crate::socket::Socket;
+
+const TRANSFER_BYTES: usize = 4 << 20;
+const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
+const DIALS_AT_ONCE: usize = 16;
+/// For one host. The rest are only counted, since they are nearly always the same fault.
+const MAX_FAULTS_SHOWN: usize = 4;
+const MTU_FIX: &str =
+    "the MTU is the suspect: give both hosts and every switch between them the same";
+
+/// What one host found when it dialled the others.
+#[derive(Default)]
+pub struct Attempts {
+    rank: usize,
+    reached: usize,
+    interfaces: BTreeSet<String>,
+    faults: Vec<(usize, Finding)>,
+}
+
+pub async fn answer(mut door: Door) -> Infallible {
+    loop {
+        let socket = door.next().await.socket;
+        // The end that dialled reports any failure.
+        tokio::spawn(async move {
+            match socket {
+                Socket::Local(mut stream) => accept_memory(&mut stream).await.map(drop),
+                Socket::Network(mut stream) => {
+                    let mut block = vec![0; TRANSFER_BYTES];
+                    stream.read_exact(&mut block).await?;
+                    stream.write_all(&block).await
+                }
+            }
+        });
+    }
+}
+
+/// The lowest rank of a host that could listen speaks for it.
+fn speaker<'a>(host: &[usize], cards: &'a [Option<Card>]) -> Option<(usize, &'a Card)> {
+    host.iter().find_map(|&rank| Some((rank, cards[rank].as_ref()?)))
+}
+
+/// Maps memory with this host's speaker, which does so with itself.
+pub async fn share_memory(
+    dialler: &Dialler,
+    roll: &Roll,
+    cards: &[Option<Card>],
+    settings: &Settings,
+) -> Option<Finding> {
+    let rank = dialler.credentials.rank;
+    let (peer, card) =
+        speaker(roll.neighbours_of(rank), cards).filter(|_| settings.transports.shm)?;
+    let attempt = async {
+        if peer == rank {
+            let (mut near, mut far) = UnixStream::pair()?;
+            return tokio::try_join!(offer_memory(&mut near), accept_memory(&mut far)).map(drop);
+        }
+        match dialler.dial(peer, card, true, Purpose::Probe).await {
+            Ok(Socket::Local(mut stream)) => offer_memory(&mut stream).await.map(drop),
+            Ok(Socket::Network(_)) => Err(io::ErrorKind::Unsupported.into()),
+            Err(unreached) => Err(io::Error::other(unreached.to_string())),
+        }
+    };
+    Some(match timeout(PROBE_TIMEOUT, attempt).await.unwrap_or_else(|late| Err(late.into())) {
+        Ok(()) => Finding::ok("shared memory", "it can be made, passed and mapped"),
+        Err(error) => Finding::warning(
+            "shared memory",
+            format!("the ranks cannot share any, so they will use TCP: {error}"),
+            "allow memfd_create and Unix sockets in the sandbox's profile, and check `ulimit -v` and `-f`",
+        ),
+    })
+}
+
+pub async fn dial_other_hosts(dialler: &Dialler, roll: &Roll, cards: &[Option<Card>]) -> Attempts {
+    let rank = dialler.credentials.rank;
+    let mut attempts = Attempts { rank, ..Attempts::default() };
+    let mut speakers: Vec<_> =
+        roll.hosts().iter().filter_map(|host| speaker(host, cards)).collect();
+    let Some(own) = speakers.iter().position(|&(speaker, _)| speaker == rank) else {
+        return attempts;
+    };
+    // Each host starts with the next, so that they do not all crowd the first.
+    speakers.rotate_left(own);
+    let probe = async |&(peer, card): &(usize, &Card)| {
+        (peer, probe(dialler, peer, card, &roll.label(peer)).await)
+    };
+    let mut outcomes = stream::iter(&speakers[1..]).map(probe).buffered(DIALS_AT_ONCE);
+    while let Some((peer, outcome)) = outcomes.next().await {
+        match outcome {
+            Ok(interface) => {
+                attempts.reached += 1;
+                attempts.interfaces.insert(interface);
+            }
+            Err(fault) => attempts.faults.push((peer, fault)),
+        }
+    }
+    attempts
+}
+
+/// Returns the interface by which a large block went to `peer` and came back.
+async fn probe(
+    dialler: &Dialler,
+    peer: usize,
+    card: &Card,
+    label: &str,
+) -> Result<String, Finding> {
+    let mut socket = match dialler.dial(peer, card, false, Purpose::Probe).await {
+        Ok(socket) => socket,
+        Err(unreached) => return Err(explain(dialler, peer, card, label, &unreached).await),
+    };
+    let sent: Vec<u8> = (0..TRANSFER_BYTES).map(|index| (index % 251) as u8).collect();
+    let round_trip = async {
+        let mut returned = vec![0; TRANSFER_BYTES];
+        socket.stream().write_all(&sent).await?;
+        socket.stream().read_exact(&mut returned).await?;
+        if returned == sent { Ok(()) } else { Err(io::Error::other("the bytes were changed")) }
+    };
+    let (why, fix) = match timeout(PROBE_TIMEOUT, round_trip).await {
+        Ok(Ok(())) => {
+            let interface = socket.addresses().and_then(|(near, _)| dialler.network.name_of(near));
+            return Ok(interface.unwrap_or("an unlisted interface").into());
+        }
+        Ok(Err(error)) => {
+            (error.to_string(), "look for a proxy or a faulty card between the hosts")
+        }
+        Err(_) => (
+            format!("it took over {PROBE_TIMEOUT:?}"),
+            "check the link's rate and errors with `ip -s link`",
+        ),
+    };
+    Err(Finding::problem("transfer", format!("4 MiB did not get to {label} and back: {why}"), fix))
+}
+
+async fn explain(
+    dialler: &Dialler,
+    peer: usize,
+    card: &Card,
+    label: &str,
+    unreached: &Unreached,
+) -> Finding {
+    if unreached.0.iter().any(|(_, refusal)| matches!(refusal, Refusal::Mtu)) {
+        let what = format!("small packets get to {label} and back, but large ones do not");
+        return Finding::problem("transfer", what, MTU_FIX);
+    }
+    // Start-up's own advice, which repeats what happened before it gives the fix.
+    let (happened, advice) = (unreached.to_string(), dialler.advise(peer, card, unreached).await);
+    let (context, fix) = advice.split_once(&happened).unwrap_or(("", &advice));
+    let fix = fix.trim_start_matches("; ").trim_start_matches("check that it runs; ");
+    let fix = match fix {
+        _ if unreached.errors().all(|error| error.to_string().contains("family"))
+            && context.is_empty() =>
+        {
+            "give both hosts an address of one family, IPv4 or IPv6"
+        }
+        "" => "see what else listens there",
+        fix => fix,
+    };
+    Finding::problem("reach", format!("it cannot dial {label}: {context}{happened}"), fix)
+}
+
+impl Attempts {
+    pub fn unreached(&self) -> Vec<usize> {
+        self.faults.iter().map(|&(peer, _)| peer).collect()
+    }
+
+    /// `unreached` has each rank's failures. One direction is enough, except that all must dial
+    /// rank 0.
+    pub fn judge(self, roll: &Roll, unreached: &[Vec<usize>]) -> Vec<Finding> {
+        let soften = |(peer, fault): (usize, Finding)| {
+            if fault.check != "reach" || unreached[peer].contains(&self.rank) {
+                return fault;
+            }
+            match roll.leader_of(peer) {
+                0 => Finding {
+                    fix: fault.fix.map(|fix| {
+                        format!(
+                            "every host must dial rank 0's, so list another host first, or: {fix}"
+                        )
+                    }),
+                    ..fault
+                },
+                _ => Finding {
+                    level: Level::Warning,
+                    what: fault.what + "; the other direction works, which is enough",
+                    ..fault
+                },
+            }
+        };
+        let mut found: Vec<_> = self.faults.into_iter().map(soften).collect();
+        found.sort_by_key(|fault| std::cmp::Reverse(fault.level));
+        if let Some(next) = found.get(MAX_FAULTS_SHOWN).cloned() {
+            let what =
+                format!("the paths to {} more hosts have faults", found.len() - MAX_FAULTS_SHOWN);
+            found.truncate(MAX_FAULTS_SHOWN);
+            found.push(Finding {
+                what,
+                fix: Some("mend those above, and look again".into()),
+                ..next
+            });
+        }
+        if self.reached > 0 {
+            let (others, through) =
+                (roll.hosts().len() - 1, Vec::from_iter(self.interfaces).join(", "));
+            let what = format!(
+                "4 MiB went to {} of {others} other hosts and back, through {through}",
+                self.reached
+            );
+            found.push(Finding::ok("reach", what));
+        }
+        found
+    }
+}

@@ -1,0 +1,85 @@
+//! The agent that `halay run` has on each host, which carries notes between ranks. The protocol is
+//! described in `halay-launch`, at the other end.
+
+use std::io::{self, Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+
+use crate::Environment;
+
+const MAX_ANSWER_BYTES: u64 = 16 << 20;
+
+/// One rank's way to its agent.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Agent {
+    socket: String,
+    pass: String,
+    rank: usize,
+}
+
+/// Whether `halay run` started another launcher, which started this process. It passes on none of
+/// these marks, so they cannot come from further out.
+pub fn is_outermost(environment: &Environment) -> bool {
+    let has = |name| environment.get(name).is_some();
+    has("HALAY_COURIER")
+        && ["TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().any(has)
+}
+
+impl Agent {
+    /// Gives `None` unless `halay run` itself started this process.
+    pub fn of(environment: &Environment, rank: usize) -> Option<Self> {
+        let (socket, pass) = environment.get("HALAY_COURIER")?.split_once(':')?;
+        (!is_outermost(environment)).then(|| Agent {
+            socket: socket.into(),
+            pass: pass.into(),
+            rank,
+        })
+    }
+
+    /// Every rank's `own` bytes, in order. All ranks must call it.
+    pub fn gather(&self, size: usize, own: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        let all = if self.rank == 0 {
+            let others = (1..size).map(|author| self.get("part", author));
+            let parts: io::Result<Vec<_>> =
+                [Ok(hex::encode(own))].into_iter().chain(others).collect();
+            self.share("whole", Some(&parts?.join(",")))?
+        } else {
+            self.put("part", &hex::encode(own))?;
+            self.share("whole", None)?
+        };
+        all.split(',').map(|part| hex::decode(part).map_err(io::Error::other)).collect()
+    }
+
+    /// Rank 0 gives `text`, and the others wait for it.
+    pub(super) fn share(&self, topic: &str, text: Option<&str>) -> io::Result<String> {
+        match text {
+            Some(text) => self.put(topic, text).map(|_| text.to_owned()),
+            None => self.get(topic, 0),
+        }
+    }
+
+    fn put(&self, topic: &str, text: &str) -> io::Result<String> {
+        self.ask(&format!("put {topic}\n{text}"))
+    }
+
+    fn get(&self, topic: &str, author: usize) -> io::Result<String> {
+        self.ask(&format!("get {topic} {author}"))
+    }
+
+    fn ask(&self, request: &str) -> io::Result<String> {
+        let address = SocketAddr::from_abstract_name(&self.socket)?;
+        let mut socket = UnixStream::connect_addr(&address).map_err(|error| {
+            io::Error::other(format!(
+                "its agent does not answer ({error}), as when a rank is in a container without host networking"
+            ))
+        })?;
+        socket.write_all(format!("{} 1 {} {request}\n", self.pass, self.rank).as_bytes())?;
+        let mut answer = String::new();
+        socket.take(MAX_ANSWER_BYTES).read_to_string(&mut answer)?;
+        match answer.strip_suffix('\n').and_then(|line| line.split_at_checked(2)) {
+            Some(("ok", text)) => Ok(text.trim_start().to_owned()),
+            Some((_, why)) => Err(io::Error::other(why.trim_start().to_owned())),
+            None => Err(io::Error::other("its agent hung up")),
+        }
+    }
+}

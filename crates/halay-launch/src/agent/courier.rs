@@ -1,0 +1,209 @@
+//! Carries notes between ranks that cannot reach each other yet. This is how rank 0 says where it
+//! listens, so the launcher needs no port and no idea of the network.
+//!
+//! `HALAY_COURIER` holds the name of an abstract Unix socket, a colon and a pass. A rank connects,
+//! sends one request and gets one answer:
+//!
+//! ```text
+//! PASS 1 RANK put TOPIC LF TEXT LF       ok LF
+//! PASS 1 RANK get TOPIC AUTHOR LF        ok TEXT LF, or no REASON LF
+//! ```
+//!
+//! The 1 is the version. `get` waits for a note that this rank has not had before, so a rank may
+//! run one program after another.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::protocol::{Note, Report};
+use crate::system::random_hex;
+
+const MAX_REQUEST_BYTES: u64 = 256;
+const MAX_TEXT_BYTES: u64 = 8 << 20;
+/// For each rank.
+const MAX_TOPICS: usize = 16;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// An accept that fails, as it does with no descriptor free, would fail again at once.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// Serves until it is dropped.
+pub struct Courier {
+    name: String,
+    desk: Arc<Desk>,
+    _serving: JoinSet<()>,
+}
+
+struct Desk {
+    pass: String,
+    ranks: Range<usize>,
+    report: UnboundedSender<Report>,
+    board: watch::Sender<Board>,
+}
+
+#[derive(Default)]
+struct Board {
+    /// By author and topic: the text, and the ranks that have had it.
+    notes: HashMap<usize, HashMap<String, (String, HashSet<usize>)>>,
+    silenced: HashSet<usize>,
+}
+
+impl Courier {
+    pub fn open(ranks: Range<usize>, report: UnboundedSender<Report>) -> io::Result<Self> {
+        let name = format!("halay-courier-{}", random_hex::<12>()?);
+        let listener = UnixListener::bind(format!("\0{name}"))?;
+        let desk =
+            Arc::new(Desk { pass: random_hex::<16>()?, ranks, report, board: <_>::default() });
+        let serving = JoinSet::from_iter([desk.clone().serve(listener)]);
+        Ok(Courier { name, desk, _serving: serving })
+    }
+
+    pub fn address(&self) -> String {
+        format!("{}:{}", self.name, self.desk.pass)
+    }
+
+    pub fn post(&self, Note { author, topic, text }: Note) {
+        self.desk.board.send_modify(|board| {
+            let topics = board.notes.entry(author).or_default();
+            if topics.len() < MAX_TOPICS || topics.contains_key(&topic) {
+                topics.insert(topic, (text, HashSet::new()));
+            }
+        });
+    }
+
+    pub fn silence(&self, author: usize) {
+        self.desk.board.send_modify(|board| _ = board.silenced.insert(author));
+    }
+}
+
+impl Desk {
+    async fn serve(self: Arc<Self>, listener: UnixListener) {
+        let mut callers = JoinSet::new();
+        loop {
+            while callers.try_join_next().is_some() {}
+            match listener.accept().await {
+                Ok((caller, _)) => _ = callers.spawn(self.clone().attend(caller)),
+                Err(_) => sleep(ACCEPT_RETRY).await,
+            }
+        }
+    }
+
+    async fn attend(self: Arc<Self>, caller: UnixStream) -> io::Result<()> {
+        let mut caller = BufReader::new(caller);
+        let request = read_line(&mut caller, MAX_REQUEST_BYTES).await?;
+        let (pass, request) = request.split_once(' ').unwrap_or_default();
+        let own = |rank: &str| rank.parse().ok().filter(|rank| self.ranks.contains(rank));
+        let answer = match request.split(' ').collect::<Vec<_>>()[..] {
+            // Comparing digests tells nothing by the time that it takes.
+            _ if Sha256::digest(pass) != Sha256::digest(&self.pass) => {
+                "no the caller is not of this job".into()
+            }
+            ["1", rank, "put", topic] if let Some(author) = own(rank) => {
+                let text = read_line(&mut caller, MAX_TEXT_BYTES).await?;
+                let _ = self.report.send(Report::Post(Note { author, topic: topic.into(), text }));
+                "ok".into()
+            }
+            ["1", rank, "get", topic, author]
+                if let (Some(rank), Ok(author)) = (own(rank), author.parse()) =>
+            {
+                tokio::select! {
+                    answer = self.fetch(rank, topic, author) => answer,
+                    // A caller that has gone must not use up the note.
+                    _ = caller.read_u8() => return Ok(()),
+                }
+            }
+            ["1", ..] => "no HALAY_RANK was changed after the launch".into(),
+            _ => "no the program and the launcher are of different releases of Halay".into(),
+        };
+        caller.write_all(format!("{answer}\n").as_bytes()).await
+    }
+
+    async fn fetch(&self, reader: usize, topic: &str, author: usize) -> String {
+        let mut changes = self.board.subscribe();
+        loop {
+            let mut answer = None;
+            self.board.send_if_modified(|board| {
+                answer = board.answer(reader, topic, author);
+                false
+            });
+            if let Some(answer) = answer {
+                return answer;
+            }
+            // The sender is our own, so it never closes.
+            let _ = changes.changed().await;
+        }
+    }
+}
+
+impl Board {
+    fn answer(&mut self, reader: usize, topic: &str, author: usize) -> Option<String> {
+        let note = self.notes.get_mut(&author).and_then(|topics| topics.get_mut(topic));
+        let unread = note.and_then(|(text, readers)| readers.insert(reader).then_some(text));
+        match unread {
+            Some(text) => Some(format!("ok {text}")),
+            None => self.silenced.contains(&author).then(|| format!("no rank {author} has ended")),
+        }
+    }
+}
+
+async fn read_line(caller: &mut BufReader<UnixStream>, max_bytes: u64) -> io::Result<String> {
+    let mut line = String::new();
+    timeout(REQUEST_TIMEOUT, caller.take(max_bytes).read_line(&mut line)).await??;
+    line.pop().filter(|&end| end == '\n').ok_or(io::ErrorKind::InvalidData)?;
+    Ok(line)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::mpsc::unbounded_channel;
+
+    use super::*;
+
+    async fn ask(courier: &Courier, request: &str) -> String {
+        let mut socket = UnixStream::connect(format!("\0{}", courier.name)).await.unwrap();
+        socket.write_all(request.replace("PASS", &courier.desk.pass).as_bytes()).await.unwrap();
+        let mut answer = String::new();
+        let _ = socket.read_to_string(&mut answer).await;
+        answer
+    }
+
+    #[tokio::test]
+    async fn each_rank_gets_each_note_once() {
+        let (report, mut reports) = unbounded_channel();
+        let courier = Courier::open(0..3, report).unwrap();
+        let mut publish = async |text| {
+            assert_eq!(ask(&courier, &format!("PASS 1 0 put port\n{text}\n")).await, "ok\n");
+            let Some(Report::Post(note)) = reports.recv().await else { panic!("no note") };
+            courier.post(note);
+        };
+        for text in ["first", "second"] {
+            let (answer, ()) = tokio::join!(ask(&courier, "PASS 1 1 get port 0\n"), publish(text));
+            assert_eq!(answer, format!("ok {text}\n"));
+        }
+        courier.silence(0);
+        assert_eq!(ask(&courier, "PASS 1 2 get port 0\n").await, "ok second\n");
+        assert_eq!(ask(&courier, "PASS 1 2 get port 0\n").await, "no rank 0 has ended\n");
+    }
+
+    #[tokio::test]
+    async fn only_this_hosts_ranks_are_heard() {
+        let (report, mut reports) = unbounded_channel();
+        let courier = Courier::open(2..4, report).unwrap();
+        let _silent = UnixStream::connect(format!("\0{}", courier.name)).await.unwrap();
+        assert!(ask(&courier, "guess 1 2 put port\nx\n").await.contains("not of this job"));
+        assert!(ask(&courier, "PASS 1 0 put port\nx\n").await.contains("HALAY_RANK"));
+        assert!(ask(&courier, "PASS 2 2 put port\nx\n").await.contains("different releases"));
+        assert_eq!(ask(&courier, &"x".repeat(1000)).await, "");
+        assert!(reports.try_recv().is_err());
+    }
+}

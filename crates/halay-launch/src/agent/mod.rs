@@ -1,0 +1,227 @@
+//! The agent: starts one host's ranks, signals them, and reports on them.
+
+mod courier;
+mod descendants;
+mod keeper;
+mod pipes;
+mod rank;
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
+use std::{env, fs, mem};
+
+use rustix::fs::{Access, access};
+use rustix::process::{Signal, kill_process};
+use tokio::io::BufReader;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::task::yield_now;
+
+use crate::protocol::{Assignment, GREETING, Order, Report, VERSION, clock_ns};
+use crate::system::{self, DESCRIPTORS_A_RANK};
+use crate::{Error, link};
+use courier::Courier;
+use pipes::Pipes;
+use rank::{Event, Rank};
+
+/// Obeys a launcher on stdin and stdout until it hangs up, or is silent for longer than `patience`.
+/// Whatever still runs is then killed. This is `halay agent`.
+pub fn serve_as_agent(patience: Option<Duration>) -> Result<(), Error> {
+    // A login script may have left a line unfinished.
+    let greeted = writeln!(io::stdout(), "\n{GREETING}{VERSION}");
+    greeted.map_err(Error::system("greet from the other host"))?;
+    system::block_on(async || {
+        let ((order, orders), (report, reports)) = (unbounded_channel(), unbounded_channel());
+        let streams = (BufReader::new(tokio::io::stdin()), tokio::io::stdout());
+        let deliver = |message, _| _ = order.send(message);
+        tokio::select! {
+            () = serve(orders, move |message| _ = report.send(message)) => Ok(()),
+            ended = link::converse(streams, patience, reports, deliver) => match ended {
+                Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
+                ended => ended.map_err(Error::system("be heard on the other host")),
+            },
+        }
+    })
+}
+
+/// Obeys `orders` until they close. Dropping the future kills the ranks.
+pub async fn serve(mut orders: UnboundedReceiver<Order>, mut deliver: impl FnMut(Report)) {
+    let ((report, mut reports), (event, mut events)) = (unbounded_channel(), unbounded_channel());
+    let mut agent = Agent {
+        pipes: Pipes::new(report.clone()),
+        report,
+        event,
+        duty: None,
+        waiting: 0..0,
+        ranks: BTreeMap::new(),
+    };
+    loop {
+        tokio::select! {
+            order = orders.recv() => match order {
+                Some(order) => agent.obey(order),
+                None => return,
+            },
+            Some(report) = reports.recv() => deliver(report),
+            Some(event) = events.recv() => agent.handle_event(event),
+            // One rank a turn, so that a failure or a signal cuts a long start short.
+            () = yield_now(), if !agent.waiting.is_empty() => agent.start_next(),
+        }
+    }
+}
+
+struct Agent {
+    report: UnboundedSender<Report>,
+    event: UnboundedSender<Event>,
+    pipes: Pipes,
+    duty: Option<(Assignment, Courier)>,
+    /// The ranks that have yet to start.
+    waiting: Range<usize>,
+    /// The ranks of which some process remains.
+    ranks: BTreeMap<usize, Rank>,
+}
+
+impl Agent {
+    fn obey(&mut self, order: Order) {
+        let courier = self.duty.as_ref().map(|(_, courier)| courier);
+        match order {
+            Order::Start(assignment) => self.accept(*assignment),
+            Order::Terminate => {
+                self.cancel_waiting();
+                for process in descendants::of(self.ranks.values().map(Rank::keeper)) {
+                    let _ = kill_process(process, Signal::TERM);
+                    // A stopped process cannot act on it.
+                    let _ = kill_process(process, Signal::CONT);
+                }
+            }
+            Order::Kill => {
+                self.cancel_waiting();
+                self.ranks.values_mut().for_each(Rank::kill);
+            }
+            Order::Drain => self.pipes.drain(),
+            Order::Written { stream, reader_gone } => self.pipes.acknowledge(stream, reader_gone),
+            Order::Input(bytes) => self.pipes.take_input(bytes),
+            Order::Post(note) => courier.into_iter().for_each(|to| to.post(note.clone())),
+            Order::Silence(author) => courier.into_iter().for_each(|to| to.silence(author)),
+        }
+    }
+
+    fn accept(&mut self, mut assignment: Assignment) {
+        self.waiting = assignment.ranks.clone();
+        if let Some(directory) = &assignment.directory
+            && let Err(cause) = access(Path::new(directory).join("."), Access::EXEC_OK)
+        {
+            self.tell(Report::NoDirectory(io::Error::from(cause).to_string()));
+            assignment.directory = None;
+        }
+        match self.prepare(&mut assignment) {
+            Ok(courier) => self.duty = Some((assignment, courier)),
+            Err(error) => {
+                let fix = "`halay doctor` checks the hosts' limits".into();
+                self.tell(Report::Refused { what: error.to_string(), fix });
+                self.cancel_waiting();
+            }
+        }
+    }
+
+    /// Adds to `assignment` what only this host knows.
+    fn prepare(&self, assignment: &mut Assignment) -> Result<Courier, Error> {
+        let count = assignment.ranks.len().max(1);
+        system::reserve_descriptors(count as u64 * DESCRIPTORS_A_RANK, assignment.size)?;
+        fs::metadata("/proc/self/fd")
+            .map_err(Error::system("read /proc, which must be mounted"))?;
+        if assignment.program.is_none() {
+            let own = env::current_exe().map_err(Error::system("find its own executable"))?;
+            assignment.program = Some(own.into());
+        }
+        let threads = (system::cores() / count).max(1);
+        for (name, value) in [("PYTHONUNBUFFERED", 1), ("OMP_NUM_THREADS", threads)] {
+            if env::var_os(name).is_none() {
+                assignment.variables.insert(0, (name.into(), Some(value.to_string().into())));
+            }
+        }
+        Courier::open(assignment.ranks.clone(), self.report.clone())
+            .map_err(Error::system("open a Unix socket for its ranks"))
+    }
+
+    fn start_next(&mut self) {
+        let (Some(rank), Some((assignment, courier))) = (self.waiting.next(), &self.duty) else {
+            return;
+        };
+        let command = command(assignment, rank, courier);
+        match Rank::start(rank, command, &mut self.pipes, self.event.clone()) {
+            Ok(started) => _ = self.ranks.insert(rank, started),
+            Err(cause) => {
+                let errno = cause.raw_os_error().unwrap_or(libc::EINVAL);
+                self.tell(Report::Unstarted { rank, errno });
+                self.tell(Report::Gone(rank));
+                self.cancel_waiting();
+            }
+        }
+    }
+
+    fn cancel_waiting(&mut self) {
+        mem::take(&mut self.waiting).for_each(|rank| self.tell(Report::Gone(rank)));
+    }
+
+    fn handle_event(&mut self, event: Event) {
+        match event {
+            Event::Ended(rank, status) => self.end_rank(rank, status),
+            Event::Gone(rank) => {
+                // A keeper that was killed could not report, and took its rank with it.
+                self.end_rank(rank, ExitStatus::from_raw(libc::SIGKILL));
+                if let Some(gone) = self.ranks.remove(&rank) {
+                    gone.reap();
+                    self.tell(Report::Gone(rank));
+                }
+            }
+        }
+    }
+
+    fn end_rank(&mut self, rank: usize, status: ExitStatus) {
+        let Some(ended) = self.ranks.get_mut(&rank).filter(|rank| rank.running) else { return };
+        ended.running = false;
+        self.tell(Report::Ended { rank, status: status.into_raw(), at_ns: clock_ns() });
+        if !status.success() {
+            self.cancel_waiting();
+        }
+    }
+
+    fn tell(&self, report: Report) {
+        let _ = self.report.send(report);
+    }
+}
+
+fn command(assignment: &Assignment, rank: usize, courier: &Courier) -> Command {
+    let mut command = Command::new(assignment.program.as_deref().unwrap_or_default());
+    command.args(&assignment.arguments);
+    for (name, value) in &assignment.variables {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+    let place = [
+        ("HALAY_RANK", rank),
+        ("HALAY_SIZE", assignment.size),
+        ("HALAY_LOCAL_RANK", rank - assignment.ranks.start),
+        ("HALAY_LOCAL_SIZE", assignment.ranks.len()),
+    ];
+    command.envs(place.map(|(name, value)| (name, value.to_string())));
+    command.env("HALAY_COURIER", courier.address());
+    if let Some(directory) = &assignment.directory {
+        command.current_dir(directory).env("PWD", directory);
+    }
+    if rank != 0 {
+        command.stdin(Stdio::null());
+    } else if assignment.takes_input {
+        command.stdin(Stdio::piped());
+    }
+    if assignment.sends_output {
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    }
+    command
+}

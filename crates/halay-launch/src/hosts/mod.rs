@@ -1,0 +1,230 @@
+//! Lists of hosts, as Horovod, Open MPI, MPICH and Slurm write them.
+
+mod ranges;
+mod words;
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv6Addr};
+
+use halay_core::settings::MAX_RANKS;
+
+use crate::Error;
+
+/// The longest name that DNS allows.
+const MAX_NAME_BYTES: usize = 253;
+const MAX_KEY_BYTES: usize = 512;
+const MAX_WORD_BYTES: usize = 4096;
+
+/// A host, how to log in to it, and how many ranks it takes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Host {
+    pub(crate) name: String,
+    pub(crate) user: Option<String>,
+    pub(crate) port: Option<u16>,
+    pub(crate) key: Option<String>,
+    pub(crate) slots: usize,
+    /// Whether `slots` was stated, and is not just the times that the host was listed.
+    pub(crate) has_limit: bool,
+}
+
+impl Host {
+    /// Reads a hostfile, or the value of `-H`.
+    ///
+    /// Commas and line ends separate hosts. Each is `[USER@]NAME[:SLOTS]`, and may be followed by
+    /// `slots=`, `max_slots=`, `user=`, `port=` and `key=`. `NAME` may hold ranges, as in
+    /// `n[01-04]`. A host has one slot unless it says otherwise, and repeats add up.
+    pub fn parse_list(text: &str) -> Result<Vec<Host>, Error> {
+        let mut hosts = Vec::new();
+        for (line, number) in text.lines().zip(1..) {
+            let place =
+                if text.contains('\n') { format!("line {number}: ") } else { String::new() };
+            parse_line(line, &mut hosts).map_err(|why| Error::HostList(place + &why))?;
+        }
+        let hosts = merge_repeats(hosts);
+        if hosts.iter().all(|host| host.slots == 0) {
+            return Err(Error::HostList("no host has a slot; write, say, node1:4".into()));
+        }
+        Ok(hosts)
+    }
+
+    /// The name as it was listed, which may mean something to ssh alone.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The ranks that it takes.
+    pub fn slots(&self) -> usize {
+        self.slots
+    }
+
+    /// A login of its own may lead anywhere, such as into a container on this machine.
+    pub(crate) fn is_one_of(&self, own: &OwnNames) -> bool {
+        let has_login = self.user.is_some() || self.port.is_some() || self.key.is_some();
+        !has_login
+            && match self.name.parse::<IpAddr>() {
+                Ok(address) => address.is_loopback() || own.addresses.contains(&address),
+                Err(_) => own.names.iter().any(|name| name.eq_ignore_ascii_case(&self.name)),
+            }
+    }
+}
+
+/// What this host is called. No name is looked up: most may be ssh's aliases.
+pub struct OwnNames {
+    names: [String; 3],
+    addresses: Vec<IpAddr>,
+}
+
+impl OwnNames {
+    pub fn find() -> Self {
+        let full = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let short = full.split('.').next().unwrap_or_default().to_owned();
+        let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+        let addresses = interfaces.iter().map(if_addrs::Interface::ip).collect();
+        OwnNames { names: ["localhost".into(), full, short], addresses }
+    }
+}
+
+/// A host, or a range of them, and the fields read so far.
+struct Entry {
+    names: Vec<String>,
+    host: Host,
+    max_slots: Option<usize>,
+}
+
+fn parse_line(line: &str, hosts: &mut Vec<Host>) -> Result<(), String> {
+    let mut entry: Option<Entry> = None;
+    for word in words::split(line)? {
+        let text = word.text.trim();
+        let is_number =
+            text.starts_with(|first: char| first.is_ascii_digit()) && slots(text).is_ok();
+        let read = match (&mut entry, text.split_once('=')) {
+            _ if text.len() > MAX_WORD_BYTES => Err(format!("it is over {MAX_WORD_BYTES} bytes")),
+            (Some(entry), Some((field, value))) => entry.set(field.trim(), value.trim()),
+            (Some(entry), None) if is_number => entry.set("slots", text),
+            (None, field) if field.is_some() || is_number => Err("a host must come first".into()),
+            _ if !word.leads => Err(
+                "expected a field such as slots=4; a comma separates hosts, and # starts a comment"
+                    .into(),
+            ),
+            _ => {
+                entry.take().map_or(Ok(()), |done| done.add_to(hosts))?;
+                Entry::parse(text).map(|next| entry = Some(next))
+            }
+        };
+        read.map_err(|why| format!("{:?}: {why}", text.chars().take(80).collect::<String>()))?;
+    }
+    entry.map_or(Ok(()), |done| done.add_to(hosts))
+}
+
+impl Entry {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (user, rest) =
+            text.rsplit_once('@').map_or((None, text), |(user, rest)| (Some(user), rest));
+        let is_ipv6 = |text: &str| text.trim_matches(['[', ']']).parse::<Ipv6Addr>().is_ok();
+        let (name, count) = match rest.rsplit_once(':') {
+            Some((name, count)) if !is_ipv6(rest) => (name, Some(count)),
+            _ => (rest, None),
+        };
+        let names = match is_ipv6(name) {
+            true => vec![name.trim_matches(['[', ']']).to_owned()],
+            false => {
+                ranges::expand(name)?.into_iter().map(checked_name).collect::<Result<_, _>>()?
+            }
+        };
+        let mut entry = Entry { names, host: Host::default(), max_slots: None };
+        for (field, value) in [("user", user), ("slots", count)] {
+            value.map_or(Ok(()), |value| entry.set(field, value))?;
+        }
+        Ok(entry)
+    }
+
+    fn set(&mut self, field: &str, value: &str) -> Result<(), String> {
+        let host = &mut self.host;
+        match field.to_lowercase().replace(['-', '_'], "").as_str() {
+            "slots" | "cpu" | "count" if host.has_limit => {
+                return Err("the slots are given twice".into());
+            }
+            "slots" | "cpu" | "count" => (host.slots, host.has_limit) = (slots(value)?, true),
+            "maxslots" => self.max_slots = Some(slots(value)?),
+            "user" | "username" if is_plain(value, "@\\") => host.user = Some(value.into()),
+            "user" | "username" => return Err("this is no user name".into()),
+            "port" => {
+                let port = value.parse().ok().filter(|&port| port > 0);
+                host.port = Some(port.ok_or("a port is a number from 1 to 65535")?);
+            }
+            "key" | "identityfile" if (1..=MAX_KEY_BYTES).contains(&value.len()) => {
+                host.key = Some(value.into())
+            }
+            // MPICH's, for pinning and for the address to dial. Halay needs neither.
+            "binding" | "ifhn" => {}
+            _ => {
+                return Err(
+                    "the fields are slots=N, max_slots=N, user=NAME, port=N and key=FILE".into()
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn add_to(self, hosts: &mut Vec<Host>) -> Result<(), String> {
+        let mut host = self.host;
+        if !host.has_limit {
+            (host.slots, host.has_limit) = (self.max_slots.unwrap_or(1), self.max_slots.is_some());
+        }
+        if hosts.len() + self.names.len() > MAX_RANKS {
+            return Err(format!("a list has at most {MAX_RANKS} hosts"));
+        }
+        hosts.extend(self.names.into_iter().map(|name| Host { name, ..host.clone() }));
+        Ok(())
+    }
+}
+
+fn slots(text: &str) -> Result<usize, String> {
+    // Data frames write `4.0`.
+    let count = text.strip_suffix(".0").unwrap_or(text).parse().ok();
+    count
+        .filter(|&count| count <= MAX_RANKS)
+        .ok_or_else(|| format!("slots are a number from 0 to {MAX_RANKS}"))
+}
+
+fn checked_name(name: String) -> Result<String, String> {
+    if name.eq_ignore_ascii_case("slots") {
+        return Err("a heading needs a # before it".into());
+    }
+    if !is_plain(&name, "") {
+        return Err(format!(
+            "expected [USER@]NAME[:SLOTS], with a name of up to {MAX_NAME_BYTES} letters, digits, \
+             dots, dashes and underscores; ssh's port is written port=N"
+        ));
+    }
+    Ok(name)
+}
+
+/// Whether ssh can take `text` for neither an option nor shell syntax.
+fn is_plain(text: &str, extra: &str) -> bool {
+    let allowed = |letter: char| {
+        letter.is_ascii_alphanumeric() || "._-".contains(letter) || extra.contains(letter)
+    };
+    (1..=MAX_NAME_BYTES).contains(&text.len())
+        && !text.starts_with('-')
+        && text.chars().all(allowed)
+}
+
+fn merge_repeats(listed: Vec<Host>) -> Vec<Host> {
+    let (mut hosts, mut places) = (Vec::<Host>::new(), HashMap::new());
+    for host in listed {
+        let login = (host.name.to_lowercase(), host.user.clone(), host.port, host.key.clone());
+        let place = *places.entry(login).or_insert(hosts.len());
+        match hosts.get_mut(place) {
+            Some(first) => {
+                first.slots += host.slots;
+                first.has_limit |= host.has_limit;
+            }
+            None => hosts.push(host),
+        }
+    }
+    hosts
+}
+
+#[cfg(test)]
+mod tests;
