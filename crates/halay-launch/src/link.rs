@@ -15,6 +15,8 @@ use crate::protocol::clock_ns;
 
 /// Room for the largest command and environment that Linux starts, and for the largest note.
 const MAX_FRAME_BYTES: u32 = 16 << 20;
+/// Two hosts' clocks part by at most one in this many.
+const DRIFT: i64 = 5_000;
 const LONGEST_BEAT: Duration = Duration::from_secs(1);
 
 /// Sends `outgoing` until it closes. Each message that arrives goes to `deliver`, along with what
@@ -38,12 +40,14 @@ pub async fn converse<In: DeserializeOwned, Out: Serialize>(
         }
     };
     let listen = async {
-        let mut clock_offset_ns = i64::MAX;
+        let (mut clock_offset_ns, mut heard_ns) = (i64::MAX, clock_ns());
         loop {
             let (sent_ns, message): (i64, Option<In>) =
                 timeout(patience, read(&mut reader)).await??;
-            // The frame that travelled fastest tells the most.
-            clock_offset_ns = clock_offset_ns.min(clock_ns().saturating_sub(sent_ns));
+            // The frame that travelled fastest tells the most, but less as it ages.
+            let now_ns = clock_ns();
+            let aged_ns = clock_offset_ns.saturating_add((now_ns - heard_ns) / DRIFT);
+            (clock_offset_ns, heard_ns) = (aged_ns.min(now_ns.saturating_sub(sent_ns)), now_ns);
             if let Some(message) = message {
                 deliver(message, clock_offset_ns);
             }

@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::harness::{HALAY, PATIENCE, Running, finish, halay};
+use crate::harness::{HALAY, PATIENCE, Process, Running, finish, halay};
 
 /// The home directory of every host.
 struct Home(TempDir);
@@ -122,11 +122,8 @@ fn a_reader_that_stalls_does_not_hide_a_failure_elsewhere() {
     {
         reader.read_exact(&mut text).unwrap();
     }
-    let process = |rank| {
-        crate::harness::Process::named_by(
-            fs::read_to_string(home.path().join(rank)).unwrap().trim(),
-        )
-    };
+    let process =
+        |rank| Process::named_by(fs::read_to_string(home.path().join(rank)).unwrap().trim());
     let (victim, survivor) = (process("1"), process("0"));
     victim.signal(Signal::USR1);
     assert!(survivor.ends_within(PATIENCE));
@@ -186,9 +183,7 @@ fn another_kind_of_host_needs_a_halay_of_its_own() {
         );
     };
     install("uname", "echo other");
-    finish(&mut home.run("-H a", "true"))
-        .failed(1, "this host is other other")
-        .failed(1, "install");
+    finish(&mut home.run("-H a", "true")).failed(1, "it is other, and").failed(1, "install");
     install("halay", "echo halay-agent speaks 99");
     finish(&mut home.run("-H a", "true")).failed(1, "protocol \"99\", and this one 1");
     install("halay", &format!("exec {HALAY} \"$@\""));
@@ -225,10 +220,10 @@ fn a_dry_run_shows_the_plan_and_no_inherited_value() {
 }
 
 #[test]
-fn a_benchmark_launches_itself_on_hosts() {
-    let home = Home::with_profile("");
-    let mut command =
-        home.launch("bench allreduce -H a,b:2 -x HALAY_IFACE=lo --sizes 8 -n 1 --repeats 1 --json");
-    assert!(finish(&mut command).succeeded()[0].contains("\"ranks\":3,"));
+fn a_benchmark_launches_itself_on_hosts_that_share_a_home() {
+    let home = Home::without_halay("");
+    let mut command = home
+        .launch("bench allreduce -H n[1-6] -x HALAY_IFACE=lo --sizes 8 -n 1 --repeats 1 --json");
+    assert!(finish(&mut command).succeeded()[0].contains("\"ranks\":6,"));
     finish(&mut halay("bench allreduce --ssh-port 22")).failed(2, "need -np, -H or --hostfile");
 }

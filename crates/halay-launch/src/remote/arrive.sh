@@ -7,25 +7,28 @@
 
 say() { printf '\nhalay-arrival %s\n' "$1"; }
 become() { say "$1" && exec "$2" agent "$patience_ms"; }
+runs() { "$1" --version >/dev/null 2>&1; }
 is_ours() { [ ! -L "$1" ] && [ -n "$(find "$1" -prune -user "$user" 2>/dev/null)" ]; }
+
+give_up() {
+    [ -z "$installed" ] || become unlike "$installed"
+    echo "$1" >&2
+    say unfit
+    exit 1
+}
 
 user=$(id -u)
 installed=$(command -v halay)
-set -- "${HOME:-/nonexistent}/.cache/halay"
+[ ! -d "$HOME" ] || set -- "$HOME/.cache/halay"
 for parent in "${TMPDIR:-/tmp}" /tmp /var/tmp "${XDG_RUNTIME_DIR:-/dev/shm}" /dev/shm; do
     set -- "$@" "$parent/halay-$user"
 done
 
-if [ "$(uname -s) $(uname -m)" != "$machine" ]; then
-    [ -z "$installed" ] || become unlike "$installed"
-    echo "this host is $(uname -s) $(uname -m), and the launcher's is $machine" >&2
-    say unfit
-    exit 1
-fi
+[ "$(uname -sm)" = "$machine" ] || give_up "it is $(uname -sm), and the launch host is $machine"
 
 for directory; do
     copy=$directory/$hash/halay
-    if [ -x "$copy" ] && is_ours "$directory" && is_ours "$copy"; then
+    if [ -x "$copy" ] && is_ours "$directory" && is_ours "$copy" && runs "$copy"; then
         touch "$directory/$hash" 2>/dev/null
         become cached "$copy"
     fi
@@ -34,7 +37,7 @@ done
 for candidate in "$path" "$installed"; do
     if [ -f "$candidate" ] && [ -x "$candidate" ]; then
         case $(sha256sum 2>/dev/null <"$candidate") in
-        "$hash"*) become installed "$candidate" ;;
+        "$hash"*) runs "$candidate" && become installed "$candidate" ;;
         esac
     fi
 done
@@ -54,17 +57,15 @@ for directory; do
         -o -name 'draft.*' \) -exec rm -rf {} + 2>/dev/null
     say send
     copy=$directory/$hash/halay
+    # Hosts that share a home get here together, and none may replace a copy that another runs.
     if head -c "$size" >"$draft" && [ "$(wc -c <"$draft")" -eq "$size" ] &&
-        "$draft" --version >/dev/null && mkdir -p "$directory/$hash" && mv -f "$draft" "$copy"; then
+        "$draft" --version >/dev/null && mkdir -p "$directory/$hash" &&
+        { ln "$draft" "$copy" 2>/dev/null || { is_ours "$copy" && runs "$copy"; } ||
+            mv -f "$draft" "$copy"; }; then
+        rm -f "$draft"
         become sent "$copy"
     fi
     rm -f "$draft"
-    [ -z "$installed" ] || become unlike "$installed"
-    say unfit
-    exit 1
+    give_up "the copy in $directory is incomplete or does not run"
 done
-
-[ -z "$installed" ] || become unlike "$installed"
-echo "none of these can hold a program: $*" >&2
-say unfit
-exit 1
+give_up "none of these can hold a program: $*"
