@@ -45,8 +45,8 @@ class Doctor(SshCluster):
         self.assert_found("ok", 2, "reach", "1 of 1 other hosts and back, through eno1")
         self.assert_found("ok", "", "allreduce", "2 ranks met")
         end = self.halay(f"doctor -H {TWO},{node(9)}")
-        self.assertRegex(end.stdout, rf"PROBLEM  {node(9)}: ssh: .*Could not resolve.*\n +fix: ")
-        self.assertRegex(end.stdout, r"\n1 problem, \d+ warnings?\n$")
+        self.assertRegex(end.stdout, rf"PROBLEM  {node(9)}: ssh: .*Could not resolve.*\n +fix: .*$")
+        self.assertEqual(end.status, 1)
 
     def test_faults_of_every_kind_at_once(self):
         super().up(5, "--decoys")
@@ -115,7 +115,9 @@ class Doctor(SshCluster):
         self.assert_found("problem", "", "settings", "HALAY_ALGO is auto on rank 0; ring on rank 1")
 
     def test_cramped_containers_with_one_name(self):
-        cramped = "hostname box; ulimit -n 100; taskset -pc 0 $$ >&2; mount -t tmpfs -o {} x /dev/shm"
+        cramped = (
+            "hostname box; ulimit -n 100; taskset -pc 0 $$ >&2; mount -t tmpfs -o {} x /dev/shm"
+        )
         self.up(3, prepare={2: cramped.format("size=64m"), 3: cramped.format("ro")})
         self.examine(f"-H {node(2)}:3,{node(3)}", [])
         self.assert_found("warning", "box (rank 0)", "/dev/shm", "only 64 MiB", "--shm-size")

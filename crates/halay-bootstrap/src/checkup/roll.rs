@@ -85,7 +85,7 @@ impl Roll {
             Some(_) => ("a CPU quota", "raise the quota (docker's --cpus, or the pod's CPU limit)"),
             None => (
                 "their affinity",
-                "pin them to more cores (taskset, --bind-to none, --cpus-per-task)",
+                "if they are pinned, allow more cores (--bind-to none, --cpus-per-task)",
             ),
         };
         let what = format!("ranks: {count}; cores allowed by {limit}: {usable}");

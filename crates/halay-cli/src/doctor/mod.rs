@@ -12,8 +12,8 @@ use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use halay_bootstrap::checkup::Finding;
-use halay_launch::{Delivery, Job};
+use halay_bootstrap::checkup::{Finding, Level};
+use halay_launch::{Delivery, Host, HostFault, Job};
 
 use crate::failure::Failure;
 use crate::launch::{self, Launch};
@@ -37,13 +37,9 @@ pub struct Arguments {
     #[arg(long, hide = true)]
     directory: Option<PathBuf>,
 
-    /// How many problems the launcher has printed
-    #[arg(long, hide = true, default_value_t = 0)]
-    problems: usize,
-
-    /// How many warnings the launcher has printed
-    #[arg(long, hide = true, default_value_t = 0)]
-    warnings: usize,
+    /// Set on the ranks of a doctor that will give the verdict itself
+    #[arg(long, hide = true)]
+    launched: bool,
 
     #[command(flatten)]
     launch: Launch,
@@ -52,8 +48,7 @@ pub struct Arguments {
 /// `words` is the command line as it was typed.
 pub fn run(arguments: &Arguments, words: &[OsString]) -> Result<(), Failure> {
     let command = &words[words.len() - arguments.command.len()..];
-    let Arguments { json, problems, warnings, .. } = *arguments;
-    let report = Report { json, problems, warnings };
+    let report = Report { json: arguments.json, concludes: !arguments.launched };
     if arguments.launch.is_wanted()? {
         launch_ranks(&arguments.launch, command, report)
     } else {
@@ -61,30 +56,31 @@ pub fn run(arguments: &Arguments, words: &[OsString]) -> Result<(), Failure> {
     }
 }
 
-fn launch_ranks(launch: &Launch, command: &[OsString], mut report: Report) -> Result<(), Failure> {
-    let mut job = launch.apply(Job::of_halay().args(["doctor"]))?;
+fn launch_ranks(launch: &Launch, command: &[OsString], report: Report) -> Result<(), Failure> {
+    let directory = env::current_dir().into_iter().flat_map(|path| ["--directory".into(), path]);
+    let job = Job::of_halay().args(["doctor", "--launched"]).args(report.json.then_some("--json"));
+    let job = launch.apply(job.args(directory).args(["--"]).args(command))?;
     if launch.dry_run {
         return launch::describe(&job);
     }
     let tried = job.try_hosts()?;
-    let logins = tried.iter().filter_map(|(host, reach)| Some(login(reach)?.on(host.name())));
-    report.print(&logins.collect::<Vec<_>>())?;
-    if !tried.is_empty() {
-        let reached = tried.into_iter().filter_map(|(host, reach)| reach.ok().map(|_| host));
-        let reached: Vec<_> = reached.collect();
-        match reached.iter().map(|host| host.slots()).sum() {
-            0 => return report.conclude(),
-            ranks => job = job.ranks(ranks).hosts(reached, launch.shell()?),
-        }
-    }
-    let counts =
-        [format!("--problems={}", report.problems), format!("--warnings={}", report.warnings)];
-    let directory = env::current_dir().into_iter().flat_map(|path| ["--directory".into(), path]);
-    let job = job.args(counts).args(report.json.then_some("--json")).args(directory);
-    launch::run_own(job.args(["--"]).args(command))
+    let logins: Vec<_> =
+        tried.iter().filter_map(|(host, reach)| Some(login(reach)?.on(host.name()))).collect();
+    let reached: Vec<_> =
+        tried.iter().filter(|(_, reach)| reach.is_ok()).map(|(host, _)| host.clone()).collect();
+    let (sound, faulty): (Vec<_>, Vec<_>) =
+        logins.into_iter().partition(|found| found.level == Level::Ok);
+    report.print(&sound)?;
+    let examined = match reached.iter().map(Host::slots).sum() {
+        _ if tried.is_empty() => launch::run_own(job),
+        0 => Ok(()),
+        ranks => launch::run_own(job.ranks(ranks).hosts(reached, launch.shell()?)),
+    };
+    report.print(&faulty)?;
+    examined.and_then(|()| report.conclude(&faulty))
 }
 
-fn login(reach: &Result<Delivery, halay_launch::HostFault>) -> Option<Finding> {
+fn login(reach: &Result<Delivery, HostFault>) -> Option<Finding> {
     let works =
         |halay| Some(Finding::ok("ssh", format_args!("the login works, and Halay {halay}")));
     match reach {

@@ -22,7 +22,7 @@ const START_TIMEOUT_S: u32 = 30;
 pub fn examine(
     command: &[OsString],
     directory: Option<&Path>,
-    mut report: Report,
+    report: Report,
 ) -> Result<(), Failure> {
     let lossy = |text: OsString| text.to_string_lossy().into_owned();
     let environment =
@@ -55,7 +55,7 @@ pub fn examine(
         Failure::failed(format!("the check-up broke off: {cause}")).on_rank(rank)
     })?;
     // Some launchers kill every rank when one fails, so only the one that prints may.
-    if rank == 0 { report.print(&all).and_then(|()| report.conclude()) } else { Ok(()) }
+    if rank == 0 { report.print(&all).and_then(|()| report.conclude(&all)) } else { Ok(()) }
 }
 
 fn check_all(

@@ -9,19 +9,17 @@ use crate::failure::Failure;
 
 pub struct Report {
     pub json: bool,
-    pub problems: usize,
-    pub warnings: usize,
+    /// Whether no other process has more to say.
+    pub concludes: bool,
 }
 
 impl Report {
     /// The worst come last, where the eye is.
-    pub fn print(&mut self, findings: &[Finding]) -> Result<(), Failure> {
+    pub fn print(&self, findings: &[Finding]) -> Result<(), Failure> {
         let mut findings: Vec<_> = findings.iter().collect();
         findings.sort_by_key(|finding| finding.level);
         let mut text = String::new();
         for finding in findings {
-            self.problems += usize::from(finding.level == Level::Problem);
-            self.warnings += usize::from(finding.level == Level::Warning);
             let _ = match self.json {
                 true => {
                     writeln!(text, "{}", serde_json::to_string(finding).map_err(Failure::failed)?)
@@ -32,16 +30,11 @@ impl Report {
         write(&text)
     }
 
-    pub fn conclude(&self) -> Result<(), Failure> {
-        let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-        if !self.json {
-            write(&format!(
-                "{}, {}\n",
-                counted(self.problems, "problem"),
-                counted(self.warnings, "warning")
-            ))?;
+    pub fn conclude(&self, findings: &[Finding]) -> Result<(), Failure> {
+        if findings.iter().any(|finding| finding.level == Level::Problem) {
+            return Err(Failure::silent(1));
         }
-        if self.problems == 0 { Ok(()) } else { Err(Failure::silent(1)) }
+        write(if self.concludes && !self.json { "No problem was found.\n" } else { "" })
     }
 }
 

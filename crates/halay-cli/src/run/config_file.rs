@@ -33,7 +33,9 @@ pub fn read(path: &Path) -> Result<Tuning, Failure> {
 /// Also returns the keys that mean nothing.
 fn parse(text: &str) -> Result<(Tuning, Vec<String>), String> {
     let (mut tuning, mut unknown) = (Tuning::default(), Vec::new());
-    for Leaf { key, value, line } in leaves(&untab(text))? {
+    let hint =
+        if text.contains("\n\t") { "; indent with blanks or with tabs, not both" } else { "" };
+    for Leaf { key, value, line } in leaves(&untab(text)).map_err(|why| why + hint)? {
         let knob = KNOBS.iter().find(|knob| knob.key == key);
         let is_section = KNOBS.iter().any(|knob| knob.key.split('.').next() == Some(&key));
         let outcome = match (knob, value.as_deref()) {

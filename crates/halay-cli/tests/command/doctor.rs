@@ -20,7 +20,11 @@ fn a_sound_host_passes() {
         (code, &*found),
         (Some(0), "ok       the job: allreduce: 3 ranks met, and summed 4 MiB correctly")
     );
-    assert_eq!(findings(&mut halay("doctor"), "shared memory").0, Some(0));
+    for doctor in ["doctor", "doctor -np 2"] {
+        let lines = finish(&mut halay(doctor)).succeeded();
+        let verdict = lines.iter().position(|line| line == "No problem was found.");
+        assert_eq!(verdict, Some(lines.len() - 1), "{lines:?}");
+    }
 }
 
 #[test]
