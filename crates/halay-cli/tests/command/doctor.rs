@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use crate::harness::{finish, halay};
+use crate::harness::{HALAY, finish, halay, isolated};
 
 /// The exit status, and the lines that are about `check`.
 fn findings(command: &mut Command, check: &str) -> (Option<i32>, String) {
@@ -53,4 +53,11 @@ fn every_bad_setting_is_named() {
 fn incomplete_settings_are_a_problem() {
     let (code, found) = findings(halay("doctor").env("WORLD_SIZE", "4"), "allreduce");
     assert!(code == Some(1) && found.contains("no RANK"), "{found}");
+}
+
+#[test]
+fn memory_that_cannot_be_shared_is_a_warning() {
+    let script = "trap '' XFSZ; ulimit -f 1; exec \"$0\" doctor -np 2";
+    let (code, found) = findings(isolated("sh").args(["-c", script, HALAY]), "shared memory");
+    assert!(code == Some(0) && found.starts_with("warning") && found.contains("TCP"), "{found}");
 }
