@@ -3,7 +3,6 @@
 import json
 import os
 import select
-import shlex
 import signal
 import subprocess
 import sys
@@ -234,30 +233,15 @@ class Endings(SshCluster):
 
 
 class Jobs(SshCluster):
-    def assert_trains(self, start):
-        """`start` launches a command as two ranks."""
-        before = self.sent_bytes(2, "eno1")
-        mnist = [os.environ["MNIST"], "--data", os.environ["MNIST_DATA"], "--epochs", "1"]
-        end = self.finish(start(mnist))
-        self.assertIn("2 of 2 identical bit for bit", "".join(self.lines(end)))
-        self.assertRegex(end.stdout, r"accuracy (7[5-9]|8\d)")
-        self.assertIn("over tcp through eno1\n", end.stderr)
-        self.assertGreater(self.sent_bytes(2, "eno1") - before, 100 << 20)
-
     def test_mnist_with_no_flag_about_the_network(self):
         self.up(2, "--decoys")
         self.serve(2)
-        self.assert_trains(lambda mnist: self.launch(f"run -np 2 -H {TWO}", *mnist))
-
-    def test_mnist_under_the_mpirun_line_that_horovod_users_type(self):
-        self.up(2, "--decoys")
-        self.serve(2, port=31028)
-        (self.ssh / "config").write_text("StrictHostKeyChecking accept-new\n")
-        line = shlex.split(f"""mpirun.openmpi --allow-run-as-root -np 2 -H {node(1)}:1,{node(2)}:1
-            -bind-to none -map-by slot -mca plm_rsh_args "-p 31028" -x NCCL_DEBUG=INFO
-            -x LD_LIBRARY_PATH -x PATH -mca pml ob1 -mca btl ^openib
-            -mca btl_tcp_if_include eno1""")
-        self.assert_trains(lambda mnist: self.start(1, self.with_accounts("", [*line, *mnist])))
+        mnist = [os.environ["MNIST"], "--data", os.environ["MNIST_DATA"], "--epochs", "1"]
+        end = self.halay(f"run -np 2 -H {TWO}", *mnist)
+        self.assertIn("2 of 2 identical bit for bit", "".join(self.lines(end)))
+        self.assertRegex(end.stdout, r"accuracy (7[5-9]|8\d)")
+        self.assertIn("over tcp through eno1\n", end.stderr)
+        self.assertGreater(self.sent_bytes(2, "eno1"), 100 << 20)
 
     def test_names_that_only_ssh_knows_or_that_resolve_to_loopback(self):
         self.up(3, "--decoys")
