@@ -35,8 +35,8 @@ fn a_flag_beats_the_file_wherever_it_stands() {
 
 #[test]
 fn mpirun_flags_that_set_variables_still_do() {
-    let mut command = halay("run -np 1 --mpi-args");
-    command.arg("-x A=1 -bind-to none -mca btl_tcp_if_include eno1");
+    let mut command = halay("run -np 1");
+    command.args(["--mpi-args", "-x A=1 -bind-to none -mca btl_tcp_if_include eno1"]);
     let done = finish(command.args(["sh", "-c", "echo $A $OMPI_MCA_btl_tcp_if_include"]));
     assert_eq!(done.failed(0, "\"-bind-to none\" has no effect").stdout, ["[0] 1 eno1"]);
 }
