@@ -77,7 +77,7 @@ impl Launch {
         if let Some(ranks) = self.num_proc {
             job = job.ranks(ranks);
         }
-        if let Some(seconds) = self.start_timeout.clone().or_else(horovod_start_timeout) {
+        if let Some(seconds) = &self.start_timeout {
             job = job.env("HALAY_START_TIMEOUT", seconds);
         }
         if !self.network_interface.is_empty() {
@@ -181,10 +181,6 @@ fn read_hostfile(path: &Path) -> Result<String, String> {
 
 fn start_timeout(text: &str) -> halay::Result<String> {
     Settings::parse([("HALAY_START_TIMEOUT".into(), text.into())]).map(|_| text.into())
-}
-
-fn horovod_start_timeout() -> Option<String> {
-    env::var("HOROVOD_START_TIMEOUT").ok().filter(|_| env::var_os("HALAY_START_TIMEOUT").is_none())
 }
 
 /// Besides ending the recursion, this keeps the values of `-x` off the ranks' command lines.

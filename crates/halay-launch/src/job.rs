@@ -161,16 +161,14 @@ impl Job {
 
     /// The ranks' own timeouts. They are the ones to complain of a bad value.
     pub(crate) fn patience(&self) -> Patience {
-        let setting = |name: &str| {
-            let own = self.variables.iter().rfind(|(known, _)| known == name);
-            let value = own.map(|(_, value)| value.clone()).or_else(|| env::var_os(name));
-            let given = value.map(|value| (name.into(), value.to_string_lossy().into()));
-            Settings::parse(given).or_else(|_| Settings::parse([])).unwrap_or_default()
-        };
-        Patience {
-            start: setting("HALAY_START_TIMEOUT").start_timeout,
-            silence: setting("HALAY_PEER_TIMEOUT").peer_timeout,
-        }
+        let text = |text: OsString| text.to_string_lossy().into_owned();
+        let variables = env::vars_os().chain(self.variables.clone());
+        let timeouts = variables
+            .map(|(name, value)| (text(name), text(value)))
+            .filter(|(name, _)| name.contains("_TIMEOUT"));
+        let settings =
+            Settings::parse(timeouts).or_else(|_| Settings::parse([])).unwrap_or_default();
+        Patience { start: settings.start_timeout, silence: settings.peer_timeout }
     }
 
     /// One for each of `sites`, under a fresh secret.

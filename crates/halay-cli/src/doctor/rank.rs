@@ -74,7 +74,7 @@ fn check_all(
 /// A bad value is reported and left out, so that the other checks can go on.
 fn read_settings(environment: &Environment) -> (Settings, Vec<Finding>) {
     let (mut usable, mut found) = (Vec::new(), Vec::new());
-    for variable in environment.0.iter().filter(|(name, _)| name.starts_with("HALAY_")) {
+    for variable in &environment.0 {
         match Settings::parse([variable.clone()]) {
             Ok(_) => usable.push(variable.clone()),
             Err(error) => found.push(Finding::problem("settings", error, "correct or unset it")),
@@ -92,7 +92,7 @@ fn read_settings(environment: &Environment) -> (Settings, Vec<Finding>) {
 
 fn meet() -> halay::Result<World> {
     let builder = Builder::new().set("HALAY_LOG", "off");
-    match env::var_os("HALAY_START_TIMEOUT") {
+    match env::var_os("HALAY_START_TIMEOUT").or_else(|| env::var_os("HOROVOD_START_TIMEOUT")) {
         Some(_) => builder.init(),
         None => builder.set("HALAY_START_TIMEOUT", START_TIMEOUT_S).init(),
     }
