@@ -1,10 +1,12 @@
-//! `halay bench`. A collective is one small file that gives [`sweep`] its calls and their check.
+//! `halay bench`. A workload holds calls and their check, and [`timing`] measures it.
 
-mod allreduce;
+mod collective;
+mod exchanges;
 mod memory;
 mod options;
 mod pattern;
 mod plot;
+mod reductions;
 mod resnet;
 mod row;
 mod session;
@@ -26,8 +28,8 @@ use session::Session;
 
 #[derive(clap::Subcommand)]
 pub enum Benchmark {
-    /// Allreduce over a range of sizes, with the flags and columns of nccl-tests
-    Allreduce(allreduce::Arguments),
+    #[command(flatten)]
+    Sweep(sweep::Sweep),
     /// One training step: a model's gradients, submitted by name and summed
     Step(step::Arguments),
 }
@@ -35,9 +37,7 @@ pub enum Benchmark {
 /// `words` is the command line as it was typed.
 pub fn run(benchmark: &Benchmark, words: &[OsString]) -> Result<(), Failure> {
     match benchmark {
-        Benchmark::Allreduce(arguments) => start(&arguments.options, words, |session| {
-            sweep::run(session, &arguments.sweep, &arguments.collectives())
-        }),
+        Benchmark::Sweep(sweep) => start(sweep.options(), words, |session| sweep.run(session)),
         Benchmark::Step(arguments) => {
             start(&arguments.options, words, |session| step::run(session, arguments))
         }

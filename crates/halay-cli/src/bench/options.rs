@@ -15,7 +15,7 @@ pub struct Options {
     #[arg(long, hide = true)]
     pub launched: bool,
 
-    /// The algorithm, as in HALAY_ALGO
+    /// An allreduce's algorithm, as in HALAY_ALGO
     #[arg(long, value_name = "NAME", value_parser = |text: &str| setting("HALAY_ALGO", text))]
     pub algo: Option<String>,
 
@@ -27,7 +27,7 @@ pub struct Options {
     #[arg(long)]
     pub json: bool,
 
-    /// Exit with 1 if the peak in-place bus bandwidth is below this
+    /// Exit with 1 if the peak bus bandwidth is below this
     #[arg(long, value_name = "GB/s", value_parser = bandwidth)]
     pub min_busbw: Option<f64>,
 

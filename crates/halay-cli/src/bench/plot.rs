@@ -32,7 +32,7 @@ pub fn check(path: &Path, curves: usize) -> Result<(), Failure> {
     }
     if curves > COLOURS.len() {
         let most = COLOURS.len();
-        return Err(refuse(format!("-d and -o give {curves} curves, and a plot holds {most}")));
+        return Err(refuse(format!("-d, -o and -r give {curves} curves, and a plot holds {most}")));
     }
     let writable = match File::create_new(path) {
         Ok(_) => fs::remove_file(path),
@@ -72,13 +72,13 @@ fn draw(svg: &mut String, collective: &str, rows: &[Row]) -> Drawn {
     page.present()
 }
 
-/// One curve for each type and operation, in place. A lone one gets its other pass as well.
+/// One curve for each type, operation and root. A lone one gets its second pass as well.
 fn curves(rows: &[Row]) -> Vec<Curve<'_>> {
-    let series = rows.chunk_by(|a, b| a.series() == b.series());
+    let series = rows.chunk_by(|a, b| a.series == b.series);
     let mut curves: Vec<_> = series
         .map(|rows| Curve {
-            name: format!("{}, in place", rows[0].series()),
-            points: rows.iter().map(|row| (row.bytes, &row.in_place)).collect(),
+            name: format!("{}, {}", rows[0].series, rows[0].placement.replace('-', " ")),
+            points: rows.iter().map(|row| (row.bytes, &row.speed)).collect(),
         })
         .collect();
     let points: Vec<_> = rows
@@ -86,7 +86,7 @@ fn curves(rows: &[Row]) -> Vec<Curve<'_>> {
         .filter_map(|row| Some((row.bytes, &row.out_of_place.as_ref()?.speed)))
         .collect();
     if curves.len() == 1 && !points.is_empty() {
-        curves.push(Curve { name: format!("{}, out of place", rows[0].series()), points });
+        curves.push(Curve { name: format!("{}, out of place", rows[0].series), points });
     }
     curves.iter_mut().for_each(|curve| curve.points.sort_by_key(|&(bytes, _)| bytes));
     curves

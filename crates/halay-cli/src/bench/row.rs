@@ -1,8 +1,9 @@
 //! One result, as JSON and as columns.
 
-use halay::{DType, Op, Route};
+use halay::Route;
 use serde::Serialize;
 
+use super::collective::{Collective, Kind, Placement};
 use super::timing::Measurement;
 
 /// The field names are the JSON keys, on which users rely.
@@ -15,14 +16,21 @@ pub struct Row {
     #[serde(rename = "type")]
     dtype: &'static str,
     redop: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    root: Option<usize>,
     algo: String,
     transport: String,
+    /// The form that `speed` was measured in.
+    pub placement: &'static str,
     #[serde(flatten)]
-    pub in_place: Speed,
+    pub speed: Speed,
     /// In both passes.
     pub wrong: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub out_of_place: Option<Pass>,
+    /// What tells a sweep's curves apart.
+    #[serde(skip)]
+    pub series: String,
 }
 
 #[derive(Serialize)]
@@ -40,79 +48,70 @@ pub struct Speed {
     pub busbw_gbytes_s: f64,
 }
 
-/// What was measured.
-pub struct Subject {
-    pub collective: &'static str,
-    pub dtype: DType,
-    pub op: Op,
-    pub ranks: usize,
-    /// Bus bandwidth over algorithm bandwidth.
-    pub bus_factor: f64,
-}
-
 impl Row {
     pub fn new(
-        subject: &Subject,
+        collective: &Collective,
         count: usize,
         route: &Route,
-        in_place: &Measurement,
+        measured: &Measurement,
         out_of_place: Option<&Measurement>,
     ) -> Self {
-        let bytes = count * subject.dtype.size();
+        let bytes = collective.bytes(count);
+        let kind = collective.kind;
         let speed = |measured: &Measurement| {
             let gbytes_s = bytes as f64 / measured.median_seconds / 1e9;
             Speed {
                 time_us: rounded(measured.median_seconds * 1e6),
                 worst_us: rounded(measured.worst_seconds * 1e6),
                 algbw_gbytes_s: rounded(gbytes_s),
-                busbw_gbytes_s: rounded(gbytes_s * subject.bus_factor),
+                busbw_gbytes_s: rounded(gbytes_s * collective.bus_factor()),
             }
         };
         Row {
-            collective: subject.collective,
-            ranks: subject.ranks,
+            collective: kind.name(),
+            ranks: collective.ranks,
             bytes,
             count,
-            dtype: subject.dtype.name(),
-            redop: subject.op.name(),
-            algo: route.algorithm().to_owned(),
+            dtype: if kind == Kind::Barrier { "none" } else { collective.dtype.name() },
+            redop: if kind.reduces() { collective.op.name() } else { "none" },
+            root: kind.has_root().then_some(collective.root),
+            algo: if kind == Kind::Allreduce { route.algorithm() } else { "auto" }.to_owned(),
             transport: route.transport().to_owned(),
-            in_place: speed(in_place),
-            wrong: in_place.wrong + out_of_place.map_or(0, |pass| pass.wrong),
+            placement: placement(kind),
+            speed: speed(measured),
+            series: collective.label(),
+            wrong: measured.wrong + out_of_place.map_or(0, |pass| pass.wrong),
             out_of_place: out_of_place.map(|pass| Pass { speed: speed(pass), wrong: pass.wrong }),
         }
-    }
-
-    /// The type and operation, which tell a sweep's curves apart.
-    pub fn series(&self) -> String {
-        format!("{} {}", self.dtype, self.redop)
     }
 
     pub fn line(&self) -> String {
         let (bytes, count) = (self.bytes.to_string(), self.count.to_string());
         let subject = [&bytes, &count, self.dtype, self.redop, &self.algo, &self.transport];
-        let mut line = format!(" {}", subject_columns(subject));
+        let root = self.root.map(|root| root.to_string());
+        let mut line = format!(" {}", subject_columns(subject, root.as_deref()));
         let mut wrong = self.wrong;
         if let Some(pass) = &self.out_of_place {
             line += &pass.speed.columns(pass.wrong);
             wrong -= pass.wrong;
         }
-        format!("{line}{} {:>10.2}", self.in_place.columns(wrong), self.in_place.worst_us)
+        format!("{line}{} {:>10.2}", self.speed.columns(wrong), self.speed.worst_us)
     }
 
     /// The three lines above the rows.
-    pub fn header(out_of_place: bool) -> [String; 3] {
-        let passes = &["out-of-place", "in-place"][usize::from(!out_of_place)..];
+    pub fn header(kind: Kind, two_passes: bool) -> [String; 3] {
+        let passes = &["out-of-place", placement(kind)][usize::from(!two_passes)..];
         let titles: String = passes.iter().map(|title| format!("{title:^36}")).collect();
         let names = pass_columns(["time", "algbw", "busbw", "#wrong"]).repeat(passes.len());
         let units = pass_columns(["(us)", "(GB/s)", "(GB/s)", ""]).repeat(passes.len());
         [
-            (["", "", "", "", "", ""], titles, ""),
-            (["size", "count", "type", "redop", "algo", "transport"], names, "worst"),
-            (["(B)", "(elements)", "", "", "", ""], units, "(us)"),
+            (["", "", "", "", "", ""], "", titles, ""),
+            (["size", "count", "type", "redop", "algo", "transport"], "root", names, "worst"),
+            (["(B)", "(elements)", "", "", "", ""], "", units, "(us)"),
         ]
-        .map(|(subject, passes, worst)| {
-            format!("#{}{passes} {worst:>10}", subject_columns(subject)).trim_end().to_owned()
+        .map(|(subject, root, passes, worst)| {
+            let subject = subject_columns(subject, kind.has_root().then_some(root));
+            format!("#{subject}{passes} {worst:>10}").trim_end().to_owned()
         })
     }
 }
@@ -127,8 +126,19 @@ impl Speed {
     }
 }
 
-fn subject_columns([size, count, dtype, op, algo, transport]: [&str; 6]) -> String {
-    format!("{size:>11} {count:>11} {dtype:>5} {op:>7} {algo:>9} {transport:>9}")
+fn placement(kind: Kind) -> &'static str {
+    match kind.placement() {
+        Placement::InPlace => "in-place",
+        Placement::OutOfPlace => "out-of-place",
+    }
+}
+
+fn subject_columns(
+    [size, count, dtype, op, algo, transport]: [&str; 6],
+    root: Option<&str>,
+) -> String {
+    let root = root.map(|root| format!(" {root:>5}")).unwrap_or_default();
+    format!("{size:>11} {count:>11} {dtype:>5} {op:>7}{root} {algo:>9} {transport:>9}")
 }
 
 fn pass_columns([time, algbw, busbw, wrong]: [&str; 4]) -> String {

@@ -106,10 +106,11 @@ impl<'a> Session<'a> {
     /// Prints the lines below the table, and gives the verdict.
     pub fn end(&self, rows: &[Row]) -> Result<(), Failure> {
         self.progress.finish_and_clear();
+        let placement = rows.first().map_or("", |row| row.placement).replace('-', " ");
         let wrong = rows.iter().map(|row| row.wrong).sum();
-        let peak = rows.iter().map(|row| row.in_place.busbw_gbytes_s).fold(0.0, f64::max);
+        let peak = rows.iter().map(|row| row.speed.busbw_gbytes_s).fold(0.0, f64::max);
         self.comment(&format!(
-            "#\n# Wrong elements     : {wrong} {}\n# Peak bus bandwidth : {peak:.2} GB/s, in place",
+            "#\n# Wrong elements     : {wrong} {}\n# Peak bus bandwidth : {peak:.2} GB/s, {placement}",
             if wrong == 0 { "OK" } else { "FAILED" },
         ))?;
         self.together(verdict(wrong, peak, self.options.min_busbw))

@@ -66,7 +66,7 @@ impl Sizes {
     }
 }
 
-fn positive_bytes(text: &str) -> Result<u64, String> {
+pub fn positive_bytes(text: &str) -> Result<u64, String> {
     match parse_bytes(text)? {
         0 => Err("expected at least 1 byte".into()),
         bytes => Ok(bytes),

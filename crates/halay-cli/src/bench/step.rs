@@ -2,17 +2,18 @@
 
 use std::path::PathBuf;
 
-use halay::{DType, Op, World};
+use clap::{ArgGroup, value_parser};
+use halay::{Compression, DType, Op, Reduction, World};
 use serde::Serialize;
 
-use super::allreduce::Allreduce;
+use super::collective::{Collective, Kind};
 use super::memory::{self, Aligned};
 use super::options::Options;
 use super::pattern::Pattern;
 use super::resnet;
 use super::row::{Row, rounded};
 use super::session::Session;
-use super::sweep::Collective;
+use super::sizes::{positive_bytes, readable};
 use super::tensors::{self, Tensor};
 use super::timing::Workload;
 use crate::failure::Failure;
@@ -22,14 +23,29 @@ const ALIGNMENT_BYTES: usize = 64;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  halay bench step -np 2 --model resnet50")]
+#[command(group(ArgGroup::new("list").required(true).args(["model", "tensors", "count"])))]
 pub struct Arguments {
     /// A built-in list of tensors
-    #[arg(long, value_enum, ignore_case = true, required_unless_present = "tensors")]
+    #[arg(long, value_enum, ignore_case = true)]
     model: Option<Model>,
 
     /// Lines of `name count`, in forward order
-    #[arg(long, value_name = "FILE", conflicts_with = "model")]
+    #[arg(long, value_name = "FILE")]
     tensors: Option<PathBuf>,
+
+    /// N equal tensors of --size bytes
+    #[arg(long, value_name = "N", requires = "size")]
+    #[arg(value_parser = value_parser!(u32).range(1..=tensors::MAX_TENSORS as i64))]
+    count: Option<u32>,
+
+    /// The size of each of the --count tensors, such as 1K
+    #[arg(long, value_name = "SIZE", conflicts_with_all = ["model", "tensors"])]
+    #[arg(value_parser = tensor_bytes)]
+    size: Option<u64>,
+
+    /// Send the f32 gradients as a 16-bit type
+    #[arg(long, value_enum, value_name = "TYPE", ignore_case = true)]
+    compress: Option<Wire>,
 
     #[command(flatten)]
     pub options: Options,
@@ -40,6 +56,14 @@ enum Model {
     Resnet50,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Wire {
+    #[value(aliases = ["fp16", "half"])]
+    F16,
+    #[value(alias = "bfloat16")]
+    Bf16,
+}
+
 #[derive(Serialize)]
 struct StepRow<'a> {
     #[serde(flatten)]
@@ -47,36 +71,57 @@ struct StepRow<'a> {
     case: &'a str,
     tensors: usize,
     batches: f64,
+    wire_type: &'static str,
 }
 
 pub fn run(session: &Session, arguments: &Arguments) -> Result<(), Failure> {
     let world = &session.world;
-    let (case, tensors) = match &arguments.tensors {
-        Some(path) => {
+    let (case, tensors) = match (&arguments.tensors, arguments.count.zip(arguments.size)) {
+        (Some(path), _) => {
             let tensors = share(world, session.on_rank_0(|| tensors::read(path))?)?;
             (path.file_name().unwrap_or_default().to_string_lossy(), tensors)
         }
-        None => ("resnet50".into(), resnet::resnet50()),
+        (_, Some((count, bytes))) => {
+            let elements = usize::try_from(bytes).unwrap_or(usize::MAX) / size_of::<f32>();
+            let case = format!("{count} x {}", readable(bytes as f64));
+            (case.into(), tensors::equal(count as usize, elements))
+        }
+        _ => ("resnet50".into(), resnet::resnet50()),
     };
     let count = tensors.iter().map(|tensor| tensor.count).fold(0, usize::saturating_add);
     let bytes = (count as u64).saturating_mul(size_of::<f32>() as u64);
     session.together(memory::check_room(bytes, world.local_size(), "list smaller tensors"))?;
-    let mut steps = session.together(Steps::new(world, &tensors))?;
+    let mut steps = session.together(Steps::new(world, &tensors, arguments.compress))?;
+    let wire = steps.wire;
 
-    let [above, names, units] = Row::header(false);
+    let [above, names, units] = Row::header(Kind::Allreduce, false);
     let header = format!("{above}\n{names} {:>8} {:>8}\n{units}", "tensors", "batches");
-    session.begin(&format!("one step of {}", case.escape_debug()), &header, 1)?;
+    let sent_as = arguments.compress.map(|_| format!(" sent as {wire}")).unwrap_or_default();
+    session.begin(&format!("one step of {}{sent_as}", case.escape_debug()), &header, 1)?;
     let measured = session.measure(case.to_string(), &mut steps)?;
 
     // These steps are all the named calls that the world has made.
     let batches = rounded(world.counters().named_batches as f64 / steps.taken as f64);
-    let subject = Allreduce { dtype: DType::F32, op: Op::Sum }.subject(world.size());
-    let row = Row::new(&subject, count, &world.named_route(DType::F32, Op::Sum), &measured, None);
+    let sum = Collective::f32_sum(Kind::Allreduce, world.size());
+    let row = Row::new(&sum, count, &world.named_route(wire, Op::Sum), &measured, None);
     session.print_row(
         &format!("{} {:>8} {batches:>8.1}", row.line(), tensors.len()),
-        &StepRow { row: &row, case: &case, tensors: tensors.len(), batches },
+        &StepRow {
+            row: &row,
+            case: &case,
+            tensors: tensors.len(),
+            batches,
+            wire_type: wire.name(),
+        },
     )?;
     session.end(&[row])
+}
+
+fn tensor_bytes(text: &str) -> Result<u64, String> {
+    match positive_bytes(text)? {
+        ..4 => Err("expected at least 4 bytes, which hold one f32".into()),
+        bytes => Ok(bytes),
+    }
 }
 
 /// Gives every rank the list that rank 0 read, so that the file may be a pipe, or on one host only.
@@ -90,7 +135,9 @@ fn share(world: &World, tensors: Option<Vec<Tensor>>) -> Result<Vec<Tensor>, Fai
         .map_err(|cause| Failure::failed(format!("the tensor list arrived damaged: {cause}")))
 }
 
-struct Steps<'a> {
+pub struct Steps<'a> {
+    wire: DType,
+    reduction: Reduction,
     pattern: Pattern<f32>,
     /// In the order of a backward pass.
     gradients: Vec<(&'a str, Aligned<f32>)>,
@@ -98,13 +145,25 @@ struct Steps<'a> {
 }
 
 impl<'a> Steps<'a> {
-    fn new(world: &World, tensors: &'a [Tensor]) -> Result<Self, Failure> {
+    pub fn new(
+        world: &World,
+        tensors: &'a [Tensor],
+        compress: Option<Wire>,
+    ) -> Result<Self, Failure> {
+        let sum = Reduction::new(Op::Sum);
+        let (wire, reduction) = match compress {
+            None => (DType::F32, sum),
+            Some(Wire::F16) => (DType::F16, sum.compress(Compression::F16)),
+            Some(Wire::Bf16) => (DType::BF16, sum.compress(Compression::BF16)),
+        };
         let mut gradients = Vec::new();
         for Tensor { name, count } in tensors.iter().rev() {
             gradients.push((name.as_str(), Aligned::new(*count, ALIGNMENT_BYTES)?));
         }
         Ok(Steps {
-            pattern: Pattern::new(Op::Sum, world.rank(), world.size()),
+            wire,
+            reduction,
+            pattern: Pattern::sum_as(wire, world.rank(), world.size()),
             gradients,
             taken: 0,
         })
@@ -130,7 +189,7 @@ impl Workload for Steps<'_> {
             // The scope waits for them all.
             world.scope(|scope| {
                 for (name, gradient) in gradients {
-                    scope.submit(*name).allreduce(&mut gradient[..], Op::Sum)?;
+                    scope.submit(*name).allreduce(&mut gradient[..], self.reduction)?;
                 }
                 Ok(())
             })?;

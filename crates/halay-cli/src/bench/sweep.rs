@@ -2,19 +2,56 @@
 
 use std::path::PathBuf;
 
-use halay::{Route, World};
+use halay::World;
 
-use super::row::{Row, Subject};
+use super::collective::{Collective, Kind, Placement};
+use super::options::Options;
+use super::row::Row;
 use super::session::Session;
 use super::sizes::{Sizes, readable};
-use super::timing::Workload;
+use super::types::Operands;
 use super::{memory, plot};
 use crate::failure::Failure;
 
+#[derive(clap::Subcommand)]
+pub enum Sweep {
+    /// Allreduce over a range of sizes, with the flags and columns of nccl-tests
+    #[command(aliases = ["all_reduce", "all-reduce"])]
+    Allreduce(Arguments),
+    /// The root's buffer to every rank
+    Broadcast(Arguments),
+    /// Every rank's piece to every rank
+    #[command(aliases = ["all_gather", "all-gather"])]
+    Allgather(Arguments),
+    /// A different piece from every rank to every rank
+    #[command(aliases = ["all_to_all", "all-to-all"])]
+    Alltoall(Arguments),
+    /// A reduction of which each rank gets one piece
+    #[command(aliases = ["reduce_scatter", "reducescatter"])]
+    ReduceScatter(Arguments),
+    /// A reduction that only the root gets
+    Reduce(Arguments),
+    /// Every rank's piece to the root
+    Gather(Arguments),
+    /// A piece from the root to each rank
+    Scatter(Arguments),
+    /// A ring: each rank sends to the next while it receives from the one before
+    #[command(aliases = ["send_recv", "send-receive"])]
+    Sendrecv(Arguments),
+    /// A barrier, which has no size
+    Barrier(Options),
+}
+
 #[derive(clap::Args)]
-#[group(id = "sweep")]
+#[command(after_help = "Example:\n  halay bench allreduce -np 2 -b 8 -e 64M -f 2")]
 pub struct Arguments {
-    /// Skip the out-of-place pass
+    #[command(flatten)]
+    options: Options,
+
+    #[command(flatten, next_help_heading = "Sweep")]
+    operands: Operands,
+
+    /// Skip an allreduce's out-of-place pass
     #[arg(long)]
     in_place_only: bool,
 
@@ -26,88 +63,144 @@ pub struct Arguments {
     sizes: Sizes,
 }
 
-/// A collective on one type, with one operation.
-pub trait Collective {
-    fn subject(&self, ranks: usize) -> Subject;
-    fn route(&self, world: &World, count: usize) -> Route;
-    fn workload(
-        &self,
-        world: &World,
-        count: usize,
-        placement: Placement,
-    ) -> Result<Box<dyn Workload>, Failure>;
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Placement {
-    InPlace,
-    OutOfPlace,
-}
-
-/// `collectives` is one collective, in each of the forms that were asked for.
-pub fn run(
-    session: &Session,
-    arguments: &Arguments,
-    collectives: &[impl Collective],
-) -> Result<(), Failure> {
-    let world = &session.world;
-    let subjects: Vec<_> = collectives.iter().map(|each| each.subject(world.size())).collect();
-    let sizes = session.together(arguments.checked_sizes(world, &subjects))?;
-    if let Some(path) = &arguments.plot {
-        session.on_rank_0(|| plot::check(path, subjects.len()))?;
+impl Sweep {
+    pub fn options(&self) -> &Options {
+        self.parts().map_or_else(|options| options, |(_, arguments)| &arguments.options)
     }
 
-    let title = subjects.first().map_or("", |subject| subject.collective);
-    let header = Row::header(!arguments.in_place_only).join("\n");
-    session.begin(title, &header, subjects.len() * sizes.len() * arguments.passes())?;
+    pub fn run(&self, session: &Session) -> Result<(), Failure> {
+        match self.parts() {
+            Ok((kind, arguments)) => sweep(session, kind, arguments),
+            Err(options) => barrier(session, options),
+        }
+    }
+
+    /// The error holds all that a barrier has.
+    fn parts(&self) -> Result<(Kind, &Arguments), &Options> {
+        Ok(match self {
+            Sweep::Allreduce(arguments) => (Kind::Allreduce, arguments),
+            Sweep::Broadcast(arguments) => (Kind::Broadcast, arguments),
+            Sweep::Allgather(arguments) => (Kind::Allgather, arguments),
+            Sweep::Alltoall(arguments) => (Kind::Alltoall, arguments),
+            Sweep::ReduceScatter(arguments) => (Kind::ReduceScatter, arguments),
+            Sweep::Reduce(arguments) => (Kind::Reduce, arguments),
+            Sweep::Gather(arguments) => (Kind::Gather, arguments),
+            Sweep::Scatter(arguments) => (Kind::Scatter, arguments),
+            Sweep::Sendrecv(arguments) => (Kind::Sendrecv, arguments),
+            Sweep::Barrier(options) => return Err(options),
+        })
+    }
+}
+
+fn sweep(session: &Session, kind: Kind, arguments: &Arguments) -> Result<(), Failure> {
+    let world = &session.world;
+    let two_passes = kind == Kind::Allreduce && !arguments.in_place_only;
+    let collectives = session.together(arguments.operands.collectives(kind, world.size()))?;
+    let sizes = session.together(checked_sizes(world, arguments, &collectives, two_passes))?;
+    if let Some(path) = &arguments.plot {
+        session.on_rank_0(|| plot::check(path, collectives.len()))?;
+    }
+
+    let measurements = collectives.len() * sizes.len() * (1 + usize::from(two_passes));
+    session.begin(kind.name(), &Row::header(kind, two_passes).join("\n"), measurements)?;
     let mut rows = Vec::new();
-    for (collective, subject) in collectives.iter().zip(&subjects) {
+    for collective in &collectives {
         for &size in &sizes {
-            let count = usize::try_from(size).unwrap_or(usize::MAX) / subject.dtype.size();
-            let measure = |placement| -> Result<_, Failure> {
-                let mut workload =
-                    session.together(collective.workload(world, count, placement))?;
-                let label = format!("{} {} {}", readable(size as f64), subject.dtype, subject.op);
-                Ok(session.measure(label, workload.as_mut())?)
-            };
-            let out_of_place = (!arguments.in_place_only).then(|| measure(Placement::OutOfPlace));
-            let out_of_place = out_of_place.transpose()?;
-            let in_place = measure(Placement::InPlace)?;
-            let route = collective.route(world, count);
-            let row = Row::new(subject, count, &route, &in_place, out_of_place.as_ref());
-            session.print_row(&row.line(), &row)?;
-            rows.push(row);
+            rows.push(measure(session, collective, collective.count(size), two_passes)?);
         }
     }
 
     if let Some(path) = &arguments.plot {
-        session.on_rank_0(|| plot::write(path, title, &rows))?;
+        session.on_rank_0(|| plot::write(path, kind.name(), &rows))?;
     }
     session.end(&rows)
 }
 
-impl Arguments {
-    fn passes(&self) -> usize {
-        if self.in_place_only { 1 } else { 2 }
-    }
+fn barrier(session: &Session, options: &Options) -> Result<(), Failure> {
+    let refusal = Failure::usage("a barrier moves no data, so leave out --min-busbw");
+    session.together(if options.min_busbw.is_some() { Err(refusal) } else { Ok(()) })?;
+    session.begin("barrier", &Row::header(Kind::Barrier, false).join("\n"), 1)?;
+    let collective = Collective::f32_sum(Kind::Barrier, session.world.size());
+    session.end(&[measure(session, &collective, 0, false)?])
+}
 
-    fn checked_sizes(&self, world: &World, subjects: &[Subject]) -> Result<Vec<u64>, Failure> {
-        let sizes = self.sizes.list()?;
-        for dtype in subjects.iter().map(|subject| subject.dtype) {
-            if let Some(size) = sizes.iter().find(|&&size| size < dtype.size() as u64) {
-                return Err(Failure::usage(format!(
-                    "a size of {size} B holds no {dtype}: the least is {} B",
-                    dtype.size()
-                )));
-            }
+/// Measures one size, and prints its row.
+fn measure(
+    session: &Session,
+    collective: &Collective,
+    count: usize,
+    two_passes: bool,
+) -> Result<Row, Failure> {
+    let world = &session.world;
+    let pass = |placement| -> Result<_, Failure> {
+        let mut workload = session.together(collective.workload(world, count, placement))?;
+        let label = format!("{} {}", readable(collective.bytes(count) as f64), collective.label());
+        Ok(session.measure(label, workload.as_mut())?)
+    };
+    let out_of_place = two_passes.then(|| pass(Placement::OutOfPlace)).transpose()?;
+    let measured = pass(collective.kind.placement())?;
+    let route = world.route(collective.dtype, collective.op, count);
+    let row = Row::new(collective, count, &route, &measured, out_of_place.as_ref());
+    session.print_row(&row.line(), &row)?;
+    Ok(row)
+}
+
+fn checked_sizes(
+    world: &World,
+    arguments: &Arguments,
+    collectives: &[Collective],
+    two_passes: bool,
+) -> Result<Vec<u64>, Failure> {
+    let sizes = arguments.sizes.list()?;
+    let (least, most) =
+        sizes.iter().fold((u64::MAX, 0), |(a, b), &size| (size.min(a), size.max(b)));
+    let mut footprint = 0.0;
+    for collective @ Collective { kind, dtype, .. } in collectives {
+        if least < dtype.size() as u64 && !kind.has_pieces() {
+            return Err(Failure::usage(format!(
+                "a size of {least} B holds no {dtype}: the least is {} B",
+                dtype.size()
+            )));
         }
-        // The out-of-place pass has two buffers.
-        let bytes = sizes.iter().max().map_or(0, |size| size.saturating_mul(self.passes() as u64));
-        let advice = match self.in_place_only {
-            true => "measure smaller sizes",
-            false => "measure smaller sizes, or halve the need with --in-place-only",
-        };
-        memory::check_room(bytes, world.local_size(), advice)?;
-        Ok(sizes)
+        let placement = if two_passes { Placement::OutOfPlace } else { kind.placement() };
+        footprint = collective.footprint(placement, world.local_size());
+    }
+    let advice = match two_passes {
+        true => "measure smaller sizes, or halve the need with --in-place-only",
+        false => "measure smaller sizes",
+    };
+    memory::check_room((most as f64 * footprint) as u64, world.local_size(), advice)?;
+    Ok(sizes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_check_notices_a_call_that_was_not_made() {
+        use Kind::*;
+        halay::testing::run(3, |world| {
+            for kind in
+                [Broadcast, Allgather, Alltoall, ReduceScatter, Reduce, Gather, Scatter, Sendrecv]
+            {
+                let collective = Collective { root: 1, ..Collective::f32_sum(kind, 3) };
+                let mut workload = collective.workload(&world, 61, kind.placement()).unwrap();
+                let is_root = world.rank() == 1;
+                let pieces = match kind {
+                    Broadcast => u64::from(!is_root),
+                    Reduce => u64::from(is_root),
+                    Gather => 3 * u64::from(is_root),
+                    Allgather | Alltoall => 3,
+                    _ => 1,
+                };
+                for _burst in 0..2 {
+                    workload.fill();
+                    assert_eq!(workload.count_wrong(1), 61 * pieces, "{}", kind.name());
+                    workload.run(&world, 1).unwrap();
+                    assert_eq!(workload.count_wrong(1), 0, "{}", kind.name());
+                }
+            }
+        });
     }
 }

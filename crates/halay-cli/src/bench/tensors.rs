@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::failure::Failure;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
-const MAX_TENSORS: usize = 100_000;
+pub const MAX_TENSORS: usize = 100_000;
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_COUNT: u64 = 1 << 40;
 
@@ -18,6 +18,11 @@ const MAX_COUNT: u64 = 1 << 40;
 pub struct Tensor {
     pub name: String,
     pub count: usize,
+}
+
+/// `tensors` of `count` elements each, with names as long as a real model's.
+pub fn equal(tensors: usize, count: usize) -> Vec<Tensor> {
+    (0..tensors).map(|index| Tensor { name: format!("layers.{index}.weight"), count }).collect()
 }
 
 pub fn read(path: &Path) -> Result<Vec<Tensor>, Failure> {

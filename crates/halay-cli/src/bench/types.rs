@@ -1,30 +1,71 @@
-//! Element types and operations, under the names of both Rust and nccl-tests.
+//! Element types, operations and roots, under the names of both Rust and nccl-tests.
 
 use halay::{DType, Op};
 
+use super::collective::{Collective, Kind};
+use crate::failure::Failure;
+
 #[derive(clap::Args)]
-pub struct Reductions {
+pub struct Operands {
     /// Element types: all, or a list of half, bfloat16, float, double, int8 to uint64, or Rust's
     /// names
     #[arg(short, long, value_name = "LIST", default_value = "float", value_delimiter = ',')]
     #[arg(value_parser = parse_types)]
     datatype: Vec<&'static [DType]>,
 
-    /// Operations: all, or a list of sum, prod, min, max, avg
+    /// Operations of a reduction: all, or a list of sum, prod, min, max, avg
     #[arg(short, long, value_name = "LIST", default_value = "sum", value_delimiter = ',')]
     #[arg(value_parser = parse_ops)]
     op: Vec<&'static [Op]>,
+
+    /// The root of a broadcast, reduce, gather or scatter: a rank, or all
+    #[arg(short, long, value_name = "RANK", default_value = "0", value_parser = parse_root)]
+    root: Root,
 }
 
-impl Reductions {
-    /// Each chosen type with each chosen operation.
-    pub fn pairs(&self) -> Vec<(DType, Op)> {
-        let ops = self.op.concat();
-        self.datatype
-            .concat()
-            .iter()
-            .flat_map(|&dtype| ops.iter().map(move |&op| (dtype, op)))
-            .collect()
+#[derive(Clone, Copy)]
+enum Root {
+    Rank(usize),
+    All,
+}
+
+impl Operands {
+    /// Each chosen type with each operation and root. As in nccl-tests, a collective that takes no
+    /// operation or root ignores it, so that one command line serves for all.
+    pub fn collectives(&self, kind: Kind, ranks: usize) -> Result<Vec<Collective>, Failure> {
+        if kind == Kind::Sendrecv && ranks == 1 {
+            return Err(Failure::usage("sendrecv needs at least 2 ranks: try -np 2"));
+        }
+        let ops = if kind.reduces() { self.op.concat() } else { vec![Op::Sum] };
+        let roots = match self.root {
+            _ if !kind.has_root() => 0..1,
+            Root::All => 0..ranks,
+            Root::Rank(root) if root < ranks => root..root + 1,
+            Root::Rank(root) => {
+                let last = ranks - 1;
+                return Err(Failure::usage(format!("--root {root}: the last rank is {last}")));
+            }
+        };
+        let mut collectives = Vec::new();
+        for dtype in self.datatype.concat() {
+            for &op in &ops {
+                collectives.extend(roots.clone().map(|root| Collective {
+                    kind,
+                    dtype,
+                    op,
+                    root,
+                    ranks,
+                }));
+            }
+        }
+        Ok(collectives)
+    }
+}
+
+fn parse_root(text: &str) -> Result<Root, &'static str> {
+    match text.trim() {
+        text if text.eq_ignore_ascii_case("all") => Ok(Root::All),
+        text => text.parse().map(Root::Rank).map_err(|_| "expected a rank, or all"),
     }
 }
 

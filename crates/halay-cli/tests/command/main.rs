@@ -1,6 +1,7 @@
 //! Tests of the real binary, with real processes.
 
 mod bench;
+mod collectives;
 mod harness;
 mod lost_rank;
 mod run;

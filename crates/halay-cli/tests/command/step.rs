@@ -43,3 +43,29 @@ fn a_bad_list_is_refused_once() {
     refused("/dev/zero", "over 16 MiB");
     finish(&mut halay("bench step -np 2")).failed(2, "--model");
 }
+
+#[test]
+fn equal_tensors_need_no_file() {
+    let rows = bench_rows("bench step -np 2 --count 300 --size 1k -n 2");
+    assert_eq!([&rows[0]["tensors"], &rows[0]["bytes"], &rows[0]["wrong"]], [300, 300 << 10, 0]);
+    assert_eq!(rows[0]["case"], "300 x 1 KiB");
+    for (flags, message) in [
+        ("--count 3", "--size"),
+        ("--size 8", "--count"),
+        ("--size 8 --model resnet50", "cannot be used with"),
+        ("--count 100001 --size 8", "100000"),
+        ("--count 1 --size 3", "at least 4 bytes"),
+        ("--count 100000 --size 18446744073709551615", "is available"),
+        ("--model resnet50 --compress f8", "bf16"),
+    ] {
+        finish(&mut halay(&format!("bench step -np 2 {flags}"))).failed(2, message);
+    }
+}
+
+#[test]
+fn compressed_steps_pass_their_check() {
+    for (ranks, wire) in [(1, "f16"), (2, "f16"), (2, "bf16"), (3, "f16"), (5, "bf16")] {
+        let flags = format!("-np {ranks} --count 5 --size 1K -n 30 --compress {wire}");
+        assert_eq!(bench_rows(&format!("bench step {flags}"))[0]["wire_type"], wire);
+    }
+}

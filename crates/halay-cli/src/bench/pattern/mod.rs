@@ -12,7 +12,7 @@ mod tests;
 
 use std::array;
 
-use halay::{Element, Op, bf16, f16};
+use halay::{DType, Element, Op, bf16, f16};
 
 /// Values repeat after this many elements. It is prime, so a misplaced chunk lands out of phase.
 const PERIOD: usize = 61;
@@ -29,8 +29,17 @@ pub struct Pattern<T> {
 
 impl<T: Number> Pattern<T> {
     pub fn new(op: Op, rank: usize, ranks: usize) -> Self {
-        let (input, results) = T::plan(op, rank, ranks);
+        Pattern::planned(T::plan(op, rank, ranks), ranks)
+    }
+
+    fn planned((input, results): Plan<T>, ranks: usize) -> Self {
         Pattern { input, bounds: [vec![[input; 2]], results].concat(), ranks }
+    }
+
+    /// Data that is only moved. It holds no zero, and different marks give different data.
+    pub fn marked(mark: usize) -> Self {
+        let input = array::from_fn(|phase| T::small(1 + (scramble(mark, phase) % 127) as u8));
+        Pattern { input, bounds: vec![[input; 2]], ranks: 1 }
     }
 
     /// The longest burst for any type and operation.
@@ -65,43 +74,60 @@ impl<T: Number> Pattern<T> {
     }
 }
 
+impl Pattern<f32> {
+    /// A sum that travels as `wire`, and so keeps to its range and precision.
+    pub fn sum_as(wire: DType, rank: usize, ranks: usize) -> Self {
+        Pattern::planned(converted(floats::plan(wire, Op::Sum, rank, ranks), |x| x as f32), ranks)
+    }
+}
+
 /// An element type that patterns can be made of.
 pub trait Number: Element + Default + PartialOrd {
     /// A rank's input, and the bounds after one call or more.
     fn plan(op: Op, rank: usize, ranks: usize) -> Plan<Self>;
+    /// A number up to 127, which every type holds.
+    fn small(value: u8) -> Self;
 }
 
 type Plan<T> = (Table<T>, Vec<[Table<T>; 2]>);
 
+fn converted<A, B>((input, bounds): Plan<A>, convert: fn(A) -> B) -> Plan<B> {
+    let table = |table: Table<A>| table.map(convert);
+    (table(input), bounds.into_iter().map(|pair| pair.map(table)).collect())
+}
+
 macro_rules! numbers {
-    ($($type:ty => $plan:path, $convert:expr;)*) => {$(
+    ($($type:ty => $plan:path, $wide:ty, $convert:expr;)*) => {$(
         impl Number for $type {
             fn plan(op: Op, rank: usize, ranks: usize) -> Plan<Self> {
-                let (input, bounds) = $plan(Self::DTYPE, op, rank, ranks);
-                let convert = |table: Table<_>| table.map($convert);
-                (convert(input), bounds.into_iter().map(|pair| pair.map(convert)).collect())
+                converted($plan(Self::DTYPE, op, rank, ranks), $convert)
+            }
+
+            fn small(value: u8) -> Self {
+                let convert: fn($wide) -> Self = $convert;
+                convert(value.into())
             }
         }
     )*};
 }
 
 numbers! {
-    f16 => floats::plan, f16::from_f64;
-    bf16 => floats::plan, bf16::from_f64;
-    f32 => floats::plan, |x| x as f32;
-    f64 => floats::plan, |x| x;
-    i8 => integers::plan, |x| x as i8;
-    u8 => integers::plan, |x| x as u8;
-    i16 => integers::plan, |x| x as i16;
-    u16 => integers::plan, |x| x as u16;
-    i32 => integers::plan, |x| x as i32;
-    u32 => integers::plan, |x| x as u32;
-    i64 => integers::plan, |x| x as i64;
-    u64 => integers::plan, |x| x;
+    f16 => floats::plan, f64, f16::from_f64;
+    bf16 => floats::plan, f64, bf16::from_f64;
+    f32 => floats::plan, f64, |x| x as f32;
+    f64 => floats::plan, f64, |x| x;
+    i8 => integers::plan, u64, |x| x as i8;
+    u8 => integers::plan, u64, |x| x as u8;
+    i16 => integers::plan, u64, |x| x as i16;
+    u16 => integers::plan, u64, |x| x as u16;
+    i32 => integers::plan, u64, |x| x as i32;
+    u32 => integers::plan, u64, |x| x as u32;
+    i64 => integers::plan, u64, |x| x as i64;
+    u64 => integers::plan, u64, |x| x;
 }
 
 /// The calls in which a sum grows by at most 2^200.
-fn burst_limit(ranks: usize) -> usize {
+pub fn burst_limit(ranks: usize) -> usize {
     200 / ranks.next_power_of_two().ilog2().max(1) as usize
 }
 
