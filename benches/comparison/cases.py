@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from . import machine, peers, readings
+from . import machine, peers, readings, tunings
 from .programs import fashion_mnist, rust_programs
 from .ratios import Target
 from .running import Contender, run
@@ -16,6 +16,7 @@ RESNET50_BYTES = 4 * 25_557_032
 # Short runs keep a round's contenders close together in time, which matters more on a virtual
 # machine than repeats within a run do.
 REPEAT_MS = 20
+SHORT_REPEATS = ("--repeat-ms", str(REPEAT_MS))
 TIMEOUT_S = 180
 
 
@@ -93,14 +94,71 @@ def mnist() -> Case:
     )
 
 
-CASES = {make.__name__: make for make in (shm, tcp, step, oversubscribed, mnist)}
+def small_named(tuned: bool) -> Case:
+    ranks, repeats, size = 2, 3, 8
+    return Case(
+        f"One named tensor, 2 ranks, against Horovod {'tuned' if tuned else 'as it comes'}",
+        [f"{size} B"],
+        Target(each_row=30.0),
+        _halay_bench(["step", "--count", "1", "--size", str(size), *SHORT_REPEATS], ranks, repeats),
+        _repeating(tunings.horovod_latency(ranks, size, tuned=tuned), repeats),
+        partial(_measure_benchmark, ranks=ranks, sizes=[size], transport="shm"),
+    )
+
+
+def many_named() -> Case:
+    """Halay against itself. Both times are per tensor, so 12 times the cost is a ratio of 10/12."""
+    ranks, size = 2, 1 << 10
+    steps = {
+        count: replace(
+            _halay_bench(["step", "--count", str(count), "--size", str(size)], ranks, repeats=5),
+            name=f"Halay with {count:,}",
+        )
+        for count in (10_000, 1_000)
+    }
+
+    def per_tensor(contender: Contender) -> readings.Reading:
+        count = next(count for count, known in steps.items() if known == contender)
+        reading = _measure_benchmark(contender, ranks, [count * size], "shm")
+        return readings.Reading([reading.times_us[0] / count])
+
+    title = "10,000 named tensors of 1 KiB a step against 1,000, 2 ranks"
+    many, few = steps.values()
+    return Case(title, ["one tensor"], Target(each_row=10 / 12), many, [few], per_tensor)
+
+
+def collective(name: str) -> Case:
+    return _sweep(
+        f"{name.capitalize()} over shared memory, 2 ranks",
+        Target(geometric_mean=1.0),
+        tunings.fastest_mpis(name, 2, list(SIZES)),
+        ranks=2,
+        transport="shm",
+        repeats=3,
+        name=name,
+    )
+
+
+CASES: dict[str, Callable[[], Case]] = {
+    **{make.__name__: make for make in (shm, tcp, step, oversubscribed, mnist)},
+    "small-default": partial(small_named, tuned=False),
+    "small-tuned": partial(small_named, tuned=True),
+    "many": many_named,
+    **{name: partial(collective, name) for name in tunings.COLLECTIVES},
+}
+GROUPS = {"named": ["small-default", "small-tuned", "many"], "collectives": [*tunings.COLLECTIVES]}
 
 
 def _sweep(
-    title: str, target: Target, mpis: Iterable[Contender], ranks: int, transport: str, repeats: int
+    title: str,
+    target: Target,
+    mpis: Iterable[Contender],
+    ranks: int,
+    transport: str,
+    repeats: int,
+    name: str = "allreduce",
 ) -> Case:
-    arguments = ["allreduce", "--sizes", ",".join(SIZES), "--in-place-only"]
-    arguments += ["--repeat-ms", str(REPEAT_MS)]
+    arguments = [name, "--sizes", ",".join(SIZES), "--in-place-only", *SHORT_REPEATS]
     if transport == "tcp":
         arguments += ["--transport", "tcp"]
     halay = _halay_bench(arguments, ranks, repeats)

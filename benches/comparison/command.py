@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from . import ComparisonError, machine, programs, ratios, report
-from .cases import CASES, Case
+from .cases import CASES, GROUPS, Case
 from .readings import Reading
 
 Results = dict[str, list[Reading]]
@@ -48,13 +48,15 @@ def _parse_arguments() -> argparse.Namespace:
         "ratios as Markdown. Exits with 1 if a run fails or a target is missed."
     )
     add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)} (default: all)")
+    choices = ", ".join([*CASES, *GROUPS])
+    add("cases", nargs="*", metavar="CASE", help=f"any of {choices} (default: all)")
     add("--rounds", type=int, default=9, metavar="N", help="runs of each contender (default: 9)")
     add("--json", type=Path, metavar="FILE", help="keep every command and every round's times")
     add("--host-network", action="store_true", help="do without a private network namespace")
     options = parser.parse_args()
+    options.cases = [name for word in options.cases for name in GROUPS.get(word, [word])]
     if unknown := [name for name in options.cases if name not in CASES]:
-        parser.error(f"there is no case {unknown[0]!r}; choose from {', '.join(CASES)}")
+        parser.error(f"there is no case {unknown[0]!r}; choose from {choices}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     if options.json and not options.json.parent.is_dir():

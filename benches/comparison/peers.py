@@ -9,6 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from .programs import ROOT, peer_directory
 from .running import Contender
 
+MPI_NAMES = {
+    "openmpi4": "Open MPI 4",
+    "openmpi5": "Open MPI 5",
+    "mpich5": "MPICH",
+    "impi": "Intel MPI",
+}
+
 # The MPIs allocate scratch memory in each call, which malloc would map and fault in afresh.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": "2000000000", "MALLOC_TRIM_THRESHOLD_": "2000000000"}
 
@@ -20,6 +27,8 @@ SEGMENTED_RING = (
 )
 # Two copies through shared memory often beat the kernel's single one, cross-memory attach.
 NO_CMA = {4: ("--mca", "btl_vader_single_copy_mechanism", "none"), 5: ("--mca", "smsc", "^cma")}
+BOUND = ("-bind-to", "core")  # for MPICH; the others bind by default
+UNBOUND = ("--bind-to", "none")  # as horovodrun has Open MPI
 YIELDING = ("--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1")
 
 OPEN_MPI_TCP = (
@@ -38,23 +47,19 @@ SMALL_FUSION = {"HOROVOD_FUSION_THRESHOLD": str(1 << 20), **SHORT_CYCLE}
 
 
 def every_mpi(ranks: int, sizes: Sequence[str], transport: str) -> Iterator[Contender]:
-    """Open MPI, MPICH and Intel MPI running peers/mpi_allreduce.c."""
+    """Open MPI, MPICH and Intel MPI running peers/mpi_collectives.c."""
     tcp = transport == "tcp"
     yield from open_mpi(ranks, sizes, OPEN_MPI_TCP if tcp else (), shared_memory=not tcp)
-    for name, peer, forcing, tuning in (
-        ("MPICH", "mpich5", MPICH_TCP, ["-bind-to", "core"]),
-        ("Intel MPI", "impi", INTEL_MPI_TCP, []),  # binds by default
-    ):
-        launch, program = [_launcher(peer), "-np", str(ranks)], [_program(peer), *sizes]
-        settings = {**_path(peer), **(forcing if tcp else {})}
-        yield Contender(f"{name}, default", [*launch, *program], settings)
-        yield Contender(f"{name}, tuned", [*launch, *tuning, *program], settings | MALLOC)
+    for peer, forcing, tuning in (("mpich5", MPICH_TCP, BOUND), ("impi", INTEL_MPI_TCP, ())):
+        count, settings = ["-np", str(ranks)], forcing if tcp else {}
+        yield mpi(peer, "default", count, settings, sizes)
+        yield mpi(peer, "tuned", [*count, *tuning], settings | MALLOC, sizes)
 
 
 def open_mpi(
     ranks: int, sizes: Sequence[str], flags: Sequence[str], *, shared_memory: bool
 ) -> Iterator[Contender]:
-    """Both major versions running peers/mpi_allreduce.c, with `flags` in every configuration."""
+    """Both major versions running peers/mpi_collectives.c, with `flags` in every configuration."""
     for version, no_cma in NO_CMA.items():
         peer = f"openmpi{version}"
         tunings: dict[str, tuple[Sequence[str], Mapping[str, str]]] = {
@@ -65,40 +70,58 @@ def open_mpi(
         if shared_memory:
             tunings["tuned ring, no CMA"] = (SEGMENTED_RING + no_cma, MALLOC)
         for label, (tuning, settings) in tunings.items():
-            command = [_launcher(peer), "-np", str(ranks), *flags, *tuning, _program(peer), *sizes]
-            yield Contender(f"Open MPI {version}, {label}", command, {**AS_ROOT, **settings})
+            yield mpi(peer, label, ["-np", str(ranks), *flags, *tuning], settings, sizes)
 
 
 def horovod(ranks: int) -> Iterator[Contender]:
-    """Horovod's three back ends running peers/horovod_step.py.
+    """Horovod's three back ends running ResNet-50's step."""
+    for back_end, label, flags, settings in (
+        ("Open MPI 4", "default", UNBOUND, {}),
+        ("Open MPI 4", "tuned ring", UNBOUND + SEGMENTED_RING, SHORT_CYCLE),
+        ("Open MPI 4", "tuned ring, small fusion", SEGMENTED_RING, SMALL_FUSION),
+        (
+            "Open MPI 4",
+            "tuned ring, small fusion, no CMA",
+            SEGMENTED_RING + NO_CMA[4],
+            SMALL_FUSION,
+        ),
+        ("MPICH", "default", (), {}),
+        ("MPICH", "tuned", BOUND, SMALL_FUSION),
+        ("Gloo", "default", (), {}),
+        ("Gloo", "tuned", (), SMALL_FUSION),
+    ):
+        yield horovod_on(back_end, label, ["-np", str(ranks), *flags], settings)
+
+
+def horovod_on(
+    back_end: str,
+    label: str,
+    flags: Sequence[str],
+    settings: Mapping[str, str],
+    arguments: Sequence[str] = (),
+) -> Contender:
+    """One back end running peers/horovod_step.py.
 
     The MPIs' own launchers stand in for horovodrun, which spends seconds before calling them.
     """
-    on_mpich, from_source = peer_directory("horovod"), peer_directory("horovod-openmpi")
-    script, count = str(ROOT / "benches/peers/horovod_step.py"), ["-np", str(ranks)]
-    step = [str(from_source / "bin/python"), script]
+    programs = peer_directory("horovod" if back_end == "MPICH" else "horovod-openmpi") / "bin"
+    if back_end == "Gloo":
+        launch = [str(programs / "horovodrun"), "--gloo", "--network-interface", "lo"]
+    elif back_end == "MPICH":
+        launch = [_launcher("horovod")]
+    else:
+        launch, settings = [_launcher("openmpi4")], {**AS_ROOT, **settings}
+    step = [str(programs / "python"), str(ROOT / "benches/peers/horovod_step.py"), *arguments]
+    return Contender(f"Horovod on {back_end}, {label}", [*launch, *flags, *step], settings)
 
-    launch = [_launcher("openmpi4"), *count]
-    unbound = [*launch, "--bind-to", "none"]  # as horovodrun has it
-    ring = [*launch, *SEGMENTED_RING]
-    for label, command, settings in (
-        ("default", unbound, {}),
-        ("tuned ring", [*unbound, *SEGMENTED_RING], SHORT_CYCLE),
-        ("tuned ring, small fusion", ring, SMALL_FUSION),
-        ("tuned ring, small fusion, no CMA", [*ring, *NO_CMA[4]], SMALL_FUSION),
-    ):
-        yield Contender(f"Horovod on Open MPI 4, {label}", [*command, *step], AS_ROOT | settings)
 
-    launch = [_launcher("horovod"), *count]
-    mpich_step = [str(on_mpich / "bin/python"), script]
-    yield Contender("Horovod on MPICH, default", [*launch, *mpich_step])
-    yield Contender(
-        "Horovod on MPICH, tuned", [*launch, "-bind-to", "core", *mpich_step], SMALL_FUSION
-    )
-
-    gloo = [str(from_source / "bin/horovodrun"), "--gloo", "--network-interface", "lo", *count]
-    yield Contender("Horovod on Gloo, default", [*gloo, *step])
-    yield Contender("Horovod on Gloo, tuned", [*gloo, *step], SMALL_FUSION)
+def mpi(
+    peer: str, label: str, flags: Sequence[str], settings: Mapping[str, str], words: Sequence[str]
+) -> Contender:
+    """One MPI, by its name in peers/install, running peers/mpi_collectives.c with `words`."""
+    needed = AS_ROOT if peer.startswith("openmpi") else _path(peer)
+    command = [_launcher(peer), *flags, _program(peer), *words]
+    return Contender(f"{MPI_NAMES[peer]}, {label}", command, {**needed, **settings})
 
 
 def _launcher(peer: str) -> str:
@@ -106,7 +129,7 @@ def _launcher(peer: str) -> str:
 
 
 def _program(peer: str) -> str:
-    return str(peer_directory(peer) / "bin/mpi_allreduce")
+    return str(peer_directory(peer) / "bin/mpi_collectives")
 
 
 def _path(peer: str) -> dict[str, str]:

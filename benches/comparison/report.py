@@ -43,7 +43,7 @@ def _ratio_cells(ratio: Ratio, least: float | None) -> list[str]:
     return [
         f"{ratio.of_medians:.2f}",
         f"{min(ratio.by_round):.2f} to {max(ratio.by_round):.2f}",
-        "" if least is None else f"{least:.1f}: {verdict}",
+        "" if least is None else f"{round(least, 3)}: {verdict}",
     ]
 
 

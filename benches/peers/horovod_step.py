@@ -1,14 +1,16 @@
-"""Times Horovod summing ResNet-50's 161 float32 gradients in place, and prints one JSON line.
+"""Times Horovod summing float32 gradients in place, and prints one JSON line.
 
-    horovodrun -np 2 python horovod_step.py
+    horovodrun -np 2 python horovod_step.py              # ResNet-50's 161
+    horovodrun -np 2 python horovod_step.py COUNT BYTES  # equal ones
 
 A step submits every gradient, in the order of a backward pass, and then waits for them all.
-The timing method, REPEATS and REPEAT_MS are those of mpi_allreduce.c.
+The timing method, REPEATS and REPEAT_MS are those of mpi_collectives.c.
 """
 
 import json
 import os
 import statistics
+import sys
 import time
 
 import horovod
@@ -62,10 +64,23 @@ def measure(gradients: dict[str, torch.Tensor], repeats: int, repeat_ms: int) ->
     )
 
 
+def tensors(arguments: list[str]) -> list[tuple[str, int]]:
+    """Each gradient's name and element count, in the order of the forward pass."""
+    if not arguments:
+        return [*resnet50.parameters()]
+    if len(arguments) != 2 or not all(map(str.isdecimal, arguments)):
+        raise SystemExit("usage: horovod_step.py [COUNT BYTES]")
+    count, size = map(int, arguments)
+    if count < 1 or size < 4:
+        raise SystemExit("horovod_step: give at least 1 tensor of at least 4 bytes")
+    return [(f"layers.{index}.weight", size // 4) for index in range(count)]
+
+
 def main() -> None:
+    layers = tensors(sys.argv[1:])
     hvd.init()
     torch.set_num_threads(1)
-    gradients = {name: torch.empty(count) for name, count in reversed([*resnet50.parameters()])}
+    gradients = {name: torch.empty(count) for name, count in reversed(layers)}
     repeats, repeat_ms = int(os.getenv("REPEATS", "7")), int(os.getenv("REPEAT_MS", "60"))
     seconds = measure(gradients, repeats, repeat_ms)
     if hvd.rank() == 0:
