@@ -129,11 +129,22 @@ impl Collective {
         placement: Placement,
     ) -> Result<Box<dyn Workload>, Failure> {
         let rank = world.rank();
-        Ok(with_type!(self.dtype, T => match self.kind {
-            Kind::Allreduce => Box::new(Allreduce::<T>::new(self, rank, count, placement)?),
-            Kind::Reduce => Box::new(Reduce::<T>::new(self, rank, count)?),
-            Kind::ReduceScatter => Box::new(ReduceScatter::<T>::new(self, rank, count)?),
-            _ => Box::new(Exchange::<T>::new(self, rank, count)?),
-        }))
+        Ok(match (self.kind, self.dtype.size()) {
+            (Kind::Allreduce, _) => {
+                with_type!(self.dtype, T => Box::new(Allreduce::<T>::new(self, rank, count, placement)?))
+            }
+            (Kind::Reduce, _) => {
+                with_type!(self.dtype, T => Box::new(Reduce::<T>::new(self, rank, count)?))
+            }
+            (Kind::ReduceScatter, _) => {
+                with_type!(self.dtype, T => Box::new(ReduceScatter::<T>::new(self, rank, count)?))
+            }
+            // Elements that are only moved differ in nothing but width, and each type is slow to
+            // compile.
+            (_, 1) => Box::new(Exchange::<u8>::new(self, rank, count)?),
+            (_, 2) => Box::new(Exchange::<u16>::new(self, rank, count)?),
+            (_, 4) => Box::new(Exchange::<u32>::new(self, rank, count)?),
+            _ => Box::new(Exchange::<u64>::new(self, rank, count)?),
+        })
     }
 }

@@ -15,7 +15,7 @@ pub struct Exchange<T> {
     output: Pieces<T>,
 }
 
-impl<T: Number> Exchange<T> {
+impl<T: Number + From<u8>> Exchange<T> {
     pub fn new(&collective: &Collective, rank: usize, count: usize) -> Result<Self, Failure> {
         let Collective { kind, root, ranks, .. } = collective;
         // A piece is marked with its sender, and with its receiver if it has only one.
@@ -38,7 +38,7 @@ impl<T: Number> Exchange<T> {
     }
 }
 
-impl<T: Number> Workload for Exchange<T> {
+impl<T: Number + From<u8>> Workload for Exchange<T> {
     fn max_burst(&self) -> usize {
         burst_limit(self.collective.ranks)
     }
@@ -76,7 +76,7 @@ struct Pieces<T> {
     patterns: Vec<Pattern<T>>,
 }
 
-impl<T: Number> Pieces<T> {
+impl<T: Number + From<u8>> Pieces<T> {
     fn new(marks: Vec<usize>, count: usize) -> Result<Self, Failure> {
         let data = Aligned::new(marks.len() * count, PAGE_BYTES)?;
         Ok(Pieces { data, count, patterns: marks.into_iter().map(Pattern::marked).collect() })

@@ -37,8 +37,11 @@ impl<T: Number> Pattern<T> {
     }
 
     /// Data that is only moved. It holds no zero, and different marks give different data.
-    pub fn marked(mark: usize) -> Self {
-        let input = array::from_fn(|phase| T::small(1 + (scramble(mark, phase) % 127) as u8));
+    pub fn marked(mark: usize) -> Self
+    where
+        T: From<u8>,
+    {
+        let input = array::from_fn(|phase| T::from(1 + (scramble(mark, phase) % 255) as u8));
         Pattern { input, bounds: vec![[input; 2]], ranks: 1 }
     }
 
@@ -85,8 +88,6 @@ impl Pattern<f32> {
 pub trait Number: Element + Default + PartialOrd {
     /// A rank's input, and the bounds after one call or more.
     fn plan(op: Op, rank: usize, ranks: usize) -> Plan<Self>;
-    /// A number up to 127, which every type holds.
-    fn small(value: u8) -> Self;
 }
 
 type Plan<T> = (Table<T>, Vec<[Table<T>; 2]>);
@@ -97,33 +98,28 @@ fn converted<A, B>((input, bounds): Plan<A>, convert: fn(A) -> B) -> Plan<B> {
 }
 
 macro_rules! numbers {
-    ($($type:ty => $plan:path, $wide:ty, $convert:expr;)*) => {$(
+    ($($type:ty => $plan:path, $convert:expr;)*) => {$(
         impl Number for $type {
             fn plan(op: Op, rank: usize, ranks: usize) -> Plan<Self> {
                 converted($plan(Self::DTYPE, op, rank, ranks), $convert)
-            }
-
-            fn small(value: u8) -> Self {
-                let convert: fn($wide) -> Self = $convert;
-                convert(value.into())
             }
         }
     )*};
 }
 
 numbers! {
-    f16 => floats::plan, f64, f16::from_f64;
-    bf16 => floats::plan, f64, bf16::from_f64;
-    f32 => floats::plan, f64, |x| x as f32;
-    f64 => floats::plan, f64, |x| x;
-    i8 => integers::plan, u64, |x| x as i8;
-    u8 => integers::plan, u64, |x| x as u8;
-    i16 => integers::plan, u64, |x| x as i16;
-    u16 => integers::plan, u64, |x| x as u16;
-    i32 => integers::plan, u64, |x| x as i32;
-    u32 => integers::plan, u64, |x| x as u32;
-    i64 => integers::plan, u64, |x| x as i64;
-    u64 => integers::plan, u64, |x| x;
+    f16 => floats::plan, f16::from_f64;
+    bf16 => floats::plan, bf16::from_f64;
+    f32 => floats::plan, |x| x as f32;
+    f64 => floats::plan, |x| x;
+    i8 => integers::plan, |x| x as i8;
+    u8 => integers::plan, |x| x as u8;
+    i16 => integers::plan, |x| x as i16;
+    u16 => integers::plan, |x| x as u16;
+    i32 => integers::plan, |x| x as i32;
+    u32 => integers::plan, |x| x as u32;
+    i64 => integers::plan, |x| x as i64;
+    u64 => integers::plan, |x| x;
 }
 
 /// The calls in which a sum grows by at most 2^200.
