@@ -46,6 +46,9 @@ struct Options {
     /// Do the same work without exchanging gradients, to measure what the exchange costs
     #[arg(long)]
     no_communication: bool,
+    /// Put before each tensor's name, to tell this model from others in a timeline
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    prefix: String,
 }
 
 fn positive(text: &str) -> Result<f32, &'static str> {
@@ -100,7 +103,8 @@ fn train(options: &Options) -> Result<(), Box<dyn Error>> {
                     computing += layer_start.elapsed();
                     if !options.no_communication {
                         // Halay 5: this gradient travels while the next is computed.
-                        scope.submit(layer.name).allreduce(&mut layer.gradient, Op::Sum)?;
+                        let name = format!("{}{}", options.prefix, layer.name);
+                        scope.submit(name).allreduce(&mut layer.gradient, Op::Sum)?;
                     }
                 }
                 Ok(())

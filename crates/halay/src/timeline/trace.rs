@@ -50,7 +50,9 @@ impl Trace {
         }
         for (title, (start_ns, end_ns), args) in slices(rank, event) {
             let [start, end] = [start_ns, end_ns].map(|time| time.saturating_sub(self.origin_ns));
-            let (ts, dur) = (start as f64 / 1e3, end.saturating_sub(start) as f64 / 1e3);
+            // Readers add these two in floating point, and drop a slice if the one before it then
+            // seems to end inside it. Ending a nanosecond early outweighs the rounding.
+            let (ts, dur) = (start as f64 / 1e3, end.saturating_sub(start + 1) as f64 / 1e3);
             records.push(json!({
                 "ph": "X", "cat": "halay", "name": title, "pid": pid, "tid": tid, "ts": ts, "dur": dur, "args": args,
             }));
