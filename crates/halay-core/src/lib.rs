@@ -12,6 +12,7 @@ mod ranks;
 mod reduction;
 mod region;
 pub mod settings;
+pub mod text;
 
 pub use algorithm::Algorithm;
 pub use element::{DType, Element};

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use halay_core::settings::{FabricKind, Tuning};
 use halay_core::{Algorithm, DType, Op};
 
 use crate::algorithms::doublings;
@@ -20,6 +21,17 @@ pub enum Fabric {
         /// How many there are.
         hosts: usize,
     },
+}
+
+impl Fabric {
+    /// What a tuning file calls it.
+    pub fn kind(self) -> FabricKind {
+        match self {
+            Fabric::SharedMemory => FabricKind::SharedMemory,
+            Fabric::Loopback => FabricKind::Loopback,
+            Fabric::Network { .. } => FabricKind::Network,
+        }
+    }
 }
 
 /// Predicts how long each algorithm takes on one layout of ranks.
@@ -96,6 +108,21 @@ impl CostModel {
                 step_bytes: 1 << 20,
             },
         };
+        CostModel::with_link(size, fabric, crowding, link)
+    }
+
+    /// As [`new`](Self::new), with measured constants in place of the built-in ones.
+    pub fn tuned(size: usize, fabric: Fabric, crowding: f64, tuning: &Tuning) -> Self {
+        let link = LinkCosts {
+            latency_us: tuning.latency_us,
+            message_us: tuning.message_us,
+            byte_us: 1e-3 / tuning.gbytes_s,
+            step_bytes: tuning.step_bytes as usize,
+        };
+        CostModel::with_link(size, fabric, crowding, link)
+    }
+
+    fn with_link(size: usize, fabric: Fabric, crowding: f64, link: LinkCosts) -> Self {
         let fastest = [[Algorithm::Circulant; SIZE_CLASSES]; 2];
         let hosts = if let Fabric::Network { hosts } = fabric { hosts } else { 1 };
         let mut model = CostModel { size, hosts, crowding: crowding.max(1.0), link, fastest };

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use fnv::FnvHasher;
-use halay_bootstrap::Session;
+use halay_bootstrap::{Session, Topology};
 use halay_core::settings::Settings;
-use halay_core::{Algorithm, DType, Error, ErrorKind, Op, RankSet, Result};
+use halay_core::{Algorithm, DType, Error, ErrorKind, Log, Op, RankSet, Result};
 use halay_kernels::Kernels;
 use halay_schedule::CostModel;
 use halay_transport::{Channel, Pacer};
@@ -48,6 +48,7 @@ pub struct Context {
     /// A number for each member, the same for those that share a host.
     pub hosts: Vec<usize>,
     pub model: CostModel,
+    pub fusion_bytes: u64,
     /// Why no call can begin any more in this set.
     failure: OnceLock<Error>,
     closing: AtomicBool,
@@ -56,6 +57,7 @@ pub struct Context {
 impl Job {
     pub fn new(session: Session, settings: Settings) -> Self {
         let topology = session.topology();
+        warn_of_unused_tuning(topology, &settings);
         Job {
             kernels: Arc::new(Kernels::new(topology.core_share())),
             pacer: topology.pacer(),
@@ -71,14 +73,16 @@ impl Context {
     /// `members` are sorted, and include this rank.
     pub fn new(job: Arc<Job>, id: u64, members: Arc<[usize]>) -> Self {
         let topology = job.session.topology();
+        let (fabric, crowding) = (topology.fabric_among(&members), topology.crowding());
+        let tuning = job.settings.tuning.filter(|tuning| tuning.fabric == fabric.kind());
         Context {
             rank: members.partition_point(|&member| member < topology.rank()),
             hosts: members.iter().map(|&member| topology.hosts()[member]).collect(),
-            model: CostModel::new(
-                members.len(),
-                topology.fabric_among(&members),
-                topology.crowding(),
-            ),
+            model: match tuning {
+                Some(tuning) => CostModel::tuned(members.len(), fabric, crowding, &tuning),
+                None => CostModel::new(members.len(), fabric, crowding),
+            },
+            fusion_bytes: tuning.map_or(job.settings.fusion_bytes, |tuning| tuning.fusion_bytes),
             job,
             id,
             members,
@@ -155,6 +159,20 @@ impl Context {
 
     pub fn is_closing(&self) -> bool {
         self.closing.load(Ordering::SeqCst)
+    }
+}
+
+/// A tuning applies to the sets whose slowest link is of its kind, and a job may have no such link.
+fn warn_of_unused_tuning(topology: &Topology, settings: &Settings) {
+    let Some(tuning) = settings.tuning.filter(|_| topology.rank() == 0) else { return };
+    let joins = |a, b| a != b && topology.fabric_among(&[a, b]).kind() == tuning.fabric;
+    let mut hosts = topology.hosts().iter().enumerate();
+    if !hosts.any(|(rank, &leader)| joins(leader, rank) || joins(0, rank)) {
+        Log(settings.log).warn(format_args!(
+            "HALAY_TUNING has no effect: it was measured on {} links, and this job has none; unset \
+             it, or run `halay bench` with --save-tuning on these ranks",
+            tuning.fabric
+        ));
     }
 }
 

@@ -1,5 +1,6 @@
 //! `halay bench`. A workload holds calls and their check, and [`timing`] measures it.
 
+mod calibration;
 mod collective;
 mod exchanges;
 mod memory;
@@ -15,6 +16,7 @@ mod step;
 mod sweep;
 mod tensors;
 mod timing;
+mod tuning;
 mod types;
 
 use std::env;
@@ -54,7 +56,8 @@ fn start(
         return launch(ranks, words);
     }
     let session = Session::join(options)?;
-    benchmark(&session).map_err(|failure| failure.on_rank(session.world.rank()))
+    let rank = session.world.rank();
+    tuning::around(benchmark, session, options).map_err(|failure| failure.on_rank(rank))
 }
 
 fn launch(ranks: usize, words: &[OsString]) -> Result<(), Failure> {

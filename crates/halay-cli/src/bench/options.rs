@@ -31,6 +31,10 @@ pub struct Options {
     #[arg(long, value_name = "GB/s", value_parser = bandwidth)]
     pub min_busbw: Option<f64>,
 
+    /// Afterwards, measure the links and write their constants for HALAY_TUNING
+    #[arg(long, value_name = "FILE")]
+    pub save_tuning: Option<std::path::PathBuf>,
+
     #[command(flatten)]
     pub timing: Timing,
 }

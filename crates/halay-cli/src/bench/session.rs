@@ -23,7 +23,13 @@ pub struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub fn join(options: &'a Options) -> Result<Self, Failure> {
-        let mut builder = Builder::new();
+        Session::join_with(options, &[])
+    }
+
+    /// `settings` override those of the environment.
+    pub fn join_with(options: &'a Options, settings: &[(&str, &str)]) -> Result<Self, Failure> {
+        let set = |builder: Builder, &(name, value)| builder.set(name, value);
+        let mut builder = settings.iter().fold(Builder::new(), set);
         if let Some(algo) = &options.algo {
             builder = builder.set("HALAY_ALGO", algo);
         }
@@ -116,7 +122,11 @@ impl<'a> Session<'a> {
         self.together(verdict(wrong, peak, self.options.min_busbw))
     }
 
-    fn comment(&self, text: &str) -> Result<(), Failure> {
+    pub fn check_right(&self, wrong: u64) -> Result<(), Failure> {
+        self.together(verdict(wrong, 0.0, None))
+    }
+
+    pub fn comment(&self, text: &str) -> Result<(), Failure> {
         // Printing is a collective call, so it is made even if only some ranks were given --json.
         self.print(&if self.options.json { String::new() } else { format!("{text}\n") })
     }

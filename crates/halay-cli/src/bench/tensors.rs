@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use halay_core::text::decode;
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
@@ -37,20 +38,6 @@ pub fn read(path: &Path) -> Result<Vec<Tensor>, Failure> {
         ));
     }
     parse(&decode(&bytes)).map_err(refuse)
-}
-
-/// Names are only labels, so a byte from some other encoding does no harm.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
 }
 
 fn parse(text: &str) -> Result<Vec<Tensor>, String> {

@@ -7,3 +7,4 @@ mod lost_rank;
 mod run;
 mod step;
 mod stopping;
+mod tuning;

@@ -2,6 +2,7 @@
 
 mod horovod;
 mod table;
+mod tuning;
 mod values;
 
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use table::{SETTINGS, Setting};
+pub use tuning::{FabricKind, Tuning};
 pub use values::{Address, LogLevel, Transports, parse_bytes};
 
 use crate::{Algorithm, Error, ErrorKind, Result};
@@ -32,6 +34,8 @@ pub struct Settings {
     pub transports: Transports,
     pub algorithm: Option<Algorithm>,
     pub fusion_bytes: u64,
+    /// Its fusion size is `fusion_bytes`, if a variable gave that.
+    pub tuning: Option<Tuning>,
     pub cache_entries: usize,
     pub check_finite: bool,
     pub timeline: Option<PathBuf>,
@@ -68,6 +72,8 @@ impl Settings {
                 own.clone_from(value);
             }
         }
+        let fusion_is_given =
+            given.get("HALAY_FUSION_BYTES").is_some_and(|text| !text.trim().is_empty());
         for setting in SETTINGS {
             let value = given.remove(setting.name).unwrap_or_default();
             let value = Some(value.trim()).filter(|value| !value.is_empty());
@@ -78,6 +84,9 @@ impl Settings {
                     Error::new(ErrorKind::Setting, format!("{name}={value:?}: {why}"))
                 })?;
             }
+        }
+        if let Some(tuning) = settings.tuning.as_mut().filter(|_| fusion_is_given) {
+            tuning.fusion_bytes = settings.fusion_bytes;
         }
         settings.warnings = given.keys().map(|name| unknown_name(name)).collect();
         Ok(settings)
@@ -90,6 +99,7 @@ impl Settings {
             ("Builder::transport", self.own_transport.as_deref().unwrap_or("none").to_owned()),
             ("HALAY_CACHE_ENTRIES", self.cache_entries.to_string()),
             ("HALAY_ALGO", self.algorithm.map_or("auto", Algorithm::name).to_owned()),
+            ("HALAY_TUNING", self.tuning.as_ref().map_or("unset".into(), Tuning::agreed)),
             ("HALAY_PEER_TIMEOUT", self.peer_timeout.unwrap_or_default().as_secs_f64().to_string()),
         ]
         .map(|(name, value)| (name.to_owned(), value))

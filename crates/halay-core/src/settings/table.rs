@@ -4,7 +4,7 @@ use super::values::{
     parse_advertised, parse_algorithm, parse_bytes, parse_number, parse_ports, parse_seconds,
     parse_switch,
 };
-use super::{Hidden, MAX_RANKS, Settings};
+use super::{Hidden, MAX_RANKS, Settings, Tuning};
 
 /// One row of the table.
 pub struct Setting {
@@ -110,6 +110,13 @@ pub const SETTINGS: &[Setting] = &[
         meaning: "The most bytes of named tensors that travel as one batch; 0 sends each alone. \
                   Rank 0's value counts.",
         store: |to, text| parse_bytes(text).map(|bytes| to.fusion_bytes = bytes),
+    },
+    Setting {
+        name: "HALAY_TUNING",
+        default: None,
+        meaning: "A [file of measured constants](tuning.md), from `halay bench --save-tuning`. All \
+                  ranks must agree on them.",
+        store: |to, text| Tuning::read(text.as_ref()).map(|tuning| to.tuning = Some(tuning)),
     },
     Setting {
         name: "HALAY_CACHE_ENTRIES",

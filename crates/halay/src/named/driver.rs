@@ -48,7 +48,7 @@ impl Driver {
             coordinator: Coordinator::new(
                 context.rank,
                 context.size(),
-                settings.fusion_bytes,
+                context.fusion_bytes,
                 settings.cache_entries,
             ),
             wire: Wire::new(context.channel(Traffic::Negotiation)),

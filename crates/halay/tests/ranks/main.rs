@@ -16,3 +16,4 @@ mod sets;
 mod stalls;
 mod startup;
 mod timeline;
+mod tuning;
