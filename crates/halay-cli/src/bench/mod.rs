@@ -1,10 +1,13 @@
-//! `halay bench`. A collective is one small file that gives [`sweep`] its calls and their check.
+//! `halay bench`. A workload holds calls and their check, and [`timing`] measures it.
 
-mod allreduce;
+mod calibration;
+mod collective;
+mod exchanges;
 mod memory;
 mod options;
 mod pattern;
 mod plot;
+mod reductions;
 mod resnet;
 mod row;
 mod session;
@@ -13,6 +16,7 @@ mod step;
 mod sweep;
 mod tensors;
 mod timing;
+mod tuning;
 mod types;
 
 use std::ffi::OsString;
@@ -23,8 +27,8 @@ use session::Session;
 
 #[derive(clap::Subcommand)]
 pub enum Benchmark {
-    /// Allreduce over a range of sizes, with the flags and columns of nccl-tests
-    Allreduce(allreduce::Arguments),
+    #[command(flatten)]
+    Sweep(sweep::Sweep),
     /// One training step: a model's gradients, submitted by name and summed
     Step(step::Arguments),
 }
@@ -32,9 +36,7 @@ pub enum Benchmark {
 /// `words` is the command line as it was typed.
 pub fn run(benchmark: &Benchmark, words: &[OsString]) -> Result<(), Failure> {
     match benchmark {
-        Benchmark::Allreduce(arguments) => start(&arguments.options, words, |session| {
-            sweep::run(session, &arguments.sweep, &arguments.collectives())
-        }),
+        Benchmark::Sweep(sweep) => start(sweep.options(), words, |session| sweep.run(session)),
         Benchmark::Step(arguments) => {
             start(&arguments.options, words, |session| step::run(session, arguments))
         }
@@ -51,5 +53,6 @@ fn start(
         return options.launch.repeat_as_ranks(&words[1..]);
     }
     let session = Session::join(options)?;
-    benchmark(&session).map_err(|failure| failure.on_rank(session.world.rank()))
+    let rank = session.world.rank();
+    tuning::around(benchmark, session, options).map_err(|failure| failure.on_rank(rank))
 }

@@ -7,7 +7,7 @@ use crate::launch::Launch;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The algorithm, as in HALAY_ALGO
+    /// An allreduce's algorithm, as in HALAY_ALGO
     #[arg(long, value_name = "NAME", value_parser = |text: &str| setting("HALAY_ALGO", text))]
     pub algo: Option<String>,
 
@@ -19,9 +19,13 @@ pub struct Options {
     #[arg(long)]
     pub json: bool,
 
-    /// Exit with 1 if the peak in-place bus bandwidth is below this
+    /// Exit with 1 if the peak bus bandwidth is below this
     #[arg(long, value_name = "GB/s", value_parser = bandwidth)]
     pub min_busbw: Option<f64>,
+
+    /// Afterwards, measure the links and write their constants for HALAY_TUNING
+    #[arg(long, value_name = "FILE")]
+    pub save_tuning: Option<std::path::PathBuf>,
 
     #[command(flatten)]
     pub timing: Timing,

@@ -23,7 +23,13 @@ pub struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub fn join(options: &'a Options) -> Result<Self, Failure> {
-        let mut builder = Builder::new();
+        Session::join_with(options, &[])
+    }
+
+    /// `settings` override those of the environment.
+    pub fn join_with(options: &'a Options, settings: &[(&str, &str)]) -> Result<Self, Failure> {
+        let set = |builder: Builder, &(name, value)| builder.set(name, value);
+        let mut builder = settings.iter().fold(Builder::new(), set);
         if let Some(algo) = &options.algo {
             builder = builder.set("HALAY_ALGO", algo);
         }
@@ -106,16 +112,21 @@ impl<'a> Session<'a> {
     /// Prints the lines below the table, and gives the verdict.
     pub fn end(&self, rows: &[Row]) -> Result<(), Failure> {
         self.progress.finish_and_clear();
+        let placement = rows.first().map_or("", |row| row.placement).replace('-', " ");
         let wrong = rows.iter().map(|row| row.wrong).sum();
-        let peak = rows.iter().map(|row| row.in_place.busbw_gbytes_s).fold(0.0, f64::max);
+        let peak = rows.iter().map(|row| row.speed.busbw_gbytes_s).fold(0.0, f64::max);
         self.comment(&format!(
-            "#\n# Wrong elements     : {wrong} {}\n# Peak bus bandwidth : {peak:.2} GB/s, in place",
+            "#\n# Wrong elements     : {wrong} {}\n# Peak bus bandwidth : {peak:.2} GB/s, {placement}",
             if wrong == 0 { "OK" } else { "FAILED" },
         ))?;
         self.together(verdict(wrong, peak, self.options.min_busbw))
     }
 
-    fn comment(&self, text: &str) -> Result<(), Failure> {
+    pub fn check_right(&self, wrong: u64) -> Result<(), Failure> {
+        self.together(verdict(wrong, 0.0, None))
+    }
+
+    pub fn comment(&self, text: &str) -> Result<(), Failure> {
         // Printing is a collective call, so it is made even if only some ranks were given --json.
         self.print(&if self.options.json { String::new() } else { format!("{text}\n") })
     }

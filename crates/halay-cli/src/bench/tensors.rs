@@ -5,13 +5,13 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use halay_core::text::decode;
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
-use crate::text_file::decode;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
-const MAX_TENSORS: usize = 100_000;
+pub const MAX_TENSORS: usize = 100_000;
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_COUNT: u64 = 1 << 40;
 
@@ -19,6 +19,11 @@ const MAX_COUNT: u64 = 1 << 40;
 pub struct Tensor {
     pub name: String,
     pub count: usize,
+}
+
+/// `tensors` of `count` elements each, with names as long as a real model's.
+pub fn equal(tensors: usize, count: usize) -> Vec<Tensor> {
+    (0..tensors).map(|index| Tensor { name: format!("layers.{index}.weight"), count }).collect()
 }
 
 pub fn read(path: &Path) -> Result<Vec<Tensor>, Failure> {

@@ -1,6 +1,7 @@
 //! Tests of the real binary, with real processes.
 
 mod bench;
+mod collectives;
 mod doctor;
 mod harness;
 mod horovodrun;
@@ -9,3 +10,4 @@ mod lost_rank;
 mod run;
 mod step;
 mod stopping;
+mod tuning;

@@ -12,7 +12,7 @@ mod tests;
 
 use std::array;
 
-use halay::{Element, Op, bf16, f16};
+use halay::{DType, Element, Op, bf16, f16};
 
 /// Values repeat after this many elements. It is prime, so a misplaced chunk lands out of phase.
 const PERIOD: usize = 61;
@@ -29,8 +29,20 @@ pub struct Pattern<T> {
 
 impl<T: Number> Pattern<T> {
     pub fn new(op: Op, rank: usize, ranks: usize) -> Self {
-        let (input, results) = T::plan(op, rank, ranks);
+        Pattern::planned(T::plan(op, rank, ranks), ranks)
+    }
+
+    fn planned((input, results): Plan<T>, ranks: usize) -> Self {
         Pattern { input, bounds: [vec![[input; 2]], results].concat(), ranks }
+    }
+
+    /// Data that is only moved. It holds no zero, and different marks give different data.
+    pub fn marked(mark: usize) -> Self
+    where
+        T: From<u8>,
+    {
+        let input = array::from_fn(|phase| T::from(1 + (scramble(mark, phase) % 255) as u8));
+        Pattern { input, bounds: vec![[input; 2]], ranks: 1 }
     }
 
     /// The longest burst for any type and operation.
@@ -65,6 +77,13 @@ impl<T: Number> Pattern<T> {
     }
 }
 
+impl Pattern<f32> {
+    /// A sum that travels as `wire`, and so keeps to its range and precision.
+    pub fn sum_as(wire: DType, rank: usize, ranks: usize) -> Self {
+        Pattern::planned(converted(floats::plan(wire, Op::Sum, rank, ranks), |x| x as f32), ranks)
+    }
+}
+
 /// An element type that patterns can be made of.
 pub trait Number: Element + Default + PartialOrd {
     /// A rank's input, and the bounds after one call or more.
@@ -73,13 +92,16 @@ pub trait Number: Element + Default + PartialOrd {
 
 type Plan<T> = (Table<T>, Vec<[Table<T>; 2]>);
 
+fn converted<A, B>((input, bounds): Plan<A>, convert: fn(A) -> B) -> Plan<B> {
+    let table = |table: Table<A>| table.map(convert);
+    (table(input), bounds.into_iter().map(|pair| pair.map(table)).collect())
+}
+
 macro_rules! numbers {
     ($($type:ty => $plan:path, $convert:expr;)*) => {$(
         impl Number for $type {
             fn plan(op: Op, rank: usize, ranks: usize) -> Plan<Self> {
-                let (input, bounds) = $plan(Self::DTYPE, op, rank, ranks);
-                let convert = |table: Table<_>| table.map($convert);
-                (convert(input), bounds.into_iter().map(|pair| pair.map(convert)).collect())
+                converted($plan(Self::DTYPE, op, rank, ranks), $convert)
             }
         }
     )*};
@@ -101,7 +123,7 @@ numbers! {
 }
 
 /// The calls in which a sum grows by at most 2^200.
-fn burst_limit(ranks: usize) -> usize {
+pub fn burst_limit(ranks: usize) -> usize {
     200 / ranks.next_power_of_two().ilog2().max(1) as usize
 }
 
