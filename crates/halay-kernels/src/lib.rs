@@ -17,6 +17,7 @@ mod integer_mean;
 mod isa;
 mod loops;
 mod number;
+mod prefetch;
 mod reduce;
 mod scale;
 mod whole_tensor;
@@ -27,6 +28,7 @@ use halay_core::{DType, Op};
 
 pub use integer_mean::lanes_per_element;
 pub use isa::Isa;
+pub use prefetch::prefetch;
 pub use reduce::Weights;
 pub use whole_tensor::Products;
 pub use workers::PARALLEL_FROM_BYTES;

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use halay_core::{Error, ErrorKind, Result};
 use halay_engine::Request;
 use halay_engine::census::Wait;
+use halay_kernels::prefetch;
 use halay_transport::{Doorbell, Pacer};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -98,6 +99,10 @@ impl Engine {
             job.settings.check_finite.then(|| call.find_not_finite(&job.kernels)).flatten();
         let (Call { operation, shapes, tensors }, time_ns) = (call, job.office.now_ns());
         let mut state = self.state.lock();
+        // Small tensors lie scattered, and negotiating them takes as long as fetching them does.
+        tensors
+            .first()
+            .inspect(|tensor| prefetch(tensor.region.input(0..tensor.region.input_bytes())));
         self.admit(&mut state)?;
         let entry = state.names.claim(name, Request { operation, shapes, not_finite })?;
         let outcome = Outcome { entry, ticket, error: None };
