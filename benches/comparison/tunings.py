@@ -1,7 +1,8 @@
 """The peers' best settings for the collectives other than allreduce, and for one small tensor.
 
 Every MPI was tried in place and out of place, with and without the kernel's single copy (CMA), and
-with its other algorithms. These are the configurations that won or tied at some size on 2 ranks.
+with another choice of algorithms; Horovod was tried on each back end, with cycles of 0 to 1 ms.
+These are the configurations that won or tied at some size on 2 ranks.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -67,9 +68,10 @@ def fastest_mpis(collective: str, ranks: int, sizes: Sequence[str]) -> Iterator[
 def horovod_latency(ranks: int, size: int, *, tuned: bool) -> Iterator[Contender]:
     """Horovod summing one tensor of `size` bytes."""
     count, tensor = ["-np", str(ranks)], ["1", str(size)]
-    if not tuned:
+    if tuned:
+        # Without yielding, the thread that never sleeps keeps its core for a whole time slice.
+        flags, settings = [*count, "--mca", "mpi_yield_when_idle", "1"], {"HOROVOD_CYCLE_TIME": "0"}
+        yield horovod_on("Open MPI 4", "no sleep, yielding", flags, settings, tensor)
+    else:
         yield horovod_on("Open MPI 4", "default", [*count, *UNBOUND], {}, tensor)
-        return
-    for back_end, label, flags in (("Open MPI 4", "unbound", UNBOUND), ("Open MPI 4", "bound", ())):
-        settings = {"HOROVOD_CYCLE_TIME": "0"}
-        yield horovod_on(back_end, f"no sleep, {label}", [*count, *flags], settings, tensor)
+        yield horovod_on("MPICH", "default", count, {}, tensor)

@@ -8,6 +8,9 @@ import { pathToFileURL } from "node:url";
 const LAYERS = ["fc1", "fc2"];
 const STEPS = Math.ceil(60_000 / 256);
 
+// The engine calls this, and Debian 12's Node.js 18 lacks it.
+URL.parse ??= (text) => (URL.canParse(text) ? new URL(text) : null);
+
 const [modules, path, late, prefix] = process.argv.slice(2);
 const engine = pathToFileURL(`${modules}/@paulirish/trace_engine/analyze-trace.mjs`);
 const { analyzeTrace } = await import(engine);
