@@ -74,4 +74,5 @@ def horovod_latency(ranks: int, size: int, *, tuned: bool) -> Iterator[Contender
         yield horovod_on("Open MPI 4", "no sleep, yielding", flags, settings, tensor)
     else:
         yield horovod_on("Open MPI 4", "default", [*count, *UNBOUND], {}, tensor)
-        yield horovod_on("MPICH", "default", count, {}, tensor)
+        # Unbound, two busy threads sometimes share a core, and a call takes several time slices.
+        yield horovod_on("MPICH", "default, bound", [*count, *BOUND], {}, tensor)
