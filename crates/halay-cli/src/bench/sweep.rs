@@ -185,7 +185,7 @@ mod tests {
                 [Broadcast, Allgather, Alltoall, ReduceScatter, Reduce, Gather, Scatter, Sendrecv]
             {
                 let collective = Collective { root: 1, ..Collective::f32_sum(kind, 3) };
-                let mut workload = collective.workload(&world, 61, kind.placement()).unwrap();
+                let mut workload = collective.workload(world, 61, kind.placement()).unwrap();
                 let is_root = world.rank() == 1;
                 let pieces = match kind {
                     Broadcast => u64::from(!is_root),
@@ -197,7 +197,7 @@ mod tests {
                 for _burst in 0..2 {
                     workload.fill();
                     assert_eq!(workload.count_wrong(1), 61 * pieces, "{}", kind.name());
-                    workload.run(&world, 1).unwrap();
+                    workload.run(world, 1).unwrap();
                     assert_eq!(workload.count_wrong(1), 0, "{}", kind.name());
                 }
             }
