@@ -18,10 +18,12 @@ pub trait Connector: Send {
 pub enum Fault {
     /// `peer` is in a different call.
     Mismatch {
-        /// The rank that sent `signature`.
+        /// The rank that sent `theirs`.
         peer: usize,
-        /// The signature of its call.
-        signature: u128,
+        /// The signature of this rank's call.
+        own: u128,
+        /// The signature of that rank's.
+        theirs: u128,
     },
     /// The link to `peer` failed.
     Broken {
@@ -70,6 +72,11 @@ impl Channel {
             self.links[peer] = self.connector.poll_link(peer).map_err(Fault::Unopened)?;
         }
         Ok(self.links[peer].as_deref_mut())
+    }
+
+    #[inline]
+    pub(crate) fn is_open(&self, peer: usize) -> bool {
+        self.links[peer].is_some()
     }
 
     /// Makes the next [`sleep`](crate::sleep) end when `interest` is met on the link to `peer`.

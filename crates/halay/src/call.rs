@@ -104,6 +104,18 @@ impl<'a> Call<'a> {
         self.add(Region::apart(input, output), (length, size_of::<T>()))
     }
 
+    /// `buffer` is a number of equal `pieces`, one of which is the input.
+    #[inline]
+    pub fn add_pieces_in_place<T: Element>(
+        &mut self,
+        buffer: &'a mut [T],
+        pieces: usize,
+    ) -> Result<()> {
+        let length = piece_length(buffer.len(), pieces)?;
+        self.shapes.push([length].into_iter());
+        self.add(Region::in_place(buffer), (length, size_of::<T>()))
+    }
+
     /// Allocates the `output` of `rank` in a reduce-scatter.
     pub fn add_scattered<I: Buffer + ?Sized>(
         &mut self,
@@ -203,6 +215,16 @@ pub fn share_of_rows(rows: usize, rank: usize, size: usize) -> Range<usize> {
 pub fn share_length<B: Buffer + ?Sized>(input: &B, rank: usize, size: usize) -> Result<usize> {
     let (rows, row_bytes) = rows_of(input)?;
     Ok(share_of_rows(rows, rank, size).len() * row_bytes / size_of::<B::Element>())
+}
+
+#[inline]
+pub fn piece_length(length: usize, ranks: usize) -> Result<usize> {
+    if length.is_multiple_of(ranks) {
+        return Ok(length / ranks);
+    }
+    Err(invalid(format!(
+        "{length} elements do not divide among {ranks} ranks; use the form that finds the sizes"
+    )))
 }
 
 /// The rows of `input` for each of `size` ranks.

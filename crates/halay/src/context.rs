@@ -9,7 +9,7 @@ use halay_bootstrap::{Session, Topology};
 use halay_core::settings::Settings;
 use halay_core::{Algorithm, DType, Error, ErrorKind, Log, Op, RankSet, Result};
 use halay_kernels::Kernels;
-use halay_schedule::CostModel;
+use halay_schedule::{CostModel, Fabric};
 use halay_transport::{Channel, Pacer};
 
 use crate::office::Office;
@@ -112,6 +112,12 @@ impl Context {
 
     pub fn own_label(&self) -> String {
         self.label(self.global(self.rank))
+    }
+
+    pub fn shares_memory_with(&self, rank: usize) -> bool {
+        let pair = [self.rank, rank].map(|rank| self.global(rank));
+        self.job.settings.own_transport.is_none()
+            && self.job.session.topology().fabric_among(&pair) == Fabric::SharedMemory
     }
 
     pub fn channel_number(&self, traffic: Traffic) -> u64 {

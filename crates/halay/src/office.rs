@@ -30,6 +30,8 @@ pub struct Office {
     origin: Instant,
     origin_ns: AtomicU64,
     recording: AtomicBool,
+    /// Whether ranks below may hold events, as they can after recording has been switched off.
+    has_recorded: AtomicBool,
     books: Mutex<Books>,
     /// Signals the end of a census.
     concluded: Condvar,
@@ -72,6 +74,7 @@ impl Office {
             origin,
             origin_ns: AtomicU64::new(wall.as_nanos() as u64),
             recording: AtomicBool::new(false),
+            has_recorded: AtomicBool::new(false),
             books: Mutex::new(books),
             concluded: Condvar::new(),
         };
@@ -132,7 +135,7 @@ impl Office {
 
     /// Sends on what this rank's subtree has recorded. On rank 0, it also finishes the file.
     pub fn stop_timeline(&self) -> Result<()> {
-        if self.is_recording() {
+        if self.has_recorded.swap(false, Ordering::Relaxed) {
             self.switch_recording(false, self.rank == 0);
             // Events go ahead of a rank's answer. One census may have been under way already.
             if tree::children(self.rank, self.size).next().is_some() {
@@ -148,6 +151,7 @@ impl Office {
 
     fn switch_recording(&self, on: bool, below_too: bool) {
         self.recording.store(on, Ordering::Relaxed);
+        self.has_recorded.fetch_or(on, Ordering::Relaxed);
         for child in tree::children(self.rank, self.size).filter(|_| below_too) {
             self.post(child, &Letter::Record(on));
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use halay_core::{Error, ErrorKind, Result};
+use halay_core::{Error, ErrorKind, Log, Result};
 use halay_transport::{Channel, Doorbell, Fault, Progress, sleep};
 use parking_lot::{Mutex, MutexGuard};
 
@@ -83,8 +83,15 @@ impl Ordered {
     /// Waits for a call in progress, and returns the channel's number and the calls completed on
     /// it. The context must be closing.
     pub fn settle(&self) -> (u64, u64) {
-        let _turn = self.runner.lock();
-        (self.context.channel_number(Traffic::Ordered), self.completed().0)
+        let (context, mut runner) = (&self.context, self.runner.lock());
+        let calls = self.completed().0;
+        if let Err(Fault::Mismatch { peer, own, theirs }) = runner.catch_up() {
+            let [own, theirs] =
+                [(context.global(context.rank), own), (context.global(peer), theirs)];
+            Log(context.job.settings.log)
+                .warn(context.spread(Signature::mismatch(calls, own, theirs)));
+        }
+        (context.channel_number(Traffic::Ordered), calls)
     }
 
     pub fn close(&self) {
@@ -185,8 +192,7 @@ impl Turn<'_, '_> {
 
     #[cold]
     fn explain(&mut self, fault: Fault) -> Error {
-        let error =
-            self.vigil.explain(fault, &self.signature, self.finished(), &self.stream.doorbell);
+        let error = self.vigil.explain(fault, self.finished(), &self.stream.doorbell);
         self.fail(error)
     }
 

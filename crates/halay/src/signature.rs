@@ -54,8 +54,8 @@ impl Signature {
         fields.into_iter().zip(WIDTHS).rev().fold(0, pack)
     }
 
-    /// The sequence is taken to be the one nearest to this call's.
-    fn decode(&self, mut bits: u128) -> Option<Self> {
+    /// The sequence is taken to be the one nearest to `near`.
+    fn decode(near: u64, mut bits: u128) -> Option<Self> {
         let [kind, dtype, op, uneven, root, sequence, digest, count] = WIDTHS.map(|width| {
             let field = bits as u64 & mask(width);
             bits >>= width;
@@ -69,21 +69,16 @@ impl Signature {
             uneven: uneven == 1,
         };
         let spare = u64::BITS - WIDTHS[5];
-        let ahead = ((sequence.wrapping_sub(self.sequence) << spare) as i64) >> spare;
-        Some(Signature {
-            sequence: self.sequence.wrapping_add_signed(ahead),
-            operation,
-            count,
-            digest,
-        })
+        let ahead = ((sequence.wrapping_sub(near) << spare) as i64) >> spare;
+        Some(Signature { sequence: near.wrapping_add_signed(ahead), operation, count, digest })
     }
 
-    /// The error for when `rank` is in this call and `peer` sent `theirs`.
-    pub fn mismatch(&self, rank: usize, peer: usize, theirs: u128) -> Error {
+    /// The error for when `rank` and `peer` sent different signatures, for a call near call `near`.
+    pub fn mismatch(near: u64, (rank, own): (usize, u128), (peer, theirs): (usize, u128)) -> Error {
         let place = |Signature { sequence, operation, .. }: Signature| {
             (sequence, operation.kind, operation.uneven, operation.root)
         };
-        let what = match self.decode(self.encode()).zip(self.decode(theirs)) {
+        let what = match Signature::decode(near, own).zip(Signature::decode(near, theirs)) {
             Some((own, theirs)) if place(own) != place(theirs) => format!(
                 "ranks are in different calls: {own} on rank {rank}; {theirs} on rank {peer}"
             ),
@@ -153,9 +148,9 @@ mod tests {
                 let sent =
                     Signature { sequence: 5 << 20, operation, count: 1 << 47, digest: 1 << 30 };
                 let behind = Signature { sequence: sent.sequence - 3, ..sent };
-                assert_eq!(behind.decode(sent.encode()), Some(sent));
-                assert_eq!(sent.decode(behind.encode()), Some(behind));
-                assert_eq!(sent.decode(u128::MAX), None);
+                assert_eq!(Signature::decode(behind.sequence, sent.encode()), Some(sent));
+                assert_eq!(Signature::decode(sent.sequence, behind.encode()), Some(behind));
+                assert_eq!(Signature::decode(sent.sequence, u128::MAX), None);
             }
         }
     }

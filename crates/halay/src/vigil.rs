@@ -80,19 +80,17 @@ impl<'a> Vigil<'a> {
         Ok(next.map_or(Duration::MAX, |next| next.saturating_sub(idle)))
     }
 
-    /// The error for a `fault` in the call with `signature`. The other ranks get it too.
+    /// The error for a `fault` in the call after those `finished`. The other ranks get it too.
     #[cold]
-    pub fn explain(
-        &self,
-        fault: Fault,
-        signature: &Signature,
-        finished: Finished,
-        doorbell: &Doorbell,
-    ) -> Error {
+    pub fn explain(&self, fault: Fault, finished: Finished, doorbell: &Doorbell) -> Error {
         let (context, own) = (self.context, self.context.global(self.context.rank));
         let symptom = match fault {
-            Fault::Mismatch { peer, signature: theirs } => {
-                return context.spread(signature.mismatch(own, context.global(peer), theirs));
+            Fault::Mismatch { peer, own: ours, theirs } => {
+                return context.spread(Signature::mismatch(
+                    finished.1,
+                    (own, ours),
+                    (context.global(peer), theirs),
+                ));
             }
             Fault::Own(error) => {
                 return context.spread(error.during(context.own_label()).blaming(own));

@@ -46,6 +46,10 @@ impl<T: Number + From<u8>> Workload for Exchange<T> {
     fn fill(&mut self) {
         self.output.data.fill(T::default());
         self.input.fill();
+        if matches!(self.collective.kind, Kind::Allgather) {
+            let own = &self.input.data[..];
+            self.output.data[self.rank * own.len()..][..own.len()].copy_from_slice(own);
+        }
     }
 
     fn run(&mut self, world: &World, calls: usize) -> halay::Result<()> {
@@ -55,7 +59,7 @@ impl<T: Number + From<u8>> Workload for Exchange<T> {
         (0..calls).try_for_each(|_| match kind {
             Kind::Broadcast if self.rank == root => world.broadcast(input, root),
             Kind::Broadcast => world.broadcast(output, root),
-            Kind::Allgather => world.allgather_into(input, output),
+            Kind::Allgather => world.allgather_in_place(output),
             Kind::Alltoall => world.alltoall_into(input, output),
             Kind::Gather => world.gather_into(input, output, root),
             Kind::Scatter => world.scatter_into(input, output, root),

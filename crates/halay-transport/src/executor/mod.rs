@@ -1,5 +1,6 @@
 //! The executor: it runs any schedule over any mix of links, and never blocks.
 
+mod arrears;
 mod greeting;
 mod layout;
 mod transfer;
@@ -8,6 +9,7 @@ mod window;
 use std::borrow::BorrowMut;
 use std::sync::Arc;
 
+use arrears::Arrears;
 use greeting::{Greetings, Heard};
 use halay_core::{DType, Op, Region};
 use halay_kernels::{Kernels, Weights};
@@ -18,7 +20,8 @@ use window::Window;
 
 use crate::{Channel, Fault, Interest};
 
-/// What a run of a schedule does, beyond the schedule itself. All ranks give the same.
+/// What a run of a schedule does, beyond the schedule itself. All ranks give the same, but for
+/// `may_run_ahead`.
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
     /// Goes ahead of the data on every link, and must come back the same.
@@ -26,6 +29,9 @@ pub struct Call {
     /// Whether ranks might be in different calls. Their schedules might then never meet, so each
     /// also gets its signature to the next rank.
     pub may_differ: bool,
+    /// Whether the previous rank's signature may be read in a later call. The schedule must receive
+    /// nothing from that rank, and a link must deliver its last bytes though closed with some unread.
+    pub may_run_ahead: bool,
     /// The type of the elements.
     pub dtype: DType,
     /// How they combine.
@@ -54,6 +60,9 @@ pub struct Executor {
     cursor: Cursor,
     window: Window,
     greetings: Greetings,
+    arrears: Arrears,
+    /// The rank before this one, around the ring.
+    previous: usize,
 }
 
 impl Executor {
@@ -61,11 +70,14 @@ impl Executor {
     pub fn new(channel: Channel, kernels: Arc<Kernels>) -> Self {
         Executor {
             greetings: Greetings::new(channel.size()),
+            arrears: Arrears::default(),
+            previous: (channel.rank() + channel.size() - 1) % channel.size(),
             channel,
             kernels,
             call: Call {
                 signature: 0,
                 may_differ: false,
+                may_run_ahead: false,
                 dtype: DType::U8,
                 op: Op::Sum,
                 chunk_bytes: 0,
@@ -114,7 +126,13 @@ impl Executor {
         for place in self.window.in_flight() {
             moved |= self.take_turn(place, regions)?;
         }
-        Ok(match (exhausted && self.window.is_empty(), moved) {
+        let is_through = exhausted && self.window.is_empty();
+        if !self.arrears.is_settled()
+            && (if is_through { !self.arrears.lets_call_end() } else { !moved })
+        {
+            moved |= self.arrears.collect(&mut self.channel, self.previous)?;
+        }
+        Ok(match (is_through && self.arrears.lets_call_end(), moved) {
             (true, _) => Progress::Done,
             (false, true) => Progress::Moved,
             (false, false) => Progress::Blocked,
@@ -130,12 +148,22 @@ impl Executor {
                 self.channel.watch(transfer.peer, interest);
             }
         }
+        if !self.arrears.is_settled() {
+            self.channel.watch(self.previous, Interest::BYTES);
+        }
         &mut self.channel
+    }
+
+    /// Reads the signatures that earlier calls left unread, as far as they have come.
+    pub fn catch_up(&mut self) -> Result<(), Fault> {
+        while self.arrears.collect(&mut self.channel, self.previous)? {}
+        Ok(())
     }
 
     /// Drops the current call and closes the links. No peer can write to its buffers afterwards.
     pub fn close(&mut self) {
         self.window.clear();
+        self.arrears = Arrears::default();
         self.channel.close();
     }
 
@@ -145,12 +173,15 @@ impl Executor {
         let Some(first) = schedule.steps.first() else { return };
         let (rank, size) = (self.channel.rank(), self.channel.size());
         let next = if rank + 1 == size { 0 } else { rank + 1 };
-        let previous = if rank == 0 { size - 1 } else { rank - 1 };
+        let previous = self.previous;
         let at_once = first.lag == 0;
         if !(at_once && first.send.is_some_and(|send| send.peer == next)) {
             self.admit_greeting(next, Action::Send(Source::Input));
         }
-        if !(at_once && first.receive.is_some_and(|receive| receive.peer == previous)) {
+        // The previous rank may be waiting for this one to open the link.
+        if self.call.may_run_ahead && self.channel.is_open(previous) {
+            self.arrears.defer(self.call.signature);
+        } else if !(at_once && first.receive.is_some_and(|receive| receive.peer == previous)) {
             self.admit_greeting(previous, Action::Copy);
         }
     }
@@ -207,6 +238,9 @@ impl Executor {
     #[inline]
     fn runnable(&self, place: usize) -> Option<usize> {
         let (transfer, limit) = (&self.window[place], self.window.limit(place)?);
+        if !self.arrears.is_settled() && transfer.peer == self.previous && !transfer.is_send() {
+            return None;
+        }
         // A signature goes with its data, but is read as soon as it comes.
         let listening = matches!(transfer.action, Action::Copy | Action::Reduce(_))
             && self.greetings.is_due(transfer.peer, false);
@@ -247,7 +281,9 @@ impl Executor {
                     Heard::Nothing => return Ok(false),
                     Heard::Part => return Ok(true),
                     Heard::Same => moved = true,
-                    Heard::Other(signature) => return Err(Fault::Mismatch { peer, signature }),
+                    Heard::Other(theirs) => {
+                        return Err(Fault::Mismatch { peer, own: self.call.signature, theirs });
+                    }
                 }
             }
             if limit > transfer.done {

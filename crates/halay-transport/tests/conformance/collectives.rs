@@ -16,8 +16,14 @@ use crate::stream::Connect;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 const HOSTS: [usize; 11] = [0, 0, 1, 1, 1, 2, 2, 0, 2, 3, 3];
-const SUM: Call =
-    Call { signature: 1, may_differ: true, dtype: DType::F64, op: Op::Sum, chunk_bytes: 20_000 };
+const SUM: Call = Call {
+    signature: 1,
+    may_differ: true,
+    may_run_ahead: false,
+    dtype: DType::F64,
+    op: Op::Sum,
+    chunk_bytes: 20_000,
+};
 
 struct Prepared(HashMap<usize, Box<dyn Link>>);
 
@@ -155,6 +161,6 @@ pub fn ranks_whose_schedules_never_meet_still_notice(connect: Connect) {
         executor.close();
         outcome.unwrap_err()
     });
-    let noticed = |(rank, fault): (usize, &Fault)| matches!(*fault, Fault::Mismatch { peer, signature } if peer == 1 - rank && signature == u128::MAX - peer as u128);
+    let noticed = |(rank, fault): (usize, &Fault)| matches!(*fault, Fault::Mismatch { peer, theirs, .. } if peer == 1 - rank && theirs == u128::MAX - peer as u128);
     assert!(faults.iter().enumerate().any(noticed), "{faults:?}");
 }

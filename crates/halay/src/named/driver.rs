@@ -98,8 +98,7 @@ impl Driver {
         doorbell: &Doorbell,
     ) -> Result<bool> {
         let finished = Finished(Traffic::Batches, self.decisions);
-        let explain = |fault, signature| vigil.explain(fault, signature, finished, doorbell);
-        let moved = self.pass(context).map_err(|fault| explain(fault, &self.signature))?;
+        let moved = self.pass(context).map_err(|fault| vigil.explain(fault, finished, doorbell))?;
         if moved {
             vigil.reset();
         }

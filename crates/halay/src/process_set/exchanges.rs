@@ -6,14 +6,14 @@
 use halay_core::Result;
 use halay_engine::Kind;
 
-use crate::call::{check_splits, invalid};
+use crate::call::{check_splits, piece_length};
 use crate::{Buffer, BufferMut, Gathered, ProcessSet};
 
 impl ProcessSet {
     /// Copies the buffer of rank `root` over every other rank's.
     ///
     /// A rank that needs nothing from one that made another call, such as the root, may learn of
-    /// the mismatch only at its next call.
+    /// the mismatch only within its next five calls, or by a warning at shutdown.
     ///
     /// ```
     /// halay::testing::run(2, |world| {
@@ -60,6 +60,22 @@ impl ProcessSet {
         })
     }
 
+    /// As [`allgather_into`](Self::allgather_into), with this rank's piece already at its place in
+    /// `buffer`, which saves a copy. Ranks need not agree on which of the two they use.
+    ///
+    /// ```
+    /// halay::testing::run(2, |world| {
+    ///     let mut shards = [[1u8, 2, 0, 0], [0, 0, 3, 4]][world.rank()];
+    ///     world.allgather_in_place(&mut shards).unwrap();
+    ///     assert_eq!(shards, [1, 2, 3, 4]);
+    /// });
+    /// ```
+    pub fn allgather_in_place<B: BufferMut + ?Sized>(&self, buffer: &mut B) -> Result<()> {
+        self.call::<B::Element>(Kind::Allgather, |call| {
+            call.add_pieces_in_place(buffer.elements_mut(), self.size())
+        })
+    }
+
     /// Deals out the rows of `input` in order, `splits[j]` of them to rank `j`, and returns those
     /// that each rank dealt to this one. With no `splits`, each rank gets as many.
     ///
@@ -97,11 +113,8 @@ impl ProcessSet {
     {
         let (buffers, size) = ((input.elements(), output.elements_mut()), self.size());
         let length = buffers.0.len();
-        self.call::<I::Element>(Kind::Alltoall, |call| match length.is_multiple_of(size) {
-            true => call.add_pieces(buffers, [Some(size); 2], length / size),
-            false => Err(invalid(format!(
-                "{length} elements do not divide among {size} ranks; use alltoall"
-            ))),
+        self.call::<I::Element>(Kind::Alltoall, |call| {
+            call.add_pieces(buffers, [Some(size); 2], piece_length(length, size)?)
         })
     }
 

@@ -100,8 +100,8 @@ impl Adasum {
             self.start_summing(context, rounds, dtype, distance);
         } else {
             self.stage = Stage::Gathering;
-            let block = |_, from| window.block(from);
-            exchange::start(context, rounds, Pattern::Allgather, 1, block, block);
+            let (sent, received) = (|_, _| 0..self.slice_bytes, |_, from| window.block(from));
+            exchange::start(context, rounds, Pattern::Allgather, 1, sent, received);
         }
         Ok(Progress::Moved)
     }

@@ -30,7 +30,12 @@ impl Exchange {
         tensors: &[Tensor],
     ) {
         let nth = |tensor: usize, rank| nth_of(tensors[tensor].bytes(), rank);
-        start(context, rounds, pattern(operation), tensors.len(), nth, nth);
+        // A gather's input is one piece, unless it is in place.
+        let is_one_piece = |tensor: &Tensor| tensor.region.input_bytes() == tensor.bytes();
+        let sent = |tensor: usize, rank| {
+            nth(tensor, if is_one_piece(&tensors[tensor]) { 0 } else { rank })
+        };
+        start(context, rounds, pattern(operation), tensors.len(), sent, nth);
     }
 
     pub fn start_counting(
@@ -54,7 +59,8 @@ impl Exchange {
         self.incoming.clear();
         self.incoming.resize(context.size() * tensors.len(), 0);
         let nth = |_, rank| nth_of(size_of::<u64>() * tensors.len(), rank);
-        start(context, rounds, pattern, 1, nth, nth);
+        let sent = |_, rank| nth(0, if gathers(pattern) { 0 } else { rank });
+        start(context, rounds, pattern, 1, sent, nth);
     }
 
     pub fn advance_counting(&mut self, rounds: &mut Rounds) -> Result<Progress, Fault> {
@@ -78,7 +84,10 @@ impl Exchange {
             let mut splits = uneven.splits;
             match pattern {
                 // Away from the root, a schedule touches only this rank's own block.
-                Pattern::Gather { .. } => rows[rank] = tensor.rows,
+                Pattern::Gather { .. } | Pattern::Allgather => {
+                    rows[rank] = tensor.rows;
+                    splits = vec![0; context.size()];
+                }
                 Pattern::Scatter { root } if root != rank => {
                     splits = vec![0; context.size()];
                     splits[rank] = rows[0];
@@ -103,7 +112,8 @@ impl Exchange {
 }
 
 /// `sent` and `received` give the bytes of a tensor's input that go to a rank, and those of its
-/// output that come from one. A gather needs only the second, and a scatter only the first.
+/// output that come from one. A gather needs of the first only where its own piece starts,
+/// and a scatter does not need the second.
 #[inline]
 pub fn start(
     context: &Context,
@@ -122,7 +132,9 @@ pub fn start(
             ..Piece::at(tensor, sent(tensor, block))
         },
         Pattern::Alltoall => Piece::at(tensor, received(tensor, block - size)),
-        _ if block == rank => Piece { input: 0, ..Piece::at(tensor, received(tensor, block)) },
+        _ if block == rank => {
+            Piece { input: sent(tensor, rank).start, ..Piece::at(tensor, received(tensor, block)) }
+        }
         _ => Piece::at(tensor, received(tensor, block)),
     });
 }

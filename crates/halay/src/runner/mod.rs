@@ -131,6 +131,11 @@ impl Runner {
         self.rounds.blocked_on()
     }
 
+    /// See [`Executor::catch_up`](halay_transport::Executor::catch_up).
+    pub fn catch_up(&mut self) -> Result<(), Fault> {
+        self.rounds.catch_up()
+    }
+
     pub fn close(&mut self) {
         self.rounds.close();
         (self.staging, self.adasum) = Default::default();

@@ -27,6 +27,7 @@ struct Plan {
     pattern: Pattern,
     schedule: Schedule,
     chunk_bytes: usize,
+    may_run_ahead: bool,
 }
 
 impl Rounds {
@@ -58,9 +59,10 @@ impl Rounds {
         tensors: usize,
         place: impl Fn(usize, usize) -> Piece,
     ) {
-        let Plan { ref schedule, chunk_bytes, .. } = self.plans[self.current];
+        let Plan { ref schedule, chunk_bytes, may_run_ahead, .. } = self.plans[self.current];
         let may_differ = std::mem::take(&mut self.may_differ);
-        let call = Call { signature: self.signature, may_differ, dtype, op, chunk_bytes };
+        let call =
+            Call { signature: self.signature, may_differ, may_run_ahead, dtype, op, chunk_bytes };
         self.executor.start(call, schedule, tensors, place);
     }
 
@@ -89,6 +91,10 @@ impl Rounds {
         self.executor.blocked_on()
     }
 
+    pub fn catch_up(&mut self) -> Result<(), Fault> {
+        self.executor.catch_up()
+    }
+
     pub fn close(&mut self) {
         self.executor.close();
     }
@@ -101,10 +107,18 @@ impl Rounds {
             1 => UNLIMITED_BYTES,
             _ => LEAST_CHUNK_BYTES.max(context.model.step_bytes() / schedule.blocks_per_step),
         };
+        let previous = (context.rank + context.size() - 1) % context.size();
+        let may_run_ahead = matches!(pattern, Pattern::Broadcast { .. })
+            && schedule
+                .steps
+                .iter()
+                .filter_map(|step| step.receive)
+                .all(|from| from.peer != previous)
+            && context.shares_memory_with(previous);
         if self.plans.len() == PLANS_KEPT {
             self.plans.clear();
         }
-        self.plans.push(Plan { pattern, schedule, chunk_bytes });
+        self.plans.push(Plan { pattern, schedule, chunk_bytes, may_run_ahead });
         self.plans.len() - 1
     }
 }

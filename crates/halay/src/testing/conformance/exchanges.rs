@@ -41,6 +41,11 @@ fn even(set: &ProcessSet, length: usize, root: usize) {
     set.allgather_into(&own, &mut output).unwrap();
     expect(set, "allgather_into", &output, &all);
 
+    output = blank(set.size());
+    output[rank * length..][..length].copy_from_slice(&own);
+    set.allgather_in_place(&mut output).unwrap();
+    expect(set, "allgather_in_place", &output, &all);
+
     set.alltoall_into(&dealt, &mut output).unwrap();
     let received = joined(set, |from| piece(from, rank, length));
     expect(set, "alltoall_into", &output, &received);
