@@ -30,6 +30,8 @@ pub struct Card {
 pub struct Endpoint {
     pub interface: String,
     pub address: SocketAddr,
+    /// The speed that the interface reports.
+    pub mbits_s: Option<u32>,
 }
 
 /// The processors that a rank may use.
@@ -84,7 +86,7 @@ impl Card {
 
 impl Endpoint {
     pub fn at(interface: &str, address: SocketAddr) -> Self {
-        Endpoint { interface: interface.to_owned(), address }
+        Endpoint { interface: interface.to_owned(), address, mbits_s: None }
     }
 }
 

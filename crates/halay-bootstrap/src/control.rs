@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use halay_core::{Error, Result};
 use halay_engine::{Departure, Liveness, Notice, tree};
-use halay_transport::Link;
+use halay_transport::{Crew, Link};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -56,6 +56,7 @@ pub enum Word {
 pub struct Control {
     switchboard: Arc<Switchboard>,
     topology: Arc<Topology>,
+    crew: Arc<Crew>,
     bulletin: Arc<Bulletin>,
     events: UnboundedSender<Event>,
     liveness: Liveness,
@@ -80,9 +81,11 @@ impl Control {
         let liveness = Liveness::new(labelled, ticks.map_or(u32::MAX, |ticks| ticks as u32));
         let (switchboard, outboxes, edges) =
             (Arc::new(switchboard), HashMap::new(), JoinSet::new());
+        let crew = Arc::new(Crew::new(topology.core_share()));
         Control {
             switchboard,
             topology,
+            crew,
             bulletin,
             events,
             liveness,
@@ -216,11 +219,12 @@ impl Control {
         connecting: impl Future<Output = Option<Result<Socket>>> + Send + 'static,
     ) {
         let (switchboard, bulletin) = (self.switchboard.clone(), self.bulletin.clone());
+        let crew = self.crew.clone();
         tokio::spawn(async move {
             let link: Result<Box<dyn Link>> = match connecting.await {
                 None => return,
                 Some(Err(error)) => Err(error),
-                Some(Ok(socket)) => link_over(socket, switchboard.rank() > peer)
+                Some(Ok(socket)) => link_over(socket, (channel, peer), &switchboard, crew)
                     .await
                     .map_err(|error| switchboard.unconnected(peer, &error, [&error].into_iter())),
             };

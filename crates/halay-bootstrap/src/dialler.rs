@@ -89,7 +89,8 @@ impl Dialler {
             if place > 0 {
                 sleep(LEAD * place).await;
             }
-            self.persist(peer, &path, purpose).await.map_err(|refusal| (path, refusal))
+            let outcome = self.persist(peer, &path, purpose, CONNECT_TIMEOUT).await;
+            outcome.map_err(|refusal| (path, refusal))
         };
         let mut attempts: FuturesUnordered<_> = (0..).zip(paths).map(run).collect();
         let mut failures = Vec::new();
@@ -147,11 +148,18 @@ impl Dialler {
         Path::Tcp(endpoint, source)
     }
 
-    async fn persist(&self, peer: usize, path: &Path, purpose: Purpose) -> Result<Socket, Refusal> {
+    /// Proves one path. `patience` is for the other kernel's answer, however busy its rank is.
+    pub async fn persist(
+        &self,
+        peer: usize,
+        path: &Path,
+        purpose: Purpose,
+        patience: Duration,
+    ) -> Result<Socket, Refusal> {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
         let mut redials = 0;
         let mut socket = loop {
-            match self.attempt(peer, path, purpose).await {
+            match self.attempt(peer, path, purpose, patience).await {
                 Err(Refusal::Io(error))
                     if redials < REDIALS
                         && matches!(
@@ -171,15 +179,19 @@ impl Dialler {
         Ok(socket)
     }
 
-    async fn attempt(&self, peer: usize, path: &Path, purpose: Purpose) -> Result<Socket, Refusal> {
+    async fn attempt(
+        &self,
+        peer: usize,
+        path: &Path,
+        purpose: Purpose,
+        patience: Duration,
+    ) -> Result<Socket, Refusal> {
         let mut socket = match path {
             Path::Local(name) => Socket::connect_local(name).await?,
             Path::Tcp(endpoint, source) => {
                 let connecting =
                     Socket::connect_network(endpoint.address, source.map_err(io::Error::other)?);
-                timeout(CONNECT_TIMEOUT, connecting)
-                    .await
-                    .map_err(|_| io::Error::other("no answer"))??
+                timeout(patience, connecting).await.map_err(|_| io::Error::other("no answer"))??
             }
         };
         handshake::dial(socket.stream(), &self.credentials, peer, purpose).await?;
@@ -219,10 +231,10 @@ impl fmt::Display for Unreached {
             f.write_str(if index == 0 { "" } else { "; " })?;
             match path {
                 Path::Local(_) => write!(f, "{refusal}")?,
-                Path::Tcp(Endpoint { interface, address }, _) if interface.is_empty() => {
+                Path::Tcp(Endpoint { interface, address, .. }, _) if interface.is_empty() => {
                     write!(f, "{address}: {refusal}")?
                 }
-                Path::Tcp(Endpoint { interface, address }, _) => {
+                Path::Tcp(Endpoint { interface, address, .. }, _) => {
                     write!(f, "{interface} {address}: {refusal}")?
                 }
             }

@@ -25,7 +25,7 @@ use crate::socket::Stream;
 const MAGIC: [u8; 6] = *b"HALAY\0";
 /// Raise it with any change to what ranks send each other, to the schedules or to the cost model.
 const PROTOCOL_VERSION: u16 = 1;
-const CLAIM_BYTES: usize = 24;
+const CLAIM_BYTES: usize = 25;
 
 const TRIAL_BYTES: usize = 20_000;
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(8);
@@ -57,6 +57,8 @@ pub enum Purpose {
     Control,
     /// A link of the channel with this number, which is below 2^63.
     Link(u64),
+    /// A further connection of such a link, and its place among them.
+    Lane(u64, u8),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -116,7 +118,7 @@ pub async fn answer(
     }
 
     let peer = u32::from_le_bytes(claim.as_chunks().0[0]) as usize;
-    let purpose = Purpose::decode(u64::from_le_bytes(claim.as_chunks().0[1]));
+    let purpose = Purpose::decode(u64::from_le_bytes(claim.as_chunks().0[1]), claim[24]);
     let meant_for_us = claim == encode_claim(own.generation, peer, own.rank, purpose);
     let verdict = if meant_for_us { WELCOME } else { WRONG_PLACE };
     let tag = signer.chain_update([verdict]).finalize().into_bytes();
@@ -163,21 +165,24 @@ impl Purpose {
         matches!(self, Purpose::Control | Purpose::Link(_)) && peer > own
     }
 
-    fn encode(self) -> u64 {
+    /// The second part is 0 for anything but a lane.
+    fn encode(self) -> (u64, u8) {
         match self {
-            Purpose::Rendezvous => 0,
-            Purpose::Probe => 1,
-            Purpose::Control => 2,
-            Purpose::Link(channel) => Self::FIRST_LINK + channel,
+            Purpose::Rendezvous => (0, 0),
+            Purpose::Probe => (1, 0),
+            Purpose::Control => (2, 0),
+            Purpose::Link(channel) => (Self::FIRST_LINK + channel, 0),
+            Purpose::Lane(channel, lane) => (Self::FIRST_LINK + channel, lane + 1),
         }
     }
 
-    fn decode(code: u64) -> Self {
-        match code {
-            0 => Purpose::Rendezvous,
-            1 => Purpose::Probe,
-            2 => Purpose::Control,
-            _ => Purpose::Link(code - Self::FIRST_LINK),
+    fn decode(code: u64, lane: u8) -> Self {
+        match (code, lane.checked_sub(1)) {
+            (0, _) => Purpose::Rendezvous,
+            (1, _) => Purpose::Probe,
+            (2, _) => Purpose::Control,
+            (_, None) => Purpose::Link(code - Self::FIRST_LINK),
+            (_, Some(lane)) => Purpose::Lane(code - Self::FIRST_LINK, lane),
         }
     }
 }
@@ -198,11 +203,12 @@ async fn greet(stream: &mut dyn Stream) -> Result<(Nonce, Nonce), Refusal> {
 }
 
 fn encode_claim(generation: u64, from: usize, to: usize, purpose: Purpose) -> [u8; CLAIM_BYTES] {
-    let mut claim = [0; CLAIM_BYTES];
+    let (mut claim, (code, lane)) = ([0; CLAIM_BYTES], purpose.encode());
     claim[..4].copy_from_slice(&(from as u32).to_le_bytes());
     claim[4..8].copy_from_slice(&(to as u32).to_le_bytes());
-    claim[8..16].copy_from_slice(&purpose.encode().to_le_bytes());
-    claim[16..].copy_from_slice(&generation.to_le_bytes());
+    claim[8..16].copy_from_slice(&code.to_le_bytes());
+    claim[16..24].copy_from_slice(&generation.to_le_bytes());
+    claim[24] = lane;
     claim
 }
 

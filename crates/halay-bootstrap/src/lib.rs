@@ -16,6 +16,7 @@ mod environment;
 mod frame;
 mod handshake;
 mod identity;
+mod lanes;
 mod launchers;
 mod links;
 mod listen;

@@ -1,26 +1,45 @@
 //! Turning a proven connection into a link.
 
 use std::io;
+use std::sync::Arc;
 
 use halay_transport::shm::{Segment, ShmLink};
-use halay_transport::{Link, TcpLink};
+use halay_transport::{Crew, Link, StripedLink, TcpLink};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
-use tokio::net::UnixStream;
+use tokio::net::{TcpStream, UnixStream};
 
+use crate::bulletin::LinkKey;
 use crate::socket::Socket;
+use crate::switchboard::Switchboard;
 
-/// Over a Unix socket the link is shared memory, which the end that `offers` makes.
-pub async fn link_over(socket: Socket, offers: bool) -> io::Result<Box<dyn Link>> {
+/// Over a Unix socket the link is shared memory, which the higher rank makes.
+pub async fn link_over(
+    socket: Socket,
+    (channel, peer): LinkKey,
+    switchboard: &Switchboard,
+    crew: Arc<Crew>,
+) -> io::Result<Box<dyn Link>> {
     match socket {
         Socket::Local(mut stream) => {
-            let segment = if offers {
+            let segment = if switchboard.rank() > peer {
                 offer_memory(&mut stream).await?
             } else {
                 accept_memory(&mut stream).await?
             };
             Ok(Box::new(ShmLink::new(segment, stream.into_std()?)))
         }
-        Socket::Network(stream) => Ok(Box::new(TcpLink::new(stream.into_std()?)?)),
+        Socket::Network(mut stream) => {
+            let lanes = switchboard.open_lanes(peer, channel, &mut stream, crew.cores()).await?;
+            let (spine, mut lanes) =
+                (stream.into_std()?, lanes.into_iter().map(TcpStream::into_std));
+            let Some(reports) = lanes.next() else { return Ok(Box::new(TcpLink::new(spine)?)) };
+            Ok(Box::new(StripedLink::new(
+                spine,
+                reports?,
+                lanes.collect::<io::Result<_>>()?,
+                crew,
+            )?))
+        }
     }
 }
 

@@ -91,15 +91,11 @@ impl Premises<'_> {
         let found = lookup_host((host.as_str(), port.unwrap_or(own_port))).await;
         let found =
             found.map_err(|error| io::Error::other(format!("HALAY_ADVERTISE={host}: {error}")))?;
-        let endpoint = |address| Endpoint { interface: "HALAY_ADVERTISE".into(), address };
+        let endpoint = |address| Endpoint::at("HALAY_ADVERTISE", address);
         Ok(found.take(MAX_ENDPOINTS).map(endpoint).collect())
     }
 }
 
 fn endpoints(interfaces: &[Interface], port: u16) -> impl Iterator<Item = Endpoint> {
-    let endpoint = move |interface: &Interface| Endpoint {
-        interface: interface.name.clone(),
-        address: (interface.net.addr(), port).into(),
-    };
-    interfaces.iter().take(MAX_ENDPOINTS).map(endpoint)
+    interfaces.iter().take(MAX_ENDPOINTS).map(move |interface| interface.endpoint(port))
 }

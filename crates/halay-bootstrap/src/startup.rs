@@ -12,6 +12,7 @@ use crate::card::{Card, Proof, host_name};
 use crate::dialler::Dialler;
 use crate::door::{Door, Visitor};
 use crate::handshake::Purpose;
+use crate::lanes::Lanes;
 use crate::links::{accept_memory, offer_memory};
 use crate::listen::Premises;
 use crate::network::Network;
@@ -55,7 +56,8 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
     let Roster { generation, cards } = role.exchange_cards(size, settings.agreed(), card).await?;
     credentials.generation = generation;
     let mut door = Door::open(listeners, &credentials, log);
-    let switchboard = Switchboard::new(Dialler::new(credentials, network), cards.into());
+    let switchboard =
+        Switchboard::new(Dialler::new(credentials, network), cards.into(), Lanes::new(settings));
 
     let reserve = |peer| (peer, switchboard.reserve(peer, Purpose::Control));
     let (parent, children) =
@@ -64,12 +66,12 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
     let proving = async {
         let proof = probe_host(&switchboard, settings).await;
         edges = join_tree(&switchboard, parent, children, proof).await?;
-        let interface =
-            |(_, socket): &(_, Socket)| switchboard.dialler.network.name_of(socket.addresses()?.0);
-        Ok(Findings {
-            proofs: vec![proof],
-            interfaces: edges.iter().filter_map(interface).map(String::from).collect(),
-        })
+        let prove = async |(peer, socket): &(usize, Socket)| match socket {
+            Socket::Network(stream) => switchboard.prove_interfaces(*peer, stream).await,
+            Socket::Local(_) => Vec::new(),
+        };
+        let interfaces = join_all(edges.iter().map(prove)).await.into_iter().flatten().collect();
+        Ok(Findings { proofs: vec![proof], interfaces })
     };
     let findings = tokio::select! {
         findings = role.exchange_findings(size, proving) => findings?,

@@ -19,6 +19,7 @@ use crate::card::Card;
 use crate::dialler::{CONNECT_TIMEOUT, Dialler};
 use crate::door::Visitor;
 use crate::handshake::Purpose;
+use crate::lanes::Lanes;
 use crate::socket::Socket;
 
 const CALL_BACK_AFTER: Duration = Duration::from_millis(300);
@@ -26,6 +27,7 @@ const CALL_BACK_AFTER: Duration = Duration::from_millis(300);
 pub struct Switchboard {
     pub dialler: Dialler,
     pub cards: Arc<[Card]>,
+    pub lanes: Lanes,
     awaited: Mutex<HashMap<(usize, Purpose), oneshot::Sender<Socket>>>,
     /// The ranks that have had to call back before.
     calling_back: Mutex<HashSet<usize>>,
@@ -38,9 +40,23 @@ pub struct Line {
     incoming: oneshot::Receiver<Socket>,
 }
 
+impl Line {
+    /// Never returns if nobody calls.
+    pub async fn answered(self) -> Socket {
+        let Ok(socket) = self.incoming.await else { return pending().await };
+        socket
+    }
+}
+
 impl Switchboard {
-    pub fn new(dialler: Dialler, cards: Arc<[Card]>) -> Self {
-        Switchboard { dialler, cards, awaited: Mutex::default(), calling_back: Mutex::default() }
+    pub fn new(dialler: Dialler, cards: Arc<[Card]>, lanes: Lanes) -> Self {
+        Switchboard {
+            dialler,
+            cards,
+            lanes,
+            awaited: Mutex::default(),
+            calling_back: Mutex::default(),
+        }
     }
 
     pub fn rank(&self) -> usize {

@@ -119,9 +119,10 @@ impl Topology {
         }
     }
 
-    /// Ranks for each core, on the most crowded kernel.
+    /// Ranks for each core, on the most crowded kernel. Between hosts it counts as 1, since ranks
+    /// then wait for the network rather than for a core.
     pub fn crowding(&self) -> f64 {
-        self.crowding
+        if self.hosts.iter().all(|&host| host == 0) { self.crowding } else { 1.0 }
     }
 
     /// The cores that this rank can use without taking another's, and at least 1.

@@ -97,6 +97,23 @@ pub fn bytes_arrive_in_order_both_ways(connect: Connect) {
     });
 }
 
+pub fn a_large_send_in_many_parts_arrives_whole(connect: Connect) {
+    let stream: Vec<u8> = (0..1_500_000u32).flat_map(u32::to_le_bytes).collect();
+    let (mut near, mut far) = connect();
+    thread::scope(|scope| {
+        let received = scope.spawn(|| receive_exactly(&mut *far, stream.len()).unwrap());
+        let mut parts: Vec<_> = stream.chunks(70_001).map(IoSlice::new).collect();
+        let mut unsent = &mut parts[..];
+        while !unsent.is_empty() {
+            match near.send(unsent).unwrap() {
+                0 => _ = wait(&mut *near, Interest::ROOM, || ()),
+                taken => IoSlice::advance_slices(&mut unsent, taken),
+            }
+        }
+        assert!(received.join().unwrap() == stream);
+    });
+}
+
 pub fn an_empty_link_lends_nothing(connect: Connect) {
     let (mut near, _far) = connect();
     assert_eq!(near.lend(100).unwrap(), []);

@@ -11,11 +11,13 @@ mod executor;
 mod link;
 mod sharing;
 pub mod shm;
+mod striped;
 mod tcp;
 mod wait;
 
 pub use channel::{Channel, Connector, Fault};
 pub use executor::{Call, Executor, Layout, Piece, Progress};
 pub use link::{Interest, Link};
+pub use striped::{Crew, MAX_LANES, StripedLink};
 pub use tcp::TcpLink;
 pub use wait::{Doorbell, Pacer, Patience, sleep};

@@ -2,18 +2,23 @@
 
 mod filters;
 mod grammars;
+mod pairs;
 mod parameter_files;
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::net::IpAddr;
 
 use halay_core::Log;
 use ipnet::IpNet;
+pub use pairs::{Pair, route};
 
 use crate::Environment;
+use crate::card::Endpoint;
 
-/// Bridges and tunnels that seldom lead to another host.
-const VIRTUAL_PREFIXES: [&str; 7] = ["docker", "virbr", "br-", "veth", "cni", "podman", "lxdbr"];
+/// Bridges, which seldom lead to another host, and tunnels, which run over some other interface.
+const VIRTUAL_PREFIXES: &str =
+    "docker virbr br- veth cni podman lxdbr flannel cali cilium kube- vxlan weave tun tailscale wg";
 
 /// One address of an interface that is up.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,16 +48,7 @@ pub enum Source {
 impl Network {
     /// The error finishes a sentence that starts with the host.
     pub fn survey(environment: &Environment, log: Log) -> Result<Self, String> {
-        let listed = if_addrs::get_if_addrs()
-            .map_err(|error| format!("cannot list its interfaces: {error}"))?;
-        let running = listed.into_iter().filter(|found| found.is_oper_up()).filter_map(|found| {
-            let prefix = match &found.addr {
-                if_addrs::IfAddr::V4(address) => address.prefixlen,
-                if_addrs::IfAddr::V6(address) => address.prefixlen,
-            };
-            Some(Interface { net: IpNet::new(found.ip(), prefix).ok()?, name: found.name })
-        });
-        let (network, conflicts) = Network::choose(running.collect(), environment)?;
+        let (network, conflicts) = Network::choose(Interface::running()?, environment)?;
         conflicts.iter().for_each(|conflict| log.warn(conflict));
         Ok(network)
     }
@@ -63,10 +59,8 @@ impl Network {
         environment: &Environment,
     ) -> Result<(Self, Vec<String>), String> {
         // NCCL's preferences, as an order: what it would leave out is only tried later.
-        present.sort_by_key(|interface| {
-            let starts = |prefix: &&str| interface.name.starts_with(prefix);
-            (!starts(&"ib"), VIRTUAL_PREFIXES.iter().any(starts))
-        });
+        present
+            .sort_by_key(|interface| (!interface.name.starts_with("ib"), interface.is_virtual()));
         let filters::Verdict { mut allowed, obeyed, conflicts } =
             filters::apply(&present, environment)?;
         allowed.retain(|interface| !interface.is_loopback());
@@ -102,14 +96,49 @@ impl Network {
     }
 
     /// The interface that has `address`.
-    pub fn name_of(&self, address: IpAddr) -> Option<&str> {
+    pub fn with_address(&self, address: IpAddr) -> Option<&Interface> {
         let mut all = self.allowed.iter().chain(&self.barred);
         all.find(|interface| interface.net.addr() == address.to_canonical())
-            .map(|interface| interface.name.as_str())
+    }
+
+    pub fn name_of(&self, address: IpAddr) -> Option<&str> {
+        self.with_address(address).map(|interface| interface.name.as_str())
     }
 }
 
 impl Interface {
+    pub fn endpoint(&self, port: u16) -> Endpoint {
+        let (interface, address) = (self.name.clone(), (self.net.addr(), port).into());
+        Endpoint { interface, address, mbits_s: pairs::mbits_s(&self.name) }
+    }
+
+    /// Fastest first.
+    fn running() -> Result<Vec<Self>, String> {
+        let mut running: Vec<_> =
+            Interface::all()?.into_iter().filter_map(|(found, up)| up.then_some(found)).collect();
+        running.sort_by_cached_key(|interface| Reverse(pairs::mbits_s(&interface.name)));
+        Ok(running)
+    }
+
+    /// Every address of this host, and whether its interface is up.
+    fn all() -> Result<Vec<(Self, bool)>, String> {
+        let listed = if_addrs::get_if_addrs()
+            .map_err(|error| format!("cannot list its interfaces: {error}"))?;
+        let convert = |found: if_addrs::Interface| {
+            let prefix = match &found.addr {
+                if_addrs::IfAddr::V4(address) => address.prefixlen,
+                if_addrs::IfAddr::V6(address) => address.prefixlen,
+            };
+            let (net, up) = (IpNet::new(found.ip(), prefix).ok()?, found.is_oper_up());
+            Some((Interface { net, name: found.name }, up))
+        };
+        Ok(listed.into_iter().filter_map(convert).collect())
+    }
+
+    fn is_virtual(&self) -> bool {
+        VIRTUAL_PREFIXES.split(' ').any(|prefix| self.name.starts_with(prefix))
+    }
+
     fn is_loopback(&self) -> bool {
         self.net.addr().is_loopback()
     }

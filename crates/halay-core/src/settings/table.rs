@@ -98,6 +98,16 @@ pub const SETTINGS: &[Setting] = &[
         store: |to, text| parse_advertised(text).map(|address| to.advertise = Some(address)),
     },
     Setting {
+        name: "HALAY_TCP_STREAMS",
+        default: Some("auto"),
+        meaning: "The connections of a TCP link on each network card, from 1 to 16. `auto` is one \
+                  for every 25 Gbit/s that the card reports, up to the rank's cores and to 8.",
+        store: |to, text| {
+            let number = (!text.eq_ignore_ascii_case("auto")).then(|| parse_number(text, 1..=16));
+            number.transpose().map(|streams| to.tcp_streams = streams)
+        },
+    },
+    Setting {
         name: "HALAY_TRANSPORT",
         default: Some("auto"),
         meaning: "`auto`, or a list of `shm` and `tcp` that alone may carry data. All ranks must \

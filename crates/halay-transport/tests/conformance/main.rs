@@ -11,6 +11,7 @@ macro_rules! conform {
         mod $transport {
             conform!($transport, stream:
                 bytes_arrive_in_order_both_ways,
+                a_large_send_in_many_parts_arrives_whole,
                 an_empty_link_lends_nothing,
                 a_link_holds_128_bytes_and_then_fills,
                 arriving_bytes_wake_a_sleeper,
@@ -36,5 +37,7 @@ macro_rules! conform {
 
 conform!(shm);
 conform!(tcp);
+conform!(striped);
+conform!(striped_with_threads);
 conform!(mixed);
 conform!(stingy);

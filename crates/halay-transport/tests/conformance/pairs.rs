@@ -6,8 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use halay_transport::shm::{Segment, ShmLink};
-use halay_transport::{Interest, Link, TcpLink};
+use halay_transport::{Crew, Interest, Link, StripedLink, TcpLink};
 use rustix::event::PollFd;
+use rustix::net::sockopt::set_socket_send_buffer_size;
 
 pub type Pair = (Box<dyn Link>, Box<dyn Link>);
 
@@ -19,10 +20,33 @@ pub fn shm() -> Pair {
 }
 
 pub fn tcp() -> Pair {
+    let (near, far) = connection();
+    (Box::new(TcpLink::new(near).unwrap()), Box::new(TcpLink::new(far).unwrap()))
+}
+
+pub fn striped() -> Pair {
+    striped_over(3, 1)
+}
+
+pub fn striped_with_threads() -> Pair {
+    striped_over(2, 2)
+}
+
+/// The first lane holds little, so that later slices overtake its own.
+fn striped_over(lanes: usize, cores: usize) -> Pair {
+    let (near, far): (Vec<_>, Vec<_>) = (0..lanes + 2).map(|_| connection()).unzip();
+    let link = |mut streams: Vec<TcpStream>| -> Box<dyn Link> {
+        set_socket_send_buffer_size(&streams[0], 20_000).unwrap();
+        let (spine, reports) = (streams.pop().unwrap(), streams.pop().unwrap());
+        Box::new(StripedLink::new(spine, reports, streams, Crew::new(cores).into()).unwrap())
+    };
+    (link(near), link(far))
+}
+
+fn connection() -> (TcpStream, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let near = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    let far = listener.accept().unwrap().0;
-    (Box::new(TcpLink::new(near).unwrap()), Box::new(TcpLink::new(far).unwrap()))
+    (near, listener.accept().unwrap().0)
 }
 
 /// Shared memory and TCP by turns, so that a group of ranks has both.

@@ -1,12 +1,15 @@
 //! A link over one non-blocking TCP connection.
 
+mod statistics;
+
 use std::io::{self, IoSlice};
 use std::net::TcpStream;
 use std::ops::Range;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, sockopt};
+pub(crate) use statistics::statistics;
 
 use crate::link::{Interest, Link, closed, receive_lent};
 
@@ -14,6 +17,8 @@ use crate::link::{Interest, Link, closed, receive_lent};
 const STAGING_BYTES: usize = 256 << 10;
 /// The least that is asked of the kernel, so that small messages share a system call.
 const READ_AHEAD_BYTES: usize = 4 << 10;
+/// A longer round trip is not within a cluster.
+const NEARBY_US: u32 = 5_000;
 
 /// A [`Link`] over TCP.
 pub struct TcpLink {
@@ -26,21 +31,22 @@ pub struct TcpLink {
 impl TcpLink {
     /// Takes over a connection whose handshake is done.
     pub fn new(stream: TcpStream) -> io::Result<Self> {
-        stream.set_nonblocking(true)?;
-        stream.set_nodelay(true)?;
+        prepare(&stream)?;
         Ok(TcpLink { stream, staging: Vec::new(), unread: 0..0 })
+    }
+
+    pub(crate) fn stream(&self) -> &TcpStream {
+        &self.stream
+    }
+
+    pub(crate) fn has_unread(&self) -> bool {
+        !self.unread.is_empty()
     }
 }
 
 impl Link for TcpLink {
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        // The host program may not ignore SIGPIPE.
-        let flags = SendFlags::NOSIGNAL;
-        match rustix::net::sendmsg(&self.stream, parts, &mut SendAncillaryBuffer::default(), flags)
-        {
-            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-            sent => Ok(sent?),
-        }
+        write(&self.stream, parts)
     }
 
     fn lend(&mut self, wanted: usize) -> io::Result<&[u8]> {
@@ -74,7 +80,29 @@ impl Link for TcpLink {
     }
 }
 
-fn read(stream: &TcpStream, into: &mut [u8]) -> io::Result<usize> {
+/// Readies a connection for data.
+pub(crate) fn prepare(stream: &TcpStream) -> io::Result<()> {
+    // BBR paces at the rate that it last saw, which is too low for a connection that shares a card
+    // in one round and has it alone in the next. Anyone may ask for Reno.
+    let is_paced = sockopt::tcp_congestion(stream).is_ok_and(|name| name.starts_with("bbr"));
+    if is_paced && statistics(stream).tcpi_min_rtt < NEARBY_US {
+        let choose = |name| sockopt::set_tcp_congestion(stream, name);
+        let _ = choose("cubic").or_else(|_| choose("reno"));
+    }
+    stream.set_nonblocking(true)?;
+    stream.set_nodelay(true)
+}
+
+pub(crate) fn write(stream: &TcpStream, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+    // The host program may not ignore SIGPIPE.
+    let flags = SendFlags::NOSIGNAL;
+    match rustix::net::sendmsg(stream, parts, &mut SendAncillaryBuffer::default(), flags) {
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        sent => Ok(sent?),
+    }
+}
+
+pub(crate) fn read(stream: &TcpStream, into: &mut [u8]) -> io::Result<usize> {
     match rustix::net::recv(stream, into, RecvFlags::empty()) {
         Ok((0, _)) => Err(closed()),
         Ok((bytes, _)) => Ok(bytes),

@@ -1,0 +1,63 @@
+"""The command lines. Open MPI's launcher starts all of them, unpinned."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from comparison.peers import AS_ROOT, MALLOC, SEGMENTED_RING, YIELDING
+from comparison.programs import peer_directory, rust_programs, ROOT
+from comparison.running import Contender
+
+from .lab import NAME, NETLAB, Lab, on
+
+BYTES = 64 << 20
+PLAIN_RING = (*SEGMENTED_RING[:3], "--mca", "coll_tuned_allreduce_algorithm", "4")
+
+
+@dataclass(frozen=True)
+class Entry:
+    contender: Contender
+    calls: int
+    """All that it makes, timed or not."""
+    reno: bool = False
+    """Whether the hosts' TCP is switched to Reno for it. Halay does as much for itself."""
+
+
+def halay(lab: Lab, name: str = "Halay", **settings: str) -> Entry:
+    program = [rust_programs()["halay"], "bench", "allreduce", "--sizes", str(BYTES), "--json"]
+    program += ["--in-place-only", "-w", "2", "-n", "3", "--repeats", "1"]
+    return Entry(_launched(name, lab, "mpiexec.openmpi", program, settings), calls=6)
+
+
+def open_mpi(lab: Lab) -> Iterator[Entry]:
+    cards = ("--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", ",".join(lab.cards))
+    for version in (4, 5):
+        peer = peer_directory(f"openmpi{version}")
+        launcher = "mpiexec.openmpi" if version == 4 else str(peer / "bin/mpiexec")
+        for label, tuning in (("default", ()), ("ring", PLAIN_RING), ("segmented", SEGMENTED_RING)):
+            name, program = f"Open MPI {version}, {label}", [f"{peer}/bin/mpi_allreduce", str(BYTES)]
+            contender = _launched(name, lab, launcher, [*cards, *tuning, *program], MALLOC)
+            yield from _either_way(contender, calls=8)
+
+
+def gloo(lab: Lab) -> Iterator[Entry]:
+    python, script = peer_directory("pytorch") / "bin/python", ROOT / "benches/peers/gloo_allreduce.py"
+    settings = {"MASTER_ADDR": f"{NAME}1", "MASTER_PORT": "29500", **MALLOC}
+    settings["GLOO_SOCKET_IFNAME"] = ",".join(lab.cards)
+    program = [str(python), str(script), str(BYTES)]
+    yield from _either_way(_launched("Gloo", lab, "mpiexec.openmpi", program, settings), calls=5)
+
+
+def _either_way(contender: Contender, calls: int) -> Iterator[Entry]:
+    yield Entry(contender, calls)
+    renamed = Contender(f"{contender.name}, on Reno", contender.command, contender.settings)
+    yield Entry(renamed, calls, reno=True)
+
+
+def _launched(
+    name: str, lab: Lab, launcher: str, program: Sequence[str], settings: Mapping[str, str]
+) -> Contender:
+    hosts = ",".join(f"{NAME}{host + 1}:{lab.ranks_per_host}" for host in range(lab.hosts))
+    flags = ["-np", str(lab.ranks), "-H", hosts, "--mca", "plm_rsh_agent", f"{NETLAB} rsh"]
+    for variable, value in {"REPEATS": "1", **settings}.items():
+        flags += ["-x", f"{variable}={value}"]
+    return Contender(name, on(1, launcher, *flags, *YIELDING, *program), AS_ROOT)

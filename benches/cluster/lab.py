@@ -1,0 +1,71 @@
+"""Hosts as network namespaces, each with two network cards of limited rate."""
+
+import json
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from comparison.programs import ROOT
+
+NETLAB = str(ROOT / "scripts/lab/netlab")
+# Letters only: a host's number follows.
+NAME = "bench" + "".join(chr(ord("a") + int(digit)) for digit in str(os.getpid()))
+CARDS = ("eno1", "eno2")
+
+
+@dataclass(frozen=True)
+class Lab:
+    hosts: int
+    ranks_per_host: int
+    mbits_s: Sequence[int]
+    """What each of a host's cards can send."""
+
+    @property
+    def ranks(self) -> int:
+        return self.hosts * self.ranks_per_host
+
+    @property
+    def cards(self) -> Sequence[str]:
+        return CARDS[: len(self.mbits_s)]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        flags = ["--name", NAME, "--nics", str(len(self.cards))]
+        subprocess.run([NETLAB, "up", str(self.hosts), *flags], check=True)
+        try:
+            for card, rate in zip(self.cards, self.mbits_s, strict=True):
+                limit = f"tbf rate {rate}mbit burst 256kb latency 50ms"
+                self._on_all(f"tc qdisc add dev {card} root {limit}")
+            yield
+        finally:
+            subprocess.run([NETLAB, "down", "--name", NAME], check=True)
+
+    def use_congestion_control(self, name: str) -> None:
+        self._on_all(f"echo {name} > /proc/sys/net/ipv4/tcp_congestion_control")
+
+    def sent_bytes(self) -> list[int]:
+        """The counter of each of the last host's cards."""
+        files = [f"/sys/class/net/{card}/statistics/tx_bytes" for card in self.cards]
+        return [int(line) for line in subprocess.check_output(on(self.hosts, "cat", *files)).split()]
+
+    def iperf3_mbits_s(self) -> float:
+        """What one connection delivers over the first card, once it is up to speed."""
+        serve = on(2, "iperf3", "--server", "--one-off", "--forceflush")
+        with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                next(line for line in server.stdout or () if "listening" in line)
+                send = on(1, "iperf3", "--client", f"{NAME}2", "--omit", "1", "--time", "2", "--json")
+                report = json.loads(subprocess.check_output(send))
+            finally:
+                server.kill()
+        return float(report["end"]["sum_received"]["bits_per_second"]) / 1e6
+
+    def _on_all(self, script: str) -> None:
+        for host in range(1, self.hosts + 1):
+            subprocess.run(on(host, "sh", "-ec", script), check=True)
+
+
+def on(host: int, *command: str) -> list[str]:
+    return [NETLAB, "exec", "--name", NAME, str(host), *command]

@@ -1,0 +1,63 @@
+"""Times PyTorch's Gloo back end summing one float32 buffer in place, and prints one JSON line.
+
+    MASTER_ADDR=node1 MASTER_PORT=29500 mpirun -x MASTER_ADDR ... python gloo_allreduce.py BYTES
+
+Open MPI only starts the ranks. The timing method and REPEATS are those of mpi_allreduce.c, for
+buffers so large that a repeat is its least, three calls.
+"""
+
+import json
+import os
+import statistics
+import sys
+import time
+
+import torch
+import torch.distributed as group
+
+CALLS = 3
+
+
+def slowest(seconds: float) -> float:
+    """The largest value over all ranks, and so also a barrier."""
+    mine = torch.tensor([seconds], dtype=torch.float64)
+    group.all_reduce(mine, op=group.ReduceOp.MAX)
+    return float(mine)
+
+
+def burst(pattern: torch.Tensor, data: torch.Tensor, calls: int) -> float:
+    """Fills `data`, times `calls` calls, and checks every element. Returns seconds for one."""
+    rank, ranks = group.get_rank(), group.get_world_size()
+    torch.add(pattern, rank + 1, out=data)
+    slowest(0.0)
+    start = time.perf_counter()
+    for _ in range(calls):
+        group.all_reduce(data)
+    seconds = slowest(time.perf_counter() - start)
+    if not torch.allclose(data, (pattern + (ranks + 1) / 2) * ranks**calls):
+        raise SystemExit(f"gloo_allreduce: rank {rank}: wrong result")
+    return seconds / calls
+
+
+def main() -> None:
+    rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
+    group.init_process_group("gloo", rank=rank, world_size=ranks)
+    torch.set_num_threads(1)
+    pattern = (torch.arange(int(sys.argv[1]) // 4) % 61).float()
+    data = torch.empty_like(pattern)
+    burst(pattern, data, 2)  # connections and page faults
+    repeats = range(int(os.getenv("REPEATS", "7")))
+    seconds = statistics.median_high(burst(pattern, data, CALLS) for _ in repeats)
+    if rank == 0:
+        row = {
+            "library": f"Gloo in PyTorch {torch.__version__}",
+            "ranks": ranks,
+            "bytes": 4 * len(data),
+            "time_us": round(seconds * 1e6, 3),
+        }
+        print(json.dumps(row), flush=True)
+    group.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,207 @@
+//! Opening the further connections over which a TCP link stripes.
+//!
+//! The end that dialled the link's first connection, its spine, dials these too. The first of
+//! them carries the receivers' reports, and the rest data.
+//!
+//! ```text
+//! dialler    how many lanes it will try; 0 ends the exchange
+//! listener   a byte, once it is ready for them
+//! dialler    a bit for each lane that was proven and is to be used
+//! ```
+
+use std::collections::HashMap;
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use halay_core::Log;
+use halay_core::settings::Settings;
+use halay_transport::MAX_LANES;
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use crate::card::Endpoint;
+use crate::dialler::{CONNECT_TIMEOUT, Path};
+use crate::handshake::{Purpose, Refusal};
+use crate::network::{Pair, Source, route};
+use crate::socket::Socket;
+use crate::switchboard::Switchboard;
+
+/// What an interface that leads nowhere costs: the first time, and once it has reached nobody.
+const FIRST_PATIENCE: Duration = Duration::from_millis(250);
+const LATER_PATIENCE: Duration = Duration::from_millis(20);
+/// Long enough for a handshake to find a fault in the MTU.
+const PROOF_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// What a rank has learnt about its pairs of network cards.
+pub struct Lanes {
+    streams: Option<usize>,
+    log: Log,
+    /// Whether each pair of addresses that was tried has ever worked.
+    tried: Mutex<HashMap<(IpAddr, IpAddr), bool>>,
+}
+
+impl Lanes {
+    pub fn new(settings: &Settings) -> Self {
+        Lanes { streams: settings.tcp_streams, log: Log(settings.log), tried: Mutex::default() }
+    }
+}
+
+impl Switchboard {
+    /// The names, at both ends, of the interfaces that links to `peer` will use. The end that did
+    /// not dial `connection` gives only its own.
+    pub async fn prove_interfaces(&self, peer: usize, connection: &TcpStream) -> Vec<String> {
+        let Ok(first) = self.pair_of(peer, connection) else { return Vec::new() };
+        let mut ends = vec![first.near.interface.clone()];
+        if self.has_dialled(connection) {
+            let mut pairs = self.pairs_beside(peer, &first);
+            let prove = async |pair| self.dial_lane(peer, pair, false, Purpose::Probe).await;
+            let mut proofs = join_all(pairs.iter().map(prove)).await.into_iter();
+            pairs.retain(|_| proofs.next().flatten().is_some());
+            let used = pairs.iter().filter(|pair| pair.keeps_up_with(pairs.iter().chain([&first])));
+            ends.extend(
+                used.flat_map(|pair| [&pair.near, &pair.far]).map(|end| end.interface.clone()),
+            );
+        }
+        ends.retain(|name| !name.is_empty());
+        ends
+    }
+
+    /// The lanes of the link whose first connection is `spine`. Both ends call this.
+    pub async fn open_lanes(
+        &self,
+        peer: usize,
+        channel: u64,
+        spine: &mut TcpStream,
+        cores: usize,
+    ) -> io::Result<Vec<TcpStream>> {
+        if !self.has_dialled(spine) {
+            return self.receive_lanes(peer, channel, spine).await;
+        }
+        let first = self.pair_of(peer, spine)?;
+        let plan = self.plan_lanes(peer, &first, cores);
+        spine.write_u8(plan.len() as u8).await?;
+        if plan.is_empty() {
+            return Ok(Vec::new());
+        }
+        spine.read_u8().await?;
+        let dial = async |(lane, pair): (u8, &Pair)| {
+            let (purpose, is_first) =
+                (Purpose::Lane(channel, lane), pair.far.address == first.far.address);
+            Some((lane, pair.clone(), self.dial_lane(peer, pair, is_first, purpose).await?))
+        };
+        let mut lanes: Vec<_> =
+            join_all((0..).zip(&plan).map(dial)).await.into_iter().flatten().collect();
+        let proven: Vec<_> = lanes.iter().map(|(_, pair, _)| pair.clone()).collect();
+        lanes.retain(|(lane, pair, _)| {
+            *lane == 0 || pair.keeps_up_with(proven.iter().chain([&first]))
+        });
+        let adds_to_spine = |(_, pair, _): &(u8, Pair, _)| pair.far.address != first.far.address;
+        if lanes.len() < 2 || lanes.len() == 2 && !adds_to_spine(&lanes[1]) {
+            lanes.clear();
+        }
+        spine.write_u32_le(lanes.iter().map(|(lane, ..)| 1 << lane).sum()).await?;
+        Ok(lanes.into_iter().map(|(.., stream)| stream).collect())
+    }
+
+    async fn receive_lanes(
+        &self,
+        peer: usize,
+        channel: u64,
+        spine: &mut TcpStream,
+    ) -> io::Result<Vec<TcpStream>> {
+        let planned = spine.read_u8().await?.min(MAX_LANES as u8);
+        if planned == 0 {
+            return Ok(Vec::new());
+        }
+        let lines: Vec<_> =
+            (0..planned).map(|lane| self.reserve(peer, Purpose::Lane(channel, lane))).collect();
+        spine.write_u8(0).await?;
+        let (chosen, mut lanes) = (spine.read_u32_le().await?, Vec::new());
+        for (_, line) in lines.into_iter().enumerate().filter(|(lane, _)| chosen >> lane & 1 == 1) {
+            match timeout(PROOF_TIMEOUT, line.answered()).await {
+                Ok(Socket::Network(stream)) => lanes.push(stream),
+                _ => return Err(io::Error::other("one of the link's connections did not arrive")),
+            }
+        }
+        Ok(lanes)
+    }
+
+    /// A pair for each lane, with unlike pairs side by side. It is empty if the spine is enough.
+    fn plan_lanes(&self, peer: usize, first: &Pair, cores: usize) -> Vec<Pair> {
+        let pairs = [vec![first.clone()], self.pairs_beside(peer, first)].concat();
+        let streams = |pair: &Pair| self.lanes.streams.unwrap_or_else(|| pair.streams(cores));
+        let layer = |layer| pairs.iter().filter(move |pair| streams(pair) > layer);
+        let data = (0..MAX_LANES).flat_map(layer);
+        let plan: Vec<_> = [first].into_iter().chain(data).take(MAX_LANES).cloned().collect();
+        if plan.len() == 2 { Vec::new() } else { plan }
+    }
+
+    fn pairs_beside(&self, peer: usize, first: &Pair) -> Vec<Pair> {
+        if first.far.address.ip().is_loopback() {
+            return Vec::new();
+        }
+        let mut pairs =
+            self.dialler.network.pairs_beside(first, &self.cards[peer].endpoints, route);
+        pairs.retain(|pair| self.lanes.tried.lock().get(&addresses(pair)) != Some(&false));
+        pairs
+    }
+
+    /// `is_first` says that the spine has shown `pair` to work.
+    async fn dial_lane(
+        &self,
+        peer: usize,
+        pair: &Pair,
+        is_first: bool,
+        purpose: Purpose,
+    ) -> Option<TcpStream> {
+        let near = pair.near.address.ip();
+        let best_so_far = (self.lanes.tried.lock().iter())
+            .filter_map(|(&(tried, _), &worked)| (tried == near).then_some(worked))
+            .max();
+        let patience = match best_so_far {
+            _ if is_first => CONNECT_TIMEOUT,
+            Some(false) => LATER_PATIENCE,
+            _ => FIRST_PATIENCE,
+        };
+        let path = Path::Tcp(pair.far.clone(), Ok(Source::From(near)));
+        let outcome =
+            timeout(PROOF_TIMEOUT, self.dialler.persist(peer, &path, purpose, patience)).await;
+        *self.lanes.tried.lock().entry(addresses(pair)).or_default() |=
+            matches!(outcome, Ok(Ok(_)));
+        match outcome.ok()? {
+            Ok(Socket::Network(stream)) => return Some(stream),
+            Err(refusal @ Refusal::Mtu) => {
+                let label = |rank: usize| self.cards[rank].label(rank);
+                let (own, other, name) = (label(self.rank()), label(peer), &pair.near.interface);
+                self.lanes
+                    .log
+                    .warn(format_args!("{own} does without {name} to {other}: {refusal}"));
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// An accepted connection has the listener's port, which no dialled one can.
+    fn has_dialled(&self, connection: &TcpStream) -> bool {
+        connection.local_addr().ok().map(|own| own.port()) != self.cards[self.rank()].port
+    }
+
+    fn pair_of(&self, peer: usize, connection: &TcpStream) -> io::Result<Pair> {
+        let (near, far) = (connection.local_addr()?, connection.peer_addr()?);
+        let own = self.dialler.network.with_address(near.ip());
+        let theirs = self.cards[peer].endpoints.iter().rfind(|endpoint| endpoint.address == far);
+        Ok(Pair {
+            near: own.map_or_else(|| Endpoint::at("", near), |own| own.endpoint(0)),
+            far: theirs.cloned().unwrap_or_else(|| Endpoint::at("", far)),
+        })
+    }
+}
+
+fn addresses(pair: &Pair) -> (IpAddr, IpAddr) {
+    (pair.near.address.ip(), pair.far.address.ip())
+}

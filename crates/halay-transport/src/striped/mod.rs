@@ -1,0 +1,173 @@
+//! A link that spreads large sends over several TCP connections, its *lanes*.
+//!
+//! One more connection, the *spine*, carries a [record](record::Record) for each send. A small send
+//! follows its record on the spine, in the same packet, so it never queues behind a lane's data. A
+//! large one is cut into a slice for each lane, and its record gives their lengths.
+//!
+//! ```text
+//! spine    [40 follow] 40 bytes  [lane 0: 128K, lane 1: 96K]  [8 follow] 8 bytes
+//! lane 0                          128K
+//! lane 1                          96K
+//! ```
+//!
+//! The bytes come out in the order that they went in, so striping cannot change a result.
+
+mod balance;
+mod crew;
+mod incoming;
+mod outgoing;
+mod record;
+mod shares;
+
+use std::io::{self, IoSlice};
+use std::net::TcpStream;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+pub use crew::Crew;
+use incoming::Incoming;
+use outgoing::Outgoing;
+pub use record::MAX_LANES;
+use rustix::event::{PollFd, PollFlags, epoll};
+
+use crate::link::{Interest, Link, receive_lent};
+use crate::tcp::{self, TcpLink};
+
+/// The most that is read ahead of the caller: enough for each of the crew to reduce a part.
+const STAGING_BYTES: usize = 1 << 20;
+
+/// A [`Link`] over several TCP connections.
+pub struct StripedLink {
+    wires: Wires,
+    outgoing: Outgoing,
+    incoming: Incoming,
+    staging: Vec<u8>,
+    unread: Range<usize>,
+    /// Stands for two connections in a sleep, and lists those that it watches.
+    both: (OwnedFd, Vec<Wire>),
+}
+
+struct Wires {
+    spine: TcpLink,
+    /// Tells each sender how to [share](shares) its bytes among the lanes.
+    reports: TcpStream,
+    lanes: Vec<TcpStream>,
+    crew: Arc<Crew>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Wire {
+    Spine,
+    Lane(usize),
+}
+
+impl StripedLink {
+    /// Takes over connections whose handshakes are done. Both ends list the lanes in one order.
+    pub fn new(
+        spine: TcpStream,
+        reports: TcpStream,
+        lanes: Vec<TcpStream>,
+        crew: Arc<Crew>,
+    ) -> io::Result<Self> {
+        if !(1..=MAX_LANES).contains(&lanes.len()) {
+            return Err(io::Error::other(format!("a link takes 1 to {MAX_LANES} lanes")));
+        }
+        lanes.iter().chain([&reports]).try_for_each(tcp::prepare)?;
+        Ok(StripedLink {
+            outgoing: Outgoing::new(lanes.len()),
+            incoming: Incoming::new(lanes.len()),
+            staging: Vec::new(),
+            unread: 0..0,
+            both: (epoll::create(epoll::CreateFlags::CLOEXEC)?, Vec::with_capacity(2)),
+            wires: Wires { spine: TcpLink::new(spine)?, reports, lanes, crew },
+        })
+    }
+
+    fn watch(&mut self, wire: Wire, events: epoll::EventFlags) -> Option<()> {
+        let (set, watched) = &mut self.both;
+        epoll::add(&*set, self.wires.stream(wire), epoll::EventData::new_u64(0), events).ok()?;
+        watched.push(wire);
+        Some(())
+    }
+}
+
+impl Link for StripedLink {
+    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.outgoing.send(&self.wires, parts)
+    }
+
+    fn lend(&mut self, wanted: usize) -> io::Result<&[u8]> {
+        if self.unread.is_empty() {
+            match self.incoming.advance(&mut self.wires.spine)? {
+                None => return Ok(&[]),
+                Some((Wire::Spine, left)) => {
+                    let lent = self.wires.spine.lend(left)?;
+                    return Ok(&lent[..lent.len().min(left)]);
+                }
+                Some((Wire::Lane(_), _)) => {
+                    let room = wanted.clamp(outgoing::STRIPE_FROM_BYTES, STAGING_BYTES);
+                    if self.staging.len() < room {
+                        self.staging.resize(room, 0);
+                    }
+                    self.unread = 0..self.incoming.read(&self.wires, &mut self.staging[..room])?;
+                }
+            }
+        }
+        Ok(&self.staging[self.unread.clone()])
+    }
+
+    fn release(&mut self, bytes: usize) {
+        if !self.unread.is_empty() {
+            self.unread.start += bytes;
+        } else if bytes > 0 {
+            self.wires.spine.release(bytes);
+            self.incoming.pass(bytes);
+        }
+    }
+
+    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if self.unread.is_empty() && !into.is_empty() {
+            match self.incoming.advance(&mut self.wires.spine)? {
+                None => return Ok(0),
+                Some((Wire::Lane(_), _)) => return self.incoming.read(&self.wires, into),
+                Some((Wire::Spine, _)) => {}
+            }
+        }
+        receive_lent(self, into)
+    }
+
+    fn arm(&mut self, interest: Interest) -> Option<PollFd<'_>> {
+        let (from, to) = (self.incoming.awaited(), self.outgoing.awaited());
+        let spine_has_bytes = from == Wire::Spine && self.wires.spine.has_unread();
+        if interest.bytes && (spine_has_bytes || !self.unread.is_empty()) {
+            return None;
+        }
+        if interest.bytes && interest.room && from != to {
+            // If the kernel refuses, the caller only goes without its sleep.
+            self.watch(from, epoll::EventFlags::IN)?;
+            self.watch(to, epoll::EventFlags::OUT)?;
+            return Some(PollFd::new(&self.both.0, PollFlags::IN));
+        }
+        let mut events = PollFlags::empty();
+        events.set(PollFlags::IN, interest.bytes);
+        events.set(PollFlags::OUT, interest.room);
+        Some(PollFd::new(self.wires.stream(if interest.bytes { from } else { to }), events))
+    }
+
+    fn disarm(&mut self, _signalled: bool) {
+        let (set, watched) = &mut self.both;
+        for wire in watched.drain(..) {
+            let _ = epoll::delete(set.as_fd(), self.wires.stream(wire));
+        }
+    }
+}
+
+impl Wires {
+    fn stream(&self, wire: Wire) -> &TcpStream {
+        match wire {
+            Wire::Spine => self.spine.stream(),
+            Wire::Lane(lane) => &self.lanes[lane],
+        }
+    }
+}

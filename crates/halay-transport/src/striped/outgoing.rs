@@ -1,0 +1,150 @@
+//! Cutting a stream into slices, and sending them.
+//!
+//! All of a record's slices go at once, so a later one may be sent while an earlier one has no room.
+//! Only the bytes before the first gap count as taken. The caller offers the others again, and those
+//! that have gone already are skipped.
+
+use std::io::{self, IoSlice};
+use std::net::TcpStream;
+use std::ops::Range;
+
+use arrayvec::ArrayVec;
+
+use super::crew::WORTH_A_THREAD_BYTES;
+use super::record::{self, Encoded, MAX_LANES, Record, Slice};
+use super::shares::Cutter;
+use super::{Wire, Wires};
+use crate::tcp;
+
+/// A smaller send gains less from a second network card than its record costs.
+pub const STRIPE_FROM_BYTES: usize = 16 << 10;
+/// The most pieces in one system call.
+const PARTS: usize = 129;
+
+pub struct Outgoing {
+    cutter: Cutter,
+    /// What has yet to be sent of the current record, and of each of its slices. Ranges count from
+    /// the record's first byte.
+    header: Encoded,
+    unsent: ArrayVec<(Wire, Range<usize>), MAX_LANES>,
+    /// The record's bytes that were reported as taken, and all of them.
+    taken: usize,
+    length: usize,
+}
+
+/// One write to one lane.
+struct Write<'a> {
+    lane: &'a TcpStream,
+    unsent: &'a mut Range<usize>,
+    outcome: io::Result<usize>,
+}
+
+impl Outgoing {
+    pub fn new(lanes: usize) -> Self {
+        Outgoing {
+            cutter: Cutter::new(lanes),
+            header: Encoded::new(),
+            unsent: ArrayVec::new(),
+            taken: 0,
+            length: 0,
+        }
+    }
+
+    /// The connection that must have room for the stream to go on.
+    pub fn awaited(&self) -> Wire {
+        self.first_gap().filter(|_| self.header.is_empty()).map_or(Wire::Spine, |&(wire, _)| wire)
+    }
+
+    #[inline]
+    pub fn send(&mut self, wires: &Wires, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        let offered: usize = parts.iter().map(|part| part.len()).sum();
+        if offered == 0 {
+            return Ok(0);
+        }
+        let is_new = self.taken == self.length;
+        if is_new {
+            self.begin_record(wires, offered);
+        }
+        self.send_on_spine(wires.spine.stream(), parts)?;
+        if self.header.is_empty() && self.unsent[0].0 != Wire::Spine {
+            // Lanes that were full once are held up by the network, which no thread can help.
+            self.send_on_lanes(wires, parts, is_new)?;
+        }
+        let sent = self.first_gap().map_or(self.length, |(_, unsent)| unsent.start);
+        let taken = offered.min(sent - self.taken);
+        self.taken += taken;
+        Ok(taken)
+    }
+
+    fn first_gap(&self) -> Option<&(Wire, Range<usize>)> {
+        self.unsent.iter().find(|(_, unsent)| !unsent.is_empty())
+    }
+
+    fn begin_record(&mut self, wires: &Wires, offered: usize) {
+        let mut record = Record::new();
+        if offered < STRIPE_FROM_BYTES {
+            record.push(Slice { wire: Wire::Spine, bytes: offered });
+        } else {
+            self.cutter.listen(&wires.reports);
+            record = self.cutter.cut(offered);
+        }
+        record::encode(&record, &mut self.header);
+        self.unsent.clear();
+        (self.taken, self.length) = (0, 0);
+        for Slice { wire, bytes } in record {
+            self.unsent.push((wire, self.length..self.length + bytes));
+            self.length += bytes;
+        }
+    }
+
+    fn send_on_spine(&mut self, spine: &TcpStream, parts: &[IoSlice<'_>]) -> io::Result<()> {
+        let (wire, unsent) = &mut self.unsent[0];
+        let data = if *wire == Wire::Spine { unsent.len() } else { 0 };
+        if self.header.len() + data > 0 {
+            let sent = write(spine, &self.header, parts, 0..data)?;
+            let of_header = sent.min(self.header.len());
+            self.header.drain(..of_header);
+            unsent.start += sent - of_header;
+        }
+        Ok(())
+    }
+
+    fn send_on_lanes(&mut self, wires: &Wires, parts: &[IoSlice], is_new: bool) -> io::Result<()> {
+        let (taken, is_large) =
+            (self.taken, self.length >= self.unsent.len() * WORTH_A_THREAD_BYTES);
+        let mut writes: ArrayVec<_, MAX_LANES> = (self.unsent.iter_mut())
+            .filter(|(_, unsent)| unsent.start < unsent.end)
+            .map(|(wire, unsent)| Write { lane: wires.stream(*wire), unsent, outcome: Ok(0) })
+            .collect();
+        wires.crew.each(&mut writes, is_new && is_large, |Write { lane, unsent, outcome }| {
+            *outcome = write(lane, &[], parts, unsent.start - taken..unsent.end - taken);
+        });
+        for Write { unsent, outcome, .. } in writes {
+            unsent.start += outcome?;
+        }
+        Ok(())
+    }
+}
+
+/// Writes `header`, and then whatever `parts` holds of the bytes in `range`.
+fn write(
+    to: &TcpStream,
+    header: &[u8],
+    parts: &[IoSlice],
+    range: Range<usize>,
+) -> io::Result<usize> {
+    let mut chosen = ArrayVec::<IoSlice, PARTS>::new();
+    chosen.push(IoSlice::new(header));
+    let mut start = 0;
+    for part in parts {
+        if start >= range.end || chosen.is_full() {
+            break;
+        }
+        let within = range.start.saturating_sub(start)..part.len().min(range.end - start);
+        if !within.is_empty() {
+            chosen.push(IoSlice::new(&part[within]));
+        }
+        start += part.len();
+    }
+    tcp::write(to, &chosen)
+}

@@ -1,0 +1,71 @@
+//! What the spine says about the next bytes of the stream.
+//!
+//! A record is a run of 32-bit words, one for each slice in the order of the stream. A word holds
+//! the slice's length, the connection that carries it, and whether it is the record's last.
+
+use std::io;
+
+use arrayvec::ArrayVec;
+
+use super::Wire;
+
+/// The most lanes in a link.
+pub const MAX_LANES: usize = 32;
+pub const WORD_BYTES: usize = 4;
+
+const LENGTH_BITS: u32 = 24;
+const ON_SPINE: u32 = 0x7f;
+const LAST: u32 = 1 << 31;
+
+/// Bytes of the stream that go one way.
+#[derive(Clone, Copy)]
+pub struct Slice {
+    pub wire: Wire,
+    /// Not 0, and under 16 MiB.
+    pub bytes: usize,
+}
+
+/// One slice on the spine, or at most one on each lane.
+pub type Record = ArrayVec<Slice, MAX_LANES>;
+pub type Encoded = ArrayVec<u8, { MAX_LANES * WORD_BYTES }>;
+
+pub fn encode(record: &[Slice], into: &mut Encoded) {
+    for (place, slice) in record.iter().enumerate() {
+        let wire = if let Wire::Lane(lane) = slice.wire { lane as u32 } else { ON_SPINE };
+        let last = if place + 1 == record.len() { LAST } else { 0 };
+        into.extend((last | wire << LENGTH_BITS | slice.bytes as u32).to_le_bytes());
+    }
+}
+
+/// Adds the slice of `word` to `record`, and returns whether that is now whole.
+pub fn decode(word: [u8; WORD_BYTES], lanes: usize, record: &mut Record) -> io::Result<bool> {
+    let word = u32::from_le_bytes(word);
+    let (bytes, is_last) = ((word % (1 << LENGTH_BITS)) as usize, word & LAST != 0);
+    let wire = match (word & !LAST) >> LENGTH_BITS {
+        ON_SPINE => (is_last && record.is_empty()).then_some(Wire::Spine),
+        lane => ((lane as usize) < lanes).then_some(Wire::Lane(lane as usize)),
+    };
+    match wire.filter(|&wire| bytes > 0 && record.iter().all(|slice| slice.wire != wire)) {
+        Some(wire) => record.push(Slice { wire, bytes }),
+        None => return Err(io::Error::new(io::ErrorKind::InvalidData, "the stream is corrupt")),
+    }
+    Ok(is_last)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_that_makes_no_sense_is_an_error() {
+        let decodes = |words: &[u32]| {
+            let mut record = Record::new();
+            words.iter().all(|word| decode(word.to_le_bytes(), 2, &mut record).is_ok())
+        };
+        assert!(decodes(&[0x0100_0009, 0x8000_0009]) && decodes(&[0xff00_0009]));
+        let (no_such_lane, empty, twice) = ([0x8200_0009], [0x8000_0000], [9, 0x8000_0009]);
+        for words in [&no_such_lane[..], &empty, &twice, &[9, 0xff00_0009], &[0x7f00_0009]] {
+            assert!(!decodes(words), "{words:x?}");
+        }
+    }
+}
