@@ -5,6 +5,7 @@ mod bench;
 mod doctor;
 mod failure;
 mod launch;
+mod info;
 mod run;
 mod text_file;
 
@@ -28,6 +29,8 @@ enum Command {
     /// What a launcher starts on each other host
     #[command(hide = true)]
     Agent { patience_ms: u64 },
+    /// List this host's interfaces, libraries and settings, and why each is taken or skipped
+    Info(info::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         Command::Bench(benchmark) => bench::run(&benchmark, &words),
         Command::Doctor(arguments) => doctor::run(&arguments, &words),
         Command::Agent { patience_ms } => launch::serve_as_agent(patience_ms),
+        Command::Info(arguments) => info::run(&arguments),
     };
     result.map_or_else(|failure| ExitCode::from(failure.report()), |()| ExitCode::SUCCESS)
 }

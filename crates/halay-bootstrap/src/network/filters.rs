@@ -7,16 +7,21 @@ use std::path::PathBuf;
 
 use super::grammars::{self, Selection};
 use super::{Interface, parameter_files};
-use crate::Environment;
+use crate::{Choice, Environment};
 
 const INCLUDE: &str = "btl_tcp_if_include";
 const EXCLUDE: &str = "btl_tcp_if_exclude";
 
 pub struct Verdict {
     pub allowed: Vec<Interface>,
-    /// The filters in force.
-    pub obeyed: Vec<String>,
-    pub conflicts: Vec<String>,
+    filters: Vec<(Filter, Outcome)>,
+}
+
+enum Outcome {
+    Obeyed,
+    /// It bars nothing that the filters before it allow.
+    Idle,
+    Overruled(String),
 }
 
 struct Filter {
@@ -29,8 +34,7 @@ struct Filter {
 type Grammar = fn(&str, &[Interface]) -> Selection;
 
 pub fn apply(present: &[Interface], environment: &Environment) -> Result<Verdict, String> {
-    let mut verdict =
-        Verdict { allowed: present.to_vec(), obeyed: Vec::new(), conflicts: Vec::new() };
+    let mut verdict = Verdict { allowed: present.to_vec(), filters: Vec::new() };
     let stands_alone = environment.get("HALAY_IFACE").is_some();
     let filters = find(environment);
     let is_set = |name| filters.iter().any(|filter| filter.name == name);
@@ -40,9 +44,9 @@ pub fn apply(present: &[Interface], environment: &Environment) -> Result<Verdict
 
     for filter in filters {
         let selected = (filter.grammar)(&filter.value, present);
-        let Some(winner) = verdict.obeyed.first() else {
+        let Some((winner, _)) = verdict.filters.first() else {
             verdict.allowed = first_selection(&filter, selected, present)?;
-            verdict.obeyed.push(filter.describe());
+            verdict.filters.push((filter, Outcome::Obeyed));
             continue;
         };
         let selected = selected.unwrap_or_default();
@@ -50,18 +54,47 @@ pub fn apply(present: &[Interface], environment: &Environment) -> Result<Verdict
             .filter(|interface| !interface.is_loopback())
             .cloned()
             .partition(|interface| selected.contains(interface));
-        if !lost.is_empty() && (stands_alone || kept.is_empty()) {
-            verdict.conflicts.push(format!(
-                "{winner} wins over {}, which bars {}",
-                filter.describe(),
-                list(&lost)
-            ));
-        } else if !lost.is_empty() {
+        let outcome = if lost.is_empty() {
+            Outcome::Idle
+        } else if stands_alone || kept.is_empty() {
+            let (winner, loser) = (winner.describe(), filter.describe());
+            Outcome::Overruled(format!("{winner} wins over {loser}, which bars {}", list(&lost)))
+        } else {
             verdict.allowed = kept;
-            verdict.obeyed.push(filter.describe());
-        }
+            Outcome::Obeyed
+        };
+        verdict.filters.push((filter, outcome));
     }
     Ok(verdict)
+}
+
+impl Verdict {
+    /// The filters in force.
+    pub fn obeyed(&self) -> Vec<String> {
+        let obeyed = self.filters.iter().filter(|(_, outcome)| matches!(outcome, Outcome::Obeyed));
+        obeyed.map(|(filter, _)| filter.describe()).collect()
+    }
+
+    pub fn conflicts(&self) -> Vec<String> {
+        let conflict = |(_, outcome): &(Filter, Outcome)| match outcome {
+            Outcome::Overruled(conflict) => Some(conflict.clone()),
+            _ => None,
+        };
+        self.filters.iter().filter_map(conflict).collect()
+    }
+
+    pub fn choices(self) -> Vec<Choice> {
+        let choice = |(Filter { name, value, file, .. }, outcome)| {
+            let source = file.map_or("the environment".into(), |path| path.display().to_string());
+            let (taken, why) = match outcome {
+                Outcome::Obeyed => (true, format!("from {source}")),
+                Outcome::Idle => (true, format!("from {source}; it bars nothing further")),
+                Outcome::Overruled(conflict) => (false, conflict),
+            };
+            Choice { name: name.into(), value, taken, why }
+        };
+        self.filters.into_iter().map(choice).collect()
+    }
 }
 
 fn first_selection(filter: &Filter, selected: Selection, present: &[Interface]) -> Selection {

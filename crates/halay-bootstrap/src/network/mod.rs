@@ -1,5 +1,6 @@
 //! Which of this host's interfaces a job may use, and in what order to try them.
 
+mod account;
 mod filters;
 mod grammars;
 mod pairs;
@@ -9,6 +10,7 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::net::IpAddr;
 
+pub use account::account;
 use halay_core::Log;
 use ipnet::IpNet;
 pub use pairs::{Pair, route};
@@ -61,8 +63,9 @@ impl Network {
         // NCCL's preferences, as an order: what it would leave out is only tried later.
         present
             .sort_by_key(|interface| (!interface.name.starts_with("ib"), interface.is_virtual()));
-        let filters::Verdict { mut allowed, obeyed, conflicts } =
-            filters::apply(&present, environment)?;
+        let verdict = filters::apply(&present, environment)?;
+        let (obeyed, conflicts) = (verdict.obeyed(), verdict.conflicts());
+        let mut allowed = verdict.allowed;
         allowed.retain(|interface| !interface.is_loopback());
         present.retain(|interface| !interface.is_loopback() && !allowed.contains(interface));
         let filter = (!obeyed.is_empty()).then(|| obeyed.join(" and "));

@@ -128,6 +128,19 @@ fn gloo_names() {
 }
 
 #[test]
+fn open_mpi_subnets_may_be_ipv6() {
+    let host = format!("{MPI_HOST} v6=fd00::5/64");
+    assert_rows(&host, "OMPI_MCA_btl_tcp_if_include", &[("fd00::/64", "v6")]);
+}
+
+#[test]
+fn all_of_an_interface_s_addresses_are_offered() {
+    for name in ["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"] {
+        assert_rows("eth0=10.0.0.5/24 eth0=fd00::5/64", name, &[("eth0", "eth0 eth0")]);
+    }
+}
+
+#[test]
 fn halay_iface() {
     let rows = [
         ("eth1", "eth1"),
