@@ -12,9 +12,20 @@ LAB = Path(__file__).resolve().parents[2] / "scripts/lab"
 # Letters only: a host's number follows.
 NAME = "lab" + "".join(chr(ord("a") + int(digit)) for digit in str(os.getpid()))
 BYTES = 4 << 20
-BENCH = [os.environ["HALAY"], "bench", "allreduce", "--sizes", f"8,{BYTES}", "--json"]
-BENCH += ["--repeats", "1", "-n", "1", "-w", "0", "--in-place-only"]
 TIMEOUT_S = 120
+
+
+def bench(sizes, calls=1):
+    command = [os.environ["HALAY"], "bench", "allreduce", "--sizes", sizes, "--json"]
+    return [*command, "--repeats", "1", "-n", str(calls), "-w", "0", "--in-place-only"]
+
+
+BENCH = bench(f"8,{BYTES}")
+
+
+def after(script, command):
+    """`command`, in a process that has first run the shell `script`."""
+    return ["sh", "-ec", f'{script}; exec "$@"', "sh", *command]
 
 
 @dataclass
@@ -34,9 +45,12 @@ class Cluster(unittest.TestCase):
         subprocess.run([LAB / script, "up", "--name", NAME, *count, *flags], check=True)
 
     def start(self, host, command, **settings):
+        return self.spawn([LAB / "netlab", "exec", "--name", NAME, str(host), *command], **settings)
+
+    def spawn(self, command, **settings):
         environment = {"PATH": os.environ["PATH"], "HOME": self.home, **settings}
         process = subprocess.Popen(
-            [LAB / "netlab", "exec", "--name", NAME, str(host), *command],
+            command,
             env={name: str(value) for name, value in environment.items()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -65,6 +79,15 @@ class Cluster(unittest.TestCase):
     def by_hand(self, hosts, command=BENCH, **settings):
         ranks = [self.start_rank(rank, hosts, command, **settings) for rank in range(len(hosts))]
         return [self.finish(rank) for rank in ranks]
+
+    def bring_up(self, host, interface):
+        """Returns once the kernel has marked it as running."""
+        running = f"ip link show {interface} | grep -q 'state UP'"
+        self.shell(host, f"ip link set {interface} up; until {running}; do sleep 0.05; done")
+
+    def drop_input(self, host, rule):
+        chain = f"chain input {{ type filter hook input priority 0; {rule} drop; }}"
+        self.shell(host, f"echo 'table inet wall {{ {chain}; }}' | nft -f -")
 
     def sent_bytes(self, host, interface):
         return int(self.shell(host, f"cat /sys/class/net/{interface}/statistics/tx_bytes"))

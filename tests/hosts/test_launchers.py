@@ -1,11 +1,14 @@
 """One unchanged program on two hosts, under each real launcher."""
 
 import os
+import struct
+import subprocess
 from pathlib import Path
 
-from .lab import BENCH, LAB, NAME, Cluster
+from .lab import BENCH, LAB, NAME, Cluster, after
 
 PEERS = Path(os.environ["PEERS"])
+PROGRAMS = Path(os.environ["HALAY"]).parent
 FORMED = f"4 ranks on 2 hosts ({NAME}1, {NAME}2), over shm+tcp through eno1"
 
 
@@ -28,20 +31,11 @@ class Launchers(Cluster):
             with self.subTest(launcher):
                 self.assert_reduced(self.launch([*open_mpi(launcher), *BENCH]), 4, FORMED)
 
-    def test_the_flags_that_horovod_users_give_open_mpi(self):
-        self.up(2, "--decoys")
-        flags = "-map-by slot -x NCCL_DEBUG=INFO -x PATH -mca pml ob1 -mca btl ^openib "
-        flags += "-mca btl_tcp_if_include eno1 -mca oob_tcp_if_include eno1"
-        ends = self.launch([*open_mpi("mpirun.openmpi"), *flags.split(), *BENCH])
-        self.assert_reduced(ends, 4, FORMED)
-
     def test_open_mpi_with_no_pmix_library(self):
         self.up(2)
-        # This one is found first and lacks every symbol. Open MPI 5 finds its own by its run path.
-        decoy = self.home / "libpmix.so.2"
-        self.shell(1, f"gcc -shared -x c /dev/null -o {decoy}")
-        (self.home / "libmpi.so.40").symlink_to(PEERS / "openmpi5/lib/libmpi.so.40")
-        program = ["env", f"LD_LIBRARY_PATH={self.home}", *BENCH]
+        # This one is found first and cannot be loaded. Open MPI 5 finds its own by its run path.
+        (self.home / "libpmix.so.2").touch()
+        program = ["env", f"LD_LIBRARY_PATH={self.home}:{PEERS}/openmpi5/lib", *BENCH]
         ends = self.launch([*open_mpi(PEERS / "openmpi5/bin/mpirun"), *program])
         self.assert_reduced(ends, 4, FORMED)
 
@@ -51,17 +45,47 @@ class Launchers(Cluster):
         ends = self.launch(command, NCCL_SOCKET_IFNAME="absent")
         self.assert_reduced(ends, 4, f"4 ranks on {NAME}1, over shm\n")
 
-    def test_hydra(self):
-        self.up(2)
+    def hydra(self, peer):
         ssh = self.home / "ssh"
         ssh.write_text(f'#!/bin/sh\nexec {LAB}/netlab rsh "$@"\n')
         ssh.chmod(0o755)
-        for peer, prefix in (("mpich5", "-launcher"), ("impi", "-bootstrap")):
-            flags = [prefix, "ssh", f"{prefix}-exec", ssh, "-hosts", f"{NAME}1,{NAME}2"]
-            command = [PEERS / peer / "bin/mpiexec", *flags, "-ppn", "2", "-np", "4", *BENCH]
-            path = f"{PEERS / peer / 'bin'}:{os.environ['PATH']}"
+        prefix = "-bootstrap" if peer == "impi" else "-launcher"
+        flags = [prefix, "ssh", f"{prefix}-exec", ssh, "-hosts", f"{NAME}1,{NAME}2"]
+        path = f"PATH={PEERS / peer / 'bin'}:{os.environ['PATH']}"
+        return ["env", path, "mpiexec", *flags, "-ppn", "2", "-np", "4"]
+
+    def test_hydra(self):
+        self.up(2)
+        for peer in ("mpich5", "impi"):
             with self.subTest(peer):
-                self.assert_reduced(self.launch(command, PATH=path), 4, FORMED)
+                self.assert_reduced(self.launch([*self.hydra(peer), *BENCH]), 4, FORMED)
+
+    def test_a_program_whose_own_mpi_is_running(self):
+        self.up(2)
+        source, library = Path(__file__).with_name("own_mpi.c"), self.home / "own_mpi.so"
+
+        def gcc(peer):
+            paths = [f"-I{peer}/include", f"-L{peer}/lib", f"-Wl,-rpath,{peer}/lib"]
+            return ["gcc", source, *paths, "-lmpi"]
+
+        for compiler, launcher in (
+            (["mpicc.openmpi", source], open_mpi("mpirun.openmpi")),
+            (gcc(PEERS / "openmpi5"), open_mpi(PEERS / "openmpi5/bin/mpirun")),
+            (gcc(PEERS / "mpich5"), self.hydra("mpich5")),
+        ):
+            with self.subTest(compiler):
+                subprocess.run([*compiler, "-shared", "-fPIC", "-o", library], check=True)
+                ends = self.launch([*launcher, "env", f"LD_PRELOAD={library}", *BENCH])
+                self.assert_reduced(ends, 4, FORMED)
+                self.assertIn("MPI still has 4 ranks", ends[0].stdout)
+
+    def test_init_again_after_shutdown(self):
+        self.up(2)
+        for launcher in (open_mpi("mpirun.openmpi"), self.hydra("mpich5")):
+            with self.subTest(launcher):
+                [end] = self.launch([*launcher, PROGRAMS / "init-again"])
+                self.assertEqual((end.status, end.stdout), (0, "4\n8\n12\n"), end)
+                self.assertEqual(end.stderr.count(FORMED), 3)
 
     def test_torchrun_old_and_new(self):
         self.up(2)
@@ -85,6 +109,52 @@ class Launchers(Cluster):
         jobs = [self.start(1, [*open_mpi("mpirun.openmpi"), *BENCH]) for _ in range(2)]
         for job in jobs:
             self.assert_reduced([self.finish(job)], 4, FORMED)
+
+
+class AsHorovodUsersTypeIt(Cluster):
+    LINE = (
+        "mpirun --allow-run-as-root -np 2 -H node1:1,node2:1 -bind-to none -map-by slot "
+        '-mca plm_rsh_args "-p 31028" -x NCCL_DEBUG=INFO -x LD_LIBRARY_PATH -x PATH '
+        "-mca pml ob1 -mca btl ^openib -mca btl_tcp_if_include eno1"
+    )
+
+    def serve_ssh(self):
+        """Starts sshd on node2, and returns the configuration that a client needs."""
+        key, server, client = (self.home / name for name in ("key", "sshd_config", "ssh_config"))
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+        server.write_text(
+            f"Port 31028\nHostKey {key}\nAuthorizedKeysFile {key}.pub\n"
+            "StrictModes no\nPidFile none\nPasswordAuthentication no\n"
+        )
+        known = self.home / "known_hosts"
+        known.write_text(f"[node2]:31028 {key.with_suffix('.pub').read_text()}")
+        client.write_text(f"IdentityFile {key}\nUserKnownHostsFile {known}\n")
+        prepare = "hostname node2; mount -t tmpfs tmpfs /run; mkdir /run/sshd"
+        sshd = self.start(2, after(prepare, ["/usr/sbin/sshd", "-D", "-e", "-f", server]))
+        self.assertIn("Server listening", sshd.stderr.readline())
+        return client
+
+    def write_images(self, count):
+        for part in ("train", "t10k"):
+            pixels = bytes(at % 251 for at in range(count * 28 * 28))
+            images = struct.pack(">4I", 0x803, count, 28, 28) + pixels
+            labels = struct.pack(">2I", 0x801, count) + bytes(at % 10 for at in range(count))
+            (self.home / f"{part}-images-idx3-ubyte").write_bytes(images)
+            (self.home / f"{part}-labels-idx1-ubyte").write_bytes(labels)
+
+    def test_mnist_over_real_ssh_with_decoy_interfaces(self):
+        self.up(2, "--decoys", "--nics", "2")
+        self.shell(1, r"printf '10.77.0.1 node1\n10.77.0.2 node2\n' >> /etc/hosts")
+        self.write_images(512)
+        prepare = f"hostname node1; mount --bind {self.serve_ssh()} /etc/ssh/ssh_config"
+        line = f"{self.LINE} {PROGRAMS}/mnist --data {self.home}"
+        end = self.finish(self.start(1, after(prepare, ["sh", "-c", line])))
+        self.assertEqual(end.status, 0, end)
+        self.assertIn("2 ranks on 2 hosts (node1, node2), over tcp through eno1\n", end.stderr)
+        self.assertIn("2 of 2 identical bit for bit", end.stdout)
+        gradient_bytes = 4 * 784 * 256
+        self.assertGreater(self.sent_bytes(2, "eno1"), 10 * gradient_bytes)
+        self.assertLess(self.sent_bytes(2, "eno2"), gradient_bytes / 10)
 
 
 class Slurm(Cluster):

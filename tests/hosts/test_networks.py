@@ -2,26 +2,23 @@
 
 import subprocess
 
-from .lab import BENCH, BYTES, NAME, Cluster
+from .lab import BENCH, BYTES, NAME, Cluster, after
 
 TWO = [1, 2]
 
 
 class Networks(Cluster):
-    def drop_input(self, host, rule):
-        chain = f"chain input {{ type filter hook input priority 0; {rule} drop; }}"
-        self.shell(host, f"echo 'table inet wall {{ {chain}; }}' | nft -f -")
-
     def with_hosts_file(self, text):
         path = self.home / f"hosts{len(text)}"
         path.write_text(text)
-        return path, ["sh", "-ec", f'mount --bind {path} /etc/hosts; exec "$@"', "sh", *BENCH]
+        return path, after(f"mount --bind {path} /etc/hosts", BENCH)
 
     def test_decoy_interfaces_are_passed_over(self):
         self.up(3, "--decoys")
         for settings in ({}, {"NCCL_SOCKET_IFNAME": "^docker0"}):
             before = self.sent_bytes(2, "eno1")
-            ends = self.by_hand([1, 2, 3], **settings)
+            # Waiting for one dead address to time out would take longer.
+            ends = self.by_hand([1, 2, 3], HALAY_START_TIMEOUT=4.9, **settings)
             hosts = f"{NAME}1, {NAME}2, {NAME}3"
             self.assert_reduced(ends, 3, f"3 ranks on 3 hosts ({hosts}), over tcp through eno1\n")
             self.assertGreater(self.sent_bytes(2, "eno1") - before, BYTES)
@@ -43,9 +40,16 @@ class Networks(Cluster):
         path.write_text(f"10.77.0.1 {NAME}1\n")
         self.assert_reduced([self.finish(rank) for rank in ranks], 2, "through eno1")
 
+    def test_a_rank_that_never_starts_is_named(self):
+        self.up(2)
+        hosts = [1, 2, 1, 2]
+        ranks = [self.start_rank(rank, hosts, HALAY_START_TIMEOUT=5) for rank in (2, 1, 0)]
+        self.assert_failed([self.finish(rank) for rank in ranks], "rank 3 did not arrive")
+
     def test_interfaces_with_unlike_names(self):
         self.up(2, "--decoys")
-        self.shell(2, "ip link set eno1 down; ip link set eno1 name enp5s0; ip link set enp5s0 up")
+        self.shell(2, "ip link set eno1 down; ip link set eno1 name enp5s0")
+        self.bring_up(2, "enp5s0")
         for selection in ("", "eno1,enp5s0", "10.77.0.0/24"):
             ends = self.by_hand(TWO, HALAY_IFACE=selection)
             self.assert_reduced(ends, 2, "through eno1, enp5s0")

@@ -22,6 +22,8 @@ const LONGEST_RETRY: Duration = Duration::from_millis(250);
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(20);
 /// For rank 0 to say who is missing, once time is up.
 const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(2);
+const ADVICE: &str = "start rank 0, open its port, or correct HALAY_COORDINATOR; in containers, use \
+                      host networking or publish the port";
 
 /// Where rank 0 is.
 pub enum Whereabouts {
@@ -79,12 +81,12 @@ impl Guest {
                     Err(Miss { why, .. }) => last_miss = why,
                 },
                 () = expiry(deadline) => {
-                    let why = format!("{last_miss}, until HALAY_START_TIMEOUT passed; start rank 0, open its port, or correct HALAY_COORDINATOR");
+                    let why = format!("{last_miss}, until HALAY_START_TIMEOUT passed; {ADVICE}");
                     return Err(Error::new(ErrorKind::Start, unreached(&why)).blaming(0));
                 }
             }
             if warn_at.take_if(|at| *at < Instant::now()).is_some() {
-                log.warn(unreached(&format!("{last_miss}; still trying")));
+                log.warn(unreached(&format!("{last_miss}; still trying; {ADVICE}")));
             }
             pause = (pause + pause / 4).clamp(FIRST_RETRY, LONGEST_RETRY);
         };
