@@ -19,7 +19,7 @@ class Striping(Cluster):
         self.up(4, "--nics", "2", "--decoys")
         for hosts in ([1, 2, 3, 4], [1, 1, 2, 2]):
             self.assertGreater(min(self.shares(hosts, "eno1, eno2")), 0.15)
-        self.assertGreater(self.shares(TWO, "eno1, eno2", bench("8,4K", 2000))[0], 0.99)
+        self.assertGreater(self.shares(TWO, "eno1, eno2", bench("8,64K", 200))[0], 0.99)
 
     def test_a_filter_on_one_host_keeps_both_off_a_card(self):
         self.up(2, "--nics", "2")

@@ -69,7 +69,7 @@ pub fn bytes_arrive_in_order_both_ways(connect: Connect) {
         while sent < stream.len() || received.len() < stream.len() {
             turn += 1;
             let length =
-                [1, 47, 48, 49, 100_000, 9, 32_768, 0, 5000][turn % 9].min(stream.len() - sent);
+                [1, 47, 48, 49, 150_000, 9, 32_768, 0, 5000][turn % 9].min(stream.len() - sent);
             let (head, tail) = stream[sent..][..length].split_at(length.min(turn % 60));
             let taken = link.send(&[IoSlice::new(head), IoSlice::new(tail)]).unwrap();
             sent += taken;

@@ -51,7 +51,7 @@ impl Incoming {
     pub fn advance(&mut self, spine: &mut TcpLink) -> io::Result<Option<(Wire, usize)>> {
         while !self.is_whole {
             // A small send comes in the same system call as its record.
-            let lent = spine.lend(WORD_BYTES + super::outgoing::STRIPE_FROM_BYTES)?;
+            let lent = spine.lend(WORD_BYTES + super::outgoing::SMALL_BYTES)?;
             let taken = lent.len().min(self.word.remaining_capacity());
             if taken == 0 {
                 return Ok(None);

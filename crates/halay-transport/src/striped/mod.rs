@@ -106,7 +106,7 @@ impl Link for StripedLink {
                     return Ok(&lent[..lent.len().min(left)]);
                 }
                 Some((Wire::Lane(_), _)) => {
-                    let room = wanted.clamp(outgoing::STRIPE_FROM_BYTES, STAGING_BYTES);
+                    let room = wanted.clamp(outgoing::SMALL_BYTES, STAGING_BYTES);
                     if self.staging.len() < room {
                         self.staging.resize(room, 0);
                     }
@@ -127,14 +127,19 @@ impl Link for StripedLink {
     }
 
     fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        if self.unread.is_empty() && !into.is_empty() {
-            match self.incoming.advance(&mut self.wires.spine)? {
-                None => return Ok(0),
-                Some((Wire::Lane(_), _)) => return self.incoming.read(&self.wires, into),
-                Some((Wire::Spine, _)) => {}
+        if !self.unread.is_empty() || into.is_empty() {
+            return receive_lent(self, into);
+        }
+        match self.incoming.advance(&mut self.wires.spine)? {
+            None => Ok(0),
+            Some((Wire::Lane(_), _)) => self.incoming.read(&self.wires, into),
+            Some((Wire::Spine, left)) => {
+                let room = left.min(into.len());
+                let bytes = self.wires.spine.receive(&mut into[..room])?;
+                self.incoming.pass(bytes);
+                Ok(bytes)
             }
         }
-        receive_lent(self, into)
     }
 
     fn arm(&mut self, interest: Interest) -> Option<PollFd<'_>> {

@@ -16,13 +16,19 @@ use super::shares::Cutter;
 use super::{Wire, Wires};
 use crate::tcp;
 
-/// A smaller send gains less from a second network card than its record costs.
-pub const STRIPE_FROM_BYTES: usize = 16 << 10;
+/// A smaller send gains less from a second network card than its further system calls cost.
+const LARGE_BYTES: usize = 128 << 10;
+/// A large transfer that is passed on as it arrives comes in pieces this small. So a large send earns
+/// a credit of some times its size, for which they are striped too.
+pub const SMALL_BYTES: usize = 16 << 10;
+const CREDIT_FACTOR: usize = 16;
+const MOST_CREDIT_BYTES: usize = 32 << 20;
 /// The most pieces in one system call.
 const PARTS: usize = 129;
 
 pub struct Outgoing {
     cutter: Cutter,
+    credit_bytes: usize,
     /// What has yet to be sent of the current record, and of each of its slices. Ranges count from
     /// the record's first byte.
     header: Encoded,
@@ -43,6 +49,7 @@ impl Outgoing {
     pub fn new(lanes: usize) -> Self {
         Outgoing {
             cutter: Cutter::new(lanes),
+            credit_bytes: 0,
             header: Encoded::new(),
             unsent: ArrayVec::new(),
             taken: 0,
@@ -82,7 +89,11 @@ impl Outgoing {
 
     fn begin_record(&mut self, wires: &Wires, offered: usize) {
         let mut record = Record::new();
-        if offered < STRIPE_FROM_BYTES {
+        if offered >= LARGE_BYTES {
+            self.credit_bytes =
+                MOST_CREDIT_BYTES.min(offered.saturating_mul(CREDIT_FACTOR)).max(self.credit_bytes);
+        }
+        if offered < SMALL_BYTES || self.credit_bytes == 0 {
             record.push(Slice { wire: Wire::Spine, bytes: offered });
         } else {
             self.cutter.listen(&wires.reports);
@@ -95,6 +106,7 @@ impl Outgoing {
             self.unsent.push((wire, self.length..self.length + bytes));
             self.length += bytes;
         }
+        self.credit_bytes = self.credit_bytes.saturating_sub(self.length.max(SMALL_BYTES));
     }
 
     fn send_on_spine(&mut self, spine: &TcpStream, parts: &[IoSlice<'_>]) -> io::Result<()> {
