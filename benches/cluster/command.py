@@ -1,4 +1,4 @@
-"""Times a 64 MiB allreduce across hosts of 1 Gbit/s, beside iperf3, Open MPI and Gloo. Needs root."""
+"""Times a 64 MiB allreduce across hosts of 1 Gbit/s, beside iperf3, Open MPI and Gloo."""
 
 import argparse
 import os

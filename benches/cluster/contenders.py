@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from comparison.peers import AS_ROOT, MALLOC, SEGMENTED_RING, YIELDING
-from comparison.programs import peer_directory, rust_programs, ROOT
+from comparison.programs import ROOT, peer_directory, rust_programs
 from comparison.running import Contender
 
 from .lab import NAME, NETLAB, Lab, on
@@ -34,16 +34,17 @@ def open_mpi(lab: Lab) -> Iterator[Entry]:
         peer = peer_directory(f"openmpi{version}")
         launcher = "mpiexec.openmpi" if version == 4 else str(peer / "bin/mpiexec")
         for label, tuning in (("default", ()), ("ring", PLAIN_RING), ("segmented", SEGMENTED_RING)):
-            name, program = f"Open MPI {version}, {label}", [f"{peer}/bin/mpi_allreduce", str(BYTES)]
+            name = f"Open MPI {version}, {label}"
+            program = [f"{peer}/bin/mpi_allreduce", str(BYTES)]
             contender = _launched(name, lab, launcher, [*cards, *tuning, *program], MALLOC)
             yield from _either_way(contender, calls=8)
 
 
 def gloo(lab: Lab) -> Iterator[Entry]:
-    python, script = peer_directory("pytorch") / "bin/python", ROOT / "benches/peers/gloo_allreduce.py"
+    python = peer_directory("pytorch") / "bin/python"
     settings = {"MASTER_ADDR": f"{NAME}1", "MASTER_PORT": "29500", **MALLOC}
     settings["GLOO_SOCKET_IFNAME"] = ",".join(lab.cards)
-    program = [str(python), str(script), str(BYTES)]
+    program = [str(python), str(ROOT / "benches/peers/gloo_allreduce.py"), str(BYTES)]
     yield from _either_way(_launched("Gloo", lab, "mpiexec.openmpi", program, settings), calls=5)
 
 

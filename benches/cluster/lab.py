@@ -48,7 +48,8 @@ class Lab:
     def sent_bytes(self) -> list[int]:
         """The counter of each of the last host's cards."""
         files = [f"/sys/class/net/{card}/statistics/tx_bytes" for card in self.cards]
-        return [int(line) for line in subprocess.check_output(on(self.hosts, "cat", *files)).split()]
+        counters = subprocess.check_output(on(self.hosts, "cat", *files))
+        return [int(line) for line in counters.split()]
 
     def iperf3_mbits_s(self) -> float:
         """What one connection delivers over the first card, once it is up to speed."""
@@ -56,7 +57,7 @@ class Lab:
         with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
             try:
                 next(line for line in server.stdout or () if "listening" in line)
-                send = on(1, "iperf3", "--client", f"{NAME}2", "--omit", "1", "--time", "2", "--json")
+                send = on(1, *f"iperf3 --client {NAME}2 --omit 1 --time 2 --json".split())
                 report = json.loads(subprocess.check_output(send))
             finally:
                 server.kill()

@@ -9,7 +9,9 @@ INFO = [BENCH[0], "info"]
 
 class Info(Cluster):
     def info(self, status=0, **settings):
-        text, end = (self.finish(self.start(1, INFO + flags, **settings)) for flags in ([], ["--json"]))
+        text, end = (
+            self.finish(self.start(1, INFO + flags, **settings)) for flags in ([], ["--json"])
+        )
         self.assertEqual((text.status, end.status), (status, status), end)
         self.assertNotIn("sesame", repr([text, end]))
         report = json.loads(end.stdout)

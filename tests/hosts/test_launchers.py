@@ -18,7 +18,13 @@ def open_mpi(launcher, hosts=f"{NAME}1:2,{NAME}2:2"):
 
 
 def torchrun(peer, *flags):
-    return [PEERS / peer / "bin/torchrun", "--nnodes=2", "--nproc-per-node=2", *flags, "--no-python"]
+    return [
+        PEERS / peer / "bin/torchrun",
+        "--nnodes=2",
+        "--nproc-per-node=2",
+        *flags,
+        "--no-python",
+    ]
 
 
 class Launchers(Cluster):
