@@ -14,6 +14,7 @@ pub type Connect<'a> = &'a dyn Fn() -> (Box<dyn Link>, Box<dyn Link>);
 /// Every check.
 pub const CHECKS: &[fn(Connect)] = &[
     bytes_arrive_in_order_both_ways,
+    a_large_send_in_many_parts_arrives_whole,
     an_empty_link_lends_nothing,
     a_link_holds_128_bytes_and_then_fills,
     arriving_bytes_wake_a_sleeper,

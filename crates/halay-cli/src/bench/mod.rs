@@ -3,6 +3,7 @@
 mod calibration;
 mod collective;
 mod exchanges;
+mod links;
 mod memory;
 mod options;
 mod pattern;
@@ -31,6 +32,8 @@ pub enum Benchmark {
     Sweep(sweep::Sweep),
     /// One training step: a model's gradients, submitted by name and summed
     Step(step::Arguments),
+    /// The bandwidth between every two hosts, in each direction
+    Links(links::Arguments),
 }
 
 /// `words` is the command line as it was typed.
@@ -39,6 +42,9 @@ pub fn run(benchmark: &Benchmark, words: &[OsString]) -> Result<(), Failure> {
         Benchmark::Sweep(sweep) => start(sweep.options(), words, |session| sweep.run(session)),
         Benchmark::Step(arguments) => {
             start(&arguments.options, words, |session| step::run(session, arguments))
+        }
+        Benchmark::Links(arguments) => {
+            start(&arguments.options, words, |session| links::run(session, arguments))
         }
     }
 }

@@ -18,7 +18,7 @@ pub struct Session<'a> {
     pub world: World,
     options: &'a Options,
     /// Hidden unless stderr is a terminal. It is drawn between repeats, by this thread.
-    progress: ProgressBar,
+    pub progress: ProgressBar,
 }
 
 impl<'a> Session<'a> {
@@ -131,7 +131,7 @@ impl<'a> Session<'a> {
         self.print(&if self.options.json { String::new() } else { format!("{text}\n") })
     }
 
-    fn print(&self, text: &str) -> Result<(), Failure> {
+    pub fn print(&self, text: &str) -> Result<(), Failure> {
         self.on_rank_0(|| match self.progress.suspend(|| write!(io::stdout(), "{text}")) {
             Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => {
                 Err(Failure::silent(READER_GONE))
