@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from time import sleep
 
 from comparison import ComparisonError
 from comparison.programs import ROOT
@@ -107,6 +108,7 @@ def time(lab: Lab, entry: Entry) -> Result:
     output = run(entry.contender, TIMEOUT_S)
     counts = zip(before, lab.sent_bytes(), strict=True)
     sent = [(after - before) / BYTES / entry.calls for before, after in counts]
+    sleep(entry.settle_s)
     if sum(sent) < 2 * (lab.hosts - 1) / lab.hosts:
         raise ComparisonError(f"a host sent only {sum(sent):.2f} buffers a call over the network")
     transport = "tcp" if lab.ranks_per_host == 1 else "shm+tcp"

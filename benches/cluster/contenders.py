@@ -1,7 +1,7 @@
 """The command lines. Open MPI's launcher starts all of them, unpinned."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from comparison.peers import AS_ROOT, MALLOC, SEGMENTED_RING, YIELDING
 from comparison.programs import ROOT, peer_directory, rust_programs
@@ -10,6 +10,8 @@ from comparison.running import Contender
 from .lab import NAME, NETLAB, Lab, on
 
 BYTES = 64 << 20
+# Whatever runs this soon after PyTorch has exited is some 3% slower.
+AFTER_PYTORCH_S = 15
 PLAIN_RING = (*SEGMENTED_RING[:3], "--mca", "coll_tuned_allreduce_algorithm", "4")
 
 
@@ -20,6 +22,8 @@ class Entry:
     """All that it makes, timed or not."""
     reno: bool = False
     """Whether the hosts' TCP is switched to Reno for it. Halay does as much for itself."""
+    settle_s: float = 0
+    """How long to leave the machine alone afterwards."""
 
 
 def halay(lab: Lab, name: str = "Halay", **settings: str) -> Entry:
@@ -45,7 +49,8 @@ def gloo(lab: Lab) -> Iterator[Entry]:
     settings = {"MASTER_ADDR": f"{NAME}1", "MASTER_PORT": "29500", **MALLOC}
     settings["GLOO_SOCKET_IFNAME"] = ",".join(lab.cards)
     program = [str(python), str(ROOT / "benches/peers/gloo_allreduce.py"), str(BYTES)]
-    yield from _either_way(_launched("Gloo", lab, "mpiexec.openmpi", program, settings), calls=5)
+    for entry in _either_way(_launched("Gloo", lab, "mpiexec.openmpi", program, settings), calls=5):
+        yield replace(entry, settle_s=AFTER_PYTORCH_S)
 
 
 def _either_way(contender: Contender, calls: int) -> Iterator[Entry]:

@@ -33,7 +33,7 @@ pub use bulletin::Upgrade;
 pub use clerk::{Clerk, Delivery, Mailer};
 pub use environment::Environment;
 pub use identity::Identity;
-pub use launchers::Agent;
 pub use inventory::{Choice, Inventory};
+pub use launchers::Agent;
 pub use session::Session;
 pub use topology::Topology;

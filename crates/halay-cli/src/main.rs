@@ -4,8 +4,8 @@ mod arguments;
 mod bench;
 mod doctor;
 mod failure;
-mod launch;
 mod info;
+mod launch;
 mod run;
 mod text_file;
 
