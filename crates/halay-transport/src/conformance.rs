@@ -14,6 +14,7 @@ pub type Connect<'a> = &'a dyn Fn() -> (Box<dyn Link>, Box<dyn Link>);
 /// Every check.
 pub const CHECKS: &[fn(Connect)] = &[
     bytes_arrive_in_order_both_ways,
+    a_large_send_in_many_parts_arrives_whole,
     an_empty_link_lends_nothing,
     a_link_holds_128_bytes_and_then_fills,
     arriving_bytes_wake_a_sleeper,
@@ -69,7 +70,7 @@ pub fn bytes_arrive_in_order_both_ways(connect: Connect) {
         while sent < stream.len() || received.len() < stream.len() {
             turn += 1;
             let length =
-                [1, 47, 48, 49, 100_000, 9, 32_768, 0, 5000][turn % 9].min(stream.len() - sent);
+                [1, 47, 48, 49, 150_000, 9, 32_768, 0, 5000][turn % 9].min(stream.len() - sent);
             let (head, tail) = stream[sent..][..length].split_at(length.min(turn % 60));
             let taken = link.send(&[IoSlice::new(head), IoSlice::new(tail)]).unwrap();
             sent += taken;
@@ -94,6 +95,23 @@ pub fn bytes_arrive_in_order_both_ways(connect: Connect) {
         let far = scope.spawn(|| talk(far, 4));
         let _near = talk(near, 0);
         far.join().unwrap();
+    });
+}
+
+pub fn a_large_send_in_many_parts_arrives_whole(connect: Connect) {
+    let stream: Vec<u8> = (0..1_500_000u32).flat_map(u32::to_le_bytes).collect();
+    let (mut near, mut far) = connect();
+    thread::scope(|scope| {
+        let received = scope.spawn(|| receive_exactly(&mut *far, stream.len()).unwrap());
+        let mut parts: Vec<_> = stream.chunks(70_001).map(IoSlice::new).collect();
+        let mut unsent = &mut parts[..];
+        while !unsent.is_empty() {
+            match near.send(unsent).unwrap() {
+                0 => _ = wait(&mut *near, Interest::ROOM, || ()),
+                taken => IoSlice::advance_slices(&mut unsent, taken),
+            }
+        }
+        assert!(received.join().unwrap() == stream);
     });
 }
 
