@@ -170,6 +170,7 @@ mod tests {
             ("HALAY_RANK=1 HALAY_SIZE=2", "HALAY_COORDINATOR is not set"),
             (RANK_1_OF_2, "HALAY_SECRET is not set"),
             ("OMPI_COMM_WORLD_SIZE=2", "mpirun seems to have started"),
+            ("HOROVOD_RANK=0 HOROVOD_SIZE=2", "HALAY_COORDINATOR is not set"),
             ("RANK=0 WORLD_SIZE=2", "HALAY_COORDINATOR is not set"),
             ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=1", "HOME is not set"),
             (&format!("{RANK_1_OF_2} HALAY_SECRET_FILE=/dev/null"), "empty"),

@@ -73,7 +73,8 @@ fn setting(setting: &Setting, environment: &Environment, problems: &mut Vec<Stri
     };
     let parsed = Settings::parse([(name.clone(), given.to_owned())]);
     let taken = parsed.map_err(|error| problems.push(error.to_string())).is_ok();
-    let value = if name == "HALAY_SECRET" { "(hidden)" } else { given }.into();
+    let is_secret = matches!(setting.name, "HALAY_SECRET" | "HALAY_COURIER");
+    let value = if is_secret { "(hidden)" } else { given }.into();
     let why = if taken { "from the environment" } else { "a bad value" }.into();
     Choice { name, value, taken, why }
 }

@@ -88,10 +88,15 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
     }
     if rank == 0 {
         let interfaces = Vec::from_iter(findings.interfaces).join(", ");
+        let own = settings
+            .own_transport
+            .as_ref()
+            .map(|name| format!(", which sets up {name} for the data"));
         log.info(format_args!(
-            "{}{}{interfaces}",
+            "{}{}{interfaces}{}",
             topology.summary(),
-            if interfaces.is_empty() { "" } else { " through " }
+            if interfaces.is_empty() { "" } else { " through " },
+            own.unwrap_or_default(),
         ));
     }
     Ok(Started { switchboard, topology, door, edges, visitors })

@@ -62,6 +62,9 @@ pub fn detect(environment: &Environment) -> Result<Option<Launch>, String> {
             ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"],
             pmi,
         )
+    } else if has("HOROVOD_SIZE") {
+        // Its store is Horovod's own, so it serves only with HALAY_COORDINATOR and a secret.
+        ("horovodrun", ["HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"], None)
     } else if in_step
         && (environment.number("SLURM_STEP_NUM_TASKS") != Some(1) || !has("WORLD_SIZE"))
     {
