@@ -85,6 +85,12 @@ def horovod(ranks: int) -> Iterator[Contender]:
             SEGMENTED_RING + NO_CMA[4],
             SMALL_FUSION,
         ),
+        (
+            "Open MPI 4",
+            "tuned ring, small fusion, no sleep",
+            (*SEGMENTED_RING, "--mca", "mpi_yield_when_idle", "1"),
+            SMALL_FUSION | {"HOROVOD_CYCLE_TIME": "0"},
+        ),
         ("MPICH", "default", (), {}),
         ("MPICH", "tuned", BOUND, SMALL_FUSION),
         ("Gloo", "default", (), {}),

@@ -44,7 +44,7 @@ class Info(Cluster):
 
     def test_every_problem_is_listed_and_the_secret_is_not(self):
         self.up(1)
-        secrets = {"HALAY_SECRET": "sesame", "HALAY_SECERT": "sesame"}
+        secrets = {"HALAY_SECRET": "sesame", "HALAY_SECERT": "sesame", "HALAY_COURIER": "sesame"}
         report, rows = self.info(1, HALAY_IFACE="en01", HALAY_ALGO="rign", **secrets)
         self.assertRegex(" ".join(report["problems"]), "HALAY_IFACE=en01.*eno1.*HALAY_ALGO.*ring")
         self.assertIn("did you mean HALAY_SECRET?", rows["HALAY_SECERT"]["why"])

@@ -49,8 +49,14 @@ struct Books {
 
 #[derive(Serialize, Deserialize)]
 enum Letter {
-    TimeAsked { asked_ns: u64 },
-    TimeTold { asked_ns: u64, told_ns: u64 },
+    /// `asked_ns` is on the asker's own clock.
+    TimeAsked {
+        asked_ns: u64,
+    },
+    TimeTold {
+        asked_ns: u64,
+        told_ns: u64,
+    },
     Census(Word),
     Record(bool),
     Events(usize, Vec<Event>),
@@ -82,10 +88,21 @@ impl Office {
         office
     }
 
+    /// This rank's own clock. The job's can jump when it is corrected, so only what leaves the rank
+    /// is on that.
     #[inline]
     pub fn now_ns(&self) -> u64 {
-        let elapsed_ns = self.origin.elapsed().as_nanos() as u64;
-        self.origin_ns.load(Ordering::Relaxed).wrapping_add(elapsed_ns)
+        self.origin.elapsed().as_nanos() as u64
+    }
+
+    #[inline]
+    pub fn to_job_clock(&self, own_ns: u64) -> u64 {
+        self.origin_ns.load(Ordering::Relaxed).wrapping_add(own_ns)
+    }
+
+    #[inline]
+    pub fn to_own_clock(&self, job_ns: u64) -> u64 {
+        job_ns.saturating_sub(self.origin_ns.load(Ordering::Relaxed))
     }
 
     /// Has every census count what `engine` waits for.
@@ -113,10 +130,11 @@ impl Office {
         self.recording.load(Ordering::Relaxed)
     }
 
+    /// The `events` are on this rank's own clock.
     pub fn record(&self, events: impl IntoIterator<Item = Event>) {
         let mut books = self.books.lock();
         for event in events {
-            books.events.push(event);
+            books.events.push(event.retimed(|own_ns| self.to_job_clock(own_ns)));
             if books.events.len() == EVENTS_HELD {
                 self.send_events(&mut books);
             }
@@ -127,7 +145,8 @@ impl Office {
     pub fn start_timeline(&self, job: &Job, path: &Path) -> Result<()> {
         if self.rank == 0 {
             self.stop_timeline()?;
-            self.books.lock().writer = Some(Writer::start(job, path, self.now_ns())?);
+            self.books.lock().writer =
+                Some(Writer::start(job, path, self.to_job_clock(self.now_ns()))?);
         }
         self.switch_recording(true, self.rank == 0);
         Ok(())
@@ -199,14 +218,18 @@ impl Office {
     /// The parent read its clock between the question and now. This one moves only as far as it
     /// must to agree, so a slow answer does no harm.
     fn set_clock(&self, asked_ns: u64, told_ns: u64) {
-        let nearest_ns = told_ns.max(asked_ns).min(self.now_ns());
+        let nearest_ns =
+            told_ns.max(self.to_job_clock(asked_ns)).min(self.to_job_clock(self.now_ns()));
         self.origin_ns.fetch_add(told_ns.wrapping_sub(nearest_ns), Ordering::Relaxed);
     }
 
     fn read(&self, from: usize, letter: Letter) {
         match letter {
             Letter::TimeAsked { asked_ns } => {
-                self.post(from, &Letter::TimeTold { asked_ns, told_ns: self.now_ns() });
+                self.post(
+                    from,
+                    &Letter::TimeTold { asked_ns, told_ns: self.to_job_clock(self.now_ns()) },
+                );
             }
             Letter::TimeTold { asked_ns, told_ns } => self.set_clock(asked_ns, told_ns),
             Letter::Census(word) => self.hear_census(&mut self.books.lock(), from, word),
@@ -240,6 +263,27 @@ impl Clerk for Office {
                 self.ask_the_time();
                 self.send_events(&mut self.books.lock());
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use halay_core::settings::Settings;
+
+    use super::*;
+
+    #[test]
+    fn the_job_clock_moves_only_when_the_parents_cannot_be_the_same() {
+        const HOUR_NS: u64 = 3_600_000_000_000;
+        let office = Office::new(&Session::join(None, &Settings::default(), None).unwrap());
+        let (asked_ns, start_ns) = (office.now_ns(), office.to_job_clock(0));
+        office.set_clock(asked_ns, office.to_job_clock(office.now_ns()));
+        assert_eq!(office.to_job_clock(0), start_ns);
+        for told_ns in [start_ns + HOUR_NS, start_ns - HOUR_NS] {
+            office.set_clock(asked_ns, told_ns);
+            assert!((asked_ns..=office.now_ns()).contains(&office.to_own_clock(told_ns)));
+            assert!(office.now_ns() < HOUR_NS);
         }
     }
 }

@@ -38,8 +38,9 @@ pub fn share(text: Option<&str>) -> io::Result<String> {
         Ok(0) => Ok(String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned()),
         Ok(status) => Err(io::Error::other(format!("MPI failed with status {status}"))),
         Err(error) => Err(io::Error::other(format!(
-            "neither libpmix.so.2 nor {OPEN_MPI} is usable ({error}); add the launcher's library \
-             directory to LD_LIBRARY_PATH"
+            "neither libpmix.so.2 nor {OPEN_MPI} is usable ({}); add the launcher's library \
+             directory to LD_LIBRARY_PATH",
+            std::error::Error::source(&error).unwrap_or(&error),
         ))),
     }
 }

@@ -68,16 +68,20 @@ impl Driver {
         }
     }
 
-    pub fn submit(&mut self, call: Submitted) {
+    pub fn submit(&mut self, context: &Context, call: Submitted) {
         let entry = &call.outcome.entry;
-        self.coordinator.handle_submission(entry.clone(), call.priority, call.time_ns);
+        self.coordinator.handle_submission(
+            entry.clone(),
+            call.priority,
+            context.job.office.to_job_clock(call.time_ns),
+        );
         let row = self.undecided.entry(&entry.name);
         *row = Some(call);
         self.undecided_count += 1;
     }
 
-    pub fn join(&mut self, time_ns: u64) {
-        self.coordinator.handle_join(time_ns);
+    pub fn join(&mut self, context: &Context, time_ns: u64) {
+        self.coordinator.handle_join(context.job.office.to_job_clock(time_ns));
         self.joined_ns = Some(time_ns);
     }
 
@@ -203,7 +207,8 @@ impl Driver {
             let is_sound = match self.take_undecided(&entry.name) {
                 Some(call) => {
                     let is_same = call.outcome.entry.request == *request;
-                    self.flight.board(call, latest);
+                    let time_ns = context.job.office.to_own_clock(latest.time_ns);
+                    self.flight.board(call, Arrival { time_ns, ..latest });
                     is_same
                 }
                 None => {

@@ -248,9 +248,9 @@ impl Engine {
     fn deliver_mail(&self, driver: &mut Driver) {
         let mut state = self.state.lock();
         self.has_mail.store(false, Ordering::Relaxed);
-        state.inbox.drain(..).for_each(|call| driver.submit(call));
+        state.inbox.drain(..).for_each(|call| driver.submit(&self.context, call));
         if let Some(time_ns) = state.join.as_mut().and_then(|join| join.unseen_ns.take()) {
-            driver.join(time_ns);
+            driver.join(&self.context, time_ns);
         }
     }
 

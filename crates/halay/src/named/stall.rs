@@ -14,7 +14,6 @@ use crate::vigil::{stall, time_out};
 /// The most names that a report lists, on each side.
 const NAMES_SHOWN: usize = 4;
 
-/// Times are on the job's clock.
 #[derive(Default)]
 pub struct StallWatch {
     /// No call can be overdue before this.

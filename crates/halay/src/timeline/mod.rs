@@ -19,7 +19,7 @@ const ENDING: &[u8] = b"\n]\n";
 /// No event takes less in the file.
 const LEAST_EVENT_BYTES: u64 = 64;
 
-/// A finished call on one rank. Times are on the job's clock.
+/// A finished call on one rank.
 #[derive(Serialize, Deserialize)]
 pub struct Event {
     pub set: u64,
@@ -48,6 +48,16 @@ pub struct Writer {
     thread: JoinHandle<io::Result<()>>,
     /// More events than this cannot fit, which bounds the queue if the disk is slow.
     events_left: u64,
+}
+
+impl Event {
+    /// The same event on another clock.
+    pub fn retimed(mut self, convert: impl Fn(u64) -> u64) -> Self {
+        let named =
+            self.named.iter_mut().flat_map(|named| [&mut named.submitted_ns, &mut named.latest.1]);
+        named.chain([&mut self.start_ns, &mut self.end_ns]).for_each(|time| *time = convert(*time));
+        self
+    }
 }
 
 impl Writer {

@@ -10,6 +10,8 @@ use serde_json::Value;
 use crate::job::{Job, as_rank, assert_says, given};
 
 const LATENESS: Duration = Duration::from_millis(20);
+/// Ranks' clocks agree only to within a round trip.
+const LEAST_WAIT: Duration = Duration::from_millis(15);
 const STEPS: u32 = 20;
 const ODD_NAME: &str = "\"},\n\\ </script>\u{0}\u{2028}é";
 
@@ -42,7 +44,7 @@ fn waiting_for_a_late_rank_is_told_apart_from_protocol_time() {
         let expected = if world.rank() == late { vec![] } else { vec![&late] };
         assert_eq!(Vec::from_iter(counters.waited_for.keys()), expected);
         assert!(
-            counters.waited_for.values().all(|&waited| waited >= STEPS * LATENESS),
+            counters.waited_for.values().all(|&waited| waited >= STEPS * LEAST_WAIT),
             "{counters:?}"
         );
         assert!(counters.protocol_time > Duration::ZERO);
@@ -58,7 +60,7 @@ fn waiting_for_a_late_rank_is_told_apart_from_protocol_time() {
         let waits = titled(&format!("waiting for rank {late}"));
         assert_eq!(waits.len(), 9 * STEPS as usize);
         assert!(
-            waits.iter().all(|wait| wait["dur"].as_f64().unwrap() >= LATENESS.as_micros() as f64)
+            waits.iter().all(|wait| wait["dur"].as_f64().unwrap() >= LEAST_WAIT.as_micros() as f64)
         );
         assert_eq!(titled("negotiation").len(), 10 * STEPS as usize);
         assert_eq!(titled("process_name").len(), 10);
