@@ -191,7 +191,8 @@ mod tests {
                     Broadcast => u64::from(!is_root),
                     Reduce => u64::from(is_root),
                     Gather => 3 * u64::from(is_root),
-                    Allgather | Alltoall => 3,
+                    Allgather => 2,
+                    Alltoall => 3,
                     _ => 1,
                 };
                 for _burst in 0..2 {

@@ -17,6 +17,7 @@ fn every_collective_conforms_on_the_world_and_on_overlapping_sets() {
     {
         Job::new(size).set("HALAY_TRANSPORT", transport).succeed();
     }
+    Job::new(3).set("HALAY_TRANSPORT", "tcp").set("HALAY_TCP_STREAMS", 3).succeed();
     Job::new(4).set("HALAY_ALGO", "tree").set("HALAY_CACHE_ENTRIES", 2).succeed();
 }
 
