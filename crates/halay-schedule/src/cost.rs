@@ -45,6 +45,7 @@ pub struct CostModel {
     /// The choice for each `size_class`, with the rings and without them. A call looks it up, since
     /// estimating takes about as long as a small allreduce.
     fastest: [[Algorithm; SIZE_CLASSES]; 2],
+    broadcasts: [Broadcast; SIZE_CLASSES],
 }
 
 /// The predicted time of each algorithm that may be used, in microseconds. It prints them, best
@@ -125,7 +126,10 @@ impl CostModel {
     fn with_link(size: usize, fabric: Fabric, crowding: f64, link: LinkCosts) -> Self {
         let fastest = [[Algorithm::Circulant; SIZE_CLASSES]; 2];
         let hosts = if let Fabric::Network { hosts } = fabric { hosts } else { 1 };
-        let mut model = CostModel { size, hosts, crowding: crowding.max(1.0), link, fastest };
+        let broadcasts = [Broadcast::Binomial; SIZE_CLASSES];
+        let mut model =
+            CostModel { size, hosts, crowding: crowding.max(1.0), link, fastest, broadcasts };
+        model.broadcasts = std::array::from_fn(|class| model.faster_broadcast(1 << class));
         model.fastest = [false, true]
             .map(|shallow| std::array::from_fn(|class| model.estimate(shallow, class).0[0].0));
         model
@@ -156,19 +160,9 @@ impl CostModel {
     }
 
     /// The faster shape for a broadcast of `bytes`.
+    #[inline]
     pub fn broadcast(&self, bytes: usize) -> Broadcast {
-        let (hops, depth) = (self.size as f64 - 1.0, doublings(self.size) as f64);
-        let mean = hops / self.size as f64;
-        let time_us = |rounds, traffic| {
-            let load =
-                Load { rounds, messages: rounds, traffic, mean_messages: mean, mean_traffic: mean };
-            self.time_us(&load, bytes)
-        };
-        if time_us(hops, self.pipelined(1.0, hops, bytes)) < time_us(depth, depth) {
-            Broadcast::Chain
-        } else {
-            Broadcast::Binomial
-        }
+        self.broadcasts[size_class(bytes)]
     }
 
     /// The algorithm of every reduce-scatter. The size plays no part, so neither does fusion.
@@ -186,6 +180,21 @@ impl CostModel {
     /// which only a network makes costly.
     pub fn window_bytes(&self) -> usize {
         self.link.step_bytes * if self.hosts > 1 { 8 } else { 2 }
+    }
+
+    fn faster_broadcast(&self, bytes: usize) -> Broadcast {
+        let (hops, depth) = (self.size as f64 - 1.0, doublings(self.size) as f64);
+        let mean = hops / self.size as f64;
+        let time_us = |rounds, traffic| {
+            let load =
+                Load { rounds, messages: rounds, traffic, mean_messages: mean, mean_traffic: mean };
+            self.time_us(&load, bytes)
+        };
+        if time_us(hops, self.pipelined(1.0, hops, bytes)) < time_us(depth, depth) {
+            Broadcast::Chain
+        } else {
+            Broadcast::Binomial
+        }
     }
 
     fn estimate(&self, shallow: bool, class: usize) -> Estimates {

@@ -8,7 +8,7 @@ use halay_core::{Error, ErrorKind, Log, Result};
 use halay_transport::{Channel, Doorbell, Fault, Progress, sleep};
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::call::{Call, Tensor};
+use crate::call::Call;
 use crate::context::{Context, Traffic};
 use crate::runner::{Runner, Style};
 use crate::signature::Signature;
@@ -33,7 +33,7 @@ struct Turn<'a, 'b> {
     runner: MutexGuard<'a, Runner>,
     vigil: Vigil<'a>,
     signature: Signature,
-    tensors: &'a mut [Tensor<'b>],
+    call: &'a mut Call<'b>,
     /// If there is a timeline.
     start_ns: Option<u64>,
 }
@@ -55,7 +55,8 @@ impl Ordered {
     }
 
     pub fn run(&self, call: &mut Call) -> Result<()> {
-        let mut turn = self.begin(call)?;
+        let mut turn = self.take_turn(call);
+        turn.start()?;
         while !turn.advance_or_wait()? {}
         Ok(())
     }
@@ -63,8 +64,9 @@ impl Ordered {
     /// Runs a call on each of two streams at once. One that fails abandons the other.
     pub fn run_both(calls: [(&Ordered, &mut Call); 2]) -> Result<()> {
         let [(first, first_call), (second, second_call)] = calls;
-        let mut first = first.begin(first_call)?;
-        let mut second = second.begin(second_call).inspect_err(|error| first.abandon(error))?;
+        let (mut first, mut second) = (first.take_turn(first_call), second.take_turn(second_call));
+        first.start()?;
+        second.start().inspect_err(|error| first.abandon(error))?;
         let (mut first_done, mut second_done) = (false, false);
         while !(first_done && second_done) {
             let outcome = match (first_done, second_done) {
@@ -99,36 +101,50 @@ impl Ordered {
     }
 
     #[inline(always)]
-    fn begin<'a, 'b>(&'a self, call: &'a mut Call<'b>) -> Result<Turn<'a, 'b>> {
-        let (context, job) = (&*self.context, &*self.context.job);
-        let runner = self.runner.lock();
-        let signature = Signature::of(call, self.completed().0 + 1);
-        context.check_open().map_err(|error| error.during(signature))?;
-        let flaw = job.settings.check_finite.then(|| call.find_not_finite(&job.kernels)).flatten();
-        let start_ns = job.office.is_recording().then(|| job.office.now_ns());
-        let (vigil, tensors) = (Vigil::new(context, job.pacer), &mut call.tensors[..]);
-        let mut turn = Turn { stream: self, runner, vigil, signature, tensors, start_ns };
-        if let Some(flaw) = flaw {
-            let error = Error::new(ErrorKind::NotFinite, format!("{} {flaw}", context.own_label()));
-            return Err(turn.fail(context.spread(error.blaming(context.global(context.rank)))));
-        }
-        match turn.runner.start(context, &turn.signature, Style::Ordered, turn.tensors) {
-            Ok(()) => Ok(turn),
-            Err(fault) => Err(turn.explain(fault)),
+    fn take_turn<'a, 'b>(&'a self, call: &'a mut Call<'b>) -> Turn<'a, 'b> {
+        let (runner, job) = (self.runner.lock(), &*self.context.job);
+        Turn {
+            stream: self,
+            runner,
+            vigil: Vigil::new(&self.context, job.pacer),
+            signature: Signature::of(call, self.completed().0 + 1),
+            call,
+            start_ns: job.office.is_recording().then(|| job.office.now_ns()),
         }
     }
 }
 
 impl Turn<'_, '_> {
     #[inline(always)]
-    fn advance(&mut self) -> Result<Progress> {
-        let progress = self.runner.advance(&self.stream.context, self.tensors);
-        match progress {
-            Ok(Progress::Done) => self.complete(),
-            Ok(Progress::Moved) => self.vigil.reset(),
-            _ => {}
+    fn start(&mut self) -> Result<()> {
+        let (context, job) = (&*self.stream.context, &*self.stream.context.job);
+        context.check_open().map_err(|error| error.during(self.signature))?;
+        if job.settings.check_finite
+            && let Some(flaw) = self.call.find_not_finite(&job.kernels)
+        {
+            let error = Error::new(ErrorKind::NotFinite, format!("{} {flaw}", context.own_label()));
+            return Err(self.fail(context.spread(error.blaming(context.global(context.rank)))));
         }
-        progress.map_err(|fault| self.explain(fault))
+        let started =
+            self.runner.start(context, &self.signature, Style::Ordered, &self.call.tensors);
+        started.map_err(|fault| self.explain(fault))
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) -> Result<Progress> {
+        // Naming each value spares a copy of the large result, which stalls on its stores.
+        Ok(match self.runner.advance(&self.stream.context, &mut self.call.tensors) {
+            Ok(Progress::Done) => {
+                self.complete();
+                Progress::Done
+            }
+            Ok(Progress::Moved) => {
+                self.vigil.reset();
+                Progress::Moved
+            }
+            Ok(Progress::Blocked) => Progress::Blocked,
+            Err(fault) => return Err(self.explain(fault)),
+        })
     }
 
     /// Returns whether the call is done.
@@ -157,7 +173,7 @@ impl Turn<'_, '_> {
     #[inline]
     fn complete(&mut self) {
         let Ordered { context, calls, bytes: total, .. } = self.stream;
-        let bytes = self.tensors.iter().map(|tensor| tensor.region.input_bytes() as u64).sum();
+        let bytes = self.call.tensors.iter().map(|tensor| tensor.region.input_bytes() as u64).sum();
         calls.store(self.signature.sequence, Ordering::Relaxed);
         total.store(total.load(Ordering::Relaxed) + bytes, Ordering::Relaxed);
         if let Some(start_ns) = self.start_ns {

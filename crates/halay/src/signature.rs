@@ -50,8 +50,13 @@ impl Signature {
             self.digest,
             self.count,
         ];
-        let pack = |bits: u128, (field, width)| bits << width | u128::from(field & mask(width));
-        fields.into_iter().zip(WIDTHS).rev().fold(0, pack)
+        // Written so that it unrolls, which leaves only constant shifts.
+        let (mut bits, mut offset) = (0, 0);
+        for index in 0..WIDTHS.len() {
+            bits |= u128::from(fields[index] & mask(WIDTHS[index])) << offset;
+            offset += WIDTHS[index];
+        }
+        bits
     }
 
     /// The sequence is taken to be the one nearest to `near`.
