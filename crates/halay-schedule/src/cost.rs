@@ -38,6 +38,7 @@ impl Fabric {
 #[derive(Clone, Debug)]
 pub struct CostModel {
     size: usize,
+    fabric: Fabric,
     hosts: usize,
     /// Ranks for each core on the most crowded host, and at least 1.
     crowding: f64,
@@ -83,6 +84,9 @@ const TYPICAL_BATCH_BYTES: usize = 4 << 20;
 const WITHIN_HOST: f64 = 0.05;
 /// Up to this many ranks, sparing a copy through scratch memory is worth a link to each.
 const PAIRWISE_RANKS: usize = 8;
+/// What a byte of an exchange costs on loopback, next to one of the other algorithms. All of it is
+/// staged and reduced, where they receive half straight into place. Two ranks cross over at 64 KiB.
+const LOOPBACK_EXCHANGE: f64 = 1.4;
 const SIZE_CLASSES: usize = 32;
 
 impl CostModel {
@@ -99,7 +103,7 @@ impl CostModel {
                 latency_us: 1.0,
                 message_us: 6.0,
                 byte_us: 1.0 / 3_000.0,
-                step_bytes: 256 << 10,
+                step_bytes: 1 << 20,
             },
             // Assumes 10 Gbit/s Ethernet.
             Fabric::Network { .. } => LinkCosts {
@@ -127,8 +131,15 @@ impl CostModel {
         let fastest = [[Algorithm::Circulant; SIZE_CLASSES]; 2];
         let hosts = if let Fabric::Network { hosts } = fabric { hosts } else { 1 };
         let broadcasts = [Broadcast::Binomial; SIZE_CLASSES];
-        let mut model =
-            CostModel { size, hosts, crowding: crowding.max(1.0), link, fastest, broadcasts };
+        let mut model = CostModel {
+            size,
+            fabric,
+            hosts,
+            crowding: crowding.max(1.0),
+            link,
+            fastest,
+            broadcasts,
+        };
         model.broadcasts = std::array::from_fn(|class| model.faster_broadcast(1 << class));
         model.fastest = [false, true]
             .map(|shallow| std::array::from_fn(|class| model.estimate(shallow, class).0[0].0));
@@ -252,7 +263,9 @@ impl CostModel {
                 let extras = size - swaps.exp2();
                 let rounds = if extras > 0.0 { swaps + 2.0 } else { swaps };
                 let mean = (swaps * swaps.exp2() + 2.0 * extras) / size;
-                Load { traffic: rounds, mean_traffic: mean, mean_messages: mean, ..even(rounds) }
+                let dearer = if self.fabric == Fabric::Loopback { LOOPBACK_EXCHANGE } else { 1.0 };
+                let (traffic, mean_traffic) = (dearer * rounds, dearer * mean);
+                Load { traffic, mean_traffic, mean_messages: mean, ..even(rounds) }
             }
             Algorithm::Tree => Load {
                 traffic: self.pipelined(2.0, 2.0 * depth, bytes),
@@ -323,6 +336,13 @@ mod tests {
             assert_eq!(model.broadcast(8), Broadcast::Binomial);
             assert_eq!(model.broadcast(64 << 20), Broadcast::Chain);
         }
+    }
+
+    #[test]
+    fn two_ranks_on_loopback_stop_exchanging_at_64_kib() {
+        let choice =
+            |bytes| CostModel::new(2, Fabric::Loopback, 1.0).allreduce(DType::F32, Op::Sum, bytes);
+        assert_eq!([32 << 10, 64 << 10].map(choice), [Algorithm::Exchange, Algorithm::Circulant]);
     }
 
     #[test]
