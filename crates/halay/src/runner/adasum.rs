@@ -17,7 +17,8 @@ use halay_transport::{Fault, Piece, Progress};
 use super::codec::Codec;
 use super::exchange::{self, nth_of};
 use super::rounds::{Rounds, UNLIMITED_BYTES};
-use super::staging::{Scratch, Staging};
+use super::scratch::Scratch;
+use super::staging::Staging;
 use crate::call::Tensor;
 use crate::context::Context;
 

@@ -10,6 +10,7 @@ mod adasum;
 mod codec;
 mod exchange;
 mod rounds;
+mod scratch;
 mod staging;
 
 use halay_core::{DType, Op, Region};

@@ -7,14 +7,14 @@
 
 use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut};
 use halay_core::Region;
 use halay_schedule::Blocks;
 use halay_transport::{Fault, Layout, Piece, Progress};
 
 use super::codec::Codec;
 use super::rounds::{LEAST_CHUNK_BYTES, Rounds};
-use crate::call::{Tensor, out_of_memory};
+use super::scratch::Scratch;
+use crate::call::Tensor;
 use crate::context::Context;
 
 #[derive(Default)]
@@ -41,10 +41,6 @@ pub struct Window {
     /// Where each block starts, and where the last one ends.
     starts: Vec<usize>,
 }
-
-/// Bytes that are aligned for any type.
-#[derive(Default)]
-pub struct Scratch(Vec<u64>);
 
 impl Staging {
     /// Prepares for a call with windows of about `window_bytes`.
@@ -162,24 +158,5 @@ impl Staging {
 impl Window {
     pub fn block(&self, block: usize) -> Range<usize> {
         self.starts[block]..self.starts[block + 1]
-    }
-}
-
-impl Scratch {
-    pub fn grow_to(&mut self, bytes: usize) -> Result<(), Fault> {
-        let words = bytes.div_ceil(size_of::<u64>());
-        if let Some(more @ 1..) = words.checked_sub(self.0.len()) {
-            self.0.try_reserve(more).map_err(|_| Fault::Own(out_of_memory(bytes)))?;
-            self.0.resize(words, 0);
-        }
-        Ok(())
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        cast_slice(&self.0)
-    }
-
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        cast_slice_mut(&mut self.0)
     }
 }
