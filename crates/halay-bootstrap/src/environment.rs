@@ -1,5 +1,7 @@
 //! The variables that a rank was started with.
 
+use std::env;
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 /// Environment variables, in which a later entry overrides an earlier one.
@@ -7,6 +9,12 @@ use std::path::PathBuf;
 pub struct Environment(pub Vec<(String, String)>);
 
 impl Environment {
+    /// Bytes that are not UTF-8 become U+FFFD.
+    pub fn of_this_process() -> Self {
+        let lossy = |text: OsString| text.to_string_lossy().into_owned();
+        Environment(env::vars_os().map(|(name, value)| (lossy(name), lossy(value))).collect())
+    }
+
     /// An empty value counts as unset.
     pub(crate) fn get(&self, name: &str) -> Option<&str> {
         let (_, value) = self.0.iter().rev().find(|(known, _)| known == name)?;

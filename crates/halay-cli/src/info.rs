@@ -1,6 +1,5 @@
 //! `halay info`: what a rank would use on this host, and why.
 
-use std::env;
 use std::io::{self, Write};
 
 use comfy_table::Table;
@@ -25,9 +24,7 @@ struct Report {
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    let variables = env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
-    let inventory = Inventory::take(&Environment(variables.collect()));
+    let inventory = Inventory::take(&Environment::of_this_process());
     let report = Report { version: env!("CARGO_PKG_VERSION"), inventory };
     let text = if arguments.json {
         serde_json::to_string(&report).map_err(Failure::failed)?

@@ -1,5 +1,16 @@
 //! Text files as editors and spreadsheets save them.
 
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+/// The bytes of a file or pipe, or `None` as soon as it turns out to have more than `max_bytes`.
+pub fn read_up_to(path: &Path, max_bytes: u64) -> io::Result<Option<Vec<u8>>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)?;
+    Ok((bytes.len() as u64 <= max_bytes).then_some(bytes))
+}
+
 /// Reads UTF-8, or UTF-16 with a byte order mark, and makes every line end with LF. A byte from
 /// some other encoding becomes U+FFFD, which does no harm in a comment or a label.
 pub fn decode(bytes: &[u8]) -> String {

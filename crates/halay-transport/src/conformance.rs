@@ -1,5 +1,4 @@
 //! The rules of a link as a stream of bytes. Each check panics if its rule is broken.
-#![allow(missing_docs)]
 
 use std::io::{self, IoSlice};
 use std::thread;
@@ -62,7 +61,7 @@ fn fill(link: &mut dyn Link) -> usize {
     sends.take(1 << 20).take_while(|&taken| taken > 0).sum()
 }
 
-pub fn bytes_arrive_in_order_both_ways(connect: Connect) {
+fn bytes_arrive_in_order_both_ways(connect: Connect) {
     let stream: Vec<u8> =
         (0..3_000_000u32).map(|at| (at.wrapping_mul(2654435761) >> 24) as u8).collect();
     let talk = |mut link: Box<dyn Link>, seed: usize| {
@@ -98,7 +97,7 @@ pub fn bytes_arrive_in_order_both_ways(connect: Connect) {
     });
 }
 
-pub fn a_large_send_in_many_parts_arrives_whole(connect: Connect) {
+fn a_large_send_in_many_parts_arrives_whole(connect: Connect) {
     let stream: Vec<u8> = (0..1_500_000u32).flat_map(u32::to_le_bytes).collect();
     let (mut near, mut far) = connect();
     thread::scope(|scope| {
@@ -115,7 +114,7 @@ pub fn a_large_send_in_many_parts_arrives_whole(connect: Connect) {
     });
 }
 
-pub fn an_empty_link_lends_nothing(connect: Connect) {
+fn an_empty_link_lends_nothing(connect: Connect) {
     let (mut near, _far) = connect();
     assert_eq!(near.lend(100).unwrap(), []);
     assert_eq!(near.receive(&mut [0; 100]).unwrap(), 0);
@@ -123,13 +122,13 @@ pub fn an_empty_link_lends_nothing(connect: Connect) {
     assert_eq!(poll(&mut [descriptor], Some(&Timespec::default())), Ok(0));
 }
 
-pub fn a_link_holds_128_bytes_and_then_fills(connect: Connect) {
+fn a_link_holds_128_bytes_and_then_fills(connect: Connect) {
     let (mut near, _far) = connect();
     let held = fill(&mut *near);
     assert!((128..64 << 20).contains(&held), "{held}");
 }
 
-pub fn arriving_bytes_wake_a_sleeper(connect: Connect) {
+fn arriving_bytes_wake_a_sleeper(connect: Connect) {
     let (mut near, mut far) = connect();
     assert!(wait(&mut *near, Interest::BYTES, || send_all(&mut *far, b"ab").unwrap()));
     assert_eq!(near.lend(2).unwrap()[0], b'a');
@@ -139,14 +138,14 @@ pub fn arriving_bytes_wake_a_sleeper(connect: Connect) {
     assert_eq!(near.lend(1).unwrap(), b"b");
 }
 
-pub fn freed_room_wakes_a_sleeper(connect: Connect) {
+fn freed_room_wakes_a_sleeper(connect: Connect) {
     let (mut near, mut far) = connect();
     let held = fill(&mut *near);
     assert!(wait(&mut *near, Interest::ROOM, || drop(receive_exactly(&mut *far, held).unwrap())));
     assert_eq!(near.send(&[IoSlice::new(b"x")]).unwrap(), 1);
 }
 
-pub fn a_closed_link_gives_its_last_bytes_and_then_fails(connect: Connect) {
+fn a_closed_link_gives_its_last_bytes_and_then_fails(connect: Connect) {
     let (mut near, mut far) = connect();
     send_all(&mut *far, b"last words").unwrap();
     drop(far);
@@ -154,7 +153,7 @@ pub fn a_closed_link_gives_its_last_bytes_and_then_fails(connect: Connect) {
     assert!(receive_exactly(&mut *near, 1).is_err());
 }
 
-pub fn sending_to_a_closed_link_fails(connect: Connect) {
+fn sending_to_a_closed_link_fails(connect: Connect) {
     let (mut near, far) = connect();
     drop(far);
     assert!(send_all(&mut *near, &vec![0; 64 << 20]).is_err());

@@ -1,7 +1,7 @@
 //! Settings in code.
 
+use std::fmt;
 use std::sync::Arc;
-use std::{env, fmt};
 
 use halay_bootstrap::{Environment, Identity, Session};
 use halay_core::settings::Settings;
@@ -76,9 +76,8 @@ impl Builder {
             let message = format!("{name:?} is not a setting; their names start with HALAY_");
             return Err(Error::new(ErrorKind::Setting, message));
         }
-        let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        let environment = env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
-        let variables: Vec<_> = environment.chain(self.overrides).collect();
+        let Environment(mut variables) = Environment::of_this_process();
+        variables.extend(self.overrides);
 
         let mut settings = Settings::parse(variables.iter().cloned())?;
         settings.own_transport = self.transport.as_ref().map(|transport| transport.name().into());

@@ -1,10 +1,12 @@
 //! Secrets in files: the one that a user names, and the per-user key for launchers that cannot
 //! carry a secret.
 
-use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, Read, Write};
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
+
+use halay_core::text::read_up_to;
 
 use crate::handshake::random;
 
@@ -13,13 +15,9 @@ pub const USER_KEY: &str = ".halay/key";
 const MAX_SECRET_BYTES: u64 = 4096;
 
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_SECRET_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_SECRET_BYTES {
-        return Err(io::Error::other(format!(
-            "the file is over the limit of {MAX_SECRET_BYTES} bytes"
-        )));
-    }
+    let bytes = read_up_to(path, MAX_SECRET_BYTES)?.ok_or_else(|| {
+        io::Error::other(format!("the file is over the limit of {MAX_SECRET_BYTES} bytes"))
+    })?;
     match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
         [] => Err(io::Error::other("the file is empty")),
         secret => Ok(secret.to_vec()),

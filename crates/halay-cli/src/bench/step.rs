@@ -78,7 +78,9 @@ pub fn run(session: &Session, arguments: &Arguments) -> Result<(), Failure> {
     let world = &session.world;
     let (case, tensors) = match (&arguments.tensors, arguments.count.zip(arguments.size)) {
         (Some(path), _) => {
-            let tensors = share(world, session.on_rank_0(|| tensors::read(path))?)?;
+            // Only rank 0 reads, so that the file may be a pipe, or on one host only.
+            let mut tensors = session.on_rank_0(|| tensors::read(path))?.unwrap_or_default();
+            world.broadcast_value(&mut tensors, 0)?;
             (path.file_name().unwrap_or_default().to_string_lossy(), tensors)
         }
         (_, Some((count, bytes))) => {
@@ -122,17 +124,6 @@ fn tensor_bytes(text: &str) -> Result<u64, String> {
         ..4 => Err("expected at least 4 bytes, which hold one f32".into()),
         bytes => Ok(bytes),
     }
-}
-
-/// Gives every rank the list that rank 0 read, so that the file may be a pipe, or on one host only.
-fn share(world: &World, tensors: Option<Vec<Tensor>>) -> Result<Vec<Tensor>, Failure> {
-    let mut bytes = serde_json::to_vec(&tensors).map_err(Failure::failed)?;
-    let mut length = bytes.len() as u64;
-    world.broadcast(&mut length, 0)?;
-    bytes.resize(length as usize, 0);
-    world.broadcast(&mut bytes, 0)?;
-    serde_json::from_slice(&bytes)
-        .map_err(|cause| Failure::failed(format!("the tensor list arrived damaged: {cause}")))
 }
 
 pub struct Steps<'a> {

@@ -1,11 +1,9 @@
 //! Reads a list of tensors: lines of `name count`, as editors and spreadsheets save them.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-use halay_core::text::decode;
+use halay_core::text::{decode, read_up_to};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
@@ -28,15 +26,10 @@ pub fn equal(tensors: usize, count: usize) -> Vec<Tensor> {
 
 pub fn read(path: &Path) -> Result<Vec<Tensor>, Failure> {
     let refuse = |why| Failure::usage(format!("--tensors {}: {why}", path.display()));
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|cause| refuse(cause.to_string()))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(refuse(
-            "the file is over 16 MiB; it should list tensors, not hold them".into(),
-        ));
-    }
+    let bytes =
+        read_up_to(path, MAX_FILE_BYTES).map_err(|cause| refuse(cause.to_string()))?.ok_or_else(
+            || refuse("the file is over 16 MiB; it should list tensors, not hold them".into()),
+        )?;
     parse(&decode(&bytes)).map_err(refuse)
 }
 

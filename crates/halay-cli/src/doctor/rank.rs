@@ -24,9 +24,7 @@ pub fn examine(
     directory: Option<&Path>,
     report: Report,
 ) -> Result<(), Failure> {
-    let lossy = |text: OsString| text.to_string_lossy().into_owned();
-    let environment =
-        Environment(env::vars_os().map(|(name, value)| (lossy(name), lossy(value))).collect());
+    let environment = Environment::of_this_process();
     let (settings, mut found) = read_settings(&environment);
     found.extend(directory.and_then(program::check_directory));
 
@@ -98,18 +96,8 @@ fn meet() -> halay::Result<World> {
     }
 }
 
-/// Each rank fills its own row of a table of zeros, and the tables are summed.
 fn gather(world: &World, own: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-    let mut lengths = vec![0; world.size()];
-    lengths[world.rank()] = own.len() as u64;
-    world.allreduce(&mut lengths, Op::Sum).map_err(io::Error::other)?;
-    let row = |(rank, &length)| {
-        if rank == world.rank() { own.to_vec() } else { vec![0; length as usize] }
-    };
-    let mut table: Vec<u8> = lengths.iter().enumerate().flat_map(row).collect();
-    world.allreduce(&mut table, Op::Sum).map_err(io::Error::other)?;
-    let mut bytes = table.into_iter();
-    Ok(lengths.iter().map(|&length| bytes.by_ref().take(length as usize).collect()).collect())
+    Ok(world.allgather(own).map_err(io::Error::other)?.parts().map(<[u8]>::to_vec).collect())
 }
 
 /// The last word: what a job does, as a job does it.

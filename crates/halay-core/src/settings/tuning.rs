@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::fs::File;
-use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::str::FromStr;
 
 use super::values::parse_bytes;
+use crate::text::{decode, read_up_to};
 
 const VERSION: u64 = 1;
 const MAX_FILE_BYTES: u64 = 64 << 10;
@@ -53,14 +52,10 @@ impl Tuning {
     const FUSION_BYTES: RangeInclusive<u64> = 0..=16 << 30;
 
     pub(super) fn read(path: &Path) -> Result<Self, String> {
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-            .map_err(|cause| format!("cannot read it: {cause}; every host needs the file"))?;
-        if bytes.len() as u64 > MAX_FILE_BYTES {
-            return Err(format!("it is over 64 KiB, so it is no tuning file; {REMAKE}"));
-        }
-        crate::text::decode(&bytes).parse()
+        let bytes = read_up_to(path, MAX_FILE_BYTES)
+            .map_err(|cause| format!("cannot read it: {cause}; every host needs the file"))?
+            .ok_or_else(|| format!("it is over 64 KiB, so it is no tuning file; {REMAKE}"))?;
+        decode(&bytes).parse()
     }
 
     /// What all ranks must share, on one line. Of the fusion size, only rank 0's counts.

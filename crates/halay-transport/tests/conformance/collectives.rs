@@ -8,11 +8,10 @@ use std::time::{Duration, Instant};
 use halay_core::{Algorithm, DType, Error, Op, Region};
 use halay_kernels::Kernels;
 use halay_schedule::{Broadcast, Pattern, Schedule};
+use halay_transport::conformance::Connect;
 use halay_transport::{
     Call, Channel, Connector, Doorbell, Executor, Fault, Link, Piece, Progress, sleep,
 };
-
-use crate::stream::Connect;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 const HOSTS: [usize; 11] = [0, 0, 1, 1, 1, 2, 2, 0, 2, 3, 3];

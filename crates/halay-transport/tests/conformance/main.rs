@@ -4,22 +4,17 @@
 mod collectives;
 mod pairs;
 
-use halay_transport::conformance as stream;
-
 macro_rules! conform {
     ($transport:ident) => {
         mod $transport {
-            conform!($transport, stream:
-                bytes_arrive_in_order_both_ways,
-                a_large_send_in_many_parts_arrives_whole,
-                an_empty_link_lends_nothing,
-                a_link_holds_128_bytes_and_then_fills,
-                arriving_bytes_wake_a_sleeper,
-                freed_room_wakes_a_sleeper,
-                a_closed_link_gives_its_last_bytes_and_then_fails,
-                sending_to_a_closed_link_fails
-            );
-            conform!($transport, collectives:
+            #[test]
+            fn every_rule_of_a_stream() {
+                for check in halay_transport::conformance::CHECKS {
+                    check(&crate::pairs::$transport);
+                }
+            }
+
+            conform!($transport:
                 every_algorithm_sums_every_length,
                 fusion_and_chunking_leave_the_bits_alone,
                 broadcasts_reach_everyone,
@@ -27,10 +22,10 @@ macro_rules! conform {
             );
         }
     };
-    ($transport:ident, $group:ident: $($case:ident),*) => {
+    ($transport:ident: $($case:ident),*) => {
         $(#[test]
         fn $case() {
-            crate::$group::$case(&crate::pairs::$transport);
+            crate::collectives::$case(&crate::pairs::$transport);
         })*
     };
 }
