@@ -2,11 +2,11 @@
 
 use std::net::IpAddr;
 
-use halay_core::settings::{Address, Settings};
+use halay_core::settings::{Address, MAX_RANKS, Settings};
 use halay_core::{Error, ErrorKind, Result};
 
 use crate::Environment;
-use crate::launchers::{self, Agent, Courier, Launch, Means, key_file};
+use crate::launchers::{self, Agent, Courier, Launch, Means, Share, key_file};
 
 /// A process's place in a job of two ranks or more.
 pub struct Identity {
@@ -24,6 +24,8 @@ pub(crate) enum Meeting {
     /// Rank 0 listens where it can and tells the others, along with a fresh secret unless the user
     /// gave one.
     Through { launcher: &'static str, courier: Courier, secret: Option<Vec<u8>> },
+    /// The same, by the program's own means.
+    Own(Share),
 }
 
 impl Identity {
@@ -66,9 +68,26 @@ impl Identity {
         let meeting = meeting(launch, settings, &environment)?;
         let on_one_host = match &meeting {
             Meeting::At { coordinator, .. } => stays_on_host(coordinator),
-            Meeting::Through { .. } => told_one_host,
+            _ => told_one_host,
         };
         Ok(Some(Identity { rank, size, meeting, on_one_host, environment }))
+    }
+
+    /// The place that a program gives itself, whatever launched it. `None` if it is alone.
+    pub fn given(
+        (rank, size): (usize, usize),
+        on_one_host: bool,
+        share: Share,
+        environment: Environment,
+    ) -> Result<Option<Self>> {
+        if rank >= size || size > MAX_RANKS {
+            return Err(unusable(format!(
+                "the rendezvous makes this rank {rank} of {size}; ranks count from 0, and there may \
+                 be {MAX_RANKS}"
+            )));
+        }
+        let meeting = Meeting::Own(share);
+        Ok((size > 1).then_some(Identity { rank, size, meeting, on_one_host, environment }))
     }
 }
 

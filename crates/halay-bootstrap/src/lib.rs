@@ -34,6 +34,6 @@ pub use clerk::{Clerk, Delivery, Mailer};
 pub use environment::Environment;
 pub use identity::Identity;
 pub use inventory::{Choice, Inventory};
-pub use launchers::Agent;
+pub use launchers::{Agent, Share};
 pub use session::Session;
-pub use topology::Topology;
+pub use topology::{Paths, Topology};

@@ -78,7 +78,11 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
         never = receive_visitors(&mut door, &switchboard, &mut visitors) => match never {},
     };
 
-    let topology = Topology::new(rank, switchboard.cards.clone(), &findings.proofs);
+    let mut topology = Topology::new(rank, switchboard.cards.clone(), &findings.proofs);
+    let is_own = |name: &&String| {
+        switchboard.cards[rank].endpoints.iter().any(|endpoint| endpoint.interface == **name)
+    };
+    topology.paths.interfaces = findings.interfaces.iter().filter(is_own).cloned().collect();
     if let Some(apart) = topology.out_of_reach(settings.transports) {
         let message = format!(
             "HALAY_TRANSPORT=shm, but rank 0 shares no memory with {apart}; run all ranks on one \

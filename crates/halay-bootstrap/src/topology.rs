@@ -24,6 +24,16 @@ pub struct Topology {
     /// The ranks on this rank's kernel, and the cores that they have between them.
     neighbourhood: (usize, Cores),
     crowding: f64,
+    pub(crate) paths: Paths,
+}
+
+/// What start-up proved on this host, for libraries beside Halay. A job on one host needs none.
+#[derive(Clone, Debug, Default)]
+pub struct Paths {
+    /// The names of the interfaces that reached other hosts.
+    pub interfaces: Vec<String>,
+    /// The RDMA ports that carried a transfer, as in `mlx5_1:1`.
+    pub rdma_ports: Vec<String>,
 }
 
 impl Topology {
@@ -47,6 +57,7 @@ impl Topology {
             crowding: crowdings.fold(0.0, f64::max),
             neighbourhood: kernels.remove(cards[rank].kernel.as_str()).unwrap_or_default(),
             cards,
+            paths: Paths::default(),
         }
     }
 
@@ -101,6 +112,11 @@ impl Topology {
             (_, 1) => Fabric::Loopback,
             (_, hosts) => Fabric::Network { hosts },
         }
+    }
+
+    /// What start-up proved on this host.
+    pub fn paths(&self) -> &Paths {
+        &self.paths
     }
 
     /// The name that `rank` gave for its host.

@@ -44,6 +44,10 @@ pub enum ErrorKind {
     NotFinite,
     /// A value could not be serialised, or arrived as another type. The world still works.
     Value,
+    /// A GPU, its driver or NCCL is missing, or refused a call.
+    Device,
+    /// A checkpoint could not be written, or is damaged.
+    Checkpoint,
 }
 
 impl Error {

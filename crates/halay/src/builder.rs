@@ -7,9 +7,9 @@ use halay_bootstrap::{Environment, Identity, Session};
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, Result};
 
-use crate::World;
 use crate::context::Job;
 use crate::transport::{Transport, upgrade_to};
+use crate::{Rendezvous, World};
 
 /// Starts a [`World`] with settings from code, which override those in the environment.
 ///
@@ -33,6 +33,7 @@ use crate::transport::{Transport, upgrade_to};
 pub struct Builder {
     pub(crate) overrides: Vec<(String, String)>,
     transport: Option<Arc<dyn Transport>>,
+    rendezvous: Option<Arc<dyn Rendezvous>>,
 }
 
 impl Builder {
@@ -69,6 +70,12 @@ impl Builder {
         Builder { transport: Some(Arc::new(transport)), ..self }
     }
 
+    /// Finds the other ranks by the program's own means, whatever launched it. [`Rendezvous`] has
+    /// an example.
+    pub fn rendezvous(self, rendezvous: impl Rendezvous) -> Self {
+        Builder { rendezvous: Some(Arc::new(rendezvous)), ..self }
+    }
+
     /// Joins the job, and returns once every rank has.
     pub fn init(self) -> Result<World> {
         if let Some((name, _)) = self.overrides.iter().find(|(name, _)| !name.starts_with("HALAY_"))
@@ -82,7 +89,14 @@ impl Builder {
         let mut settings = Settings::parse(variables.iter().cloned())?;
         settings.own_transport = self.transport.as_ref().map(|transport| transport.name().into());
         settings.warnings.iter().for_each(|warning| Log(settings.log).warn(warning));
-        let identity = Identity::detect(&settings, Environment(variables))?;
+        let identity = match self.rendezvous {
+            Some(own) => {
+                let (place, on_one_host) = (own.place(), own.is_on_one_host());
+                let share = Arc::new(move |ticket: Option<&str>| own.share(ticket));
+                Identity::given(place, on_one_host, share, Environment(variables))?
+            }
+            None => Identity::detect(&settings, Environment(variables))?,
+        };
         let names = settings.without_effect.join(", ");
         if !names.is_empty() && identity.as_ref().is_none_or(|identity| identity.rank() == 0) {
             Log(settings.log).warn(format_args!("these have no effect in Halay: {names}"));

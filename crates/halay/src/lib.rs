@@ -29,17 +29,24 @@
 mod buffer;
 mod builder;
 mod call;
+pub mod checkpoint;
 mod context;
 mod counters;
+pub mod elastic;
 mod gathered;
+pub mod gpu;
 mod membership;
 mod named;
 mod office;
 mod ordered;
 mod process_set;
+mod rendezvous;
 mod route;
 mod runner;
 mod signature;
+#[doc(hidden)]
+pub mod status;
+mod stop;
 pub mod testing;
 mod timeline;
 pub mod transport;
@@ -55,6 +62,7 @@ pub use halay_core::{
 };
 pub use named::{Failed, Pending, Scope, Submission};
 pub use process_set::ProcessSet;
+pub use rendezvous::Rendezvous;
 pub use route::Route;
 pub use world::World;
 

@@ -9,6 +9,7 @@ mod pmix;
 mod torch_store;
 
 use std::io;
+use std::sync::Arc;
 
 pub use agent::{Agent, is_outermost};
 pub use detect::{Launch, Means, detect};
@@ -16,6 +17,9 @@ use halay_core::settings::Address;
 
 /// Ranks share one text under this key.
 const KEY: &str = "halay-ticket";
+
+/// A program's own way to do what [`Courier::share`] does, as often as it likes.
+pub type Share = Arc<dyn Fn(Option<&str>) -> io::Result<String> + Send + Sync>;
 
 /// A launcher's own way from rank 0 to the other ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,5 +1,8 @@
 //! Getting rank 0 and the others in touch, however the job was launched.
 
+use std::fmt::Display;
+use std::sync::Arc;
+
 use halay_core::{Error, ErrorKind, Log, Result};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -11,8 +14,9 @@ use crate::card::Card;
 use crate::dialler::Dialler;
 use crate::handshake::{Credentials, random};
 use crate::identity::Meeting;
-use crate::launchers::Courier;
+use crate::launchers::Share;
 use crate::listen::Premises;
+use crate::socket::Listener;
 
 /// A launcher's channel serves a process once, so a later `init` meets where the first did. This is
 /// as process-wide as the launcher's variables are.
@@ -38,10 +42,6 @@ impl Role {
         premises: &Premises<'_>,
         deadline: Option<Instant>,
     ) -> Result<(Role, Credentials)> {
-        let cannot_listen = |at: String, error, fix| {
-            Error::new(ErrorKind::Start, format!("rank 0 cannot listen{at}: {error}{fix}"))
-                .blaming(0)
-        };
         let (listeners, secret, whereabouts) = match meeting {
             Meeting::At { coordinator, secret } => {
                 let mut listeners = Vec::new();
@@ -56,28 +56,21 @@ impl Role {
             }
             Meeting::Through { launcher, courier, secret } => {
                 let earlier = TICKET.lock().clone();
-                let (mut listeners, mut own) = (Vec::new(), None);
-                if rank == 0 {
-                    let bound = premises.listen(earlier.as_ref().map(|ticket| &ticket.card)).await;
-                    let (bound, card) =
-                        bound.map_err(|error| cannot_listen(String::new(), error, ""))?;
-                    (listeners, own) = (bound, Some(card));
-                }
+                let share: Share = Arc::new(move |text| courier.share(text));
                 let listens_already = earlier.is_none();
-                let ticket = match earlier {
-                    Some(ticket) => ticket,
-                    None => share(courier, own, deadline, Log(premises.settings.log)).await.map_err(|why| {
-                        let message = format!("rank {rank} cannot learn from {launcher} where rank 0 is: {why}; HALAY_COORDINATOR can say so instead");
-                        Error::new(ErrorKind::Start, message)
-                    })?,
-                };
+                let (listeners, ticket) =
+                    obtain_ticket(rank, (launcher, share), earlier, premises, deadline).await?;
                 *TICKET.lock() = Some(ticket.clone());
                 let secret = secret.unwrap_or_else(|| ticket.secret.to_vec());
-                (
-                    listeners,
-                    secret,
-                    Whereabouts::Announced { card: Box::new(ticket.card), listens_already },
-                )
+                let card = Box::new(ticket.card);
+                (listeners, secret, Whereabouts::Announced { card, listens_already })
+            }
+            Meeting::Own(share) => {
+                let way = ("the program's rendezvous", share);
+                let (listeners, Ticket { secret, card }) =
+                    obtain_ticket(rank, way, None, premises, deadline).await?;
+                let card = Box::new(card);
+                (listeners, secret.into(), Whereabouts::Announced { card, listens_already: true })
             }
         };
 
@@ -120,9 +113,40 @@ impl Role {
     }
 }
 
+/// Rank 0 listens, and unless there is an `earlier` ticket, shares a new one.
+async fn obtain_ticket(
+    rank: usize,
+    (launcher, way): (&str, Share),
+    earlier: Option<Ticket>,
+    premises: &Premises<'_>,
+    deadline: Option<Instant>,
+) -> Result<(Vec<Listener>, Ticket)> {
+    let (mut listeners, mut own) = (Vec::new(), None);
+    if rank == 0 {
+        let bound = premises.listen(earlier.as_ref().map(|ticket| &ticket.card)).await;
+        let (bound, card) = bound.map_err(|error| cannot_listen(String::new(), error, ""))?;
+        (listeners, own) = (bound, Some(card));
+    }
+    let ticket = match earlier {
+        Some(ticket) => ticket,
+        None => share(way, own, deadline, Log(premises.settings.log)).await.map_err(|why| {
+            let message = format!(
+                "rank {rank} cannot learn from {launcher} where rank 0 is: {why}; \
+                 HALAY_COORDINATOR can say so instead"
+            );
+            Error::new(ErrorKind::Start, message)
+        })?,
+    };
+    Ok((listeners, ticket))
+}
+
+fn cannot_listen(at: String, error: impl Display, fix: &str) -> Error {
+    Error::new(ErrorKind::Start, format!("rank 0 cannot listen{at}: {error}{fix}")).blaming(0)
+}
+
 /// Rank 0 gives its `own` card.
 async fn share(
-    courier: Courier,
+    way: Share,
     own: Option<Card>,
     deadline: Option<Instant>,
     log: Log,
@@ -134,7 +158,7 @@ async fn share(
             }
             None => None,
         };
-        Ok(postcard::from_bytes(&hex::decode(courier.share(text.as_deref())?)?)?)
+        Ok(postcard::from_bytes(&hex::decode(way(text.as_deref())?)?)?)
     };
     let patience = async {
         let warning = async {

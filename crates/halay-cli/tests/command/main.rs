@@ -3,11 +3,13 @@
 mod bench;
 mod collectives;
 mod doctor;
+mod elastic;
 mod harness;
 mod horovodrun;
 mod hosts;
 mod lost_rank;
 mod run;
+mod status;
 mod step;
 mod stopping;
 mod tuning;

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 pub use table::{SETTINGS, Setting};
 pub use tuning::{FabricKind, Tuning};
-pub use values::{Address, LogLevel, Transports, parse_bytes};
+pub use values::{Address, GpuPath, LogLevel, Transports, parse_bytes};
 
 use crate::{Algorithm, Error, ErrorKind, Result};
 
@@ -33,6 +33,8 @@ pub struct Settings {
     pub advertise: Option<(String, Option<u16>)>,
     pub tcp_streams: Option<usize>,
     pub transports: Transports,
+    pub gpu: GpuPath,
+    pub nccl_library: Option<PathBuf>,
     pub algorithm: Option<Algorithm>,
     pub fusion_bytes: u64,
     /// Its fusion size is `fusion_bytes`, if a variable gave that.
@@ -45,6 +47,8 @@ pub struct Settings {
     pub peer_timeout: Option<Duration>,
     pub stall_warn: Option<Duration>,
     pub stall_timeout: Option<Duration>,
+    pub stop_grace: Option<Duration>,
+    pub failure_dir: Option<PathBuf>,
     pub log: LogLevel,
     /// The name of the program's own transport, which no variable sets.
     pub own_transport: Option<String>,
@@ -98,6 +102,7 @@ impl Settings {
         [
             ("HALAY_TRANSPORT", self.transports.to_string()),
             ("Builder::transport", self.own_transport.as_deref().unwrap_or("none").to_owned()),
+            ("HALAY_GPU", self.gpu.to_string()),
             ("HALAY_CACHE_ENTRIES", self.cache_entries.to_string()),
             ("HALAY_ALGO", self.algorithm.map_or("auto", Algorithm::name).to_owned()),
             ("HALAY_TUNING", self.tuning.as_ref().map_or("unset".into(), Tuning::agreed)),

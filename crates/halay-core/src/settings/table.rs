@@ -115,6 +115,21 @@ pub const SETTINGS: &[Setting] = &[
         store: |to, text| text.parse().map(|transports| to.transports = transports),
     },
     Setting {
+        name: "HALAY_GPU",
+        default: Some("auto"),
+        meaning: "How [GPU buffers](gpu.md) travel: `auto`, `nccl` or `host`. All ranks must agree.",
+        store: |to, text| text.parse().map(|path| to.gpu = path),
+    },
+    Setting {
+        name: "HALAY_NCCL_LIB",
+        default: None,
+        meaning: "The NCCL library to load, or its directory, in place of a search.",
+        store: |to, text| {
+            to.nccl_library = Some(text.into());
+            Ok(())
+        },
+    },
+    Setting {
         name: "HALAY_ALGO",
         default: Some("auto"),
         meaning: "The allreduce algorithm: `auto`, `exchange`, `circulant`, `ring`, `tree`, \
@@ -188,6 +203,22 @@ pub const SETTINGS: &[Setting] = &[
         default: Some("3600"),
         meaning: "Seconds without progress after which a call fails the job; 0 is never.",
         store: |to, text| parse_seconds(text).map(|limit| to.stall_timeout = limit),
+    },
+    Setting {
+        name: "HALAY_STOP_GRACE",
+        default: Some("60"),
+        meaning: "Seconds that a program which handles stop requests has to end after one; 0 is \
+                  for ever.",
+        store: |to, text| parse_seconds(text).map(|limit| to.stop_grace = limit),
+    },
+    Setting {
+        name: "HALAY_FAILURE_DIR",
+        default: None,
+        meaning: "The directory in which each rank writes its recent operations when the job fails.",
+        store: |to, text| {
+            to.failure_dir = Some(text.into());
+            Ok(())
+        },
     },
     Setting {
         name: "HALAY_LOG",

@@ -26,6 +26,18 @@ pub struct Transports {
     pub tcp: bool,
 }
 
+/// How buffers in GPU memory travel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum GpuPath {
+    /// Through NCCL where it can, and otherwise through host memory.
+    #[default]
+    Auto,
+    /// Through NCCL, or not at all.
+    Nccl,
+    /// Through host memory.
+    Host,
+}
+
 /// How much the library prints by itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LogLevel {
@@ -173,6 +185,26 @@ impl fmt::Display for Transports {
             (true, true) => "shm,tcp",
             (true, false) => "shm",
             (false, _) => "tcp",
+        })
+    }
+}
+
+impl FromStr for GpuPath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let paths = [GpuPath::Auto, GpuPath::Nccl, GpuPath::Host];
+        let named = paths.into_iter().find(|path| text.eq_ignore_ascii_case(&path.to_string()));
+        named.ok_or_else(|| "expected auto, nccl or host".into())
+    }
+}
+
+impl fmt::Display for GpuPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            GpuPath::Auto => "auto",
+            GpuPath::Nccl => "nccl",
+            GpuPath::Host => "host",
         })
     }
 }

@@ -2,7 +2,9 @@
 
 mod conformance;
 mod disagreement;
+mod durable;
 mod failure;
+mod faults;
 mod footprint;
 mod job;
 mod join;

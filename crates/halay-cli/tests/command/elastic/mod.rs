@@ -1,0 +1,1 @@
+//! Restarts, stop requests and elastic jobs.

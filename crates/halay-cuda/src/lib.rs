@@ -1,0 +1,1 @@
+//! The CUDA driver and NCCL, loaded at run time.

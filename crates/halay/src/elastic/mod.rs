@@ -1,0 +1,1 @@
+//! Training on while hosts come and go.

@@ -1,0 +1,1 @@
+//! What `halay status` asks of a rank.

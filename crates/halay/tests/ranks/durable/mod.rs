@@ -1,0 +1,1 @@
+//! Checkpoints, samplers and stop requests.

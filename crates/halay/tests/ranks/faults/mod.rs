@@ -1,0 +1,1 @@
+//! The three clocks, forks, strangers and leaks.
