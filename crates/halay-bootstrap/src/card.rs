@@ -24,6 +24,8 @@ pub struct Card {
     pub barred: Vec<Endpoint>,
     pub filter: Option<String>,
     pub cores: Cores,
+    /// Whether the settings allow RDMA, and its kernel lists a device.
+    pub may_have_rdma: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,6 +67,7 @@ impl Card {
             barred: Vec::new(),
             filter: None,
             cores: Cores::of_this_thread(),
+            may_have_rdma: false,
         }
     }
 

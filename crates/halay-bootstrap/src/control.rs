@@ -135,6 +135,9 @@ impl Control {
                 visitor = door.next() => self.welcome(visitor),
             }
             self.send_notices();
+            if self.liveness.news().failure.is_some() {
+                self.switchboard.verbs.iter().for_each(|verbs| verbs.abandon());
+            }
             self.bulletin.post_news(self.liveness.news());
         };
 

@@ -10,7 +10,8 @@ use crate::card::{Cores, host_name};
 use crate::{Environment, launchers, network};
 
 /// The libraries that start-up may load, and when it does.
-const LIBRARIES: [(&str, &str); 3] = [
+const LIBRARIES: [(&str, &str); 4] = [
+    ("libibverbs.so.1", "if an RDMA port is active"),
     ("libpmix.so.2", "under mpirun and srun --mpi=pmix"),
     ("libmpi.so.40", "under mpirun with no libpmix, or if the program runs Open MPI"),
     ("libmpi.so.12", "if the program runs MPICH or Intel MPI"),

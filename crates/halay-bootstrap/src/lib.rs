@@ -28,6 +28,7 @@ mod socket;
 mod startup;
 mod switchboard;
 mod topology;
+pub mod verbs;
 
 pub use bulletin::Upgrade;
 pub use clerk::{Clerk, Delivery, Mailer};

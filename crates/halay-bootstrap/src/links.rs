@@ -19,6 +19,11 @@ pub async fn link_over(
     switchboard: &Switchboard,
     crew: Arc<Crew>,
 ) -> io::Result<Box<dyn Link>> {
+    if let (Socket::Network(_), Some(verbs)) = (&socket, &switchboard.verbs)
+        && let Some(link) = verbs.upgrade(peer, &socket).await?
+    {
+        return Ok(link);
+    }
     match socket {
         Socket::Local(mut stream) => {
             let segment = if switchboard.rank() > peer {

@@ -8,17 +8,20 @@ use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
 use halay_engine::{Departure, News};
 use halay_transport::{Channel, Connector, Doorbell, Link};
+use halay_verbs::Memory;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::bulletin::Bulletin;
 use crate::control::{Control, Event};
 use crate::startup::{Started, start};
+use crate::verbs::Verbs;
 use crate::{Clerk, Identity, Mailer, Topology, Upgrade};
 
 /// A rank's membership of a job. It lasts until [`leave`](Self::leave), or until it is dropped.
 pub struct Session {
     topology: Arc<Topology>,
+    verbs: Option<Arc<Verbs>>,
     bulletin: Arc<Bulletin>,
     events: UnboundedSender<Event>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -35,6 +38,7 @@ impl Session {
         let Some(identity) = identity else {
             return Ok(Session {
                 topology: Topology::alone().into(),
+                verbs: None,
                 bulletin,
                 events,
                 thread: None.into(),
@@ -55,7 +59,7 @@ impl Session {
             Err(error) => _ = report.send(Err(error)),
             Ok(Started { switchboard, topology, door, edges, visitors }) => {
                 let topology = Arc::new(topology);
-                let _ = report.send(Ok(topology.clone()));
+                let _ = report.send(Ok((topology.clone(), switchboard.verbs.clone())));
                 let control =
                     Control::new(switchboard, topology, settings.peer_timeout, posted, own_events);
                 control.run(door, edges, visitors, inbox).await;
@@ -75,7 +79,9 @@ impl Session {
             .map_err(|error| no_thread(&error))?;
 
         match outcome.recv().unwrap_or_else(|error| Err(no_thread(&error))) {
-            Ok(topology) => Ok(Session { topology, bulletin, events, thread: Some(thread).into() }),
+            Ok((topology, verbs)) => {
+                Ok(Session { topology, verbs, bulletin, events, thread: Some(thread).into() })
+            }
             Err(error) => {
                 let _ = thread.join();
                 Err(error)
@@ -87,6 +93,11 @@ impl Session {
     #[inline]
     pub fn topology(&self) -> &Topology {
         &self.topology
+    }
+
+    /// Lets this rank's RDMA links, if it has any, send `memory` with no copy.
+    pub fn register(&self, memory: &mut Memory) {
+        self.verbs.iter().for_each(|verbs| verbs.register(memory));
     }
 
     /// A doorbell that rings whenever there is news or a link has opened.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, OwnedFd};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
@@ -53,6 +54,14 @@ impl Socket {
             stream.local_addr().ok()?.ip().to_canonical(),
             stream.peer_addr().ok()?.ip().to_canonical(),
         ))
+    }
+
+    /// Another descriptor for the same connection, for a thread that may block.
+    pub fn duplicate(&self) -> io::Result<OwnedFd> {
+        match self {
+            Socket::Local(stream) => stream.as_fd().try_clone_to_owned(),
+            Socket::Network(stream) => stream.as_fd().try_clone_to_owned(),
+        }
     }
 
     pub fn stream(&mut self) -> &mut dyn Stream {

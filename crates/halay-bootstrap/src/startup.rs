@@ -1,11 +1,13 @@
 //! Start-up from first to last: meet, prove who shares a host, and join the control tree.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use futures_util::future::join_all;
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, Result};
 use halay_engine::tree;
+use halay_schedule::Fabric;
 use tokio::time::Instant;
 
 use crate::card::{Card, Proof, host_name};
@@ -20,6 +22,7 @@ use crate::rendezvous::{Findings, Role, Roster};
 use crate::socket::Socket;
 use crate::switchboard::{Line, Switchboard};
 use crate::topology::leaders;
+use crate::verbs::{Standing, Verbs, judge, may_have_rdma};
 use crate::{Identity, Topology};
 
 /// A rank whose job has formed.
@@ -48,7 +51,9 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
     let (mut role, mut credentials) = Role::take(rank, meeting, &premises, deadline).await?;
 
     let (listeners, card) = match premises.listen(None).await {
-        Ok((listeners, card)) => (listeners, Ok(card)),
+        Ok((listeners, card)) => {
+            (listeners, Ok(Card { may_have_rdma: may_have_rdma(settings), ..card }))
+        }
         Err(error) => {
             (Vec::new(), Err(own_fault(ErrorKind::Start, format!("cannot listen: {error}"))))
         }
@@ -56,13 +61,13 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
     let Roster { generation, cards } = role.exchange_cards(size, settings.agreed(), card).await?;
     credentials.generation = generation;
     let mut door = Door::open(listeners, &credentials, log);
-    let switchboard =
+    let mut switchboard =
         Switchboard::new(Dialler::new(credentials, network), cards.into(), Lanes::new(settings));
 
     let reserve = |peer| (peer, switchboard.reserve(peer, Purpose::Control));
     let (parent, children) =
         (tree::parent(rank).map(reserve), tree::children(rank, size).map(reserve).collect());
-    let (mut edges, mut visitors) = (Vec::new(), Vec::new());
+    let (mut edges, mut visitors, mut verbs) = (Vec::new(), Vec::new(), None);
     let proving = async {
         let proof = probe_host(&switchboard, settings).await;
         edges = join_tree(&switchboard, parent, children, proof).await?;
@@ -71,7 +76,10 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
             Socket::Local(_) => Vec::new(),
         };
         let interfaces = join_all(edges.iter().map(prove)).await.into_iter().flatten().collect();
-        Ok(Findings { proofs: vec![proof], interfaces })
+        let opened = Verbs::open(rank, switchboard.cards.clone(), settings, &environment).await?;
+        let standing =
+            Standing::find(verbs.insert(opened), &mut edges, settings.transports).await?;
+        Ok(Findings { proofs: vec![proof], interfaces, rdma: vec![standing] })
     };
     let findings = tokio::select! {
         findings = role.exchange_findings(size, proving) => findings?,
@@ -90,8 +98,13 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
         );
         return Err(Error::new(ErrorKind::Setting, message));
     }
+    let judged = verbs.as_mut().map(|verbs| judge(verbs, &mut topology, &findings.rdma, settings));
+    let ports = judged.transpose()?.unwrap_or_default();
+    switchboard.verbs = verbs.map(Arc::new);
     if rank == 0 {
-        let interfaces = Vec::from_iter(findings.interfaces).join(", ");
+        let tcp_carries_data = !matches!(topology.fabric(), Fabric::Rdma { .. });
+        let interfaces = findings.interfaces.into_iter().filter(|_| tcp_carries_data);
+        let interfaces = Vec::from_iter(ports.into_iter().chain(interfaces)).join(", ");
         let own = settings
             .own_transport
             .as_ref()

@@ -21,6 +21,7 @@ use crate::door::Visitor;
 use crate::handshake::Purpose;
 use crate::lanes::Lanes;
 use crate::socket::Socket;
+use crate::verbs::Verbs;
 
 const CALL_BACK_AFTER: Duration = Duration::from_millis(300);
 
@@ -28,6 +29,8 @@ pub struct Switchboard {
     pub dialler: Dialler,
     pub cards: Arc<[Card]>,
     pub lanes: Lanes,
+    /// Set once the job has formed.
+    pub verbs: Option<Arc<Verbs>>,
     awaited: Mutex<HashMap<(usize, Purpose), oneshot::Sender<Socket>>>,
     /// The ranks that have had to call back before.
     calling_back: Mutex<HashSet<usize>>,
@@ -54,6 +57,7 @@ impl Switchboard {
             dialler,
             cards,
             lanes,
+            verbs: None,
             awaited: Mutex::default(),
             calling_back: Mutex::default(),
         }

@@ -24,6 +24,10 @@ pub struct Topology {
     /// The ranks on this rank's kernel, and the cores that they have between them.
     neighbourhood: (usize, Cores),
     crowding: f64,
+    /// For each rank, whether it uses RDMA. It may be empty.
+    rdma: Vec<bool>,
+    /// Whether two ranks that do were found not to reach each other by it.
+    has_rdma_gaps: bool,
     pub(crate) paths: Paths,
 }
 
@@ -57,8 +61,14 @@ impl Topology {
             crowding: crowdings.fold(0.0, f64::max),
             neighbourhood: kernels.remove(cards[rank].kernel.as_str()).unwrap_or_default(),
             cards,
+            rdma: Vec::new(),
+            has_rdma_gaps: false,
             paths: Paths::default(),
         }
+    }
+
+    pub(crate) fn set_rdma(&mut self, users: Vec<bool>, has_gaps: bool) {
+        (self.rdma, self.has_rdma_gaps) = (users, has_gaps);
     }
 
     pub(crate) fn alone() -> Self {
@@ -109,6 +119,11 @@ impl Topology {
         };
         match (distinct(&self.memories), distinct(&self.hosts)) {
             (1, _) => Fabric::SharedMemory,
+            (_, hosts)
+                if !self.has_rdma_gaps && members.iter().all(|&rank| self.uses_rdma(rank)) =>
+            {
+                Fabric::Rdma { hosts }
+            }
             (_, 1) => Fabric::Loopback,
             (_, hosts) => Fabric::Network { hosts },
         }
@@ -124,15 +139,18 @@ impl Topology {
         Some(&self.cards.get(rank)?.host_name)
     }
 
-    /// The transports that carry data: `none`, `shm`, `tcp` or `shm+tcp`.
-    pub fn transports(&self) -> &'static str {
+    /// The transports that carry data, as in `shm+tcp`, or `none`.
+    pub fn transports(&self) -> String {
         let some_share = self.memories.iter().enumerate().any(|(rank, &group)| group != rank);
-        match (some_share, self.fabric() == Fabric::SharedMemory) {
-            (false, true) => "none",
-            (true, true) => "shm",
-            (false, false) => "tcp",
-            (true, false) => "shm+tcp",
-        }
+        let rdma_users = (0..self.size()).filter(|&rank| self.uses_rdma(rank));
+        let used = [
+            (some_share, "shm"),
+            (rdma_users.map(|rank| self.memories[rank]).collect::<HashSet<_>>().len() > 1, "verbs"),
+            (matches!(self.fabric(), Fabric::Loopback | Fabric::Network { .. }), "tcp"),
+        ];
+        let names =
+            Vec::from_iter(used.into_iter().filter_map(|(used, name)| used.then_some(name)));
+        if names.is_empty() { "none".into() } else { names.join("+") }
     }
 
     /// Ranks for each core, on the most crowded kernel. Between hosts it counts as 1, since ranks
@@ -193,10 +211,14 @@ impl Topology {
         self.memories[peer] == self.memories[self.rank]
     }
 
+    fn uses_rdma(&self, rank: usize) -> bool {
+        self.rdma.get(rank) == Some(&true)
+    }
+
     /// The ranks that no transport of `allowed` joins to rank 0.
     pub(crate) fn out_of_reach(&self, allowed: Transports) -> Option<RankSet> {
         let apart: RankSet = (0..self.size()).filter(|&rank| self.memories[rank] != 0).collect();
-        (!allowed.tcp && apart.first().is_some()).then_some(apart)
+        (!allowed.tcp && !allowed.verbs && apart.first().is_some()).then_some(apart)
     }
 }
 
@@ -258,10 +280,10 @@ mod tests {
             [true, false, false, false]
         );
         assert_eq!(
-            (topology.transports(), topology.fabric()),
+            (topology.transports().as_str(), topology.fabric()),
             ("shm+tcp", Fabric::Network { hosts: 3 })
         );
-        let shm_only = Transports { shm: true, tcp: false };
+        let shm_only = Transports { shm: true, tcp: false, verbs: false };
         assert_eq!(topology.out_of_reach(shm_only).unwrap().to_string(), "ranks 1, 3-4");
     }
 }

@@ -1,5 +1,7 @@
 //! `halay info`: what a rank would use on this host, and why.
 
+mod rdma;
+
 use std::io::{self, Write};
 
 use comfy_table::Table;
@@ -21,11 +23,15 @@ struct Report {
     version: &'static str,
     #[serde(flatten)]
     inventory: Inventory,
+    rdma: Vec<rdma::Entry>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let inventory = Inventory::take(&Environment::of_this_process());
-    let report = Report { version: env!("CARGO_PKG_VERSION"), inventory };
+    let environment = Environment::of_this_process();
+    let mut inventory = Inventory::take(&environment);
+    let rdma =
+        rdma::survey(&environment).map_err(|why| inventory.problems.push(why)).unwrap_or_default();
+    let report = Report { version: env!("CARGO_PKG_VERSION"), inventory, rdma };
     let text = if arguments.json {
         serde_json::to_string(&report).map_err(Failure::failed)?
     } else {
@@ -54,6 +60,7 @@ impl Report {
                 TAKEN,
             ),
             section("Interface filters", &self.inventory.filters, TAKEN),
+            rdma::section(&self.rdma),
             section(
                 "Libraries, each loaded only when needed",
                 &self.inventory.libraries,

@@ -6,6 +6,7 @@ mod doctor;
 mod failure;
 mod info;
 mod launch;
+mod rdma;
 mod run;
 mod text_file;
 

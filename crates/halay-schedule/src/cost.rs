@@ -21,6 +21,11 @@ pub enum Fabric {
         /// How many there are.
         hosts: usize,
     },
+    /// InfiniBand or RoCE.
+    Rdma {
+        /// How many hosts there are.
+        hosts: usize,
+    },
 }
 
 impl Fabric {
@@ -28,8 +33,8 @@ impl Fabric {
     pub fn kind(self) -> FabricKind {
         match self {
             Fabric::SharedMemory => FabricKind::SharedMemory,
-            Fabric::Loopback => FabricKind::Loopback,
-            Fabric::Network { .. } => FabricKind::Network,
+            Fabric::Loopback | Fabric::Rdma { hosts: 1 } => FabricKind::Loopback,
+            Fabric::Network { .. } | Fabric::Rdma { .. } => FabricKind::Network,
         }
     }
 }
@@ -112,6 +117,13 @@ impl CostModel {
                 byte_us: 1.0 / 1_200.0,
                 step_bytes: 1 << 20,
             },
+            // Assumes 100 Gbit/s, and is not measured.
+            Fabric::Rdma { .. } => LinkCosts {
+                latency_us: 2.0,
+                message_us: 0.5,
+                byte_us: 1.0 / 10_000.0,
+                step_bytes: 1 << 20,
+            },
         };
         CostModel::with_link(size, fabric, crowding, link)
     }
@@ -129,7 +141,10 @@ impl CostModel {
 
     fn with_link(size: usize, fabric: Fabric, crowding: f64, link: LinkCosts) -> Self {
         let fastest = [[Algorithm::Circulant; SIZE_CLASSES]; 2];
-        let hosts = if let Fabric::Network { hosts } = fabric { hosts } else { 1 };
+        let hosts = match fabric {
+            Fabric::Network { hosts } | Fabric::Rdma { hosts } => hosts,
+            Fabric::SharedMemory | Fabric::Loopback => 1,
+        };
         let broadcasts = [Broadcast::Binomial; SIZE_CLASSES];
         let mut model = CostModel {
             size,

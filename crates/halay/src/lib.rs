@@ -26,6 +26,7 @@
 //! Every rank gets identical bytes from a reduction. So does every run with the same layout of
 //! ranks and the same settings, however timing happened to fuse the tensors.
 
+mod allocation;
 mod buffer;
 mod builder;
 mod call;
@@ -53,6 +54,7 @@ pub mod transport;
 mod vigil;
 mod world;
 
+pub use allocation::Allocation;
 pub use buffer::{Buffer, BufferMut, Shaped};
 pub use builder::Builder;
 pub use counters::Counters;

@@ -29,8 +29,8 @@ impl Route {
         self.algorithm
     }
 
-    /// What carries the data: `shm`, `tcp`, `shm+tcp`, the name of the program's own
-    /// transport, or `none` for a single rank. It is the same for all of a job's sets.
+    /// What carries the data: `shm`, `verbs`, `tcp`, several as in `shm+tcp`, the name of the
+    /// program's own transport, or `none` for a single rank. It is the same for all of a job's sets.
     pub fn transport(&self) -> &str {
         &self.transport
     }
@@ -54,7 +54,7 @@ impl Route {
         let own = context.job.settings.own_transport.clone();
         Route {
             algorithm: forced.or(unforced).map_or("auto", Algorithm::name),
-            transport: own.unwrap_or_else(|| context.job.session.topology().transports().into()),
+            transport: own.unwrap_or_else(|| context.job.session.topology().transports()),
             reason: if forced.is_some() { "HALAY_ALGO is set".into() } else { reason },
         }
     }

@@ -4,7 +4,7 @@ mod account;
 mod filters;
 mod grammars;
 mod pairs;
-mod parameter_files;
+pub mod parameter_files;
 
 use std::cmp::Reverse;
 use std::fmt;

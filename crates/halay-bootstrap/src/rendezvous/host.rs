@@ -158,6 +158,7 @@ impl Host {
         let mut all = Findings::default();
         for found in reports.into_values() {
             all.proofs.extend(found.proofs);
+            all.rdma.extend(found.rdma);
             all.interfaces.extend(found.interfaces);
         }
         Ok(all)

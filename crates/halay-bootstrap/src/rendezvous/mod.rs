@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::card::{Card, Proof};
+use crate::verbs::Standing;
 
 /// A start that takes longer says what it is waiting for.
 const QUIET_WAIT: Duration = Duration::from_secs(10);
@@ -39,6 +40,8 @@ pub struct Findings {
     pub proofs: Vec<Proof>,
     /// The interfaces by which they reached other hosts.
     pub interfaces: BTreeSet<String>,
+    /// One for each of them.
+    pub rdma: Vec<Standing>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -6,6 +6,7 @@
 mod host;
 mod program;
 mod rank;
+mod rdma;
 mod report;
 
 use std::env;

@@ -10,7 +10,7 @@ use halay_bootstrap::{Agent, Environment};
 use halay_core::settings::Settings;
 
 use super::report::Report;
-use super::{host, program};
+use super::{host, program, rdma};
 use crate::failure::Failure;
 
 const ALLREDUCE_ELEMENTS: usize = 1 << 20;
@@ -40,12 +40,22 @@ pub fn examine(
         _ => (0, 1, Box::new(|own| Ok(vec![own.to_vec()]))),
     };
     let group = Group { rank, size, exchange };
+    let (ports, about_ports) = rdma::open(&settings, &environment, size);
+    found.extend(about_ports);
     let all = check_all(&group, &settings, &environment, command, found).and_then(|mut all| {
         let is_blocked = all
             .iter()
             .any(|found| found.level == Level::Problem && BLOCKING.contains(&&*found.check));
         if (size > 1 && !is_blocked) || matches!(met, Some(Err(_))) {
-            all.extend(try_allreduce(&group, met.clone().unwrap_or_else(meet))?);
+            let world = met.clone().unwrap_or_else(meet);
+            let summed = try_allreduce(&group, world.clone())?;
+            if let Some(world) =
+                world.ok().filter(|_| summed.iter().all(|found| found.level == Level::Ok))
+            {
+                let reached = group.gather(&rdma::try_paths(&world, ports.as_ref())?)?;
+                all.extend(reached.into_iter().flatten());
+            }
+            all.extend(summed);
         }
         Ok(all)
     });

@@ -85,6 +85,13 @@ pub const SETTINGS: &[Setting] = &[
         store: |_, _| Ok(()),
     },
     Setting {
+        name: "HALAY_HCA",
+        default: None,
+        meaning: "The [RDMA ports](rdma.md#choosing-ports) that may carry data, best first, in the \
+                  same form. A name may have a port, as in `mlx5_0:2`.",
+        store: |_, _| Ok(()),
+    },
+    Setting {
         name: "HALAY_PORTS",
         default: None,
         meaning: "The TCP ports on which ranks listen, such as `40000-40007`.",
@@ -110,8 +117,8 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_TRANSPORT",
         default: Some("auto"),
-        meaning: "`auto`, or a list of `shm` and `tcp` that alone may carry data. All ranks must \
-                  agree.",
+        meaning: "`auto`, or a list of `shm`, `tcp` and `verbs` that alone may carry data: \
+                  `shm,verbs` demands RDMA between hosts. All ranks must agree.",
         store: |to, text| text.parse().map(|transports| to.transports = transports),
     },
     Setting {

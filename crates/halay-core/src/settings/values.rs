@@ -24,6 +24,8 @@ pub struct Transports {
     pub shm: bool,
     /// TCP.
     pub tcp: bool,
+    /// InfiniBand or RoCE.
+    pub verbs: bool,
 }
 
 /// How buffers in GPU memory travel.
@@ -154,7 +156,7 @@ impl fmt::Display for Address {
 
 impl Default for Transports {
     fn default() -> Self {
-        Transports { shm: true, tcp: true }
+        Transports { shm: true, tcp: true, verbs: true }
     }
 }
 
@@ -162,30 +164,29 @@ impl FromStr for Transports {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const EXPECTED: &str = "expected auto, or a list of shm and tcp";
+        const EXPECTED: &str = "expected auto, or a list of shm, tcp and verbs";
         if text.eq_ignore_ascii_case("auto") {
             return Ok(Transports::default());
         }
-        let mut allowed = Transports { shm: false, tcp: false };
+        let mut allowed = Transports { shm: false, tcp: false, verbs: false };
         for name in text.to_ascii_lowercase().split(',').map(str::trim) {
             match name {
                 "shm" => allowed.shm = true,
                 "tcp" => allowed.tcp = true,
+                "verbs" => allowed.verbs = true,
                 "" => {}
                 _ => return Err(EXPECTED.into()),
             }
         }
-        if allowed.shm || allowed.tcp { Ok(allowed) } else { Err(EXPECTED.into()) }
+        if allowed.shm || allowed.tcp || allowed.verbs { Ok(allowed) } else { Err(EXPECTED.into()) }
     }
 }
 
 impl fmt::Display for Transports {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match (self.shm, self.tcp) {
-            (true, true) => "shm,tcp",
-            (true, false) => "shm",
-            (false, _) => "tcp",
-        })
+        let named = [(self.shm, "shm"), (self.tcp, "tcp"), (self.verbs, "verbs")];
+        let names = named.into_iter().filter_map(|(allowed, name)| allowed.then_some(name));
+        f.write_str(&Vec::from_iter(names).join(","))
     }
 }
 

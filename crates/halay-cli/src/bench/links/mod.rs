@@ -2,17 +2,22 @@
 
 mod heat_map;
 mod matrix;
+mod ports;
 mod trial;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use halay::{Op, World};
+use halay_bootstrap::{Environment, verbs};
+use halay_core::settings::Settings;
 use matrix::{Cell, Host, Matrix};
 
 use super::options::Options;
 use super::plot;
 use super::session::Session;
 use crate::failure::Failure;
+use crate::rdma::{speakers, try_ports};
 
 /// Every rank holds the whole matrix.
 const MAX_HOSTS: usize = 1024;
@@ -53,9 +58,13 @@ pub fn run(session: &Session, arguments: &Arguments) -> Result<(), Failure> {
         options.timing.repeat_ms,
     ))?;
     let matrix = measure(session, options, hosts)?;
+    let trials = session.together(measure_ports(world, options, &matrix.hosts))?;
+    let trials = world.gather_values(&trials, 0)?.unwrap_or_default().concat();
     let text = session.on_rank_0(|| match options.json {
-        true => matrix.json(arguments.min_gbps).map_err(Failure::failed),
-        false => Ok(matrix.text(arguments.min_gbps)),
+        true => (matrix.json(arguments.min_gbps))
+            .and_then(|hosts| Ok(hosts + &ports::json(&matrix.hosts, &trials)?))
+            .map_err(Failure::failed),
+        false => Ok(matrix.text(arguments.min_gbps) + &ports::text(&matrix.hosts, &trials)),
     })?;
     session.print(&text.unwrap_or_default())?;
     session.on_rank_0(|| {
@@ -87,8 +96,9 @@ fn check(arguments: &Arguments, hosts: usize) -> Result<(), Failure> {
 
 /// The lowest rank on each host speaks for it.
 fn hosts(world: &World) -> Vec<Host> {
-    let leaders = (0..world.size()).filter(|&rank| world.host_of(rank) == Some(rank));
-    Host::list(leaders.map(|rank| (rank, world.host_name(rank).unwrap_or_default())))
+    Host::list(
+        speakers(world).into_iter().map(|rank| (rank, world.host_name(rank).unwrap_or_default())),
+    )
 }
 
 /// Pairs with no host in common are measured at the same time.
@@ -115,6 +125,28 @@ fn measure(session: &Session, options: &Options, hosts: Vec<Host>) -> halay::Res
     let mut figures: Vec<f64> = cells.iter().flat_map(Cell::figures).collect();
     world.allreduce(&mut figures, Op::Max)?;
     Ok(Matrix::new(hosts, figures.as_chunks().0.iter().map(Cell::from_figures).collect()))
+}
+
+/// The trials that this rank sent in. Ports are shared, so a host meets one other at a time.
+fn measure_ports(
+    world: &World,
+    options: &Options,
+    hosts: &[Host],
+) -> Result<Vec<ports::Placed>, Failure> {
+    let Some(own) = hosts.iter().position(|host| host.rank == world.rank()) else {
+        return Ok(Vec::new());
+    };
+    let environment = Environment::of_this_process();
+    let chosen = options.transport.iter().map(|list| ("HALAY_TRANSPORT".to_owned(), list.clone()));
+    let settings = Settings::parse(environment.0.iter().cloned().chain(chosen))?;
+    let surveyed = settings.transports.verbs.then(|| verbs::survey(&settings, &environment, 2));
+    let rdma = surveyed.and_then(|surveyed| surveyed.ok()?.0.ok());
+    let (duration, mut all) = (Duration::from_millis(options.timing.repeat_ms.into()), Vec::new());
+    for other in (0..rounds(hosts.len())).filter_map(|round| partner(own, round, hosts.len())) {
+        let trials = try_ports(world, rdma.as_ref(), hosts[other].rank, Some(duration));
+        all.extend(trials.map_err(Failure::failed)?.into_iter().map(|trial| (own, other, trial)));
+    }
+    Ok(all)
 }
 
 fn rounds(hosts: usize) -> usize {

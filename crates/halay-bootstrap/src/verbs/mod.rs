@@ -1,0 +1,185 @@
+//! RDMA's place in a job: whether a rank opens its ports, and which links use them.
+//!
+//! A link between two ranks that both have ports starts as a TCP connection, over which they set up
+//! RDMA. If that fails, both go on with the connection.
+
+mod standing;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use halay_core::settings::Settings;
+use halay_core::{Error, ErrorKind, Log, Result};
+use halay_transport::Link;
+use halay_verbs::{Absence, Memory, Options, Port, Rdma, Role, SocketTalk, Tenancy, Verdict};
+pub(crate) use standing::{Standing, judge};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::task::spawn_blocking;
+
+use crate::Environment;
+use crate::card::{Card, Cores};
+use crate::network::parameter_files;
+use crate::socket::Socket;
+
+/// One rank's RDMA.
+pub(crate) struct Verbs {
+    rdma: Result<Arc<Rdma>, Absence>,
+    rank: usize,
+    cards: Arc<[Card]>,
+    /// For each rank, whether it has ports.
+    ready: Vec<bool>,
+    /// Whether TCP may not stand in.
+    is_demanded: bool,
+    log: Log,
+    has_warned_of_tcp: AtomicBool,
+    has_warned_of_copies: AtomicBool,
+}
+
+/// Opens this host's ports as one of `ranks` would, and gives a verdict on each. The outer error is
+/// a bad setting.
+pub fn survey(
+    settings: &Settings,
+    environment: &Environment,
+    ranks: usize,
+) -> Result<(Result<Rdma, Absence>, Vec<Verdict>), String> {
+    let tenancy =
+        Tenancy { ranks, on_host: (0, 1), cores: Cores::of_this_thread().allowed().collect() };
+    Ok(Rdma::open(options(settings, environment)?, tenancy))
+}
+
+/// What goes on a rank's card.
+pub(crate) fn may_have_rdma(settings: &Settings) -> bool {
+    settings.transports.verbs && settings.own_transport.is_none() && Port::any_exist()
+}
+
+fn options(settings: &Settings, environment: &Environment) -> Result<Options, String> {
+    let look_up = |name: &str| {
+        let (variable, files) = match name {
+            _ if name.starts_with("NCCL_") => {
+                (name.to_owned(), parameter_files::of_nccl(environment))
+            }
+            _ if name.starts_with("HALAY_") => (name.to_owned(), Vec::new()),
+            _ => (format!("OMPI_MCA_{name}"), parameter_files::of_open_mpi(environment)),
+        };
+        let in_files = || files.iter().find_map(|path| parameter_files::read(path, name));
+        environment.get(&variable).map(str::to_owned).or_else(in_files)
+    };
+    Options::read(&look_up, settings.peer_timeout)
+}
+
+impl Verbs {
+    /// Opens the rank's ports, unless the job seems to need none.
+    pub async fn open(
+        rank: usize,
+        cards: Arc<[Card]>,
+        settings: &Settings,
+        environment: &Environment,
+    ) -> Result<Self> {
+        let (own, allowed) = (&cards[rank], settings.transports);
+        let neighbours = |among: &[Card]| {
+            among.iter().filter(|card| card.host_hint() == own.host_hint()).count()
+        };
+        let on_host = (neighbours(&cards[..rank]), neighbours(&cards));
+        let own_fault = |kind, why: &dyn std::fmt::Display| {
+            Error::new(kind, format!("{}: {why}", own.label(rank))).blaming(rank)
+        };
+        let rdma = if !own.may_have_rdma {
+            Err(Absence::of_devices())
+        } else if allowed.shm && allowed.tcp && on_host.1 == cards.len() {
+            Err(Absence { why: "the job is on one host".into(), is_surprising: false })
+        } else {
+            let options = options(settings, environment)
+                .map_err(|why| own_fault(ErrorKind::Setting, &why))?;
+            let tenancy =
+                Tenancy { ranks: cards.len(), on_host, cores: own.cores.allowed().collect() };
+            let opened = spawn_blocking(|| Rdma::open(options, tenancy).0).await;
+            opened.map_err(|error| own_fault(ErrorKind::System, &error))?.map(Arc::new)
+        };
+        Ok(Verbs {
+            rdma,
+            rank,
+            cards,
+            ready: Vec::new(),
+            is_demanded: !allowed.tcp,
+            log: Log(settings.log),
+            has_warned_of_tcp: false.into(),
+            has_warned_of_copies: false.into(),
+        })
+    }
+
+    /// The ports of this rank that reach `peer`, or why none does. `None` if either has none. Both
+    /// ends of an edge of the control tree call this, before anything else travels on it.
+    pub async fn prove(
+        &self,
+        peer: usize,
+        edge: &mut Socket,
+    ) -> Result<Option<Result<Vec<String>, String>>> {
+        if !self.cards[self.rank].may_have_rdma || !self.cards[peer].may_have_rdma {
+            return Ok(None);
+        }
+        let proving = async {
+            edge.stream().write_u8(self.rdma.is_ok().into()).await?;
+            let (1, Ok(rdma)) = (edge.stream().read_u8().await?, self.rdma.clone()) else {
+                return Ok(None);
+            };
+            let (mut talk, role) = (SocketTalk(edge.duplicate()?), self.role(peer));
+            spawn_blocking(move || rdma.prove(&mut talk, role)).await?.map(Some)
+        };
+        let outcome = proving.await.map_err(|error: io::Error| {
+            let message = format!("{}: {error}; see the output of both", self.cannot_reach(peer));
+            Error::new(ErrorKind::Start, message).blaming(peer)
+        })?;
+        Ok(outcome.map(|ports| ports.map_err(|why| format!("{}: {why}", self.cannot_reach(peer)))))
+    }
+
+    /// A link over RDMA in place of `socket`, or `None` if both ends will go on with that.
+    pub async fn upgrade(&self, peer: usize, socket: &Socket) -> io::Result<Option<Box<dyn Link>>> {
+        let Some(rdma) = self.rdma.clone().ok().filter(|_| self.ready[peer]) else {
+            return Ok(None);
+        };
+        let (mut talk, role) = (SocketTalk(socket.duplicate()?), self.role(peer));
+        let connect = move || match rdma.connect(&mut talk, role)? {
+            Ok(link) => link.with_lifeline(talk.0).map(Ok),
+            Err(why) => Ok(Err(why)),
+        };
+        match spawn_blocking(connect).await?? {
+            Ok(link) => Ok(Some(Box::new(link))),
+            Err(why) if self.is_demanded => {
+                Err(io::Error::other(format!("HALAY_TRANSPORT demands RDMA: {why}")))
+            }
+            Err(why) => {
+                if role == Role::Leader && !self.has_warned_of_tcp.swap(true, Ordering::Relaxed) {
+                    self.log
+                        .warn(format_args!("using TCP, since {}: {why}", self.cannot_reach(peer)));
+                }
+                Ok(None)
+            }
+        }
+    }
+
+    /// Registers `memory` if this rank has ports. Otherwise, or if that fails, links copy from it.
+    pub fn register(&self, memory: &mut Memory) {
+        if let Ok(rdma) = &self.rdma
+            && let Err(why) = rdma.register(memory)
+            && !self.has_warned_of_copies.swap(true, Ordering::Relaxed)
+        {
+            let own = self.cards[self.rank].label(self.rank);
+            self.log.warn(format_args!("{own} will copy some of its buffers to send them: {why}"));
+        }
+    }
+
+    /// Notes that the job has failed, so that closing a link waits for nothing.
+    pub fn abandon(&self) {
+        self.rdma.iter().for_each(|rdma| rdma.abandon());
+    }
+
+    fn role(&self, peer: usize) -> Role {
+        if self.rank > peer { Role::Leader } else { Role::Follower }
+    }
+
+    fn cannot_reach(&self, peer: usize) -> String {
+        let [own, other] = [self.rank, peer].map(|rank| self.cards[rank].label(rank));
+        format!("{own} cannot reach {other} by RDMA")
+    }
+}

@@ -1,0 +1,22 @@
+//! Links over InfiniBand and RoCE, through a libibverbs that is loaded at run time.
+//!
+//! - `choice` decides, with no I/O but reading sysfs, which ports and addresses to try.
+//! - `ibv` is the library behind safe types.
+//! - `link` is the stream of bytes: RDMA writes into rings, on one *rail* for each pair of ports.
+//! - `meeting` is how two ranks prove their pairs of ports and open a link.
+//!
+//! This crate is internal to Halay and promises no stable interface. Depend on `halay`.
+
+mod choice;
+mod ibv;
+mod link;
+mod locked;
+mod meeting;
+mod memory;
+mod rdma;
+
+pub use choice::{Gid, Layer, Options, Port, Verdict, choose};
+pub use link::VerbsLink;
+pub use meeting::{Role, SocketTalk, Speed, Talk, Trial};
+pub use memory::Memory;
+pub use rdma::{Absence, Rdma, Tenancy};

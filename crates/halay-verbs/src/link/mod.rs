@@ -1,0 +1,187 @@
+//! A link over one queue pair or several, its *rails*.
+//!
+//! The stream is cut into messages, which take the rails in turn, so the receiver knows where the
+//! next one is. Each is one RDMA write into the peer's ring, out of which the peer reduces.
+//!
+//! An idle queue pair never notices that its peer is gone. So the link keeps the socket over which
+//! it was set up, and takes the end of that for the end of the peer.
+
+mod direct;
+mod flow;
+mod rail;
+mod rings;
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use direct::Direct;
+use halay_transport::{Interest, Link};
+pub use rail::{Address, LEAST_MESSAGE_BYTES, Rail};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+
+use crate::rdma::Commons;
+
+pub const MAX_RAILS: usize = 16;
+/// Stands for the socket among the rails' events.
+const LIFELINE: u64 = MAX_RAILS as u64;
+/// How soon a wait here notices that it should give up.
+const GLANCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+
+/// A [`Link`] over RDMA.
+pub struct VerbsLink {
+    // These go first: the device is then done with `direct`'s memory, and the peer has all that was
+    // sent when it sees the socket close.
+    rails: Vec<Rail>,
+    direct: Direct,
+    lifeline: Option<OwnedFd>,
+    /// Stands for the rails and the socket in a sleep.
+    events: OwnedFd,
+    sending: usize,
+    receiving: usize,
+    is_closed: bool,
+    commons: Arc<Commons>,
+}
+
+impl VerbsLink {
+    /// Both ends list their 1 to [`MAX_RAILS`] connected rails in one order.
+    pub(crate) fn new(rails: Vec<Rail>, commons: Arc<Commons>) -> io::Result<Self> {
+        let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        for (place, rail) in (0..).zip(&rails) {
+            epoll::add(
+                &events,
+                rail.events(),
+                epoll::EventData::new_u64(place),
+                epoll::EventFlags::IN,
+            )?;
+        }
+        Ok(VerbsLink {
+            rails,
+            direct: Direct::default(),
+            lifeline: None,
+            events,
+            sending: 0,
+            receiving: 0,
+            is_closed: false,
+            commons,
+        })
+    }
+
+    /// Keeps `socket`, on which nothing more will be sent, to learn when the other end is gone.
+    pub fn with_lifeline(mut self, socket: OwnedFd) -> io::Result<Self> {
+        epoll::add(
+            &self.events,
+            &socket,
+            epoll::EventData::new_u64(LIFELINE),
+            epoll::EventFlags::IN,
+        )?;
+        self.lifeline = Some(socket);
+        Ok(self)
+    }
+
+    /// Sleeps until `interest` may be met, or for a moment.
+    pub(crate) fn doze(&mut self, interest: Interest) {
+        if let Some(armed) = self.arm(interest) {
+            let _ = poll(&mut [armed], Some(&GLANCE));
+        }
+    }
+
+    fn check(&self) -> io::Result<()> {
+        match self.rails.iter().find_map(|rail| rail.fault.as_ref()) {
+            _ if self.is_closed => {
+                Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection closed"))
+            }
+            Some(fault) => Err(io::Error::other(fault.clone())),
+            None => Ok(()),
+        }
+    }
+
+    /// Clears the events that have come, asks for the next, and takes in what came before that.
+    fn listen(&mut self, writes_too: bool) {
+        let mut room = [MaybeUninit::uninit(); MAX_RAILS + 1];
+        if let Ok((ready, _)) = epoll::wait(&self.events, &mut room, Some(&Timespec::default())) {
+            for event in ready {
+                match self.rails.get_mut(event.data.u64() as usize) {
+                    Some(rail) => rail.clear_events(),
+                    None => self.is_closed = true,
+                }
+            }
+        }
+        self.rails.iter_mut().for_each(|rail| rail.request_event(writes_too));
+    }
+
+    /// Destroying a queue pair discards what it has not delivered, so this waits for that, as long
+    /// as the device goes on trying and anybody could care.
+    fn linger(&mut self, patience: Duration) {
+        let start = Instant::now();
+        while start.elapsed() < patience && !self.commons.is_job_lost.load(Ordering::Relaxed) {
+            self.listen(true);
+            let undelivered =
+                self.rails.iter_mut().map(Rail::is_delivered).filter(|done| !done).count();
+            if undelivered == 0 || self.check().is_err() {
+                return;
+            }
+            let _ = poll(&mut [PollFd::new(&self.events, PollFlags::IN)], Some(&GLANCE));
+        }
+    }
+}
+
+impl Link for VerbsLink {
+    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        let (first, copied) = self.direct.divide(parts, &self.commons.memories)?;
+        let taken = if copied == 0 {
+            self.direct.send(first, &mut self.rails, &mut self.sending)
+        } else {
+            let rail = &mut self.rails[self.sending];
+            if rail.room() < copied {
+                rail.pump();
+            }
+            let bytes = rail.room().min(copied);
+            if bytes > 0 && !self.is_closed {
+                rail.send_copy(parts, bytes);
+                self.sending = (self.sending + 1) % self.rails.len();
+            }
+            if self.is_closed { 0 } else { bytes }
+        };
+        // The peer may have read the last bytes and closed before their completion was seen here.
+        if taken == 0 { self.check().map(|()| 0) } else { Ok(taken) }
+    }
+
+    fn lend(&mut self, _wanted: usize) -> io::Result<&[u8]> {
+        let rail = &mut self.rails[self.receiving];
+        if rail.unread().is_empty() {
+            rail.pump();
+            if rail.unread().is_empty() {
+                self.check()?;
+            }
+        }
+        Ok(self.rails[self.receiving].unread())
+    }
+
+    fn release(&mut self, bytes: usize) {
+        if self.rails[self.receiving].release(bytes) {
+            self.receiving = (self.receiving + 1) % self.rails.len();
+        }
+    }
+
+    fn arm(&mut self, interest: Interest) -> Option<PollFd<'_>> {
+        self.listen(interest.room && self.direct.is_under_way());
+        let has_bytes = !self.rails[self.receiving].unread().is_empty();
+        let has_room = self.direct.can_move(&self.rails, self.sending);
+        let is_met =
+            interest.bytes && has_bytes || interest.room && has_room || self.check().is_err();
+        (!is_met).then(|| PollFd::new(&self.events, PollFlags::IN))
+    }
+}
+
+impl Drop for VerbsLink {
+    fn drop(&mut self) {
+        // A link with no lifeline was only a trial, whose ends know what has arrived.
+        if self.lifeline.is_some() && !self.rails.iter().any(Rail::is_inherited) {
+            self.linger(self.commons.options.patience());
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Sharing out the memory that a process may lock, which containers and schedulers often keep low.
+
+use std::fs;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+pub const LEAST_RING_BYTES: usize = 16 << 10;
+/// Four times what 400 Gbit/s carries in a round trip of 5 µs.
+const MOST_RING_BYTES: usize = 1 << 20;
+/// About what a device locks for the queues of one rail.
+const QUEUE_BYTES: usize = 64 << 10;
+/// What the rings of a rank may take where there is no limit.
+const ROOMY_BYTES: usize = 512 << 20;
+/// Ordered calls, named ones, and their negotiation.
+const LINKS_TO_A_PEER: usize = 3;
+
+pub struct Budget {
+    limit: Option<usize>,
+    /// How many links an allreduce of this job opens.
+    links: usize,
+    ring_bytes: Arc<AtomicUsize>,
+    buffer_bytes: Arc<AtomicUsize>,
+}
+
+/// Bytes that count as locked until this is dropped.
+pub struct Lease(Arc<AtomicUsize>, usize);
+
+impl Budget {
+    /// For one of `ranks`. It raises the soft limit to the hard one.
+    pub fn of_this_process(ranks: usize) -> Self {
+        let Rlimit { maximum, .. } = getrlimit(Resource::Memlock);
+        let _ = setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum });
+        let limit = getrlimit(Resource::Memlock).current.filter(|_| !is_exempt());
+        Budget::new(limit.map(|bytes| bytes.try_into().unwrap_or(usize::MAX)), ranks)
+    }
+
+    fn new(limit: Option<usize>, ranks: usize) -> Self {
+        let ranks = ranks.max(2);
+        let peers = (ranks - 1).min(2 * ranks.next_power_of_two().ilog2() as usize);
+        Budget {
+            limit,
+            links: LINKS_TO_A_PEER * peers,
+            ring_bytes: Arc::default(),
+            buffer_bytes: Arc::default(),
+        }
+    }
+
+    /// Whether even the smallest rings would not fit.
+    pub fn is_too_small(&self) -> bool {
+        self.limit.is_some_and(|limit| limit < self.least_bytes())
+    }
+
+    /// The size of each ring of a new link. Later links get smaller ones, as the budget runs out.
+    pub fn ring_bytes(&self, rails: usize) -> usize {
+        let left = self.for_rings().saturating_sub(self.ring_bytes.load(Ordering::Relaxed));
+        let share = (self.for_rings() / self.links).min(left / 4) / rails.max(1);
+        1 << (share.saturating_sub(QUEUE_BYTES) / 2)
+            .clamp(LEAST_RING_BYTES, MOST_RING_BYTES)
+            .ilog2()
+    }
+
+    pub fn lease_rail(&self, ring_bytes: usize) -> Lease {
+        Lease::of(&self.ring_bytes, rail_bytes(ring_bytes))
+    }
+
+    /// `None` if a program's buffer of `bytes` would leave too little for the links.
+    pub fn lease_buffer(&self, bytes: usize) -> Option<Lease> {
+        let lease = Lease::of(&self.buffer_bytes, bytes);
+        let fits = |limit| self.buffer_bytes.load(Ordering::Relaxed) <= limit - self.for_rings();
+        self.limit.is_none_or(fits).then_some(lease)
+    }
+
+    /// The limit, the need and the fixes, for when the kernel would not lock `more` bytes.
+    pub fn shortage(&self, more: usize) -> String {
+        let used =
+            self.ring_bytes.load(Ordering::Relaxed) + self.buffer_bytes.load(Ordering::Relaxed);
+        let need = (used.saturating_add(more)).max(self.least_bytes()).div_ceil(1024);
+        let Some(limit) = self.limit else {
+            return format!("the kernel would not lock {need} KiB in all; check free memory");
+        };
+        format!(
+            "locked memory is limited to {} KiB (`ulimit -l`), and RDMA needs at least {need} KiB; lift the limit: \
+             docker's --ulimit memlock=-1 or --cap-add=IPC_LOCK, LimitMEMLOCK=infinity in the systemd unit, \
+             and under Slurm that for slurmd with PropagateResourceLimitsExcept=MEMLOCK",
+            limit / 1024
+        )
+    }
+
+    /// NCCL, MPI and the program's buffers lock memory too, so rings take no more than half.
+    fn for_rings(&self) -> usize {
+        self.limit.map_or(ROOMY_BYTES, |limit| (limit / 2).min(ROOMY_BYTES))
+    }
+
+    fn least_bytes(&self) -> usize {
+        2 * self.links * rail_bytes(LEAST_RING_BYTES)
+    }
+}
+
+pub fn rail_bytes(ring_bytes: usize) -> usize {
+    2 * ring_bytes + QUEUE_BYTES
+}
+
+impl Lease {
+    fn of(total: &Arc<AtomicUsize>, bytes: usize) -> Self {
+        total.fetch_add(bytes, Ordering::Relaxed);
+        Lease(total.clone(), bytes)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Ordering::Relaxed);
+    }
+}
+
+/// `CAP_IPC_LOCK` lifts the limit, but only in the first user namespace, which maps every user.
+fn is_exempt() -> bool {
+    let maps_all =
+        fs::read_to_string("/proc/self/uid_map").map_or(true, |map| map.contains("4294967295"));
+    maps_all && capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rings_shrink_to_fit_the_limit_and_the_job() {
+        assert_eq!(Budget::new(None, 2).ring_bytes(4), MOST_RING_BYTES);
+        for (limit, ranks) in [(8 << 20, 2), (8 << 20, 64), (64 << 20, 4096), (1 << 20, 2)] {
+            let budget = Budget::new(Some(limit), ranks);
+            let leases: Vec<_> =
+                (0..budget.links).map(|_| budget.lease_rail(budget.ring_bytes(1))).collect();
+            let locked: usize = leases.iter().map(|lease| lease.1).sum();
+            assert!(!budget.is_too_small() && locked <= limit / 2, "{limit} {ranks}: {locked}");
+            drop(leases);
+            assert_eq!(budget.ring_bytes.load(Ordering::Relaxed), 0);
+        }
+    }
+
+    #[test]
+    fn a_programs_buffers_leave_room_for_the_links() {
+        let budget = Budget::new(Some(8 << 20), 2);
+        let first = budget.lease_buffer(3 << 20).unwrap();
+        assert!(budget.lease_buffer(2 << 20).is_none());
+        drop(first);
+        assert!(budget.lease_buffer(4 << 20).is_some());
+    }
+}
