@@ -9,15 +9,16 @@ use halay_transport::{Interest, Link};
 
 use super::talk::{Talk, swap};
 use super::{Role, unexpected};
-use crate::choice::{Endpoint, MAX_PORTS, Pair};
+use crate::choice::{Endpoint, MAX_PORTS, Options, Pair};
 use crate::link::{Address, LEAST_MESSAGE_BYTES, Rail};
 use crate::locked::LEAST_RING_BYTES;
 use crate::{Rdma, VerbsLink};
 
-/// Time for a lost packet to be sent again.
+/// The first packet on a cold path is often lost, so a proof sends it again after 0.54 s.
+const PROOF_RETRY: u8 = 17;
 const PROOF_TIMEOUT: Duration = Duration::from_secs(6);
 /// What dead pairs cost once one pair has worked, beyond twice the time that it took.
-const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(500);
+const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(1200);
 const MAX_GIDS: usize = 16;
 
 pub struct Round<'a> {
@@ -44,7 +45,9 @@ impl<'a> Round<'a> {
 
     /// Whether each of `pairs` carries a full packet both ways.
     pub fn prove(&mut self, pairs: &[Pair]) -> io::Result<Vec<Result<(), String>>> {
-        let rails = self.connect(pairs, LEAST_RING_BYTES)?;
+        let mut hasty = self.rdma.commons.options.clone();
+        hasty.timeout = PROOF_RETRY;
+        let rails = self.connect(pairs, LEAST_RING_BYTES, &hasty)?;
         let (start, first_took) = (Instant::now(), OnceLock::new());
         let is_late = || {
             start.elapsed()
@@ -59,9 +62,10 @@ impl<'a> Round<'a> {
 
     /// A link with a rail on each of `pairs`.
     pub fn open(&mut self, pairs: &[Pair]) -> io::Result<Result<VerbsLink, String>> {
-        let rails = self.connect(pairs, self.rdma.budget.ring_bytes(pairs.len()))?;
+        let options = &self.rdma.commons.options;
+        let rails = self.connect(pairs, self.rdma.budget.ring_bytes(pairs.len()), options)?;
         let (rails, start) = (rails.into_iter().collect::<Result<Vec<_>, _>>(), Instant::now());
-        let patience = PROOF_TIMEOUT.max(self.rdma.commons.options.patience());
+        let patience = PROOF_TIMEOUT.max(options.patience());
         let link = rails.and_then(|rails| greet(self.rdma, rails, &|| start.elapsed() > patience));
         self.agree(vec![link])?.pop().ok_or_else(unexpected)
     }
@@ -84,6 +88,7 @@ impl<'a> Round<'a> {
         &mut self,
         pairs: &[Pair],
         ring_bytes: usize,
+        options: &Options,
     ) -> io::Result<Vec<Result<Rail, String>>> {
         let (rdma, far) = (self.rdma, self.far.clone());
         let ends: Option<Vec<_>> =
@@ -101,7 +106,7 @@ impl<'a> Round<'a> {
         let connected =
             at_once(rails.into_iter().zip(ends).zip(theirs).collect(), |((rail, ends), peer)| {
                 let mut rail = rail?;
-                rail.connect(ends, peer, &rdma.commons.options)
+                rail.connect(ends, peer, options)
                     .map_err(|error| format!("cannot connect: {error}"))?;
                 Ok(rail)
             });
