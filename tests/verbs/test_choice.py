@@ -15,7 +15,11 @@ class Choice(Guests):
 
     def test_two_working_ports_share_the_load(self):
         for node in (0, 1):
-            self.shell(node, "ip link set roce0 up", undo="ip link set roce0 down")
+            # Two cards in one subnet need this, or ARP gives one's address to the other.
+            rule = f"from 10.77.{node}.1 table 7"
+            route = f"ip route add 10.77.0.0/16 dev roce0 table 7; ip rule add {rule}"
+            undo = f"ip link set roce0 down; ip rule del {rule}"
+            self.shell(node, f"ip link set roce0 up; {route}", undo=undo)
             self.await_address(node, "mlx5_0", f"0{node}01")
         before = [self.sent_packets(device) for device in ("mlx5_0", "mlx5_1")]
         self.assert_reduced(self.job(bench("4M"), NCCL_IB_HCA="^=mlx5_10"), "verbs")

@@ -30,7 +30,9 @@ class Fallback(Guests):
         self.assert_failed(self.job(bench(), HALAY_IFACE="fabric", HALAY_TRANSPORT="verbs"), *said)
 
     def test_hosts_with_no_device_make_no_noise(self):
-        self.assert_reduced(self.job(after(NO_DEVICE, bench())), "tcp")
+        bare = after(f"{NO_DEVICE}; {NO_LIBRARY}", bench())
+        self.assert_reduced(self.job(bare), "tcp")
+        self.assert_failed(self.job(bare, HALAY_TRANSPORT="verbs"), "demands RDMA", "lists no device")
         self.assert_reduced(self.job(bench(), after(NO_DEVICE, bench())), "tcp", "lists no device")
 
     def test_a_job_on_one_host_does_not_even_look(self):

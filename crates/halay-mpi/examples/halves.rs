@@ -1,4 +1,4 @@
-// Sums over each half of an MPI job: mpirun -np 4 target/debug/examples/halves
+//! Sums over each half of an MPI job: `mpirun -np 4 target/debug/examples/halves`.
 
 use halay::{Builder, DType, Op};
 use halay_mpi::MpiTransport;

@@ -5,6 +5,18 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::mem::{MaybeUninit, offset_of};
+use std::process::Command;
+
+/// For a constant below 64 that rdma-sys leaves out: the one value that the C compiler accepts.
+fn in_the_header(name: &str) -> u8 {
+    let is = |value: &u8| {
+        let script = format!(
+            "echo '_Static_assert({name} == {value});' | cc -include infiniband/verbs.h -fsyntax-only -xc -"
+        );
+        Command::new("sh").args(["-c", &script]).output().unwrap().status.success()
+    };
+    (0..64).find(is).unwrap()
+}
 
 fn size_behind<T>(_: *const T) -> usize {
     size_of::<T>()

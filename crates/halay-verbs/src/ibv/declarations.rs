@@ -180,7 +180,7 @@ constants! {
     IBV_PORT_ACTIVE: c_uint = 4 as ibv_port_state::IBV_PORT_ACTIVE;
     IBV_MTU_256: c_uint = 1 as ibv_mtu::IBV_MTU_256;
     IBV_MTU_4096: c_uint = 5 as ibv_mtu::IBV_MTU_4096;
-    IBV_QPF_GRH_REQUIRED: u8 = 1 as IB_UVERBS_QPF_GRH_REQUIRED;
+    IBV_QPF_GRH_REQUIRED: u8 = 1 as in_the_header("IBV_QPF_GRH_REQUIRED");
     IBV_QPT_RC: c_uint = 2 as ibv_qp_type::IBV_QPT_RC;
     IBV_QPS_INIT: c_uint = 1 as ibv_qp_state::IBV_QPS_INIT;
     IBV_QPS_RTR: c_uint = 2 as ibv_qp_state::IBV_QPS_RTR;

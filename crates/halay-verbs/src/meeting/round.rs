@@ -14,7 +14,7 @@ use crate::link::{Address, LEAST_MESSAGE_BYTES, Rail};
 use crate::locked::LEAST_RING_BYTES;
 use crate::{Rdma, VerbsLink};
 
-/// The first packet on a cold path is often lost, so a proof sends it again after 0.54 s.
+/// One lost packet should not cost a job a port, so a proof sends it again after 0.54 s.
 const PROOF_RETRY: u8 = 17;
 const PROOF_TIMEOUT: Duration = Duration::from_secs(6);
 /// What dead pairs cost once one pair has worked, beyond twice the time that it took.
