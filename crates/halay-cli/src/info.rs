@@ -1,5 +1,7 @@
 //! `halay info`: what a rank would use on this host, and why.
 
+pub mod gpu;
+
 use std::io::{self, Write};
 
 use comfy_table::Table;
@@ -21,11 +23,12 @@ struct Report {
     version: &'static str,
     #[serde(flatten)]
     inventory: Inventory,
+    gpu: Vec<Choice>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let inventory = Inventory::take(&Environment::of_this_process());
-    let report = Report { version: env!("CARGO_PKG_VERSION"), inventory };
+    let report = Report { version: env!("CARGO_PKG_VERSION"), inventory, gpu: gpu::survey() };
     let text = if arguments.json {
         serde_json::to_string(&report).map_err(Failure::failed)?
     } else {
@@ -59,6 +62,7 @@ impl Report {
                 &self.inventory.libraries,
                 ["missing", "found"],
             ),
+            section("GPUs", &self.gpu, ["missing", "found"]),
             section("Settings", &self.inventory.settings, ["", "set"]),
         ]
         .join("\n\n")

@@ -72,6 +72,7 @@ fn differences(requests: &[&Request]) -> Vec<(String, Vec<String>)> {
     let (shape_name, member) = first_unlike_shape(requests);
     let fields = [
         field(&shape_name, &|request| show_shape(request, member)),
+        field("memory", &|request| if request.operation.on_gpu { "GPU" } else { "CPU" }.into()),
         field("type", &|request| request.operation.dtype.to_string()),
         field("operation", &|request| request.operation.reduction.op.to_string()),
         field("root", &|request| request.operation.root.to_string()),

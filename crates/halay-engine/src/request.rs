@@ -43,6 +43,8 @@ pub struct Operation {
     pub root: u16,
     /// Whether ranks may have different numbers of rows, and tell each other first.
     pub uneven: bool,
+    /// Whether the tensors are in GPU memory.
+    pub on_gpu: bool,
 }
 
 /// The shape of each tensor of a call. An uneven call gives 0 for the rows.
@@ -142,10 +144,11 @@ impl Kind {
 }
 
 impl Operation {
-    /// An even call with no root, which reduces nothing.
+    /// An even call on the CPU, with no root, which reduces nothing.
     #[inline]
     pub const fn new(kind: Kind, dtype: DType) -> Self {
-        Operation { kind, dtype, reduction: Reduction::new(Op::Sum), root: 0, uneven: false }
+        let reduction = Reduction::new(Op::Sum);
+        Operation { kind, dtype, reduction, root: 0, uneven: false, on_gpu: false }
     }
 }
 

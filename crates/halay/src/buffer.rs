@@ -70,8 +70,8 @@ pub trait BufferMut: Buffer {
 /// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct Shaped<B> {
-    buffer: B,
-    shape: SmallVec<[usize; 4]>,
+    pub(crate) buffer: B,
+    pub(crate) shape: SmallVec<[usize; 4]>,
 }
 
 impl<B> Shaped<B> {

@@ -10,6 +10,7 @@ use halay_kernels::Kernels;
 use smallvec::SmallVec;
 
 use crate::gathered::Landing;
+use crate::gpu::Part;
 use crate::{Buffer, BufferMut, Gathered};
 
 const MAX_DIMENSIONS: usize = 64;
@@ -28,6 +29,8 @@ pub struct Tensor<'a> {
     pub row_bytes: usize,
     /// What an uneven call needs besides.
     pub uneven: Option<Box<Uneven<'a>>>,
+    /// Its memory, if that is on a GPU. The region is then empty.
+    pub gpu: Option<Box<Part<'a>>>,
 }
 
 pub struct Uneven<'a> {
@@ -40,7 +43,11 @@ impl<'a> Call<'a> {
     /// A call with no tensors yet.
     #[inline]
     pub fn new<T: Element>(kind: Kind) -> Self {
-        let operation = Operation::new(kind, T::DTYPE);
+        Call::of(Operation::new(kind, T::DTYPE))
+    }
+
+    #[inline]
+    pub fn of(operation: Operation) -> Self {
         Call { operation, shapes: Shapes::default(), tensors: SmallVec::new() }
     }
 
@@ -137,12 +144,25 @@ impl<'a> Call<'a> {
         landing: &'a mut Gathered<I::Element>,
     ) -> Result<()> {
         let (rows, row_bytes) = rows_of(input)?;
-        let row = input.shape().unwrap_or_default().iter().skip(1).copied();
-        self.shapes.push(Vec::from_iter([0].into_iter().chain(row)).into_iter());
-        self.operation.uneven = true;
+        self.note_uneven(input.shape().unwrap_or_default());
         self.add(Region::apart(input.elements(), &mut []), (rows, row_bytes))?;
         let last = self.tensors.len() - 1;
         self.tensors[last].uneven = Some(Box::new(Uneven { splits, landing }));
+        Ok(())
+    }
+
+    /// Ranks need agree only on the shape of a row.
+    pub fn note_uneven(&mut self, shape: &[usize]) {
+        let row = shape.iter().skip(1).copied();
+        self.shapes.push(Vec::from_iter([0].into_iter().chain(row)).into_iter());
+        self.operation.uneven = true;
+    }
+
+    /// Its shape must have been noted.
+    pub fn add_on_gpu(&mut self, part: Part<'a>, size: (usize, usize)) -> Result<()> {
+        self.add(Region::in_place::<u8>(&mut []), size)?;
+        let last = self.tensors.len() - 1;
+        self.tensors[last].gpu = Some(Box::new(part));
         Ok(())
     }
 
@@ -169,19 +189,30 @@ impl<'a> Call<'a> {
         if self.tensors.len() == MAX_GROUP {
             return Err(invalid(format!("a group may have {MAX_GROUP} tensors; split this one")));
         }
-        self.tensors.push(Tensor { region, rows, row_bytes, uneven: None });
+        self.tensors.push(Tensor::new(region, rows, row_bytes));
         Ok(())
     }
 }
 
-impl Tensor<'_> {
+impl<'a> Tensor<'a> {
+    #[inline]
+    pub fn new(region: Region<'a>, rows: usize, row_bytes: usize) -> Self {
+        Tensor { region, rows, row_bytes, uneven: None, gpu: None }
+    }
+
     /// Stands in for the tensor that a rank which has joined does not have.
     pub fn absent(bytes: usize) -> Self {
-        Tensor { region: Region::in_place::<u8>(&mut []), rows: 1, row_bytes: bytes, uneven: None }
+        Tensor::new(Region::in_place::<u8>(&mut []), 1, bytes)
     }
 
     pub fn is_absent(&self) -> bool {
         self.region.input_bytes() == 0
+    }
+
+    /// All that this rank gave.
+    #[inline]
+    pub fn input_bytes(&self) -> usize {
+        self.gpu.as_ref().map_or(self.region.input_bytes(), |part| part.input_bytes)
     }
 
     #[inline]
@@ -232,7 +263,11 @@ pub fn check_splits<B>(input: &B, splits: Option<&[usize]>, size: usize) -> Resu
 where
     B: Buffer + ?Sized,
 {
-    let (rows, _) = rows_of(input)?;
+    split_rows(rows_of(input)?.0, splits, size)
+}
+
+/// As [`check_splits`], for an input of so many `rows`.
+pub fn split_rows(rows: usize, splits: Option<&[usize]>, size: usize) -> Result<Vec<usize>> {
     let total = |splits: &[usize]| splits.iter().copied().fold(0, usize::saturating_add);
     Err(invalid(match splits {
         None if rows.is_multiple_of(size) => return Ok(vec![rows / size; size]),
@@ -266,7 +301,7 @@ fn rows_of<B: Buffer + ?Sized>(buffer: &B) -> Result<(usize, usize)> {
     buffer.shape().map_or(Ok((length, element)), |shape| rows_in(shape, length, element))
 }
 
-fn rows_in(shape: &[usize], length: usize, element: usize) -> Result<(usize, usize)> {
+pub fn rows_in(shape: &[usize], length: usize, element: usize) -> Result<(usize, usize)> {
     if shape.len() > MAX_DIMENSIONS {
         let count = shape.len();
         return Err(invalid(format!(
@@ -282,7 +317,7 @@ fn rows_in(shape: &[usize], length: usize, element: usize) -> Result<(usize, usi
 }
 
 #[inline]
-fn check_length(name: &str, found: usize, needed: usize) -> Result<()> {
+pub fn check_length(name: &str, found: usize, needed: usize) -> Result<()> {
     if found == needed {
         return Ok(());
     }

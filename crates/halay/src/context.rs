@@ -12,6 +12,7 @@ use halay_kernels::Kernels;
 use halay_schedule::{CostModel, Fabric};
 use halay_transport::{Channel, Pacer};
 
+use crate::gpu::Port;
 use crate::office::Office;
 
 /// The identifier of the set of all ranks.
@@ -33,6 +34,7 @@ pub struct Job {
     /// The start of a wait on one of the program's threads.
     pub pacer: Pacer,
     pub office: Arc<Office>,
+    pub gpu: Port,
     /// Why no call can begin any more, in any set.
     failure: OnceLock<Error>,
 }
@@ -62,6 +64,7 @@ impl Job {
             kernels: Arc::new(Kernels::new(topology.core_share())),
             pacer: topology.pacer(),
             office: Arc::new(Office::new(&session)),
+            gpu: Port::default(),
             session,
             settings,
             failure: OnceLock::new(),

@@ -173,7 +173,7 @@ impl Turn<'_, '_> {
     #[inline]
     fn complete(&mut self) {
         let Ordered { context, calls, bytes: total, .. } = self.stream;
-        let bytes = self.call.tensors.iter().map(|tensor| tensor.region.input_bytes() as u64).sum();
+        let bytes = self.call.tensors.iter().map(|tensor| tensor.input_bytes() as u64).sum();
         calls.store(self.signature.sequence, Ordering::Relaxed);
         total.store(total.load(Ordering::Relaxed) + bytes, Ordering::Relaxed);
         if let Some(start_ns) = self.start_ns {

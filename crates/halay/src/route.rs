@@ -30,7 +30,8 @@ impl Route {
     }
 
     /// What carries the data: `shm`, `tcp`, `shm+tcp`, the name of the program's own
-    /// transport, or `none` for a single rank. It is the same for all of a job's sets.
+    /// transport, or `none` for a single rank. It is the same for all of a job's sets, except that
+    /// GPU buffers may go by `nccl`.
     pub fn transport(&self) -> &str {
         &self.transport
     }
@@ -47,6 +48,17 @@ impl Route {
             None => "all algorithms sum alike on so few ranks, so each batch takes the fastest",
         };
         Route::new(context, algorithm, reason.into())
+    }
+
+    /// That of GPU buffers, which go through the CPU's transports unless `by_nccl`.
+    pub(crate) fn on_gpu(context: &Context, dtype: DType, op: Op, by_nccl: bool) -> Self {
+        match by_nccl {
+            true => {
+                let reason = "NCCL chooses its own algorithm and links".into();
+                Route { algorithm: "auto", transport: "nccl".into(), reason }
+            }
+            false => Route::named(context, dtype, op),
+        }
     }
 
     fn new(context: &Context, unforced: Option<Algorithm>, reason: String) -> Self {

@@ -8,9 +8,9 @@ use halay_engine::{Claim, Kind, Operation, Request, Shapes, describe_disagreemen
 use crate::call::Call;
 use crate::context::fingerprint;
 
-/// The width of each field, from the lowest bit: kind, type, operation, uneven, root, sequence,
-/// digest and count.
-const WIDTHS: [u32; 8] = [4, 4, 4, 1, 16, 20, 31, 48];
+/// The width of each field, from the lowest bit: kind, type, operation, uneven and on a GPU, root,
+/// sequence, digest and count.
+const WIDTHS: [u32; 8] = [4, 4, 3, 2, 16, 20, 31, 48];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Signature {
@@ -39,12 +39,12 @@ impl Signature {
 
     #[inline]
     pub fn encode(&self) -> u128 {
-        let Operation { kind, dtype, reduction, root, uneven } = self.operation;
+        let Operation { kind, dtype, reduction, root, uneven, on_gpu } = self.operation;
         let fields = [
             kind as u64,
             dtype as u64,
             reduction.op as u64,
-            uneven.into(),
+            u64::from(uneven) | u64::from(on_gpu) << 1,
             root.into(),
             self.sequence,
             self.digest,
@@ -61,7 +61,7 @@ impl Signature {
 
     /// The sequence is taken to be the one nearest to `near`.
     fn decode(near: u64, mut bits: u128) -> Option<Self> {
-        let [kind, dtype, op, uneven, root, sequence, digest, count] = WIDTHS.map(|width| {
+        let [kind, dtype, op, flags, root, sequence, digest, count] = WIDTHS.map(|width| {
             let field = bits as u64 & mask(width);
             bits >>= width;
             field
@@ -71,7 +71,8 @@ impl Signature {
             dtype: *DType::ALL.get(dtype as usize)?,
             reduction: Reduction::new(*Op::ALL.get(op as usize)?),
             root: root as u16,
-            uneven: uneven == 1,
+            uneven: flags & 1 == 1,
+            on_gpu: flags & 2 == 2,
         };
         let spare = u64::BITS - WIDTHS[5];
         let ahead = ((sequence.wrapping_sub(near) << spare) as i64) >> spare;
@@ -122,7 +123,7 @@ fn digest(reduction: Reduction, shape: &[u64]) -> u64 {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Operation { kind, dtype, reduction, root, uneven } = self.operation;
+        let Operation { kind, dtype, reduction, root, uneven, on_gpu } = self.operation;
         write!(f, "{kind} (call {}", self.sequence)?;
         match kind {
             Kind::Barrier | Kind::Form | Kind::Remove => {}
@@ -130,6 +131,7 @@ impl fmt::Display for Signature {
             _ if uneven => write!(f, ", rows of {} {dtype}", self.count)?,
             _ => write!(f, ", {} {dtype}", self.count)?,
         }
+        f.write_str(if on_gpu { " on a GPU" } else { "" })?;
         match kind {
             Kind::Broadcast | Kind::Scatter => write!(f, " from root {root})"),
             Kind::Reduce | Kind::Gather => write!(f, " to root {root})"),
@@ -149,7 +151,8 @@ mod tests {
         for (&dtype, &kind) in DType::ALL.iter().flat_map(|d| Kind::ALL.iter().map(move |k| (d, k)))
         {
             for (&op, uneven) in Op::ALL.iter().zip([true, false].into_iter().cycle()) {
-                let operation = Operation { kind, dtype, reduction: op.into(), root, uneven };
+                let (reduction, on_gpu) = (op.into(), dtype.is_float());
+                let operation = Operation { kind, dtype, reduction, root, uneven, on_gpu };
                 let sent =
                     Signature { sequence: 5 << 20, operation, count: 1 << 47, digest: 1 << 30 };
                 let behind = Signature { sequence: sent.sequence - 3, ..sent };

@@ -3,8 +3,8 @@
 use halay::{DType, Op, World};
 
 use super::exchanges::Exchange;
+use super::gpu::Mirrored;
 use super::reductions::{Allreduce, Reduce, ReduceScatter};
-use super::timing::Workload;
 use super::types::with_type;
 use crate::failure::Failure;
 
@@ -72,8 +72,9 @@ impl Kind {
 
     /// The form that is always measured. Only an allreduce has the other as well.
     pub fn placement(self) -> Placement {
+        use Kind::*;
         match self {
-            Kind::Allreduce | Kind::Broadcast | Kind::Reduce | Kind::Barrier => Placement::InPlace,
+            Allreduce | Broadcast | Allgather | Reduce | Barrier => Placement::InPlace,
             _ => Placement::OutOfPlace,
         }
     }
@@ -108,8 +109,9 @@ impl Collective {
     pub fn footprint(&self, placement: Placement, local_ranks: usize) -> f64 {
         let piece = 1.0 / self.ranks as f64;
         match self.kind {
-            _ if placement == Placement::InPlace => 1.0,
+            // An allgather keeps its own piece apart too, to check against.
             Kind::Allgather | Kind::ReduceScatter => 1.0 + piece,
+            _ if placement == Placement::InPlace => 1.0,
             Kind::Gather | Kind::Scatter => 1.0 / local_ranks as f64 + piece,
             _ => 2.0,
         }
@@ -127,7 +129,7 @@ impl Collective {
         world: &World,
         count: usize,
         placement: Placement,
-    ) -> Result<Box<dyn Workload>, Failure> {
+    ) -> Result<Box<dyn Mirrored>, Failure> {
         let rank = world.rank();
         Ok(match (self.kind, self.dtype.size()) {
             (Kind::Allreduce, _) => {

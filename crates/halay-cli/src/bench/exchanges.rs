@@ -3,6 +3,7 @@
 use halay::World;
 
 use super::collective::{Collective, Kind};
+use super::gpu::{Mirrored, bytes_of};
 use super::memory::{Aligned, PAGE_BYTES};
 use super::pattern::{Number, Pattern, burst_limit};
 use super::timing::Workload;
@@ -35,6 +36,12 @@ impl<T: Number + From<u8>> Exchange<T> {
         };
         let (input, output) = (Pieces::new(sent, count)?, Pieces::new(received, count)?);
         Ok(Exchange { collective, rank, input, output })
+    }
+}
+
+impl<T: Number + From<u8>> Mirrored for Exchange<T> {
+    fn buffers(&mut self) -> [&mut [u8]; 2] {
+        [&mut self.input.data[..], &mut self.output.data[..]].map(bytes_of)
     }
 }
 

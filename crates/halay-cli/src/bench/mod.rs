@@ -3,6 +3,7 @@
 mod calibration;
 mod collective;
 mod exchanges;
+mod gpu;
 mod links;
 mod memory;
 mod options;

@@ -3,6 +3,7 @@
 use halay::{Op, World};
 
 use super::collective::{Collective, Placement};
+use super::gpu::{Mirrored, bytes_of};
 use super::memory::{Aligned, PAGE_BYTES};
 use super::pattern::{Number, Pattern};
 use super::timing::Workload;
@@ -33,6 +34,12 @@ impl<T: Number> Allreduce<T> {
             input: buffer()?,
             output: (placement == Placement::OutOfPlace).then(buffer).transpose()?,
         })
+    }
+}
+
+impl<T: Number> Mirrored for Allreduce<T> {
+    fn buffers(&mut self) -> [&mut [u8]; 2] {
+        [&mut self.input[..], self.output.as_deref_mut().unwrap_or_default()].map(bytes_of)
     }
 }
 
@@ -84,6 +91,12 @@ impl<T: Number> Reduce<T> {
     }
 }
 
+impl<T: Number> Mirrored for Reduce<T> {
+    fn buffers(&mut self) -> [&mut [u8]; 2] {
+        [&mut self.buffers[..], &mut []].map(bytes_of)
+    }
+}
+
 impl<T: Number> Workload for Reduce<T> {
     fn max_burst(&self) -> usize {
         self.buffers.len() / self.count
@@ -125,6 +138,12 @@ impl<T: Number> ReduceScatter<T> {
             input: Aligned::new(count * ranks, PAGE_BYTES)?,
             output: Aligned::new(count, PAGE_BYTES)?,
         })
+    }
+}
+
+impl<T: Number> Mirrored for ReduceScatter<T> {
+    fn buffers(&mut self) -> [&mut [u8]; 2] {
+        [&mut self.input[..], &mut self.output[..]].map(bytes_of)
     }
 }
 

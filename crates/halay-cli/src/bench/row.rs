@@ -20,6 +20,7 @@ pub struct Row {
     root: Option<usize>,
     algo: String,
     transport: String,
+    pub device: &'static str,
     /// The form that `speed` was measured in.
     pub placement: &'static str,
     #[serde(flatten)]
@@ -77,6 +78,7 @@ impl Row {
             root: kind.has_root().then_some(collective.root),
             algo: if kind == Kind::Allreduce { route.algorithm() } else { "auto" }.to_owned(),
             transport: route.transport().to_owned(),
+            device: "cpu",
             placement: placement(kind),
             speed: speed(measured),
             series: collective.label(),

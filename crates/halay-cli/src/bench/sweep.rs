@@ -1,14 +1,18 @@
 //! Measures collectives over a range of sizes.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use halay::World;
+use halay::gpu::cudarc::driver::CudaStream;
+use halay::{DType, Op, World};
 
 use super::collective::{Collective, Kind, Placement};
+use super::gpu::{self, OnGpu};
 use super::options::Options;
 use super::row::Row;
 use super::session::Session;
 use super::sizes::{Sizes, readable};
+use super::timing::Workload;
 use super::types::Operands;
 use super::{memory, plot};
 use crate::failure::Failure;
@@ -51,6 +55,10 @@ pub struct Arguments {
     #[command(flatten, next_help_heading = "Sweep")]
     operands: Operands,
 
+    /// Where the buffers are. With cuda, each rank takes the GPU of its place on its host
+    #[arg(long, value_enum, ignore_case = true, default_value = "cpu")]
+    device: Device,
+
     /// Skip an allreduce's out-of-place pass
     #[arg(long)]
     in_place_only: bool,
@@ -61,6 +69,12 @@ pub struct Arguments {
 
     #[command(flatten)]
     sizes: Sizes,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Device {
+    Cpu,
+    Cuda,
 }
 
 impl Sweep {
@@ -100,13 +114,17 @@ fn sweep(session: &Session, kind: Kind, arguments: &Arguments) -> Result<(), Fai
     if let Some(path) = &arguments.plot {
         session.on_rank_0(|| plot::check(path, collectives.len()))?;
     }
+    let stream = (arguments.device == Device::Cuda).then(|| gpu::open(world));
+    let stream = session.together(stream.transpose().map_err(Failure::from))?;
+    let title = format!("{}{}", kind.name(), if stream.is_some() { " on GPUs" } else { "" });
 
     let measurements = collectives.len() * sizes.len() * (1 + usize::from(two_passes));
-    session.begin(kind.name(), &Row::header(kind, two_passes).join("\n"), measurements)?;
+    session.begin(&title, &Row::header(kind, two_passes).join("\n"), measurements)?;
     let mut rows = Vec::new();
     for collective in &collectives {
         for &size in &sizes {
-            rows.push(measure(session, collective, collective.count(size), two_passes)?);
+            let count = collective.count(size);
+            rows.push(measure(session, collective, count, two_passes, stream.as_ref())?);
         }
     }
 
@@ -121,26 +139,40 @@ fn barrier(session: &Session, options: &Options) -> Result<(), Failure> {
     session.together(if options.min_busbw.is_some() { Err(refusal) } else { Ok(()) })?;
     session.begin("barrier", &Row::header(Kind::Barrier, false).join("\n"), 1)?;
     let collective = Collective::f32_sum(Kind::Barrier, session.world.size());
-    session.end(&[measure(session, &collective, 0, false)?])
+    session.end(&[measure(session, &collective, 0, false, None)?])
 }
 
-/// Measures one size, and prints its row.
+/// Measures one size, on the GPU of `stream` if there is one, and prints its row.
 fn measure(
     session: &Session,
     collective: &Collective,
     count: usize,
     two_passes: bool,
+    stream: Option<&Arc<CudaStream>>,
 ) -> Result<Row, Failure> {
     let world = &session.world;
     let pass = |placement| -> Result<_, Failure> {
-        let mut workload = session.together(collective.workload(world, count, placement))?;
+        let place = |host| -> Result<Box<dyn Workload>, Failure> {
+            match stream {
+                Some(stream) => Ok(Box::new(OnGpu::new(stream, collective, count, host)?)),
+                None => Ok(host),
+            }
+        };
+        let mut workload =
+            session.together(collective.workload(world, count, placement).and_then(place))?;
         let label = format!("{} {}", readable(collective.bytes(count) as f64), collective.label());
         Ok(session.measure(label, workload.as_mut())?)
     };
     let out_of_place = two_passes.then(|| pass(Placement::OutOfPlace)).transpose()?;
     let measured = pass(collective.kind.placement())?;
-    let route = world.route(collective.dtype, collective.op, count);
-    let row = Row::new(collective, count, &route, &measured, out_of_place.as_ref());
+    let route = match stream {
+        None => world.route(collective.dtype, collective.op, count),
+        Some(_) if collective.kind.reduces() => world.gpu().route(collective.dtype, collective.op),
+        // Elements that are only moved go as bytes.
+        Some(_) => world.gpu().route(DType::U8, Op::Sum),
+    };
+    let mut row = Row::new(collective, count, &route, &measured, out_of_place.as_ref());
+    row.device = stream.map_or("cpu", |_| "cuda");
     session.print_row(&row.line(), &row)?;
     Ok(row)
 }

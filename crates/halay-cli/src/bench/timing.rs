@@ -23,8 +23,16 @@ pub trait Workload {
     /// The most calls in a row after which the result can still be checked.
     fn max_burst(&self) -> usize;
     fn fill(&mut self);
+    /// Copies what was filled to where the calls work, if that is elsewhere.
+    fn send_off(&mut self) -> Result<()> {
+        Ok(())
+    }
     /// Makes the calls, and does nothing else: this is on the clock.
     fn run(&mut self, world: &World, calls: usize) -> Result<()>;
+    /// Copies the results back.
+    fn fetch(&mut self, _world: &World) -> Result<()> {
+        Ok(())
+    }
     fn count_wrong(&self, calls: usize) -> u64;
 }
 
@@ -84,12 +92,14 @@ impl Bursts<'_> {
         while calls > 0 {
             let burst = calls.min(self.max_burst) as usize;
             self.workload.fill();
+            self.workload.send_off()?;
             self.world.barrier()?;
             let start = Instant::now();
             self.workload.run(self.world, burst)?;
             seconds += start.elapsed().as_secs_f64();
             // Checking must not take a core from a rank that is still on the clock.
             self.world.barrier()?;
+            self.workload.fetch(self.world)?;
             self.wrong += self.workload.count_wrong(burst);
             calls -= burst as u64;
         }

@@ -3,6 +3,7 @@
 //! Given hosts, it first tries each login, and then launches itself on those that work. The ranks
 //! compare notes through the launcher, so they can report on a network over which they cannot meet.
 
+mod gpu;
 mod host;
 mod program;
 mod rank;

@@ -10,7 +10,7 @@ use halay_bootstrap::{Agent, Environment};
 use halay_core::settings::Settings;
 
 use super::report::Report;
-use super::{host, program};
+use super::{gpu, host, program};
 use crate::failure::Failure;
 
 const ALLREDUCE_ELEMENTS: usize = 1 << 20;
@@ -66,6 +66,7 @@ fn check_all(
     found.extend(program::check_versions(group)?);
     found.extend(program::check_command(group, command)?);
     found.extend(host::check(group.size));
+    found.extend(gpu::check(group, settings)?);
     group.examine(settings, environment, found)
 }
 

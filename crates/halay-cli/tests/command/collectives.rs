@@ -34,6 +34,18 @@ fn sizes_and_bus_factors_are_those_of_nccl_tests() {
 }
 
 #[test]
+fn the_placement_shown_is_that_of_the_call_timed() {
+    for name in PIECEWISE.iter().chain(&WHOLE) {
+        let is_in_place = ["allgather", "broadcast", "reduce"].contains(name);
+        let placement = if is_in_place { "in-place" } else { "out-of-place" };
+        let row = &bench_rows(&format!("bench {name} -np 2 --sizes 8 -n 1"))[0];
+        assert_eq!(row["placement"], placement, "{name}");
+    }
+    let table = finish(&mut halay("bench allgather --sizes 8 -n 1")).succeeded().join("\n");
+    assert!(table.contains("in-place") && !table.contains("out"), "{table}");
+}
+
+#[test]
 fn every_type_operation_and_root_passes_its_check() {
     let ops = Op::ELEMENTWISE.len();
     for (name, forms) in [

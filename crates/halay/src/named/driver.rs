@@ -42,7 +42,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(context: &Context) -> Self {
+    pub fn new(context: &Arc<Context>) -> Self {
         let (settings, operation) =
             (&context.job.settings, Operation::new(Kind::Barrier, DType::U8));
         Driver {

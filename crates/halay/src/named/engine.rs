@@ -123,7 +123,7 @@ impl Engine {
 
     /// Returns the rank that joined last.
     pub fn join(self: &Arc<Self>) -> Result<usize> {
-        let ticket = Arc::new(Ticket::new(false));
+        let ticket = Arc::new(Ticket::default());
         let mut state = self.state.lock();
         self.admit(&mut state)?;
         let unseen_ns = Some(self.context.job.office.now_ns());

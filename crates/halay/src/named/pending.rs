@@ -56,7 +56,7 @@ impl<'b> Submission<'_, 'b> {
     ///
     /// `'b` is `'static`, or else the lifetime of a scope. Before that ends, even by unwinding, the
     /// scope waits for every ticket and drops its orphan.
-    pub(super) fn start<B: Send + 'b>(
+    pub(crate) fn start<B: Send + 'b>(
         self,
         kind: Kind,
         buffer: B,
@@ -69,7 +69,8 @@ impl<'b> Submission<'_, 'b> {
         let call = unsafe {
             transmute::<Result<Call<'_>>, Result<Call<'static>>>(describe(held.0.as_mut()))
         };
-        let ticket = Arc::new(Ticket::new(self.scope.is_some()));
+        let handover = call.as_ref().ok().and_then(Call::handover);
+        let ticket = Arc::new(Ticket::new(self.scope.is_some(), handover));
         let engine = self.set.engine();
         let submit = |call| engine.submit(&self.name, call, self.priority, ticket.clone());
         let wants_nudge = match call.and_then(submit) {
@@ -122,8 +123,8 @@ impl<B> Pending<B> {
     fn take_outcome(&mut self) -> Result<B, Failed<B>> {
         assert!(self.ticket.is_done());
         let held = self.buffer.take().expect("a Pending was polled after it had completed");
-        let buffer = held.into_inner();
-        match self.ticket.take_error() {
+        let (handed_over, buffer) = (self.ticket.hand_over(), held.into_inner());
+        match self.ticket.take_error().or(handed_over.err()) {
             None => Ok(buffer),
             Some(error) => Err(Failed::new(error, buffer)),
         }

@@ -17,7 +17,7 @@ use crate::{Buffer, BufferMut, Gathered, ProcessSet};
 /// allocated. It means what the [`ProcessSet`] method of the same name does.
 #[must_use = "nothing is submitted until a collective is chosen"]
 pub struct Submission<'a, 'b> {
-    pub(super) set: &'a ProcessSet,
+    pub(crate) set: &'a ProcessSet,
     pub(super) name: String,
     pub(super) priority: i32,
     pub(super) scope: Option<&'a Tickets>,

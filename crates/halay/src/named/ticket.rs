@@ -1,12 +1,14 @@
 //! Where a named call's outcome is left for its owner.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 
-use halay_core::Error;
+use halay_core::{Error, Result};
 use parking_lot::Mutex;
 
 use super::pending::Orphan;
+use crate::gpu::Handover;
 
 #[derive(Default)]
 pub struct Ticket {
@@ -14,6 +16,8 @@ pub struct Ticket {
     done: AtomicBool,
     /// Its buffer may borrow, so only its scope may drop that.
     is_scoped: bool,
+    /// A GPU may still be at work on a call that is done.
+    handover: Option<Arc<Handover>>,
     state: Mutex<State>,
 }
 
@@ -29,11 +33,18 @@ struct State {
 pub struct Interested {
     waker: Option<Waker>,
     orphan: Option<Orphan>,
+    /// That of the orphan.
+    handover: Option<Arc<Handover>>,
 }
 
 impl Ticket {
-    pub fn new(is_scoped: bool) -> Self {
-        Ticket { is_scoped, ..Ticket::default() }
+    pub fn new(is_scoped: bool, handover: Option<Arc<Handover>>) -> Self {
+        Ticket { is_scoped, handover, ..Ticket::default() }
+    }
+
+    /// Must come between the call's being done and any use of its buffer, dropping included.
+    pub fn hand_over(&self) -> Result<()> {
+        self.handover.as_deref().map_or(Ok(()), Handover::complete)
     }
 
     pub fn is_done(&self) -> bool {
@@ -44,9 +55,10 @@ impl Ticket {
         let mut state = self.state.lock();
         state.error = error;
         self.done.store(true, Ordering::Release);
-        let Interested { waker, orphan } = &mut state.interested;
+        let Interested { waker, orphan, .. } = &mut state.interested;
         let (waker, orphan) = (waker.take(), orphan.take_if(|_| !self.is_scoped));
-        (waker.is_some() || orphan.is_some()).then_some(Interested { waker, orphan })
+        let handover = orphan.as_ref().and_then(|_| self.handover.clone());
+        (waker.is_some() || orphan.is_some()).then_some(Interested { waker, orphan, handover })
     }
 
     pub fn has_error(&self) -> bool {
@@ -59,6 +71,7 @@ impl Ticket {
 
     /// Only for use once the call is done.
     pub(super) fn take_orphan(&self) -> Option<Orphan> {
+        let _ = self.hand_over();
         self.state.lock().interested.orphan.take()
     }
 
@@ -76,12 +89,15 @@ impl Ticket {
         let mut state = self.state.lock();
         if !self.is_done() {
             state.interested.orphan = Some(orphan);
+        } else {
+            let _ = self.hand_over();
         }
     }
 }
 
 impl Drop for Interested {
     fn drop(&mut self) {
+        let _ = self.handover.as_deref().map(Handover::complete);
         if let Some(waker) = self.waker.take() {
             waker.wake();
         }

@@ -98,8 +98,19 @@ impl ProcessSet {
         to: usize,
         describe: impl FnOnce(&mut Call<'a>) -> Result<()>,
     ) -> Result<(Arc<Ordered>, Call<'a>)> {
-        let (mut call, last) = (Call::new::<T>(Kind::Send), self.size() - 1);
+        let mut call = Call::new::<T>(Kind::Send);
         call.operation.root = (from > to).into();
+        Ok((self.stream_between(from, to, || describe(&mut call))?, call))
+    }
+
+    /// The stream from one member to another, if they are that and the arguments pass `check`.
+    pub(crate) fn stream_between(
+        &self,
+        from: usize,
+        to: usize,
+        check: impl FnOnce() -> Result<()>,
+    ) -> Result<Arc<Ordered>> {
+        let last = self.size() - 1;
         let checked = match from.max(to) {
             peer if peer > last => {
                 Err(invalid(format!("there is no rank {peer}; the last is {last}")))
@@ -107,14 +118,9 @@ impl ProcessSet {
             _ if from == to => {
                 Err(invalid("a rank cannot send to itself; copy the buffer instead"))
             }
-            _ => describe(&mut call),
+            _ => check(),
         };
         let stream = checked.and_then(|()| self.streams.messages(from, to));
-        Ok((
-            stream.map_err(|error| {
-                error.during(format_args!("message from rank {from} to rank {to}"))
-            })?,
-            call,
-        ))
+        stream.map_err(|error| error.during(format_args!("message from rank {from} to rank {to}")))
     }
 }

@@ -208,7 +208,7 @@ impl ProcessSet {
     }
 
     #[inline]
-    fn context(&self) -> &Context {
+    pub(crate) fn context(&self) -> &Context {
         &self.streams.ordered.context
     }
 

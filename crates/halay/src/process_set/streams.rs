@@ -70,12 +70,22 @@ impl Streams {
     pub fn settle(&self) -> Vec<(u64, u64)> {
         let mut finished = vec![self.engine.settle()];
         self.each_ordered(|stream| finished.push(stream.settle()));
+        self.ordered.context.job.gpu.drain(&self.identifiers());
         finished
     }
 
     pub fn close(&self) {
         self.engine.close();
         self.each_ordered(Ordered::close);
+        let job = &self.ordered.context.job;
+        job.gpu.close(job, &self.identifiers());
+    }
+
+    /// That of the set, and those of its streams of messages.
+    pub fn identifiers(&self) -> Vec<u64> {
+        let mut identifiers = Vec::new();
+        self.each_ordered(|stream| identifiers.push(stream.context.id));
+        identifiers
     }
 
     fn each_ordered(&self, act: impl FnMut(&Ordered)) {

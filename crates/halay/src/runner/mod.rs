@@ -4,7 +4,8 @@
 //!
 //! - an uneven call first exchanges its row counts (`exchange`);
 //! - a reduction that must change or hold elements goes a window at a time (`staging`);
-//! - Adasum deals out slices, sums their products level by level, and gathers them (`adasum`).
+//! - Adasum deals out slices, sums their products level by level, and gathers them (`adasum`);
+//! - a call on a GPU is a [`Voyage`], which makes calls of its own here.
 
 mod adasum;
 mod codec;
@@ -13,18 +14,22 @@ mod rounds;
 mod scratch;
 mod staging;
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use halay_core::{DType, Op, Region};
 use halay_engine::{Kind, Operation};
 use halay_schedule::Pattern;
 use halay_transport::{Channel, Fault, Piece, Progress};
 
 use self::adasum::Adasum;
-use self::codec::Codec;
+pub use self::codec::Codec;
 use self::exchange::Exchange;
 use self::rounds::Rounds;
 use self::staging::Staging;
 use crate::call::{Tensor, share_of_rows};
 use crate::context::{Context, Traffic};
+use crate::gpu::{Berth, Voyage};
 use crate::signature::Signature;
 
 /// How a call came to be run.
@@ -43,6 +48,8 @@ pub struct Runner {
     exchange: Exchange,
     staging: Staging,
     adasum: Adasum,
+    pub berth: Berth,
+    voyage: Option<Box<Voyage>>,
 }
 
 #[derive(Clone, Copy)]
@@ -56,13 +63,15 @@ enum Phase {
 }
 
 impl Runner {
-    pub fn new(context: &Context, traffic: Traffic) -> Self {
+    pub fn new(context: &Arc<Context>, traffic: Traffic) -> Self {
         Runner {
             rounds: Rounds::new(context, traffic),
             phase: Phase::Direct,
             exchange: Exchange::default(),
             staging: Staging::default(),
             adasum: Adasum::default(),
+            berth: Berth::new(context, traffic),
+            voyage: None,
         }
     }
 
@@ -78,6 +87,22 @@ impl Runner {
         // A sender need not wait to hear from its receiver, who will notice any mismatch.
         let may_differ = style == Style::Ordered && operation.kind != Kind::Send;
         self.rounds.begin_call(signature.encode(), may_differ);
+        if operation.on_gpu {
+            self.voyage = Some(Voyage::start(context, self, signature, style, tensors)?);
+            return Ok(());
+        }
+        self.start_on_cpu(context, operation, style, tensors)
+    }
+
+    /// Starts a call, or a part of a voyage.
+    #[inline(always)]
+    pub fn start_on_cpu(
+        &mut self,
+        context: &Context,
+        operation: &Operation,
+        style: Style,
+        tensors: &[Tensor],
+    ) -> Result<(), Fault> {
         self.phase = Phase::Direct;
         let bytes = tensors.iter().map(Tensor::bytes).fold(0, usize::saturating_add);
         match operation.kind {
@@ -86,7 +111,7 @@ impl Runner {
                 self.phase = Phase::Counting(*operation);
             }
             // With no data to depend on, a token still lets every rank learn of a mismatch.
-            _ if bytes == 0 && may_differ => {
+            _ if bytes == 0 && style == Style::Ordered && operation.kind != Kind::Send => {
                 self.rounds.start_whole(context, Pattern::Barrier, DType::U8, Op::Max, 1);
                 self.phase = Phase::Token;
             }
@@ -111,6 +136,9 @@ impl Runner {
         context: &Context,
         tensors: &mut [Tensor],
     ) -> Result<Progress, Fault> {
+        if self.voyage.is_some() {
+            return self.advance_voyage(context, tensors);
+        }
         let rounds = &mut self.rounds;
         match self.phase {
             Phase::Direct => rounds.advance(tensors),
@@ -128,6 +156,19 @@ impl Runner {
         }
     }
 
+    /// Starts a part of a voyage in which each rank sends and receives any bytes of one tensor.
+    pub fn start_exchange(
+        &mut self,
+        context: &Context,
+        sent: &[Range<usize>],
+        received: &[Range<usize>],
+    ) {
+        self.phase = Phase::Direct;
+        let (sent, received) =
+            (|_, rank: usize| sent[rank].clone(), |_, rank: usize| received[rank].clone());
+        exchange::start(context, &mut self.rounds, Pattern::Alltoall, 1, sent, received);
+    }
+
     pub fn blocked_on(&mut self) -> &mut Channel {
         self.rounds.blocked_on()
     }
@@ -139,7 +180,20 @@ impl Runner {
 
     pub fn close(&mut self) {
         self.rounds.close();
-        (self.staging, self.adasum) = Default::default();
+        (self.staging, self.adasum, self.voyage) = Default::default();
+    }
+
+    /// The voyage is set aside meanwhile, so that its own calls advance as any other.
+    #[cold]
+    fn advance_voyage(
+        &mut self,
+        context: &Context,
+        tensors: &mut [Tensor],
+    ) -> Result<Progress, Fault> {
+        let Some(mut voyage) = self.voyage.take() else { return Ok(Progress::Done) };
+        let progress = voyage.advance(context, self, tensors);
+        self.voyage = (!matches!(progress, Ok(Progress::Done))).then_some(voyage);
+        progress
     }
 
     #[inline]

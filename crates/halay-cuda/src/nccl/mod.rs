@@ -1,0 +1,51 @@
+//! NCCL, through a table of its functions.
+
+mod communicator;
+mod environment;
+pub mod interface;
+mod search;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+pub use communicator::{Communicator, Transfer, UniqueId};
+pub use environment::suggest_paths;
+use halay_core::Result;
+
+/// The first release whose non-blocking communicators we rely on.
+pub const OLDEST: Version = Version(21_800);
+
+/// The library. It stays loaded, since its threads can outlive any communicator.
+#[derive(Clone)]
+pub struct Nccl {
+    /// Its release.
+    pub version: Version,
+    /// Its file.
+    pub path: PathBuf,
+    functions: interface::Functions,
+}
+
+/// A release of NCCL, in its own code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub i32);
+
+impl Nccl {
+    /// Loads the library or directory `chosen`, or else searches. The error says where it looked.
+    pub fn load(chosen: Option<&Path>) -> Result<Nccl> {
+        search::find(chosen)
+    }
+
+    /// Whether the user has let ranks of one communicator share a GPU.
+    pub fn allows_sharing(&self) -> bool {
+        self.version >= Version(23_000)
+            && environment::setting("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|text| text == "1")
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Up to 2.8, the minor number had one digit.
+        let major = if self.0 < 10_000 { 1000 } else { 10_000 };
+        write!(f, "{}.{}.{}", self.0 / major, self.0 % major / 100, self.0 % 100)
+    }
+}

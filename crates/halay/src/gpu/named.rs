@@ -1,0 +1,149 @@
+//! The named collectives on a GPU.
+
+use halay_core::{Reduction, Result};
+use halay_engine::Kind;
+
+use super::form::{Form, Intent};
+use super::{Buffer, BufferMut, Output};
+use crate::{Failed, Pending};
+
+/// A name that waits for its collective on GPU buffers. Each means what the method of the same
+/// name on [`crate::Submission`] does. The [module](super) has an example.
+///
+/// An [`Output`] is absent only from a call that has failed.
+#[derive(Debug)]
+#[must_use = "nothing is submitted until a collective is chosen"]
+pub struct Submission<'a, 'b>(crate::Submission<'a, 'b>);
+
+type Submitted<B> = Result<Pending<B>, Failed<B>>;
+type WithOutput<B> = (B, Option<Output<<B as Buffer>::Owned>>);
+
+impl<'a, 'b> crate::Submission<'a, 'b> {
+    /// The collectives on GPU buffers.
+    pub fn gpu(self) -> Submission<'a, 'b> {
+        Submission(self)
+    }
+}
+
+impl<'b> Submission<'_, 'b> {
+    /// Combines the buffers that all ranks submit under this name, in place.
+    pub fn allreduce<B>(self, buffer: B, how: impl Into<Reduction>) -> Submitted<B>
+    where
+        B: BufferMut + Send + 'b,
+    {
+        let intent = Intent::new(Kind::Allreduce).by(how);
+        self.start(intent, buffer, |buffer| Ok(vec![Form::in_place(buffer)?]))
+    }
+
+    /// The same, but leaves `input` as it is and writes `output`.
+    pub fn allreduce_into<I, O>(
+        self,
+        input: I,
+        output: O,
+        how: impl Into<Reduction>,
+    ) -> Submitted<(I, O)>
+    where
+        I: Buffer + Send + 'b,
+        O: BufferMut + Send + 'b,
+    {
+        let intent = Intent::new(Kind::Allreduce).by(how);
+        self.start(intent, (input, output), |(input, output)| Ok(vec![Form::apart(input, output)?]))
+    }
+
+    /// Copies the buffer of `root` over every other rank's.
+    pub fn broadcast<B: BufferMut + Send + 'b>(self, buffer: B, root: usize) -> Submitted<B> {
+        let intent = Intent::new(Kind::Broadcast).at(root);
+        self.start(intent, buffer, |buffer| Ok(vec![Form::in_place(buffer)?]))
+    }
+
+    /// Gives every rank the rows of all, however many each has.
+    pub fn allgather<B: Buffer + Send + 'b>(self, input: B) -> Submitted<WithOutput<B>> {
+        self.produce(Intent::new(Kind::Allgather), input, None)
+    }
+
+    /// Deals out the rows of `input`, `splits[j]` of them to rank `j`, or as many to each.
+    pub fn alltoall<B>(self, input: B, splits: Option<&[usize]>) -> Submitted<WithOutput<B>>
+    where
+        B: Buffer + Send + 'b,
+    {
+        self.produce(Intent::new(Kind::Alltoall), input, splits)
+    }
+
+    /// Combines all ranks' inputs, and gives each rank its share of the rows.
+    pub fn reduce_scatter<B>(self, input: B, how: impl Into<Reduction>) -> Submitted<WithOutput<B>>
+    where
+        B: Buffer + Send + 'b,
+    {
+        self.produce(Intent::new(Kind::ReduceScatter).by(how), input, None)
+    }
+
+    /// An allreduce of each buffer, as one call.
+    pub fn grouped_allreduce<B>(
+        self,
+        buffers: Vec<B>,
+        how: impl Into<Reduction>,
+    ) -> Submitted<Vec<B>>
+    where
+        B: BufferMut + Send + 'b,
+    {
+        let intent = Intent::new(Kind::Allreduce).by(how);
+        self.start(intent, buffers, |buffers| buffers.iter_mut().map(Form::in_place).collect())
+    }
+
+    /// An allgather of each input, as one call.
+    pub fn grouped_allgather<B>(self, inputs: Vec<B>) -> Submitted<Vec<WithOutput<B>>>
+    where
+        B: Buffer + Send + 'b,
+    {
+        self.produce_each(Intent::new(Kind::Allgather), inputs)
+    }
+
+    /// A reduce-scatter of each input, as one call.
+    pub fn grouped_reduce_scatter<B>(
+        self,
+        inputs: Vec<B>,
+        how: impl Into<Reduction>,
+    ) -> Submitted<Vec<WithOutput<B>>>
+    where
+        B: Buffer + Send + 'b,
+    {
+        self.produce_each(Intent::new(Kind::ReduceScatter).by(how), inputs)
+    }
+
+    fn produce<B>(
+        self,
+        intent: Intent,
+        input: B,
+        splits: Option<&[usize]>,
+    ) -> Submitted<WithOutput<B>>
+    where
+        B: Buffer + Send + 'b,
+    {
+        self.start(intent, (input, None), |(input, output)| {
+            Ok(vec![Form::allocating(input, splits, output)?])
+        })
+    }
+
+    fn produce_each<B>(self, intent: Intent, inputs: Vec<B>) -> Submitted<Vec<WithOutput<B>>>
+    where
+        B: Buffer + Send + 'b,
+    {
+        let members: Vec<_> = inputs.into_iter().map(|input| (input, None)).collect();
+        self.start(intent, members, |members| {
+            members
+                .iter_mut()
+                .map(|(input, output)| Form::allocating(input, None, output))
+                .collect()
+        })
+    }
+
+    fn start<B: Send + 'b>(
+        self,
+        intent: Intent,
+        buffers: B,
+        forms: impl for<'a> FnOnce(&'a mut B) -> Result<Vec<Form<'a>>>,
+    ) -> Submitted<B> {
+        let context = self.0.set.context();
+        self.0.start(intent.kind, buffers, |buffers| intent.describe(context, forms(buffers)?))
+    }
+}

@@ -1,0 +1,182 @@
+//! The path through pinned host memory and Halay's own transports.
+//!
+//! While one window travels, the next is copied from the GPU and the last is copied back. The
+//! `unsafe` here rests on the batch's flight, which keeps the buffers and the windows until the
+//! copies are done, and on the host's touching a window only between its `loaded` and its store.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use halay_core::Result;
+use halay_cuda::{Event, Pinned};
+use halay_engine::Operation;
+use halay_transport::{Fault, Progress};
+
+use super::cargo::{Cargo, Load};
+use super::windows::{Window, Work};
+use crate::context::Context;
+use crate::gpu::Handover;
+use crate::gpu::station::{Origin, Station};
+use crate::runner::{Runner, Style};
+
+const SLOTS: usize = 3;
+
+pub struct Relay {
+    operation: Operation,
+    style: Style,
+    windows: Vec<Window>,
+    /// How many have travelled, and whether the next is on its way.
+    travelled: usize,
+    is_travelling: bool,
+    /// Absent on a rank that has joined and has none of the tensors.
+    copier: Option<Copier>,
+}
+
+/// Window `w` uses slot `w % SLOTS`.
+struct Copier {
+    station: Arc<Station>,
+    origin: Origin,
+    /// Empty once the station has them.
+    handovers: Vec<Arc<Handover>>,
+    slots: Vec<Pinned>,
+    loaded: [Option<Arc<Event>>; SLOTS],
+    has_alarm: bool,
+}
+
+impl Relay {
+    pub fn start(
+        station: Option<Arc<Station>>,
+        origin: Origin,
+        handovers: Vec<Arc<Handover>>,
+        cargo: &Cargo,
+        longest: usize,
+    ) -> Result<Relay> {
+        let windows = cargo.windows(longest);
+        let mut copier = station.filter(|_| !handovers.is_empty()).map(|station| {
+            let (slots, loaded) = Default::default();
+            Copier { station, origin, handovers, slots, loaded, has_alarm: false }
+        });
+        copier.as_mut().map_or(Ok(()), |copier| copier.start(cargo, &windows))?;
+        let style = Style::Batch { has_absentees: cargo.has_absentees };
+        let operation = cargo.operation;
+        Ok(Relay { operation, style, windows, travelled: 0, is_travelling: false, copier })
+    }
+
+    pub fn advance(&mut self, context: &Context, runner: &mut Runner) -> Result<Progress, Fault> {
+        let (number, copier) = (self.travelled, &mut self.copier);
+        let Some(window) = self.windows.get(number) else {
+            return copier
+                .as_mut()
+                .map_or(Ok(()), Copier::finish)
+                .map(|()| Progress::Done)
+                .map_err(Fault::Own);
+        };
+        let memory = match copier {
+            None => &mut [][..],
+            Some(copier) => match copier.window(number).map_err(Fault::Own)? {
+                Some(memory) => memory,
+                None => return Ok(Progress::Blocked),
+            },
+        };
+        let mut tensors = window.tensors(memory);
+        if !std::mem::replace(&mut self.is_travelling, true) {
+            match &window.work {
+                Work::Exchange { sent, received, .. } => {
+                    runner.start_exchange(context, sent, received)
+                }
+                Work::Slices { .. } => {
+                    runner.start_on_cpu(context, &self.operation, self.style, &tensors)?
+                }
+            }
+        }
+        let progress = runner.advance(context, &mut tensors)?;
+        if progress != Progress::Done {
+            return Ok(progress);
+        }
+        drop(tensors);
+        (self.travelled, self.is_travelling) = (number + 1, false);
+        let turned = copier.as_mut().map_or(Ok(()), |copier| copier.turn(&self.windows, number));
+        turned.map(|()| Progress::Moved).map_err(Fault::Own)
+    }
+}
+
+impl Copier {
+    fn start(&mut self, cargo: &Cargo, windows: &[Window]) -> Result<()> {
+        let station = self.station.clone();
+        let bytes = windows.iter().map(|window| window.bytes).max().unwrap_or(0);
+        self.slots =
+            windows.iter().take(SLOTS).map(|_| station.pinned(bytes)).collect::<Result<_>>()?;
+        for handover in &self.handovers {
+            handover.precede(&station.to_host)?;
+            handover.precede(&station.to_gpu)?;
+        }
+        if let Load::Exchanged { sent, received } = &cargo.load {
+            for (own, back) in sent[cargo.rank].iter().zip(&received[cargo.rank]) {
+                // SAFETY: see the module.
+                unsafe { station.to_gpu.copy(back.address, own.address, own.bytes) }?;
+            }
+        }
+        windows
+            .iter()
+            .take(SLOTS)
+            .enumerate()
+            .try_for_each(|(slot, window)| self.load(window, slot))
+    }
+
+    /// The memory of window `number`, once it has come from the GPU.
+    fn window(&mut self, number: usize) -> Result<Option<&mut [u8]>> {
+        let slot = number % SLOTS;
+        if let Some(loaded) = &self.loaded[slot] {
+            if !loaded.has_passed()? {
+                if !std::mem::replace(&mut self.has_alarm, true) {
+                    self.station.set_alarm(loaded, &self.origin);
+                }
+                return Ok(None);
+            }
+            // An input that an aborted kernel has left undefined must not reach other ranks.
+            self.station.check_health()?;
+            (self.loaded[slot], self.has_alarm) = (None, false);
+        }
+        Ok(Some(self.slots[slot].contents()))
+    }
+
+    /// Stores window `number`, and then loads the next that uses its slot.
+    fn turn(&mut self, windows: &[Window], number: usize) -> Result<()> {
+        let (Station { to_gpu, to_host, .. }, slot) = (&*self.station, number % SLOTS);
+        for &(span, offset) in &windows[number].stores {
+            // SAFETY: see the module.
+            unsafe { to_gpu.to_gpu(span.address, &self.slots[slot], offset, span.bytes) }?;
+        }
+        let Some(next) = windows.get(number + SLOTS) else { return Ok(()) };
+        to_host.follow(&to_gpu.mark()?)?;
+        self.load(next, slot)
+    }
+
+    fn load(&mut self, window: &Window, slot: usize) -> Result<()> {
+        let stream = &self.station.to_host;
+        for &(span, offset) in &window.loads {
+            // SAFETY: see the module.
+            unsafe { stream.to_host(&self.slots[slot], offset, span.address, span.bytes) }?;
+        }
+        self.loaded[slot] = Some(Arc::new(stream.mark()?));
+        Ok(())
+    }
+
+    /// The last copies back are not waited for.
+    fn finish(&mut self) -> Result<()> {
+        let (handovers, slots) =
+            (std::mem::take(&mut self.handovers), std::mem::take(&mut self.slots));
+        self.station.launch(&self.station.to_gpu, self.origin.clone(), handovers, slots)
+    }
+}
+
+/// A batch that fails half-way may have copies under way in both directions.
+impl Drop for Copier {
+    fn drop(&mut self) {
+        if !self.handovers.is_empty() {
+            let Station { to_gpu, to_host, .. } = &*self.station;
+            let _ = to_host.mark().and_then(|loaded| to_gpu.follow(&loaded));
+            let _ = self.finish();
+        }
+    }
+}
