@@ -7,6 +7,7 @@ mod gpu;
 mod host;
 mod program;
 mod rank;
+mod rdma;
 mod report;
 
 use std::env;
