@@ -25,8 +25,10 @@ pub struct Task {
     /// Absent in a set of one, which needs no NCCL.
     pub id: Option<UniqueId>,
     pub handovers: Vec<Arc<Handover>>,
-    pub work: Box<dyn FnOnce(&mut Issue) -> Result<()> + Send>,
+    pub work: Work,
 }
+
+type Work = Box<dyn FnOnce(&mut Issue) -> Result<()> + Send>;
 
 /// A batch's turn at the main stream.
 pub struct Issue<'a> {

@@ -60,7 +60,7 @@ enum Stage {
     Stamping,
     Counting,
     Issuing,
-    Relaying(Relay),
+    Relaying(Box<Relay>),
 }
 
 /// A small call on the CPU, in which each rank gives pieces of so many words.
@@ -224,7 +224,7 @@ impl Voyage {
             None => {
                 let station = self.station.clone();
                 let relay = Relay::start(station, origin, handovers, &cargo, self.longest);
-                Stage::Relaying(relay.map_err(Fault::Own)?)
+                Stage::Relaying(Box::new(relay.map_err(Fault::Own)?))
             }
         };
         Ok(())

@@ -1,19 +1,23 @@
 //! A call with its types erased and its arguments checked. Both styles of call start here.
 
+mod rows;
+
 use std::borrow::{Borrow, BorrowMut};
 use std::fmt::Display;
-use std::ops::Range;
 
 use halay_core::{Element, Error, ErrorKind, Op, Reduction, Region, Result};
 use halay_engine::{Kind, NotFinite, Operation, Shapes};
 use halay_kernels::Kernels;
 use smallvec::SmallVec;
 
+use self::rows::rows_of;
+pub use self::rows::{
+    check_splits, piece_length, rows_in, share_length, share_of_rows, split_rows,
+};
 use crate::gathered::Landing;
 use crate::gpu::Part;
 use crate::{Buffer, BufferMut, Gathered};
 
-const MAX_DIMENSIONS: usize = 64;
 const MAX_GROUP: usize = 16_384;
 
 pub struct Call<'a> {
@@ -235,53 +239,6 @@ impl<'a> BorrowMut<Region<'a>> for Tensor<'a> {
     }
 }
 
-/// The rows that fall to `rank`. The first ranks get one more when they do not divide evenly.
-#[inline]
-pub fn share_of_rows(rows: usize, rank: usize, size: usize) -> Range<usize> {
-    let start = |rank: usize| rank * (rows / size) + rank.min(rows % size);
-    start(rank)..start(rank + 1)
-}
-
-/// The elements of `input` that fall to `rank`.
-pub fn share_length<B: Buffer + ?Sized>(input: &B, rank: usize, size: usize) -> Result<usize> {
-    let (rows, row_bytes) = rows_of(input)?;
-    Ok(share_of_rows(rows, rank, size).len() * row_bytes / size_of::<B::Element>())
-}
-
-#[inline]
-pub fn piece_length(length: usize, ranks: usize) -> Result<usize> {
-    if length.is_multiple_of(ranks) {
-        return Ok(length / ranks);
-    }
-    Err(invalid(format!(
-        "{length} elements do not divide among {ranks} ranks; use the form that finds the sizes"
-    )))
-}
-
-/// The rows of `input` for each of `size` ranks.
-pub fn check_splits<B>(input: &B, splits: Option<&[usize]>, size: usize) -> Result<Vec<usize>>
-where
-    B: Buffer + ?Sized,
-{
-    split_rows(rows_of(input)?.0, splits, size)
-}
-
-/// As [`check_splits`], for an input of so many `rows`.
-pub fn split_rows(rows: usize, splits: Option<&[usize]>, size: usize) -> Result<Vec<usize>> {
-    let total = |splits: &[usize]| splits.iter().copied().fold(0, usize::saturating_add);
-    Err(invalid(match splits {
-        None if rows.is_multiple_of(size) => return Ok(vec![rows / size; size]),
-        None => format!("{rows} rows do not divide among {size} ranks; give splits"),
-        Some(splits) if splits.len() != size => {
-            format!("there are {} splits for {size} ranks; give one for each", splits.len())
-        }
-        Some(splits) if total(splits) > rows => {
-            format!("the splits add up to {}, but there are only {rows} rows", total(splits))
-        }
-        Some(splits) => return Ok(splits.to_vec()),
-    }))
-}
-
 #[cold]
 pub fn invalid(message: impl Display) -> Error {
     Error::new(ErrorKind::InvalidCall, message)
@@ -292,28 +249,6 @@ pub fn out_of_memory(bytes: impl Display) -> Error {
     let message =
         format!("cannot allocate {bytes} bytes; free some memory, or send less at a time");
     Error::new(ErrorKind::System, message)
-}
-
-/// The rows of a buffer, and the bytes in each. A scalar is one row.
-#[inline]
-fn rows_of<B: Buffer + ?Sized>(buffer: &B) -> Result<(usize, usize)> {
-    let (length, element) = (buffer.elements().len(), size_of::<B::Element>());
-    buffer.shape().map_or(Ok((length, element)), |shape| rows_in(shape, length, element))
-}
-
-pub fn rows_in(shape: &[usize], length: usize, element: usize) -> Result<(usize, usize)> {
-    if shape.len() > MAX_DIMENSIONS {
-        let count = shape.len();
-        return Err(invalid(format!(
-            "the shape has {count} dimensions, and the limit is {MAX_DIMENSIONS}"
-        )));
-    }
-    let (&rows, row) = shape.split_first().unwrap_or((&1, &[]));
-    let row_bytes = row.iter().copied().try_fold(element, usize::checked_mul);
-    match row_bytes.filter(|bytes| bytes.checked_mul(rows) == Some(length * element)) {
-        Some(row_bytes) => Ok((rows, row_bytes)),
-        None => Err(invalid(format!("the shape {shape:?} does not fit {length} elements"))),
-    }
 }
 
 #[inline]
