@@ -1,5 +1,6 @@
 //! `halay info`: what a rank would use on this host, and why.
 
+pub mod gpu;
 mod rdma;
 
 use std::io::{self, Write};
@@ -24,6 +25,7 @@ struct Report {
     #[serde(flatten)]
     inventory: Inventory,
     rdma: Vec<rdma::Entry>,
+    gpu: Vec<Choice>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
@@ -31,7 +33,7 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let mut inventory = Inventory::take(&environment);
     let rdma =
         rdma::survey(&environment).map_err(|why| inventory.problems.push(why)).unwrap_or_default();
-    let report = Report { version: env!("CARGO_PKG_VERSION"), inventory, rdma };
+    let report = Report { version: env!("CARGO_PKG_VERSION"), inventory, rdma, gpu: gpu::survey() };
     let text = if arguments.json {
         serde_json::to_string(&report).map_err(Failure::failed)?
     } else {
@@ -66,6 +68,7 @@ impl Report {
                 &self.inventory.libraries,
                 ["missing", "found"],
             ),
+            section("GPUs", &self.gpu, ["missing", "found"]),
             section("Settings", &self.inventory.settings, ["", "set"]),
         ]
         .join("\n\n")

@@ -1,18 +1,23 @@
 //! A call with its types erased and its arguments checked. Both styles of call start here.
 
+mod rows;
+
 use std::borrow::{Borrow, BorrowMut};
 use std::fmt::Display;
-use std::ops::Range;
 
 use halay_core::{Element, Error, ErrorKind, Op, Reduction, Region, Result};
 use halay_engine::{Kind, NotFinite, Operation, Shapes};
 use halay_kernels::Kernels;
 use smallvec::SmallVec;
 
+use self::rows::rows_of;
+pub use self::rows::{
+    check_splits, piece_length, rows_in, share_length, share_of_rows, split_rows,
+};
 use crate::gathered::Landing;
+use crate::gpu::Part;
 use crate::{Buffer, BufferMut, Gathered};
 
-const MAX_DIMENSIONS: usize = 64;
 const MAX_GROUP: usize = 16_384;
 
 pub struct Call<'a> {
@@ -28,6 +33,8 @@ pub struct Tensor<'a> {
     pub row_bytes: usize,
     /// What an uneven call needs besides.
     pub uneven: Option<Box<Uneven<'a>>>,
+    /// Its memory, if that is on a GPU. The region is then empty.
+    pub gpu: Option<Box<Part<'a>>>,
 }
 
 pub struct Uneven<'a> {
@@ -40,7 +47,11 @@ impl<'a> Call<'a> {
     /// A call with no tensors yet.
     #[inline]
     pub fn new<T: Element>(kind: Kind) -> Self {
-        let operation = Operation::new(kind, T::DTYPE);
+        Call::of(Operation::new(kind, T::DTYPE))
+    }
+
+    #[inline]
+    pub fn of(operation: Operation) -> Self {
         Call { operation, shapes: Shapes::default(), tensors: SmallVec::new() }
     }
 
@@ -137,12 +148,25 @@ impl<'a> Call<'a> {
         landing: &'a mut Gathered<I::Element>,
     ) -> Result<()> {
         let (rows, row_bytes) = rows_of(input)?;
-        let row = input.shape().unwrap_or_default().iter().skip(1).copied();
-        self.shapes.push(Vec::from_iter([0].into_iter().chain(row)).into_iter());
-        self.operation.uneven = true;
+        self.note_uneven(input.shape().unwrap_or_default());
         self.add(Region::apart(input.elements(), &mut []), (rows, row_bytes))?;
         let last = self.tensors.len() - 1;
         self.tensors[last].uneven = Some(Box::new(Uneven { splits, landing }));
+        Ok(())
+    }
+
+    /// Ranks need agree only on the shape of a row.
+    pub fn note_uneven(&mut self, shape: &[usize]) {
+        let row = shape.iter().skip(1).copied();
+        self.shapes.push(Vec::from_iter([0].into_iter().chain(row)).into_iter());
+        self.operation.uneven = true;
+    }
+
+    /// Its shape must have been noted.
+    pub fn add_on_gpu(&mut self, part: Part<'a>, size: (usize, usize)) -> Result<()> {
+        self.add(Region::in_place::<u8>(&mut []), size)?;
+        let last = self.tensors.len() - 1;
+        self.tensors[last].gpu = Some(Box::new(part));
         Ok(())
     }
 
@@ -169,19 +193,30 @@ impl<'a> Call<'a> {
         if self.tensors.len() == MAX_GROUP {
             return Err(invalid(format!("a group may have {MAX_GROUP} tensors; split this one")));
         }
-        self.tensors.push(Tensor { region, rows, row_bytes, uneven: None });
+        self.tensors.push(Tensor::new(region, rows, row_bytes));
         Ok(())
     }
 }
 
-impl Tensor<'_> {
+impl<'a> Tensor<'a> {
+    #[inline]
+    pub fn new(region: Region<'a>, rows: usize, row_bytes: usize) -> Self {
+        Tensor { region, rows, row_bytes, uneven: None, gpu: None }
+    }
+
     /// Stands in for the tensor that a rank which has joined does not have.
     pub fn absent(bytes: usize) -> Self {
-        Tensor { region: Region::in_place::<u8>(&mut []), rows: 1, row_bytes: bytes, uneven: None }
+        Tensor::new(Region::in_place::<u8>(&mut []), 1, bytes)
     }
 
     pub fn is_absent(&self) -> bool {
         self.region.input_bytes() == 0
+    }
+
+    /// All that this rank gave.
+    #[inline]
+    pub fn input_bytes(&self) -> usize {
+        self.gpu.as_ref().map_or(self.region.input_bytes(), |part| part.input_bytes)
     }
 
     #[inline]
@@ -204,49 +239,6 @@ impl<'a> BorrowMut<Region<'a>> for Tensor<'a> {
     }
 }
 
-/// The rows that fall to `rank`. The first ranks get one more when they do not divide evenly.
-#[inline]
-pub fn share_of_rows(rows: usize, rank: usize, size: usize) -> Range<usize> {
-    let start = |rank: usize| rank * (rows / size) + rank.min(rows % size);
-    start(rank)..start(rank + 1)
-}
-
-/// The elements of `input` that fall to `rank`.
-pub fn share_length<B: Buffer + ?Sized>(input: &B, rank: usize, size: usize) -> Result<usize> {
-    let (rows, row_bytes) = rows_of(input)?;
-    Ok(share_of_rows(rows, rank, size).len() * row_bytes / size_of::<B::Element>())
-}
-
-#[inline]
-pub fn piece_length(length: usize, ranks: usize) -> Result<usize> {
-    if length.is_multiple_of(ranks) {
-        return Ok(length / ranks);
-    }
-    Err(invalid(format!(
-        "{length} elements do not divide among {ranks} ranks; use the form that finds the sizes"
-    )))
-}
-
-/// The rows of `input` for each of `size` ranks.
-pub fn check_splits<B>(input: &B, splits: Option<&[usize]>, size: usize) -> Result<Vec<usize>>
-where
-    B: Buffer + ?Sized,
-{
-    let (rows, _) = rows_of(input)?;
-    let total = |splits: &[usize]| splits.iter().copied().fold(0, usize::saturating_add);
-    Err(invalid(match splits {
-        None if rows.is_multiple_of(size) => return Ok(vec![rows / size; size]),
-        None => format!("{rows} rows do not divide among {size} ranks; give splits"),
-        Some(splits) if splits.len() != size => {
-            format!("there are {} splits for {size} ranks; give one for each", splits.len())
-        }
-        Some(splits) if total(splits) > rows => {
-            format!("the splits add up to {}, but there are only {rows} rows", total(splits))
-        }
-        Some(splits) => return Ok(splits.to_vec()),
-    }))
-}
-
 #[cold]
 pub fn invalid(message: impl Display) -> Error {
     Error::new(ErrorKind::InvalidCall, message)
@@ -259,30 +251,8 @@ pub fn out_of_memory(bytes: impl Display) -> Error {
     Error::new(ErrorKind::System, message)
 }
 
-/// The rows of a buffer, and the bytes in each. A scalar is one row.
 #[inline]
-fn rows_of<B: Buffer + ?Sized>(buffer: &B) -> Result<(usize, usize)> {
-    let (length, element) = (buffer.elements().len(), size_of::<B::Element>());
-    buffer.shape().map_or(Ok((length, element)), |shape| rows_in(shape, length, element))
-}
-
-fn rows_in(shape: &[usize], length: usize, element: usize) -> Result<(usize, usize)> {
-    if shape.len() > MAX_DIMENSIONS {
-        let count = shape.len();
-        return Err(invalid(format!(
-            "the shape has {count} dimensions, and the limit is {MAX_DIMENSIONS}"
-        )));
-    }
-    let (&rows, row) = shape.split_first().unwrap_or((&1, &[]));
-    let row_bytes = row.iter().copied().try_fold(element, usize::checked_mul);
-    match row_bytes.filter(|bytes| bytes.checked_mul(rows) == Some(length * element)) {
-        Some(row_bytes) => Ok((rows, row_bytes)),
-        None => Err(invalid(format!("the shape {shape:?} does not fit {length} elements"))),
-    }
-}
-
-#[inline]
-fn check_length(name: &str, found: usize, needed: usize) -> Result<()> {
+pub fn check_length(name: &str, found: usize, needed: usize) -> Result<()> {
     if found == needed {
         return Ok(());
     }
