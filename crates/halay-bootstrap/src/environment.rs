@@ -21,7 +21,8 @@ impl Environment {
         Some(value.as_str()).filter(|value| !value.is_empty())
     }
 
-    pub(crate) fn number(&self, name: &str) -> Option<usize> {
+    /// The value of `name`, if it is a number.
+    pub fn number(&self, name: &str) -> Option<usize> {
         self.get(name)?.trim().parse().ok()
     }
 

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use halay_core::settings::{Address, MAX_RANKS, Settings};
 use halay_core::{Error, ErrorKind, Result};
+use tokio::sync::watch;
 
 use crate::Environment;
 use crate::launchers::{self, Agent, Courier, Launch, Means, Share, key_file};
@@ -24,14 +25,21 @@ pub(crate) enum Meeting {
     /// Rank 0 listens where it can and tells the others, along with a fresh secret unless the user
     /// gave one.
     Through { launcher: &'static str, courier: Courier, secret: Option<Vec<u8>> },
-    /// The same, by the program's own means.
-    Own(Share),
+    /// The same, by the program's own means, until it turns true that the meeting is called off.
+    Own(Share, watch::Sender<bool>),
 }
 
 impl Identity {
     /// This process's rank.
     pub fn rank(&self) -> usize {
         self.rank
+    }
+
+    /// A function that makes start-up fail at once, if the program [gave](Self::given) this place.
+    pub fn canceller(&self) -> Option<Box<dyn Fn() + Send>> {
+        let Meeting::Own(_, is_called_off) = &self.meeting else { return None };
+        let is_called_off = is_called_off.clone();
+        Some(Box::new(move || _ = is_called_off.send_replace(true)))
     }
 
     /// Gives `None` for a process that runs alone. `settings` came from `environment`.
@@ -55,6 +63,14 @@ impl Identity {
             }
             (None, Some(_)) => return Err(missing("HALAY_RANK")),
             (Some(_), None) => return Err(missing("HALAY_SIZE")),
+            (None, None) if Agent::of_worker(&environment).is_some() => {
+                return Err(unusable(
+                    "this job is elastic, and its program is not: join it with \
+                     halay::elastic::Member, or leave out --min-np, --max-np and \
+                     --host-discovery-script"
+                        .into(),
+                ));
+            }
             // Several copies that each took themselves for rank 0 of 1 would train apart unnoticed.
             (None, None) => match launchers::detect(&environment)
                 .map_err(|why| missing("HALAY_RANK").during(why))?
@@ -86,7 +102,7 @@ impl Identity {
                  be {MAX_RANKS}"
             )));
         }
-        let meeting = Meeting::Own(share);
+        let meeting = Meeting::Own(share, watch::Sender::default());
         Ok((size > 1).then_some(Identity { rank, size, meeting, on_one_host, environment }))
     }
 }
@@ -184,6 +200,7 @@ mod tests {
         for (line, expected) in [
             ("HALAY_SIZE=2", "HALAY_RANK is not set"),
             ("HALAY_COORDINATOR=a:1", "HALAY_RANK is not set"),
+            ("HALAY_WORKER=3 HALAY_COURIER=name:pass", "this job is elastic"),
             ("HALAY_RANK=0", "HALAY_SIZE is not set"),
             ("HALAY_RANK=2 HALAY_SIZE=2", "not below"),
             ("HALAY_RANK=1 HALAY_SIZE=2", "HALAY_COORDINATOR is not set"),

@@ -32,6 +32,10 @@ pub struct Launch {
     #[arg(long, alias = "machinefile", value_name = "FILE", conflicts_with = "hosts")]
     hostfile: Option<PathBuf>,
 
+    /// The GPUs of hosts that have no gpus= of their own, such as 5,6; each rank sees them all
+    #[arg(long, value_name = "LIST")]
+    gpus: Option<String>,
+
     /// The command that logs in to a host [default: ssh]
     #[arg(long, value_name = "COMMAND")]
     rsh: Option<String>,
@@ -91,6 +95,9 @@ impl Launch {
         }
         for word in &self.env {
             job = export(job, word)?;
+        }
+        if let Some(list) = &self.gpus {
+            job = job.gpus(list).map_err(|why| Failure::usage(format!("--gpus {list}: {why}")))?;
         }
         Ok(job.hosts(self.hosts()?, self.shell()?))
     }

@@ -48,6 +48,8 @@ pub enum ErrorKind {
     Device,
     /// A checkpoint could not be written, or is damaged.
     Checkpoint,
+    /// Hosts have come to an elastic job or left it, so its group must re-form. Nothing is lost.
+    HostsUpdated,
 }
 
 impl Error {

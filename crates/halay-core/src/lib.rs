@@ -6,6 +6,7 @@
 mod algorithm;
 mod element;
 mod error;
+pub mod hotline;
 mod log;
 mod op;
 mod ranks;

@@ -1,5 +1,6 @@
 //! The launcher's hold on its agents, one for each site.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -14,35 +15,36 @@ use crate::{Error, HostFault, Job, agent};
 /// Once one login has failed, the others have this long to show their own faults.
 const STRAGGLERS: Duration = Duration::from_secs(2);
 
-/// A site's index, and its agent's report or how it was lost.
+/// An agent's number, and its report or how it was lost.
 pub type News = (usize, Result<Report, HostFault>);
 
 /// Dropping this kills every rank.
 pub struct Crew {
-    agents: Vec<UnboundedSender<Order>>,
+    agents: HashMap<usize, UnboundedSender<Order>>,
+    tell: UnboundedSender<News>,
     news: UnboundedReceiver<News>,
     tasks: JoinSet<()>,
 }
 
 impl Crew {
-    /// Returns once every site has an agent, with no orders yet.
-    pub async fn assemble(job: &Job, sites: &[Site]) -> Result<Self, Error> {
+    pub fn new() -> Self {
         let (tell, news) = unbounded_channel();
-        let (agents, inboxes): (_, Vec<_>) = sites.iter().map(|_| unbounded_channel()).unzip();
-        let mut inboxes: Vec<_> = inboxes.into_iter().map(Some).collect();
-        let (mut tasks, mut faults, mut deadline) = (JoinSet::new(), Vec::new(), None);
+        Crew { agents: HashMap::new(), tell, news, tasks: JoinSet::new() }
+    }
+
+    /// Returns once every site has an agent, numbered by its index, with no orders yet.
+    pub async fn assemble(job: &Job, sites: &[Site]) -> Result<Self, Error> {
+        let (mut crew, mut faults, mut deadline) = (Crew::new(), Vec::new(), None);
         let mut logins = remote::log_in(sites, job.shell.as_ref(), job.patience())?;
         while let Some(Ok((index, session))) = match deadline {
             Some(deadline) => timeout_at(deadline, logins.join_next()).await.unwrap_or(None),
             None => logins.join_next().await,
         } {
-            match (session, inboxes[index].take()) {
+            match session {
                 // Its heartbeats start now, however long the other hosts take.
-                (Ok(session), Some(orders)) => {
-                    _ = tasks.spawn(attend(session, index, orders, tell.clone()))
-                }
-                (session, _) => {
-                    faults.extend(session.err().map(|fault| (index, fault)));
+                Ok(session) => crew.hire(index, Some(session)),
+                Err(fault) => {
+                    faults.push((index, fault));
                     deadline.get_or_insert(Instant::now() + STRAGGLERS);
                 }
             }
@@ -51,43 +53,57 @@ impl Crew {
             faults.sort_by_key(|&(index, _)| index);
             return Err(Error::Hosts(faults.into_iter().map(|(_, fault)| fault).collect()));
         }
-        for (index, orders) in inboxes.into_iter().enumerate() {
-            if let Some(orders) = orders.filter(|_| sites[index].is_local) {
-                let tell = tell.clone();
-                tasks.spawn(agent::serve(orders, move |report| _ = tell.send((index, Ok(report)))));
-            }
-        }
-        Ok(Crew { agents, news, tasks })
+        let local = sites.iter().enumerate().filter(|(_, site)| site.is_local);
+        local.for_each(|(index, _)| crew.hire(index, None));
+        Ok(crew)
     }
 
-    pub fn agent(&self, site: usize) -> &UnboundedSender<Order> {
-        &self.agents[site]
+    /// Takes on the agent at the far end of `session`, or else one on this host.
+    pub fn hire(&mut self, number: usize, session: Option<Session>) {
+        while self.tasks.try_join_next().is_some() {}
+        let ((agent, orders), tell) = (unbounded_channel(), self.tell.clone());
+        self.agents.insert(number, agent);
+        self.tasks.spawn(async move {
+            let deliver = |report| _ = tell.send((number, Ok(report)));
+            match session {
+                None => agent::serve(orders, deliver).await,
+                Some(session) => {
+                    if let Err(fault) = session.converse(orders, deliver).await {
+                        let _ = tell.send((number, Err(fault)));
+                    }
+                }
+            }
+        });
+    }
+
+    pub fn agent(&self, number: usize) -> Option<&UnboundedSender<Order>> {
+        self.agents.get(&number)
+    }
+
+    pub fn order(&self, number: usize, order: Order) {
+        let _ = self.agent(number).map(|agent| agent.send(order));
     }
 
     pub fn order_all(&self, order: &Order) {
-        self.agents.iter().for_each(|agent| _ = agent.send(order.clone()));
+        self.agents.values().for_each(|agent| _ = agent.send(order.clone()));
     }
 
-    /// Gives `None` once every agent is lost.
-    pub async fn next(&mut self) -> Option<News> {
-        self.news.recv().await
+    pub async fn next(&mut self) -> News {
+        match self.news.recv().await {
+            Some(news) => news,
+            // We hold a sender ourselves.
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Hangs up on one agent.
+    pub fn release(&mut self, number: usize) {
+        self.agents.remove(&number);
     }
 
     /// Hangs up, and lets each ssh end by itself.
     pub async fn dismiss(mut self) {
         self.agents.clear();
         while self.tasks.join_next().await.is_some() {}
-    }
-}
-
-async fn attend(
-    session: Session,
-    index: usize,
-    orders: UnboundedReceiver<Order>,
-    tell: UnboundedSender<News>,
-) {
-    if let Err(fault) = session.converse(orders, |report| _ = tell.send((index, Ok(report)))).await
-    {
-        let _ = tell.send((index, Err(fault)));
     }
 }

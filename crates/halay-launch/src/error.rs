@@ -19,6 +19,9 @@ pub enum Error {
     /// A list of hosts cannot be read.
     #[error("{0}")]
     HostList(String),
+    /// An elastic job's limits contradict each other, or its discovery script fails at the start.
+    #[error("{0}")]
+    Elastic(String),
     /// The hosts have fewer slots than the job has ranks.
     #[error(
         "{ranks} ranks do not fit the hosts' {slots} slots: start fewer, or give a host more, as \
@@ -103,7 +106,7 @@ impl Error {
     /// 126 one that cannot be executed.
     pub fn exit_code(&self) -> u8 {
         match self {
-            Error::RankCount(_) | Error::HostList(_) | Error::Slots { .. } => 2,
+            Error::RankCount(_) | Error::HostList(_) | Error::Elastic(_) | Error::Slots { .. } => 2,
             Error::Spawn { cause, .. } => match Errno::from_io_error(cause) {
                 Some(Errno::NOENT | Errno::NOTDIR) => 127,
                 Some(Errno::ACCESS | Errno::NOEXEC) => 126,

@@ -7,12 +7,15 @@ use std::path::PathBuf;
 use halay_core::RankSet;
 use halay_core::settings::Settings;
 
+use crate::hosts::gpus;
 use crate::output::Style;
 use crate::plan::{self, Site};
 use crate::protocol::Assignment;
 use crate::remote::{self, Patience};
-use crate::system::{self, DESCRIPTORS_A_RANK, random_hex};
-use crate::{Delivery, Error, Host, HostFault, Outcome, RemoteShell, environment, supervisor};
+use crate::system::{self, DESCRIPTORS_A_RANK};
+use crate::{
+    Delivery, Elastic, Error, Host, HostFault, Outcome, RemoteShell, attempts, environment,
+};
 
 /// A program to run as the ranks of one job.
 #[derive(Clone, Default)]
@@ -22,8 +25,10 @@ pub struct Job {
     pub(crate) program: Option<OsString>,
     arguments: Vec<OsString>,
     variables: Vec<(OsString, OsString)>,
-    ranks: Option<usize>,
-    hosts: Vec<Host>,
+    pub(crate) ranks: Option<usize>,
+    pub(crate) hosts: Vec<Host>,
+    pub(crate) elastic: Option<Elastic>,
+    pub(crate) max_restarts: usize,
     pub(crate) shell: Option<RemoteShell>,
     pub(crate) style: Style,
 }
@@ -79,6 +84,24 @@ impl Job {
         Job { hosts, shell: Some(shell), ..self }
     }
 
+    /// Sets `CUDA_VISIBLE_DEVICES` on the hosts that have no `gpus=` of their own. All ranks of a
+    /// host get the whole `list`, such as `5,6` or `0-3`.
+    pub fn gpus(self, list: &str) -> Result<Self, Error> {
+        Ok(self.env(gpus::VARIABLE, gpus::parse(list).map_err(Error::HostList)?.join(",")))
+    }
+
+    /// Lets the job lose and gain ranks as it runs. [`ranks`](Self::ranks) is then the number of
+    /// slots that it waits for at the start.
+    pub fn elastic(self, elastic: Elastic) -> Self {
+        Job { elastic: Some(elastic), ..self }
+    }
+
+    /// Starts all ranks again after a failure, at most this often. A job is not restarted after a
+    /// signal, a stop request, a mismatch between its ranks' calls, or a start that failed.
+    pub fn max_restarts(self, max_restarts: usize) -> Self {
+        Job { max_restarts, ..self }
+    }
+
     /// Sets what becomes of the ranks' output.
     pub fn output(mut self, output: Output) -> Self {
         self.style.output = output;
@@ -93,7 +116,6 @@ impl Job {
 
     /// Says, in some lines, what [`run`](Self::run) would do. No host is contacted.
     pub fn describe(&self) -> Result<String, Error> {
-        let sites = plan::place(&self.hosts, self.ranks)?;
         let program = self.program.clone().unwrap_or_else(|| "halay".into());
         let mut text =
             format!("command: {}\n", quoted([&program].into_iter().chain(&self.arguments)));
@@ -106,17 +128,19 @@ impl Job {
             };
             text += &format!("variable {}: {shown}\n", name.display());
         }
+        if let Some(elastic) = &self.elastic {
+            return Ok(text + &elastic.describe(self)?);
+        }
+        let sites = plan::place(&self.hosts, self.ranks)?;
         system::block_on(async move || {
             for site in &sites {
                 let way = match site.remote().zip(self.shell.as_ref()) {
                     Some((host, shell)) => quoted(&shell.words(host).await),
                     None => "this host".into(),
                 };
-                text += &format!(
-                    "{} on {}: {way}\n",
-                    RankSet::from_iter(site.ranks.clone()),
-                    site.name()
-                );
+                let gpus = site.gpus().map(|list| format!(" with GPUs {list}")).unwrap_or_default();
+                let ranks = RankSet::from_iter(site.ranks.clone());
+                text += &format!("{ranks} on {}{gpus}: {way}\n", site.name());
             }
             Ok(text)
         })
@@ -140,15 +164,20 @@ impl Job {
     /// No rank starts unless every host is reached. When a rank fails, the others get 1 s to end,
     /// then SIGTERM, and 5 s later SIGKILL. If this process dies, they get SIGKILL at once.
     ///
-    /// SIGINT, SIGTERM and SIGHUP stop the job, unless they were being ignored. Their handlers stay
+    /// SIGINT, SIGTERM, SIGHUP and SIGUSR1 stop the job, unless they were being ignored. If its
+    /// ranks handle stop requests, SIGTERM and SIGUSR1 are passed on as one. The handlers stay
     /// installed afterwards, and so does a soft limit on open files that had to be raised.
     pub fn run(self) -> Result<Outcome, Error> {
-        let sites = self.sites()?;
-        system::block_on(async || supervisor::supervise(&self, &sites).await)
+        system::block_on(async move || attempts::run(self).await)
+    }
+
+    /// What messages call the job's processes.
+    pub(crate) fn noun(&self) -> &'static str {
+        if self.elastic.is_some() { "worker" } else { "rank" }
     }
 
     /// Places the ranks, and makes room for the descriptors that this host will hold.
-    fn sites(&self) -> Result<Vec<Site>, Error> {
+    pub(crate) fn sites(&self) -> Result<Vec<Site>, Error> {
         let sites = plan::place(&self.hosts, self.ranks)?;
         let size = sites.last().map_or(0, |site| site.ranks.end);
         // An ssh process takes about as many as a rank.
@@ -165,40 +194,40 @@ impl Job {
         let variables = env::vars_os().chain(self.variables.clone());
         let timeouts = variables
             .map(|(name, value)| (text(name), text(value)))
-            .filter(|(name, _)| name.contains("_TIMEOUT"));
+            .filter(|(name, _)| name.contains("_TIMEOUT") || name == "HALAY_STOP_GRACE");
         let settings =
             Settings::parse(timeouts).or_else(|_| Settings::parse([])).unwrap_or_default();
-        Patience { start: settings.start_timeout, silence: settings.peer_timeout }
+        let Settings { start_timeout: start, peer_timeout: silence, stop_grace: stop, .. } =
+            settings;
+        Patience { start, silence, stop }
     }
 
-    /// One for each of `sites`, under a fresh secret.
-    pub(crate) fn assignments(&self, sites: &[Site]) -> std::io::Result<Vec<Assignment>> {
-        let mut own = self.variables.clone();
-        own.push(("HALAY_SECRET".into(), random_hex::<32>()?.into()));
-        if sites.len() == 1 {
-            // The ranks then listen on nothing that another host can reach.
-            own.push((
-                "HALAY_COORDINATOR".into(),
-                format!("@halay-{}", random_hex::<12>()?).into(),
-            ));
-        }
-        let own: Vec<_> = own.into_iter().map(|(name, value)| (name, Some(value))).collect();
-        let here = [environment::for_this_host(), own.clone()].concat();
-        let elsewhere = [environment::for_other_hosts(), own].concat();
-        let directory = environment::directory().map(OsString::from);
+    /// What `site` is to run in a job of `size`, which is `None` if it is elastic.
+    pub(crate) fn assignment(&self, site: &Site, size: Option<usize>) -> Assignment {
+        let inherited = if site.is_local {
+            environment::for_this_host()
+        } else {
+            environment::for_other_hosts()
+        };
+        let gpus = site.gpus().map(|list| (gpus::VARIABLE.into(), list.into()));
+        let own = self.variables.iter().cloned().chain(gpus);
         let handles_output =
             self.style.output != Output::Inherited || self.style.log_directory.is_some();
-        let assignment = |site: &Site| Assignment {
+        Assignment {
             ranks: site.ranks.clone(),
-            size: sites.last().map_or(0, |site| site.ranks.end),
+            size,
+            slots: (0..site.ranks.len()).collect(),
+            local_size: site.ranks.len(),
             program: self.program.clone(),
             arguments: self.arguments.clone(),
-            directory: directory.clone().filter(|_| !site.is_local),
-            variables: if site.is_local { here.clone() } else { elsewhere.clone() },
+            directory: environment::directory().filter(|_| !site.is_local).map(OsString::from),
+            variables: inherited
+                .into_iter()
+                .chain(own.map(|(name, value)| (name, Some(value))))
+                .collect(),
             sends_output: handles_output || !site.is_local,
             takes_input: !site.is_local,
-        };
-        Ok(sites.iter().map(assignment).collect())
+        }
     }
 }
 

@@ -13,9 +13,15 @@
 //! of ssh, which is all that passes between hosts until the ranks dial each other.
 
 mod agent;
+mod attempts;
+mod blame;
 mod crew;
+mod elastic;
 mod environment;
 mod error;
+mod fixed;
+#[doc(hidden)]
+pub mod fuzzing;
 mod hosts;
 mod input;
 mod job;
@@ -31,6 +37,7 @@ mod supervisor;
 mod system;
 
 pub use agent::serve_as_agent;
+pub use elastic::Elastic;
 pub use error::{Error, HostFault};
 pub use hosts::Host;
 pub use job::{Job, Output};

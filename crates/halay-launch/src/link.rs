@@ -60,7 +60,7 @@ pub async fn converse<In: DeserializeOwned, Out: Serialize>(
     }
 }
 
-fn encode(message: Option<impl Serialize>) -> io::Result<Vec<u8>> {
+pub fn encode(message: Option<impl Serialize>) -> io::Result<Vec<u8>> {
     let frame = postcard::to_extend(&(clock_ns(), message), vec![0; 4]);
     let mut frame = frame.map_err(io::Error::other)?;
     let length = within_limit(frame.len() - 4)?;
@@ -68,7 +68,7 @@ fn encode(message: Option<impl Serialize>) -> io::Result<Vec<u8>> {
     Ok(frame)
 }
 
-async fn read<T: DeserializeOwned>(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+pub async fn read<T: DeserializeOwned>(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
     let mut bytes = vec![0; within_limit(reader.read_u32_le().await? as usize)? as usize];
     reader.read_exact(&mut bytes).await?;
     postcard::from_bytes(&bytes).map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))

@@ -20,6 +20,15 @@ pub enum Outcome {
         /// How it ended.
         status: ExitStatus,
     },
+    /// The job failed otherwise than by a rank's end: one was frozen or unreachable, a stop request
+    /// went unheeded, or an elastic job could not go on.
+    #[non_exhaustive]
+    Broken {
+        /// What happened, and what to do.
+        cause: String,
+        /// The status to exit with.
+        code: u8,
+    },
     /// The launcher received a signal, and stopped the ranks.
     #[non_exhaustive]
     Interrupted {
@@ -31,34 +40,44 @@ pub enum Outcome {
 impl Outcome {
     /// The status that a command should exit with: 0, the failed rank's, or 128+n for signal n.
     pub fn exit_code(&self) -> u8 {
-        let code = match *self {
-            Outcome::Succeeded => Some(0),
-            Outcome::Failed { status, .. } => status.signal().map(|n| 128 + n).or(status.code()),
-            Outcome::Interrupted { signal } => Some(128 + signal),
-        };
-        code.and_then(|code| code.try_into().ok()).unwrap_or(1)
+        match *self {
+            Outcome::Succeeded => 0,
+            Outcome::Failed { status, .. } => exit_code(status),
+            Outcome::Broken { code, .. } => code,
+            Outcome::Interrupted { signal } => (128 + signal).try_into().unwrap_or(1),
+        }
     }
 }
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
+        match self {
             Outcome::Succeeded => f.write_str("every rank succeeded"),
-            Outcome::Failed { rank, ref host, status } => {
-                write!(f, "{} failed first: ", label(rank, host))?;
-                match status.signal() {
-                    Some(libc::SIGKILL) => f.write_str(
-                        "it was killed by SIGKILL; if nobody sent that, look for \"Out of memory\" \
-                         in dmesg",
-                    ),
-                    Some(signal) => write!(f, "it was killed by {}", signal_name(signal)),
-                    None => write!(f, "it exited with status {}", self.exit_code()),
-                }
+            Outcome::Failed { rank, host, status } => {
+                write!(f, "{} failed first: it {}", label(*rank, host), fate(*status))
             }
+            Outcome::Broken { cause, .. } => f.write_str(cause),
             Outcome::Interrupted { signal } => {
-                write!(f, "the job was stopped by {}", signal_name(signal))
+                write!(f, "the job was stopped by {}", signal_name(*signal))
             }
         }
+    }
+}
+
+/// As a shell gives it.
+pub fn exit_code(status: ExitStatus) -> u8 {
+    let code = status.signal().map(|number| 128 + number).or(status.code());
+    code.and_then(|code| code.try_into().ok()).unwrap_or(1)
+}
+
+/// What a process that ended so did.
+pub fn fate(status: ExitStatus) -> String {
+    match status.signal() {
+        Some(libc::SIGKILL) => {
+            "was killed by SIGKILL; if nobody sent that, look for \"Out of memory\" in dmesg".into()
+        }
+        Some(signal) => format!("was killed by {}", signal_name(signal)),
+        None => format!("exited with status {}", exit_code(status)),
     }
 }
 
@@ -67,7 +86,7 @@ pub fn label(rank: usize, host: &Option<String>) -> String {
     host.as_ref().map_or_else(|| format!("rank {rank}"), |host| format!("rank {rank} ({host})"))
 }
 
-fn signal_name(signal: i32) -> String {
+pub fn signal_name(signal: i32) -> String {
     macro_rules! named {
         ($($name:ident)*) => {
             match signal {

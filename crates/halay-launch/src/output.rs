@@ -5,8 +5,9 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{io, mem, thread};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -26,9 +27,14 @@ type Source = (Stream, Option<usize>);
 pub struct Style {
     pub output: Output,
     pub log_directory: Option<PathBuf>,
+    /// Whether the log files hold an earlier attempt at this job, which must be kept.
+    pub appends: bool,
 }
 
 pub struct Printer {
+    style: Style,
+    /// The digits in a log's name.
+    width: usize,
     /// The agents' windows bound it.
     queue: UnboundedSender<Item>,
     written: oneshot::Receiver<()>,
@@ -37,15 +43,12 @@ pub struct Printer {
 enum Item {
     Chunk { rank: usize, stream: Stream, bytes: Vec<u8>, agent: UnboundedSender<Order> },
     Remark(String),
+    Log(usize, Stream, File),
 }
 
 impl Printer {
     pub fn start(style: &Style, size: usize) -> Result<Self, Error> {
         let mut writer = Writer { output: style.output, ..Writer::default() };
-        if let Some(directory) = &style.log_directory {
-            writer.logs =
-                (0..size).map(|rank| logs(directory, rank, size)).collect::<Result<_, _>>()?;
-        }
         let ((queue, mut queued), (all_written, written)) =
             (unbounded_channel(), oneshot::channel());
         let write = move || {
@@ -56,7 +59,25 @@ impl Printer {
             let _ = all_written.send(());
         };
         thread::Builder::new().spawn(write).map_err(Error::system("start a thread"))?;
-        Ok(Printer { queue, written })
+        let width = size.saturating_sub(1).to_string().len();
+        Ok(Printer { style: style.clone(), width, queue, written })
+    }
+
+    /// Opens each rank's `stdout` and `stderr` where horovodrun puts them, if the job keeps logs.
+    pub fn open_logs(&self, ranks: Range<usize>) -> Result<(), Error> {
+        let Some(directory) = &self.style.log_directory else { return Ok(()) };
+        let (mut options, appends) = (File::options(), self.style.appends);
+        options.create(true).write(true).append(appends).truncate(!appends);
+        for rank in ranks {
+            let directory = directory.join(format!("rank.{rank:00$}", self.width));
+            for (stream, name) in [(Stream::Stdout, "stdout"), (Stream::Stderr, "stderr")] {
+                let path = directory.join(name);
+                let opened = fs::create_dir_all(&directory).and_then(|()| options.open(&path));
+                let file = opened.map_err(|cause| Error::LogFile { path, cause })?;
+                let _ = self.queue.send(Item::Log(rank, stream, file));
+            }
+        }
+        Ok(())
     }
 
     /// Tells `agent` once `bytes` are written. No bytes means the end of the stream.
@@ -81,21 +102,10 @@ impl Printer {
     }
 }
 
-/// A rank's `stdout` and `stderr`, where horovodrun puts them.
-fn logs(directory: &Path, rank: usize, size: usize) -> Result<[File; 2], Error> {
-    let directory = directory.join(format!("rank.{rank:00$}", (size - 1).to_string().len()));
-    let create = |name| {
-        let path = directory.join(name);
-        let created = fs::create_dir_all(&directory).and_then(|()| File::create(&path));
-        created.map_err(|cause| Error::LogFile { path, cause })
-    };
-    Ok([create("stdout")?, create("stderr")?])
-}
-
 #[derive(Default)]
 struct Writer {
     output: Output,
-    logs: Vec<[File; 2]>,
+    logs: BTreeMap<(usize, Stream), File>,
     unfinished: BTreeMap<(usize, Stream), Lines>,
     reader_gone: [bool; 2],
     /// Whose line was last ended by CR alone. Only that source may draw over it.
@@ -107,9 +117,12 @@ impl Writer {
     fn take(&mut self, item: Item) {
         match item {
             Item::Remark(line) => self.write_lines((Stream::Stderr, None), line.as_bytes()),
+            Item::Log(rank, stream, file) => _ = self.logs.insert((rank, stream), file),
             Item::Chunk { rank, stream, bytes, agent } => {
-                if let Some(logs) = self.logs.get(rank)
-                    && let Err(cause) = write_all(logs[stream as usize].as_fd(), &bytes)
+                if bytes.is_empty() {
+                    self.logs.remove(&(rank, stream));
+                } else if let Some(log) = self.logs.get(&(rank, stream))
+                    && let Err(cause) = write_all(log.as_fd(), &bytes)
                 {
                     self.warn_of_loss(cause);
                 }

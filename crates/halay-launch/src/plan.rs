@@ -21,6 +21,12 @@ impl Site {
         self.host.as_ref().map_or("localhost", Host::name)
     }
 
+    /// The value of its own `gpus=`.
+    pub fn gpus(&self) -> Option<String> {
+        let gpus = &self.host.as_ref()?.gpus;
+        (!gpus.is_empty()).then(|| gpus.join(","))
+    }
+
     /// The host to log in to, if it takes a login.
     pub fn remote(&self) -> Option<&Host> {
         self.host.as_ref().filter(|_| !self.is_local)

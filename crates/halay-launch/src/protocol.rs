@@ -9,11 +9,12 @@
 use std::ffi::OsString;
 use std::ops::Range;
 
+use halay_core::hotline::{Notice, Plea};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 /// Raise it with any change to this file, or to the frames that carry its messages.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// An agent's first line is this and its version. Frames follow.
 pub const GREETING: &str = "halay-agent speaks ";
 /// The most that one message carries of a stream.
@@ -26,6 +27,8 @@ pub enum Order {
     /// Send SIGTERM to every process of every rank.
     Terminate,
     Kill,
+    /// Kill this rank alone.
+    Expel(usize),
     /// Send what is left in the ranks' pipes, and then [`Report::Drained`].
     Drain,
     /// Answers one [`Report::Output`], and says whether that stream still has a reader.
@@ -38,6 +41,8 @@ pub enum Order {
     Post(Note),
     /// This rank has ended, so no more notes will come from it.
     Silence(usize),
+    /// For each hotline that this rank has open.
+    Tell(usize, Notice),
 }
 
 /// From an agent to the launcher.
@@ -52,6 +57,7 @@ pub enum Report {
     /// Asks for one [`Order::Input`].
     InputWanted,
     Post(Note),
+    Plea(usize, Plea),
     /// The rank's own process ended with this wait status, at this reading of [`clock_ns`].
     Ended {
         rank: usize,
@@ -77,8 +83,13 @@ pub enum Report {
 /// The ranks that one host is to run.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Assignment {
+    /// In an elastic job, these are the numbers of workers.
     pub ranks: Range<usize>,
-    pub size: usize,
+    /// `None` in an elastic job.
+    pub size: Option<usize>,
+    /// The local rank of each of `ranks`.
+    pub slots: Vec<usize>,
+    pub local_size: usize,
     /// `None` is the agent's own executable.
     pub program: Option<OsString>,
     pub arguments: Vec<OsString>,

@@ -10,9 +10,9 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 pub struct StopSignals(Vec<(i32, Signal)>);
 
 impl StopSignals {
-    /// Catches SIGINT, SIGTERM and SIGHUP, except those being ignored, as under `nohup`.
+    /// Catches SIGINT, SIGTERM, SIGHUP and SIGUSR1, except those being ignored, as under `nohup`.
     pub fn catch() -> io::Result<Self> {
-        let wanted = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].into_iter();
+        let wanted = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGUSR1].into_iter();
         let caught = wanted
             .filter(|&number| !is_ignored(number))
             .map(|number| Ok((number, signal(SignalKind::from_raw(number))?)));

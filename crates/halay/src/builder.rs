@@ -78,25 +78,41 @@ impl Builder {
 
     /// Joins the job, and returns once every rank has.
     pub fn init(self) -> Result<World> {
+        self.init_watched(|_| ())
+    }
+
+    /// Whether the program says where this rank stands, whatever launched it.
+    pub(crate) fn gives_place(&self) -> bool {
+        self.rendezvous.is_some() || self.overrides.iter().any(|(name, _)| name == "HALAY_SIZE")
+    }
+
+    pub(crate) fn read_settings(&self) -> Result<(Settings, Environment)> {
         if let Some((name, _)) = self.overrides.iter().find(|(name, _)| !name.starts_with("HALAY_"))
         {
             let message = format!("{name:?} is not a setting; their names start with HALAY_");
             return Err(Error::new(ErrorKind::Setting, message));
         }
         let Environment(mut variables) = Environment::of_this_process();
-        variables.extend(self.overrides);
+        variables.extend(self.overrides.iter().cloned());
+        Ok((Settings::parse(variables.iter().cloned())?, Environment(variables)))
+    }
 
-        let mut settings = Settings::parse(variables.iter().cloned())?;
+    /// `watch` sees this rank's place before it meets the others.
+    pub(crate) fn init_watched(self, watch: impl FnOnce(&Identity)) -> Result<World> {
+        let (mut settings, environment) = self.read_settings()?;
         settings.own_transport = self.transport.as_ref().map(|transport| transport.name().into());
         settings.warnings.iter().for_each(|warning| Log(settings.log).warn(warning));
         let identity = match self.rendezvous {
             Some(own) => {
                 let (place, on_one_host) = (own.place(), own.is_on_one_host());
                 let share = Arc::new(move |ticket: Option<&str>| own.share(ticket));
-                Identity::given(place, on_one_host, share, Environment(variables))?
+                Identity::given(place, on_one_host, share, environment)?
             }
-            None => Identity::detect(&settings, Environment(variables))?,
+            None => Identity::detect(&settings, environment)?,
         };
+        if let Some(identity) = &identity {
+            watch(identity);
+        }
         let names = settings.without_effect.join(", ");
         if !names.is_empty() && identity.as_ref().is_none_or(|identity| identity.rank() == 0) {
             Log(settings.log).warn(format_args!("these have no effect in Halay: {names}"));

@@ -147,7 +147,10 @@ impl Context {
     pub fn refuse_calls(&self, error: &Error) {
         self.failure.get_or_init(|| error.clone());
         if !matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::ShutDown) {
-            self.job.failure.get_or_init(|| error.clone());
+            self.job.failure.get_or_init(|| {
+                crate::hotline::complain(self.job.session.topology(), error);
+                error.clone()
+            });
         }
     }
 

@@ -35,6 +35,7 @@ mod counters;
 pub mod elastic;
 mod gathered;
 pub mod gpu;
+mod hotline;
 mod membership;
 mod named;
 mod office;

@@ -1,1 +1,150 @@
-//! Stop requests.
+//! Stop requests: a signal to one process, seen by all ranks at the same step.
+//!
+//! Signals belong to the process, so this state does too, and outlives any world.
+#![allow(unsafe_code)]
+
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Once};
+use std::thread;
+use std::time::Duration;
+
+use halay_bootstrap::{Agent, Environment};
+use halay_core::hotline::{Notice, Plea};
+use halay_core::settings::Settings;
+use halay_core::{Error, ErrorKind, Log, Op, Result};
+use parking_lot::Mutex;
+use signal_hook::consts::{SIGTERM, SIGUSR1};
+use signal_hook::low_level::{emulate_default_handler, register};
+
+use crate::World;
+use crate::hotline::Hotline;
+
+static CATCHER: Mutex<Option<Arc<Catcher>>> = Mutex::new(None);
+
+impl World {
+    /// Makes SIGTERM and SIGUSR1 a request to stop, for the rest of this process's life, in place
+    /// of its end. [`stop_requested`](Self::stop_requested) has an example.
+    ///
+    /// From the request on, the process has `HALAY_STOP_GRACE` to end, and then dies as by SIGTERM.
+    /// `halay run` passes its own SIGTERM and SIGUSR1 on as such a request. A forked child dies of
+    /// these signals as usual.
+    pub fn catch_stop_requests(&self) -> Result<()> {
+        let mut catcher = CATCHER.lock();
+        if catcher.is_none() {
+            let started = Catcher::start(&self.membership.job.settings).map_err(|cause| {
+                let message = format!("cannot catch stop requests: {cause}; check `ulimit -a`");
+                Error::new(ErrorKind::System, message).blaming(self.rank())
+            });
+            *catcher = Some(started?);
+        }
+        Ok(())
+    }
+
+    /// Whether any rank has had a stop request. It is an ordered call, so all get the same answer
+    /// at the same step. Every other call goes on working.
+    ///
+    /// ```
+    /// let world = halay::init()?;
+    /// world.catch_stop_requests()?;
+    /// for _step in 0..100 {
+    ///     if world.stop_requested()? {
+    ///         break; // Save a checkpoint here.
+    ///     }
+    /// }
+    /// # Ok::<(), halay::Error>(())
+    /// ```
+    pub fn stop_requested(&self) -> Result<bool> {
+        let catcher = CATCHER.lock().clone();
+        let mut is_requested =
+            u8::from(catcher.as_ref().is_some_and(|catcher| catcher.is_requested.load(SeqCst)));
+        self.allreduce(&mut is_requested, Op::Max)?;
+        if let Some(catcher) = catcher.filter(|_| is_requested > 0) {
+            catcher.request();
+            // The program may exit before the other thread has run.
+            catcher.tell_launcher();
+        }
+        Ok(is_requested > 0)
+    }
+}
+
+struct Catcher {
+    is_requested: AtomicBool,
+    /// Wakes the thread that times the grace.
+    bell: PipeWriter,
+    hotline: Option<Hotline>,
+    told: Once,
+}
+
+impl Catcher {
+    fn start(settings: &Settings) -> io::Result<Arc<Self>> {
+        let (ear, bell) = io::pipe()?;
+        let hotline = call_launcher(settings);
+        let catcher =
+            Arc::new(Catcher { is_requested: false.into(), bell, hotline, told: Once::new() });
+
+        let (timed, grace, log) = (catcher.clone(), settings.stop_grace, Log(settings.log));
+        thread::Builder::new()
+            .name("halay-stop".into())
+            .spawn(move || timed.time(ear, grace, log))?;
+        let owner = rustix::process::getpid();
+        for signal in [SIGTERM, SIGUSR1] {
+            let catcher = catcher.clone();
+            let handle = move || match rustix::process::getpid() == owner {
+                true => catcher.request(),
+                false => _ = emulate_default_handler(signal),
+            };
+            // SAFETY: the handler makes only system calls and atomic operations, and cannot panic.
+            unsafe { register(signal, handle) }?;
+        }
+        if let Some(hotline) = &catcher.hotline {
+            let listening = catcher.clone();
+            thread::Builder::new()
+                .name("halay-hotline".into())
+                .spawn(move || listening.listen())?;
+            hotline.send(&Plea::CatchesStops);
+        }
+        Ok(catcher)
+    }
+
+    /// A signal handler may call it.
+    fn request(&self) {
+        if !self.is_requested.swap(true, SeqCst) {
+            let _ = (&self.bell).write(&[0]);
+        }
+    }
+
+    fn tell_launcher(&self) {
+        self.told.call_once(|| self.hotline.iter().for_each(|line| line.send(&Plea::Stopping)));
+    }
+
+    fn listen(&self) {
+        let notices = self.hotline.iter().flat_map(Hotline::notices);
+        notices.filter(|notice| *notice == Notice::Stop).for_each(|_| self.request());
+    }
+
+    fn time(&self, mut ear: PipeReader, grace: Option<Duration>, log: Log) {
+        if ear.read_exact(&mut [0]).is_err() {
+            return;
+        }
+        self.tell_launcher();
+        let Some(grace) = grace else { return };
+        thread::sleep(grace);
+        log.warn(
+            "this process did not end within HALAY_STOP_GRACE of a stop request, so it is ended \
+             now; raise the setting, or call stop_requested more often",
+        );
+        let _ = emulate_default_handler(SIGTERM);
+    }
+}
+
+/// Gives `None` unless `halay run` started this process, and answers.
+fn call_launcher(settings: &Settings) -> Option<Hotline> {
+    let environment = Environment::of_this_process();
+    let agent = Agent::of_worker(&environment)
+        .or_else(|| Agent::of(&environment, environment.number("HALAY_RANK")?))?;
+    let warn = |cause: &io::Error| {
+        Log(settings.log).warn(format_args!("`halay run` cannot pass stop requests on: {cause}"));
+    };
+    Hotline::open(&agent, settings.start_timeout).inspect_err(warn).ok()
+}

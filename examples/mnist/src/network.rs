@@ -22,7 +22,7 @@ pub struct Layer {
     pub parameters: Vec<f32>,
     /// Laid out as `parameters`.
     pub gradient: Vec<f32>,
-    velocity: Vec<f32>,
+    pub velocity: Vec<f32>,
     /// The latest batch's input, which the backward pass needs.
     input: Vec<f32>,
     inputs: usize,

@@ -98,3 +98,17 @@ fn a_bad_file_stops_every_rank_with_its_name() {
         assert!(error.contains("t10k-labels-idx1-ubyte: truncated"), "{error}");
     }
 }
+
+#[test]
+fn a_checkpoint_resumes_on_another_number_of_ranks() {
+    let (data, folder) = (generate_data(), tempfile::tempdir().unwrap());
+    let flags = ["--checkpoint", folder.path().to_str().unwrap(), "--save-every", "10"];
+    let whole = train(&data, 2, &flags);
+    // There are 36 steps, so the one before the last is of step 30.
+    fs::remove_file(folder.path().join("checkpoint-000004.halay")).unwrap();
+    let resumed = train(&data, 3, &flags);
+    assert!(resumed.starts_with("training from step 30 on 3 ranks\nepoch 4: "), "{resumed}");
+    assert!(resumed.contains("401 images once each"), "{resumed}");
+    let loss: f64 = resumed.split_once("loss ").unwrap().1[..6].parse().unwrap();
+    assert!((loss - figures(&whole, "loss")[3]).abs() < 1e-3, "{whole}{resumed}");
+}

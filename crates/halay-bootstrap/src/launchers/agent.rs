@@ -4,6 +4,7 @@
 use std::io::{self, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
+use std::time::Duration;
 
 use crate::Environment;
 
@@ -34,6 +35,30 @@ impl Agent {
             pass: pass.into(),
             rank,
         })
+    }
+
+    /// Gives `None` unless this process is a worker of an elastic job.
+    pub fn of_worker(environment: &Environment) -> Option<Self> {
+        Agent::of(environment, environment.number("HALAY_WORKER")?)
+    }
+
+    /// Opens a connection for the lines of `halay_core::hotline`.
+    pub fn hotline(&self, patience: Option<Duration>) -> io::Result<UnixStream> {
+        let socket = self.call("hotline")?;
+        socket.set_read_timeout(patience)?;
+        // Nothing that follows the answer may be read here.
+        let mut answer = [0; 3];
+        (&socket).read_exact(&mut answer)?;
+        if &answer != b"ok\n" {
+            return read_answer(answer.chain(socket)).and(Err(io::ErrorKind::InvalidData.into()));
+        }
+        socket.set_read_timeout(None)?;
+        Ok(socket)
+    }
+
+    /// Sends one line of a hotline, and waits for nothing.
+    pub fn leave_word(&self, line: &str) -> io::Result<()> {
+        self.call(&format!("hotline\n{line}")).map(drop)
     }
 
     /// Every rank's `own` bytes, in order. All ranks must call it.
@@ -67,6 +92,10 @@ impl Agent {
     }
 
     fn ask(&self, request: &str) -> io::Result<String> {
+        read_answer(self.call(request)?)
+    }
+
+    fn call(&self, request: &str) -> io::Result<UnixStream> {
         let address = SocketAddr::from_abstract_name(&self.socket)?;
         let mut socket = UnixStream::connect_addr(&address).map_err(|error| {
             io::Error::other(format!(
@@ -74,12 +103,16 @@ impl Agent {
             ))
         })?;
         socket.write_all(format!("{} 1 {} {request}\n", self.pass, self.rank).as_bytes())?;
-        let mut answer = String::new();
-        socket.take(MAX_ANSWER_BYTES).read_to_string(&mut answer)?;
-        match answer.strip_suffix('\n').and_then(|line| line.split_at_checked(2)) {
-            Some(("ok", text)) => Ok(text.trim_start().to_owned()),
-            Some((_, why)) => Err(io::Error::other(why.trim_start().to_owned())),
-            None => Err(io::Error::other("its agent hung up")),
-        }
+        Ok(socket)
+    }
+}
+
+fn read_answer(socket: impl Read) -> io::Result<String> {
+    let mut answer = String::new();
+    socket.take(MAX_ANSWER_BYTES).read_to_string(&mut answer)?;
+    match answer.strip_suffix('\n').and_then(|line| line.split_at_checked(2)) {
+        Some(("ok", text)) => Ok(text.trim_start().to_owned()),
+        Some((_, why)) => Err(io::Error::other(why.trim_start().to_owned())),
+        None => Err(io::Error::other("its agent hung up")),
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use halay_core::{Error, ErrorKind, Log, Result};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::guest::Whereabouts;
@@ -29,7 +30,12 @@ struct Ticket {
     card: Card,
 }
 
-pub enum Role {
+pub struct Role {
+    side: Side,
+    is_called_off: watch::Sender<bool>,
+}
+
+enum Side {
     Host(Host),
     Guest(Guest),
 }
@@ -42,6 +48,55 @@ impl Role {
         premises: &Premises<'_>,
         deadline: Option<Instant>,
     ) -> Result<(Role, Credentials)> {
+        let is_called_off = match &meeting {
+            Meeting::Own(_, is_called_off) => is_called_off.clone(),
+            _ => watch::Sender::default(),
+        };
+        let taking = Side::take(rank, meeting, premises, deadline);
+        let (side, credentials) = unless(&is_called_off, taking).await?;
+        Ok((Role { side, is_called_off }, credentials))
+    }
+
+    pub async fn exchange_cards(
+        &mut self,
+        size: usize,
+        agreed: Vec<(String, String)>,
+        card: Result<Card>,
+    ) -> Result<Roster> {
+        unless(&self.is_called_off, self.side.exchange_cards(size, agreed, card)).await
+    }
+
+    /// `proving` gives this rank's findings, and the result is everybody's.
+    pub async fn exchange_findings(
+        &mut self,
+        size: usize,
+        proving: impl Future<Output = Result<Findings>>,
+    ) -> Result<Findings> {
+        unless(&self.is_called_off, self.side.exchange_findings(size, proving)).await
+    }
+}
+
+async fn unless<T>(
+    is_called_off: &watch::Sender<bool>,
+    meeting: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let mut is_called_off = is_called_off.subscribe();
+    tokio::select! {
+        biased;
+        outcome = meeting => outcome,
+        _ = is_called_off.wait_for(|&is_so| is_so) => {
+            Err(Error::new(ErrorKind::Start, "start-up was called off"))
+        }
+    }
+}
+
+impl Side {
+    async fn take(
+        rank: usize,
+        meeting: Meeting,
+        premises: &Premises<'_>,
+        deadline: Option<Instant>,
+    ) -> Result<(Side, Credentials)> {
         let (listeners, secret, whereabouts) = match meeting {
             Meeting::At { coordinator, secret } => {
                 let mut listeners = Vec::new();
@@ -65,7 +120,7 @@ impl Role {
                 let card = Box::new(ticket.card);
                 (listeners, secret, Whereabouts::Announced { card, listens_already })
             }
-            Meeting::Own(share) => {
+            Meeting::Own(share, _) => {
                 let way = ("the program's rendezvous", share);
                 let (listeners, Ticket { secret, card }) =
                     obtain_ticket(rank, way, None, premises, deadline).await?;
@@ -78,37 +133,36 @@ impl Role {
             Credentials { secret: secret.into(), generation: 0, rank },
             Log(premises.settings.log),
         );
-        let role = match rank {
-            0 => Role::Host(Host::open(listeners, &credentials, deadline, log)),
+        let side = match rank {
+            0 => Side::Host(Host::open(listeners, &credentials, deadline, log)),
             _ => {
                 let dialler = Dialler::new(credentials.clone(), premises.network.clone());
-                Role::Guest(Guest::arrive(&whereabouts, &dialler, deadline, log).await?)
+                Side::Guest(Guest::arrive(&whereabouts, &dialler, deadline, log).await?)
             }
         };
-        Ok((role, credentials))
+        Ok((side, credentials))
     }
 
-    pub async fn exchange_cards(
+    async fn exchange_cards(
         &mut self,
         size: usize,
         agreed: Vec<(String, String)>,
         card: Result<Card>,
     ) -> Result<Roster> {
         match self {
-            Role::Host(host) => host.exchange_cards(size, agreed, card).await,
-            Role::Guest(guest) => guest.exchange_cards(size, agreed, card).await,
+            Side::Host(host) => host.exchange_cards(size, agreed, card).await,
+            Side::Guest(guest) => guest.exchange_cards(size, agreed, card).await,
         }
     }
 
-    /// `proving` gives this rank's findings, and the result is everybody's.
-    pub async fn exchange_findings(
+    async fn exchange_findings(
         &mut self,
         size: usize,
         proving: impl Future<Output = Result<Findings>>,
     ) -> Result<Findings> {
         match self {
-            Role::Host(host) => host.exchange_findings(size, proving).await,
-            Role::Guest(guest) => guest.exchange_findings(size, proving).await,
+            Side::Host(host) => host.exchange_findings(size, proving).await,
+            Side::Guest(guest) => guest.exchange_findings(size, proving).await,
         }
     }
 }

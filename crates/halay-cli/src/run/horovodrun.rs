@@ -4,25 +4,12 @@ use std::env;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use clap::Arg;
 use halay_launch::Job;
 
 use super::config_file;
 use super::tuning::Tuning;
 use crate::failure::Failure;
 use crate::launch::{export, warn};
-
-const ELASTIC: [&str; 9] = [
-    "host-discovery-script",
-    "min-np",
-    "min-num-proc",
-    "max-np",
-    "max-num-proc",
-    "slots-per-host",
-    "elastic-timeout",
-    "reset-limit",
-    "blacklist-cooldown-range",
-];
 
 #[derive(clap::Args)]
 pub struct Horovodrun {
@@ -51,15 +38,7 @@ pub struct Horovodrun {
     /// There is one controller, and no check is cached.
     #[arg(long = "gloo", aliases = ["mpi", "jsrun", "disable-cache"], hide = true, action = clap::ArgAction::Count)]
     _without_effect: u8,
-
-    #[command(flatten)]
-    _elastic: Elastic,
 }
-
-/// Flags that are known only so that each can be refused in words.
-#[derive(clap::Args)]
-#[command(args = ELASTIC.map(|name| Arg::new(name).long(name).hide(true).value_parser(refuse_elastic)))]
-struct Elastic {}
 
 impl Horovodrun {
     pub fn asks_about_halay(&self) -> bool {
@@ -91,10 +70,6 @@ pub fn print_build() -> Result<(), Failure> {
     let version = env!("CARGO_PKG_VERSION");
     writeln!(io::stdout(), "halay {version}")
         .map_err(|cause| Failure::failed(format!("cannot print: {cause}")))
-}
-
-fn refuse_elastic(_: &str) -> Result<String, &'static str> {
-    Err("Halay has no elastic mode; leave out horovodrun's elastic flags, and give -np and -H")
 }
 
 /// Of mpirun's flags, those that set variables still mean something.

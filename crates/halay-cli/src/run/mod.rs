@@ -2,6 +2,7 @@
 
 mod config_file;
 mod horovodrun;
+mod recovery;
 mod tuning;
 
 use std::ffi::OsString;
@@ -13,11 +14,13 @@ use halay_launch::{Job, Outcome, Output};
 use crate::failure::Failure;
 use crate::launch::{Launch, describe};
 use horovodrun::Horovodrun;
+use recovery::Recovery;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   halay run -np 4 python train.py --epochs 5
   halay run -np 8 -H node1:4,node2:4 python train.py
+  halay run --min-np 2 --max-np 8 --host-discovery-script ./hosts.sh ./train
 
 horovodrun's other flags are accepted too.")]
 // Benchmarks need these letters for nccl-tests' flags.
@@ -50,6 +53,9 @@ pub struct Arguments {
 
     #[command(flatten)]
     launch: Launch,
+
+    #[command(flatten)]
+    recovery: Recovery,
 }
 
 /// `words` is the command line as it was typed.
@@ -62,6 +68,7 @@ pub fn run(arguments: &Arguments, words: &[OsString]) -> Result<(), Failure> {
         return horovodrun::print_build();
     };
     let job = arguments.horovodrun.apply(Job::new(program).args(rest))?;
+    let job = arguments.recovery.apply(job)?;
     let job = arguments.output_filename.iter().fold(arguments.launch.apply(job)?, Job::log_files);
     let job = job.output(match (arguments.untagged, arguments.prefix_output_with_timestamp) {
         (true, _) => Output::Inherited,

@@ -44,8 +44,11 @@ fn mpirun_flags_that_set_variables_still_do() {
 #[test]
 fn what_cannot_be_honoured_is_refused() {
     for (flags, text) in [
-        ("--min-np 2", "no elastic mode"),
-        ("--blacklist-cooldown-range 10 100", "no elastic mode"),
+        ("--min-np 2", "--min-np 2 is more than -np 1"),
+        ("--blacklist-cooldown-range 10 100", "--min-np"),
+        ("--min-num-proc 1 --blacklist-cooldown-range 100 10", "the shorter time first"),
+        ("--max-num-proc 2 --elastic-timeout soon", "expected seconds"),
+        ("--host-discovery-script true -H a", "not both"),
         ("--cache-capacity -1", "not negative"),
         ("--autotune --no-autotune", "cannot be used with"),
         ("--config-file /dev/zero", "over the limit of 64 KiB"),

@@ -6,11 +6,13 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use rustix::process::Signal;
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use tempfile::TempDir;
 
-use crate::harness::{HALAY, PATIENCE, Process, Running, finish, halay};
+use crate::harness::{HALAY, PATIENCE, Process, Running, finish, halay, isolated};
 
 /// The home directory of every host.
 struct Home(TempDir);
@@ -81,6 +83,41 @@ fn the_environment_is_forwarded_less_what_is_this_hosts() {
         sorted(finish(&mut command).succeeded()),
         ["[0] p 3 :1 a=b no", "[1] login p no :1 a=b no"]
     );
+}
+
+#[test]
+fn every_rank_of_a_host_sees_all_of_its_gpus() {
+    let home = Home::with_profile("export CUDA_VISIBLE_DEVICES=9");
+    let hostfile = home.path().join("hosts");
+    fs::write(&hostfile, "localhost:2\r\nfar gpus=0-1, 3 slots=2\r\nnear\r\n").unwrap();
+    let flags = format!("--hostfile {} --gpus 5,6", hostfile.display());
+    let lines = finish(&mut home.run(&flags, "echo $CUDA_VISIBLE_DEVICES")).succeeded();
+    assert_eq!(sorted(lines), ["[0] 5,6", "[1] 5,6", "[2] 0,1,3", "[3] 0,1,3", "[4] 5,6"]);
+    finish(&mut home.run("-np 1 --gpus all", "true")).failed(2, "--gpus all: GPUs are numbers");
+}
+
+#[test]
+fn a_job_under_nohup_outlives_its_terminal() {
+    let (home, flags) =
+        (Home::with_profile(""), OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
+    let terminal = openpt(flags).unwrap();
+    unlockpt(&terminal).unwrap();
+    let launch =
+        home.run("-H localhost,far", "echo $$; until [ -e \"$FLAG\" ]; do sleep 0.05; done");
+    let mut command = isolated("setsid");
+    command
+        .args(["-wc", "sh", "-c", "exec 3<&0; exec nohup \"$@\" </dev/null", "sh", HALAY])
+        .args(launch.get_args());
+    command
+        .env("FLAG", home.path().join("flag"))
+        .stdin(ioctl_tiocgptpeer(&terminal, flags).unwrap());
+    let job = Running::start(&mut command);
+    let ranks = job.announced(2);
+    // The kernel sends SIGHUP as the terminal closes.
+    drop(terminal);
+    assert!(!ranks[1].ends_within(Duration::from_millis(300)));
+    fs::write(home.path().join("flag"), "").unwrap();
+    job.finish().succeeded();
 }
 
 #[test]

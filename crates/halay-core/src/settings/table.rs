@@ -51,6 +51,20 @@ pub const SETTINGS: &[Setting] = &[
         store: |_, _| Ok(()),
     },
     Setting {
+        name: "HALAY_WORKER",
+        default: None,
+        meaning: "Set by `halay run` in an elastic job, in place of `HALAY_RANK` and `HALAY_SIZE`: \
+                  the number of this process, which stays the same as its rank changes.",
+        store: |_, _| Ok(()),
+    },
+    Setting {
+        name: "HALAY_RESTARTS",
+        default: None,
+        meaning: "Set by `halay run --max-restarts` for scripts to read: how often the job has \
+                  been restarted.",
+        store: |_, _| Ok(()),
+    },
+    Setting {
         name: "HALAY_COORDINATOR",
         default: None,
         meaning: "Where rank 0 listens during start-up: `host:port`, or `@name` for an abstract \

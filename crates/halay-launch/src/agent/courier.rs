@@ -7,25 +7,30 @@
 //! ```text
 //! PASS 1 RANK put TOPIC LF TEXT LF       ok LF
 //! PASS 1 RANK get TOPIC AUTHOR LF        ok TEXT LF, or no REASON LF
+//! PASS 1 RANK hotline LF                 ok LF, and then the lines of `halay_core::hotline`
 //! ```
 //!
 //! The 1 is the version. `get` waits for a note that this rank has not had before, so a rank may
 //! run one program after another.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use halay_core::hotline::Notice;
 use sha2::{Digest, Sha256};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::io::{
+    AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
+};
+use tokio::net::UnixListener;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet, yield_now};
 use tokio::time::{sleep, timeout};
 
+use super::hotlines::Hotlines;
 use crate::protocol::{Note, Report};
 use crate::system::random_hex;
 
@@ -33,6 +38,11 @@ const MAX_REQUEST_BYTES: u64 = 256;
 const MAX_TEXT_BYTES: u64 = 8 << 20;
 /// For each rank.
 const MAX_TOPICS: usize = 16;
+/// Any process on the host can connect. Those that have yet to show the pass make way, oldest
+/// first, so that they cannot use up the agent's descriptors.
+const MAX_STRANGERS: usize = 16;
+/// A rank may be slow to speak too, and have this many calls open.
+const CALLS_A_RANK: usize = 2;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// An accept that fails, as it does with no descriptor free, would fail again at once.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -44,11 +54,15 @@ pub struct Courier {
     _serving: JoinSet<()>,
 }
 
-struct Desk {
+/// A caller that has yet to make its request, and the task that waits for it.
+type Stranger = (Weak<()>, AbortHandle);
+
+pub struct Desk {
     pass: String,
     ranks: Range<usize>,
     report: UnboundedSender<Report>,
     board: watch::Sender<Board>,
+    hotlines: Hotlines,
 }
 
 #[derive(Default)]
@@ -62,8 +76,7 @@ impl Courier {
     pub fn open(ranks: Range<usize>, report: UnboundedSender<Report>) -> io::Result<Self> {
         let name = format!("halay-courier-{}", random_hex::<12>()?);
         let listener = UnixListener::bind(format!("\0{name}"))?;
-        let desk =
-            Arc::new(Desk { pass: random_hex::<16>()?, ranks, report, board: <_>::default() });
+        let desk = Arc::new(Desk::new(random_hex::<16>()?, ranks, report));
         let serving = JoinSet::from_iter([desk.clone().serve(listener)]);
         Ok(Courier { name, desk, _serving: serving })
     }
@@ -84,23 +97,46 @@ impl Courier {
     pub fn silence(&self, author: usize) {
         self.desk.board.send_modify(|board| _ = board.silenced.insert(author));
     }
+
+    pub fn tell(&self, rank: usize, notice: &Notice) {
+        self.desk.hotlines.tell(rank, notice);
+    }
 }
 
 impl Desk {
+    pub fn new(pass: String, ranks: Range<usize>, report: UnboundedSender<Report>) -> Self {
+        Desk { pass, ranks, report, board: <_>::default(), hotlines: <_>::default() }
+    }
+
     async fn serve(self: Arc<Self>, listener: UnixListener) {
-        let mut callers = JoinSet::new();
+        let (mut callers, mut strangers) = (JoinSet::new(), VecDeque::<Stranger>::new());
         loop {
+            let Ok((caller, _)) = listener.accept().await else {
+                sleep(ACCEPT_RETRY).await;
+                continue;
+            };
             while callers.try_join_next().is_some() {}
-            match listener.accept().await {
-                Ok((caller, _)) => _ = callers.spawn(self.clone().attend(caller)),
-                Err(_) => sleep(ACCEPT_RETRY).await,
+            let (unproven, desk) = (Arc::new(()), self.clone());
+            let watched = Arc::downgrade(&unproven);
+            let task = callers.spawn(async move { desk.attend(caller, unproven).await });
+            strangers.retain(|(unproven, _)| unproven.strong_count() > 0);
+            strangers.push_back((watched, task));
+            if strangers.len() > MAX_STRANGERS + self.ranks.len() * CALLS_A_RANK {
+                strangers.pop_front().inspect(|(_, task)| task.abort());
             }
+            yield_now().await;
         }
     }
 
-    async fn attend(self: Arc<Self>, caller: UnixStream) -> io::Result<()> {
+    /// `unproven` is dropped once the caller has made its request.
+    pub async fn attend(
+        &self,
+        caller: impl AsyncRead + AsyncWrite + Unpin,
+        unproven: impl Sized,
+    ) -> io::Result<()> {
         let mut caller = BufReader::new(caller);
-        let request = read_line(&mut caller, MAX_REQUEST_BYTES).await?;
+        let request = timeout(REQUEST_TIMEOUT, read_line(&mut caller, MAX_REQUEST_BYTES)).await??;
+        drop(unproven);
         let (pass, request) = request.split_once(' ').unwrap_or_default();
         let own = |rank: &str| rank.parse().ok().filter(|rank| self.ranks.contains(rank));
         let answer = match request.split(' ').collect::<Vec<_>>()[..] {
@@ -109,7 +145,8 @@ impl Desk {
                 "no the caller is not of this job".into()
             }
             ["1", rank, "put", topic] if let Some(author) = own(rank) => {
-                let text = read_line(&mut caller, MAX_TEXT_BYTES).await?;
+                let text =
+                    timeout(REQUEST_TIMEOUT, read_line(&mut caller, MAX_TEXT_BYTES)).await??;
                 let _ = self.report.send(Report::Post(Note { author, topic: topic.into(), text }));
                 "ok".into()
             }
@@ -122,7 +159,12 @@ impl Desk {
                     _ = caller.read_u8() => return Ok(()),
                 }
             }
-            ["1", ..] => "no HALAY_RANK was changed after the launch".into(),
+            ["1", rank, "hotline"] if let Some(rank) = own(rank) => {
+                return self.hotlines.serve(rank, caller, &self.report).await;
+            }
+            ["1", rank, ..] if own(rank).is_none() => {
+                "no HALAY_RANK or HALAY_WORKER was changed after the launch".into()
+            }
             _ => "no the program and the launcher are of different releases of Halay".into(),
         };
         caller.write_all(format!("{answer}\n").as_bytes()).await
@@ -156,15 +198,19 @@ impl Board {
     }
 }
 
-async fn read_line(caller: &mut BufReader<UnixStream>, max_bytes: u64) -> io::Result<String> {
+pub async fn read_line(
+    caller: &mut (impl AsyncBufRead + Unpin),
+    max_bytes: u64,
+) -> io::Result<String> {
     let mut line = String::new();
-    timeout(REQUEST_TIMEOUT, caller.take(max_bytes).read_line(&mut line)).await??;
+    caller.take(max_bytes).read_line(&mut line).await?;
     line.pop().filter(|&end| end == '\n').ok_or(io::ErrorKind::InvalidData)?;
     Ok(line)
 }
 
 #[cfg(test)]
 mod tests {
+    use tokio::net::UnixStream;
     use tokio::sync::mpsc::unbounded_channel;
 
     use super::*;
@@ -205,5 +251,18 @@ mod tests {
         assert!(ask(&courier, "PASS 2 2 put port\nx\n").await.contains("different releases"));
         assert_eq!(ask(&courier, &"x".repeat(1000)).await, "");
         assert!(reports.try_recv().is_err());
+    }
+
+    #[tokio::test]
+    async fn silent_callers_make_way() {
+        let courier = Courier::open(0..1, unbounded_channel().0).unwrap();
+        let mut silent = Vec::new();
+        for _ in 0..4 * MAX_STRANGERS {
+            silent.push(UnixStream::connect(format!("\0{}", courier.name)).await.unwrap());
+        }
+        assert_eq!(ask(&courier, "PASS 1 0 put port\nx\n").await, "ok\n");
+        for mut oldest in silent.into_iter().take(2 * MAX_STRANGERS) {
+            assert!(timeout(REQUEST_TIMEOUT / 2, oldest.read_u8()).await.unwrap().is_err());
+        }
     }
 }

@@ -1,7 +1,8 @@
 //! The agent: starts one host's ranks, signals them, and reports on them.
 
-mod courier;
+pub mod courier;
 mod descendants;
+mod hotlines;
 mod keeper;
 mod pipes;
 mod rank;
@@ -101,6 +102,9 @@ impl Agent {
                 self.cancel_waiting();
                 self.ranks.values_mut().for_each(Rank::kill);
             }
+            Order::Expel(rank) if self.waiting.contains(&rank) => self.cancel_waiting(),
+            Order::Expel(rank) => self.ranks.get_mut(&rank).into_iter().for_each(Rank::kill),
+            Order::Tell(rank, notice) => courier.into_iter().for_each(|to| to.tell(rank, &notice)),
             Order::Drain => self.pipes.drain(),
             Order::Written { stream, reader_gone } => self.pipes.acknowledge(stream, reader_gone),
             Order::Input(bytes) => self.pipes.take_input(bytes),
@@ -129,15 +133,15 @@ impl Agent {
 
     /// Adds to `assignment` what only this host knows.
     fn prepare(&self, assignment: &mut Assignment) -> Result<Courier, Error> {
-        let count = assignment.ranks.len().max(1);
-        system::reserve_descriptors(count as u64 * DESCRIPTORS_A_RANK, assignment.size)?;
+        let (count, size) = (assignment.ranks.len(), assignment.size);
+        system::reserve_descriptors(count as u64 * DESCRIPTORS_A_RANK, size.unwrap_or(count))?;
         fs::metadata("/proc/self/fd")
             .map_err(Error::system("read /proc, which must be mounted"))?;
         if assignment.program.is_none() {
             let own = env::current_exe().map_err(Error::system("find its own executable"))?;
             assignment.program = Some(own.into());
         }
-        let threads = (system::cores() / count).max(1);
+        let threads = (system::cores() / assignment.local_size.max(1)).max(1);
         for (name, value) in [("PYTHONUNBUFFERED", 1), ("OMP_NUM_THREADS", threads)] {
             if env::var_os(name).is_none() {
                 assignment.variables.insert(0, (name.into(), Some(value.to_string().into())));
@@ -205,12 +209,18 @@ fn command(assignment: &Assignment, rank: usize, courier: &Courier) -> Command {
         };
     }
     let place = [
-        ("HALAY_RANK", rank),
+        ("HALAY_RANK", assignment.size.map(|_| rank)),
         ("HALAY_SIZE", assignment.size),
-        ("HALAY_LOCAL_RANK", rank - assignment.ranks.start),
-        ("HALAY_LOCAL_SIZE", assignment.ranks.len()),
+        ("HALAY_WORKER", assignment.size.is_none().then_some(rank)),
+        ("HALAY_LOCAL_RANK", assignment.slots.get(rank - assignment.ranks.start).copied()),
+        ("HALAY_LOCAL_SIZE", Some(assignment.local_size)),
     ];
-    command.envs(place.map(|(name, value)| (name, value.to_string())));
+    for (name, value) in place {
+        match value {
+            Some(value) => command.env(name, value.to_string()),
+            None => command.env_remove(name),
+        };
+    }
     command.env("HALAY_COURIER", courier.address());
     if let Some(directory) = &assignment.directory {
         command.current_dir(directory).env("PWD", directory);

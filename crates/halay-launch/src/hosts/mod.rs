@@ -1,10 +1,12 @@
 //! Lists of hosts, as Horovod, Open MPI, MPICH and Slurm write them.
 
+pub mod gpus;
 mod ranges;
 mod words;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
 
 use halay_core::settings::MAX_RANKS;
 
@@ -25,26 +27,34 @@ pub struct Host {
     pub(crate) slots: usize,
     /// Whether `slots` was stated, and is not just the times that the host was listed.
     pub(crate) has_limit: bool,
+    /// What `CUDA_VISIBLE_DEVICES` lists there, if the entry says.
+    pub(crate) gpus: Arc<[String]>,
 }
+
+/// What tells one host from another.
+pub type Login = (String, Option<String>, Option<u16>, Option<String>);
 
 impl Host {
     /// Reads a hostfile, or the value of `-H`.
     ///
     /// Commas and line ends separate hosts. Each is `[USER@]NAME[:SLOTS]`, and may be followed by
-    /// `slots=`, `max_slots=`, `user=`, `port=` and `key=`. `NAME` may hold ranges, as in
-    /// `n[01-04]`. A host has one slot unless it says otherwise, and repeats add up.
+    /// `slots=`, `max_slots=`, `user=`, `port=`, `key=` and `gpus=`. `NAME` may hold ranges, as
+    /// in `n[01-04]`. A host has one slot unless it says otherwise, and repeats add up.
     pub fn parse_list(text: &str) -> Result<Vec<Host>, Error> {
-        let mut hosts = Vec::new();
-        for (line, number) in text.lines().zip(1..) {
-            let place =
-                if text.contains('\n') { format!("line {number}: ") } else { String::new() };
-            parse_line(line, &mut hosts).map_err(|why| Error::HostList(place + &why))?;
-        }
-        let hosts = merge_repeats(hosts);
+        let hosts =
+            merge_repeats(parse_lines(text).map_err(Error::HostList)?, usize::saturating_add);
         if hosts.iter().all(|host| host.slots == 0) {
             return Err(Error::HostList("no host has a slot; write, say, node1:4".into()));
         }
         Ok(hosts)
+    }
+
+    /// Reads what a discovery script printed. There may be no host, one that states no slots has
+    /// `slots`, and a repeat adds none.
+    pub(crate) fn parse_discovered(text: &str, slots: usize) -> Result<Vec<Host>, String> {
+        let mut hosts = parse_lines(text)?;
+        hosts.iter_mut().filter(|host| !host.has_limit).for_each(|host| host.slots = slots);
+        Ok(merge_repeats(hosts, usize::max))
     }
 
     /// The name as it was listed, which may mean something to ssh alone.
@@ -55,6 +65,10 @@ impl Host {
     /// The ranks that it takes.
     pub fn slots(&self) -> usize {
         self.slots
+    }
+
+    pub(crate) fn login(&self) -> Login {
+        (self.name.to_lowercase(), self.user.clone(), self.port, self.key.clone())
     }
 
     /// A login of its own may lead anywhere, such as into a container on this machine.
@@ -91,9 +105,18 @@ struct Entry {
     max_slots: Option<usize>,
 }
 
+fn parse_lines(text: &str) -> Result<Vec<Host>, String> {
+    let (mut hosts, is_file) = (Vec::new(), text.contains('\n'));
+    for (line, number) in text.lines().zip(1..) {
+        let placed = |why| if is_file { format!("line {number}: {why}") } else { why };
+        parse_line(line, &mut hosts).map_err(placed)?;
+    }
+    Ok(hosts)
+}
+
 fn parse_line(line: &str, hosts: &mut Vec<Host>) -> Result<(), String> {
     let mut entry: Option<Entry> = None;
-    for word in words::split(line)? {
+    for word in gpus::rejoin(words::split(line)?) {
         let text = word.text.trim();
         let is_number =
             text.starts_with(|first: char| first.is_ascii_digit()) && slots(text).is_ok();
@@ -152,6 +175,8 @@ impl Entry {
                 let port = value.parse().ok().filter(|&port| port > 0);
                 host.port = Some(port.ok_or("a port is a number from 1 to 65535")?);
             }
+            "gpus" if host.gpus.is_empty() => host.gpus = gpus::parse(value)?.into(),
+            "gpus" => return Err("the GPUs are given twice".into()),
             "key" | "identityfile" if (1..=MAX_KEY_BYTES).contains(&value.len()) => {
                 host.key = Some(value.into())
             }
@@ -159,7 +184,7 @@ impl Entry {
             "binding" | "ifhn" => {}
             _ => {
                 return Err(
-                    "the fields are slots=N, max_slots=N, user=NAME, port=N and key=FILE".into()
+                    "the fields are slots=N, max_slots=N, gpus=LIST, user=NAME, port=N and key=FILE".into()
                 );
             }
         }
@@ -210,14 +235,14 @@ fn is_plain(text: &str, extra: &str) -> bool {
         && text.chars().all(allowed)
 }
 
-fn merge_repeats(listed: Vec<Host>) -> Vec<Host> {
+fn merge_repeats(listed: Vec<Host>, combine_slots: fn(usize, usize) -> usize) -> Vec<Host> {
     let (mut hosts, mut places) = (Vec::<Host>::new(), HashMap::new());
     for host in listed {
-        let login = (host.name.to_lowercase(), host.user.clone(), host.port, host.key.clone());
-        let place = *places.entry(login).or_insert(hosts.len());
+        let place = *places.entry(host.login()).or_insert(hosts.len());
         match hosts.get_mut(place) {
             Some(first) => {
-                first.slots += host.slots;
+                first.slots = combine_slots(first.slots, host.slots);
+                first.gpus = gpus::union(&first.gpus, &host.gpus);
                 first.has_limit |= host.has_limit;
             }
             None => hosts.push(host),

@@ -46,12 +46,31 @@ fn each_host_has_its_own_login() {
 }
 
 #[test]
+fn the_commas_of_a_gpu_list_separate_no_hosts() {
+    let text =
+        "a gpus=5,6 slots=2, b GPUS = \"0-1,GPU-0123abcd\",10.0.0.1 gpus=7,GPU-01,a gpus=6,0";
+    assert_eq!(read(text), "a:3 b:1 10.0.0.1:1 GPU-01:1");
+    let lists = Host::parse_list(text).unwrap().into_iter().map(|host| host.gpus.join(" "));
+    assert!(lists.eq(["5 6 0", "0 1 GPU-0123abcd", "7", ""]));
+}
+
+#[test]
+fn a_discovery_script_may_print_nothing_and_its_repeats_collapse() {
+    let slots =
+        |text| Vec::from_iter(Host::parse_discovered(text, 4).unwrap().iter().map(Host::slots));
+    assert_eq!(slots("a\nb:2\nA\nb:2\n"), [4, 2]);
+    assert_eq!(slots("\n"), [0; 0]);
+}
+
+#[test]
 fn mistakes_are_refused_with_their_line() {
     for (line, hint) in [
         ("b slots=two", "\"slots=two\": slots are a number"),
         ("b:-1", "slots are a number"),
         ("b:2 slots=4", "twice"),
         ("b slot=2", "the fields are"),
+        ("b gpus=two", "GPUs are numbers"),
+        ("b gpus=1,0-2", "GPU 1 is listed twice"),
         ("b port=0", "1 to 65535"),
         ("b:2201:4", "port=N"),
         ("slots=2", "a host must come first"),

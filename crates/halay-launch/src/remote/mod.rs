@@ -15,20 +15,44 @@ use crate::{Error, Host, HostFault};
 pub use executable::Delivery;
 use executable::Executable;
 pub use session::Session;
-pub use shell::RemoteShell;
+pub use shell::{RemoteShell, detached};
 
 /// Logins in progress at one time.
 const MAX_LOGINS: usize = 64;
 
-/// How long a host may take to start its agent, and later stay silent. `None` is for ever.
+/// How long a host may take to start its agent and later stay silent, and how long the ranks may
+/// take to heed a stop request. `None` is for ever.
 #[derive(Clone, Copy)]
 pub struct Patience {
     pub start: Option<Duration>,
     pub silence: Option<Duration>,
+    pub stop: Option<Duration>,
 }
 
 /// Logins in progress, each with its site's index.
 type Logins = JoinSet<(usize, Result<Session, HostFault>)>;
+
+/// What all logins of a job share.
+pub struct Keyring {
+    shell: RemoteShell,
+    executable: Executable,
+    patience: Patience,
+    turns: Semaphore,
+}
+
+impl Keyring {
+    pub fn new(shell: &RemoteShell, patience: Patience) -> Result<Arc<Self>, Error> {
+        let executable = Executable::read(&shell.halay, patience.silence)
+            .map_err(Error::system("read the halay executable, to offer it to other hosts"))?;
+        let turns = Semaphore::new(MAX_LOGINS);
+        Ok(Arc::new(Keyring { shell: shell.clone(), executable, patience, turns }))
+    }
+
+    pub async fn log_in(self: Arc<Self>, host: Host) -> Result<Session, HostFault> {
+        let _turn = self.turns.acquire().await;
+        Session::open(&host, &self.shell, &self.executable, self.patience).await
+    }
+}
 
 /// Starts a login for each of `sites` that needs one.
 pub fn log_in(
@@ -40,16 +64,10 @@ pub fn log_in(
     let Some(shell) = shell.filter(|_| remote.clone().next().is_some()) else {
         return Ok(JoinSet::new());
     };
-    let executable = Executable::read(&shell.halay, patience.silence)
-        .map_err(Error::system("read the halay executable, to offer it to other hosts"))?;
-    let shared = Arc::new((shell.clone(), executable, Semaphore::new(MAX_LOGINS)));
+    let keyring = Keyring::new(shell, patience)?;
     let log_in = |(index, host): (usize, &Host)| {
-        let (shared, host) = (shared.clone(), host.clone());
-        async move {
-            let (shell, executable, turns) = &*shared;
-            let _turn = turns.acquire().await;
-            (index, Session::open(&host, shell, executable, patience).await)
-        }
+        let login = keyring.clone().log_in(host.clone());
+        async move { (index, login.await) }
     };
     Ok(remote.map(log_in).collect())
 }

@@ -1,1 +1,5 @@
-//! Checkpoints, samplers and stop requests.
+//! Checkpoints, stop requests and groups, with no launcher.
+
+mod checkpoints;
+mod groups;
+mod stops;

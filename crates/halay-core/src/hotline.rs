@@ -1,0 +1,102 @@
+//! What a rank and `halay run` say to each other: one line of JSON for each message.
+//!
+//! The program and the launcher may be of different releases, so a change here needs a new version
+//! in the courier's request, with which a hotline opens.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, ErrorKind};
+
+/// Room for a ticket with every address of a large host.
+pub const MAX_LINE_BYTES: u64 = 256 << 10;
+
+/// From a rank to the launcher.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Plea {
+    /// It wants [`Notice::Stop`] in place of a signal.
+    CatchesStops,
+    /// It has been asked to stop.
+    Stopping,
+    /// Its world has failed, in a job of fixed size.
+    Failed(Complaint),
+    /// It is in no group, and waits for a place. The complaint says why its last group failed.
+    Ready(Option<Complaint>),
+    /// Rank 0 of this group says where it listens.
+    Ticket(u64, String),
+    /// It holds the job's state.
+    Synced,
+    /// Its work is complete, and it waits for the others'.
+    Done,
+    /// It has met an error that a new group would meet again.
+    GivesUp(String),
+    /// Answers [`Notice::Tick`].
+    Alive,
+}
+
+/// From the launcher to a rank.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Notice {
+    /// The job is to stop.
+    Stop,
+    /// The launcher is alive, and asks whether the rank is.
+    Tick,
+    /// Answers [`Plea::Ready`].
+    Place(Place),
+    /// Where rank 0 of the rank's group listens.
+    Ticket(String),
+    /// The group is to end at its next commit, since hosts have come or gone.
+    Regroup,
+    /// The group has failed, for this reason.
+    Abandon(String),
+    /// Answers [`Plea::Done`]: the whole group is.
+    Finished,
+    /// There will be no further group, for this reason.
+    Ended(String),
+}
+
+/// A process's place in one group of an elastic job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Place {
+    /// Counts from 1.
+    pub group: u64,
+    pub rank: usize,
+    pub size: usize,
+    pub on_one_host: bool,
+}
+
+/// A rank's account of a failure.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Complaint {
+    pub trouble: Trouble,
+    pub blamed: Option<usize>,
+    pub text: String,
+}
+
+/// The kinds of failure that the launcher tells apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Trouble {
+    /// A rank, or the path to it, is lost.
+    Unreached,
+    /// Ranks made different calls.
+    Mismatch,
+    /// Anything else.
+    Other,
+}
+
+impl From<&Error> for Complaint {
+    fn from(error: &Error) -> Self {
+        let trouble = match error.kind() {
+            ErrorKind::PeerLost | ErrorKind::Start => Trouble::Unreached,
+            ErrorKind::Mismatch => Trouble::Mismatch,
+            _ => Trouble::Other,
+        };
+        Complaint { trouble, blamed: error.rank(), text: abridged(error) }
+    }
+}
+
+/// The text of `error`, cut to fit a line however it is escaped.
+pub fn abridged(error: &Error) -> String {
+    error.to_string().chars().take(MAX_LINE_BYTES as usize / 16).collect()
+}

@@ -1,0 +1,70 @@
+//! The agent's ends of the connections over which ranks talk to the launcher.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use halay_core::hotline::{MAX_LINE_BYTES, Notice};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::sync::mpsc::{Sender, UnboundedSender, channel};
+
+use super::courier::read_line;
+use crate::protocol::Report;
+
+/// What waits for a rank that is stopped, once its socket is full. More ends its hotline.
+const MAX_UNREAD: usize = 256;
+
+/// By rank.
+#[derive(Default)]
+pub struct Hotlines(Mutex<HashMap<usize, Vec<Sender<Notice>>>>);
+
+impl Hotlines {
+    pub fn tell(&self, rank: usize, notice: &Notice) {
+        let is_heard = |line: &Sender<Notice>| {
+            // One unread tick says as much as many.
+            let is_superfluous = *notice == Notice::Tick && line.capacity() < MAX_UNREAD;
+            is_superfluous || line.try_send(notice.clone()).is_ok()
+        };
+        self.open().entry(rank).or_default().retain(is_heard);
+    }
+
+    /// Carries lines both ways, until the caller hangs up or says something senseless.
+    pub async fn serve(
+        &self,
+        rank: usize,
+        caller: impl AsyncRead + AsyncWrite,
+        report: &UnboundedSender<Report>,
+    ) -> io::Result<()> {
+        let (line, mut notices) = channel(MAX_UNREAD);
+        {
+            let mut open = self.open();
+            let lines = open.entry(rank).or_default();
+            lines.retain(|line| !line.is_closed());
+            lines.push(line);
+        }
+        let (reader, mut writer) = tokio::io::split(caller);
+        let speak = async {
+            // A rank that has gone may have left its last words unread, so the reader ends the call.
+            let _ = writer.write_all(b"ok\n").await;
+            while let Some(notice) = notices.recv().await {
+                let _ = writer.write_all((serde_json::to_string(&notice)? + "\n").as_bytes()).await;
+            }
+            Ok(())
+        };
+        let listen = async {
+            let mut reader = BufReader::new(reader);
+            loop {
+                let plea = serde_json::from_str(&read_line(&mut reader, MAX_LINE_BYTES).await?)?;
+                let _ = report.send(Report::Plea(rank, plea));
+            }
+        };
+        tokio::select! {
+            ended = speak => ended,
+            ended = listen => ended,
+        }
+    }
+
+    fn open(&self) -> MutexGuard<'_, HashMap<usize, Vec<Sender<Notice>>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,59 @@
+//! Picks the rank at fault from ranks that blame each other.
+
+use std::collections::BTreeMap;
+
+use halay_core::hotline::{Complaint, Trouble};
+
+/// The rank that most complaints of a lost peer concern, as their author or their subject, and a
+/// complaint to quote. Of the two sides of a broken network, the smaller is thus at fault. A tie
+/// goes to a rank that is silent, then to one that is `expendable`, then to the highest.
+pub fn suspect(
+    complaints: &BTreeMap<usize, Complaint>,
+    expendable: impl Fn(usize) -> bool,
+) -> Option<(usize, &Complaint)> {
+    let of_losses = || complaints.iter().filter(|(_, said)| said.trouble == Trouble::Unreached);
+    let mut counts = BTreeMap::<usize, usize>::new();
+    for (&author, complaint) in of_losses() {
+        for rank in complaint.blamed.filter(|&blamed| blamed != author).into_iter().chain([author])
+        {
+            *counts.entry(rank).or_default() += 1;
+        }
+    }
+    let weight = |&(rank, count): &(usize, usize)| {
+        (count, !complaints.contains_key(&rank), expendable(rank), rank)
+    };
+    let (rank, _) = counts.into_iter().max_by_key(weight)?;
+    let against = of_losses().map(|(_, said)| said).find(|said| said.blamed == Some(rank));
+    Some((rank, against.or(complaints.get(&rank))?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn suspect_of(pairs: &[(usize, usize)], expendable: usize) -> Option<(usize, String)> {
+        let complain = |&(author, blamed): &(usize, usize)| {
+            let text = format!("{author} lost {blamed}");
+            (author, Complaint { trouble: Trouble::Unreached, blamed: Some(blamed), text })
+        };
+        let complaints = pairs.iter().map(complain).collect();
+        suspect(&complaints, |rank| rank == expendable)
+            .map(|(rank, said)| (rank, said.text.clone()))
+    }
+
+    #[test]
+    fn the_smaller_side_is_at_fault() {
+        let cut = [(0, 1), (1, 0), (2, 0), (3, 0)];
+        assert_eq!(suspect_of(&cut, 9), Some((0, "1 lost 0".into())));
+        let two_ranks_cut = [(0, 3), (1, 3), (2, 3), (3, 0), (4, 0)];
+        assert_eq!(suspect_of(&two_ranks_cut, 9), Some((3, "0 lost 3".into())));
+    }
+
+    #[test]
+    fn ties_go_to_the_silent_then_the_expendable_then_the_highest() {
+        assert_eq!(suspect_of(&[(1, 0)], 1).unwrap().0, 0);
+        assert_eq!(suspect_of(&[(1, 0), (0, 1)], 0).unwrap().0, 0);
+        assert_eq!(suspect_of(&[(1, 0), (0, 1)], 9).unwrap().0, 1);
+        assert_eq!(suspect_of(&[], 0), None);
+    }
+}

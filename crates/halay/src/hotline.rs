@@ -1,0 +1,85 @@
+//! This process's connection to `halay run`.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::iter;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use halay_bootstrap::{Agent, Environment, Topology};
+use halay_core::Error;
+use halay_core::hotline::{MAX_LINE_BYTES, Notice, Plea};
+use parking_lot::Mutex;
+
+pub struct Hotline {
+    socket: UnixStream,
+    /// Keeps lines whole.
+    turn: Mutex<()>,
+}
+
+impl Hotline {
+    pub fn open(agent: &Agent, patience: Option<Duration>) -> io::Result<Self> {
+        Ok(Hotline { socket: agent.hotline(patience)?, turn: Mutex::new(()) })
+    }
+
+    /// If the launcher is gone, the notices end.
+    pub fn send(&self, plea: &Plea) {
+        if let Ok(line) = serde_json::to_string(plea) {
+            let _turn = self.turn.lock();
+            let _ = (&self.socket).write_all((line + "\n").as_bytes());
+        }
+    }
+
+    /// Blocks for each. Only one thread may call it.
+    pub fn notices(&self) -> impl Iterator<Item = Notice> {
+        let mut reader = BufReader::new(&self.socket);
+        iter::from_fn(move || {
+            let mut line = Vec::new();
+            (&mut reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).ok()?;
+            serde_json::from_slice(&line).ok()
+        })
+    }
+
+    pub fn hang_up(&self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+/// Tells `halay run` why the world that it started has failed. It cannot see a frozen rank itself.
+#[cold]
+pub fn complain(topology: &Topology, error: &Error) {
+    let environment = Environment::of_this_process();
+    let launched = environment.number("HALAY_RANK").zip(environment.number("HALAY_SIZE"));
+    if launched == Some((topology.rank(), topology.size()))
+        && let Some(agent) = Agent::of(&environment, topology.rank())
+        && let Ok(line) = serde_json::to_string(&Plea::Failed(error.into()))
+    {
+        let _ = agent.leave_word(&line);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use halay_core::hotline::{Complaint, Place, Trouble};
+
+    use super::*;
+
+    #[test]
+    fn version_1_is_spelt_as_older_launchers_spell_it() {
+        let (socket, mut launcher) = UnixStream::pair().unwrap();
+        let hotline = Hotline { socket, turn: Mutex::new(()) };
+        let said = Complaint { trouble: Trouble::Unreached, blamed: Some(2), text: "a\nb".into() };
+        hotline.send(&Plea::Ready(Some(said)));
+        let mut line = String::new();
+        BufReader::new(&launcher).read_line(&mut line).unwrap();
+        assert_eq!(
+            line,
+            "{\"Ready\":{\"trouble\":\"Unreached\",\"blamed\":2,\"text\":\"a\\nb\"}}\n"
+        );
+
+        let place = r#"{"Place":{"group":3,"rank":1,"size":2,"on_one_host":true}}"#;
+        write!(launcher, "\"Tick\"\n{place}\nnonsense\n\"Stop\"\n").unwrap();
+        let place = Place { group: 3, rank: 1, size: 2, on_one_host: true };
+        assert_eq!(Vec::from_iter(hotline.notices()), [Notice::Tick, Notice::Place(place)]);
+    }
+}

@@ -1,0 +1,70 @@
+//! What elastic jobs rest on.
+
+use std::io;
+use std::net::TcpListener;
+use std::sync::{Arc, OnceLock};
+use std::thread;
+
+use halay::checkpoint::Snapshot;
+use halay::elastic::Member;
+use halay::{Builder, ErrorKind, Rendezvous};
+
+use crate::job::{Job, as_rank, assert_says};
+
+#[test]
+fn a_job_of_fixed_size_starts_from_rank_0_and_passes_a_loss_on() {
+    as_rank(|| {
+        let (mut member, mut state) = (Member::join(Builder::new()).unwrap(), Snapshot::default());
+        state.put_value("author", &member.world().rank()).unwrap();
+        assert_eq!(member.commit(&state).unwrap_err().kind(), ErrorKind::InvalidCall);
+        let outcome = member.run(&mut state, |member, state| {
+            state.put_value("uncommitted", &())?;
+            member.restore(state)?;
+            assert_eq!((state.entries().count(), state.value("author")), (1, Ok(0)));
+            if member.world().rank() == 1 {
+                member.world().barrier()?;
+            }
+            Ok(())
+        });
+        if member.world().rank() == 1 {
+            assert_says(outcome.unwrap_err(), "shut down");
+        }
+    });
+    Job::new(2).succeed();
+}
+
+struct Board(usize, Arc<OnceLock<String>>);
+
+impl Rendezvous for Board {
+    fn place(&self) -> (usize, usize) {
+        (self.0, 2)
+    }
+
+    fn share(&self, ticket: Option<&str>) -> io::Result<String> {
+        Ok(ticket.map_or_else(|| self.1.wait(), |own| self.1.get_or_init(|| own.into())).clone())
+    }
+}
+
+#[test]
+fn a_member_of_an_old_group_is_refused_at_the_same_address() {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let meet = |rank, board: &Arc<OnceLock<String>>| {
+        let builder = Builder::new().set("HALAY_LOG", "off").rendezvous(Board(rank, board.clone()));
+        let fixed = builder.clone().set("HALAY_PORTS", format!("{port}-{}", port + 20));
+        if rank == 0 { fixed.set("HALAY_ADVERTISE", "127.0.0.1") } else { builder }
+            .init()?
+            .barrier()
+    };
+    let (old, new) = Default::default();
+    thread::scope(|threads| {
+        threads.spawn(|| meet(0, &old).unwrap());
+        meet(1, &old).unwrap();
+    });
+    thread::scope(|threads| {
+        threads.spawn(|| meet(0, &new).unwrap());
+        new.wait();
+        let stale = meet(1, &old);
+        meet(1, &new).unwrap();
+        assert_says(stale.unwrap_err(), "secret");
+    });
+}
