@@ -58,4 +58,9 @@ impl<B> fmt::Display for Failed<B> {
     }
 }
 
-impl<B> std::error::Error for Failed<B> {}
+impl<B> std::error::Error for Failed<B> {
+    /// Lets a program that has boxed this find the kind, whatever the buffer's type.
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.error)
+    }
+}

@@ -1,7 +1,6 @@
 //! What elastic jobs rest on.
 
 use std::io;
-use std::net::TcpListener;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
@@ -47,23 +46,20 @@ impl Rendezvous for Board {
 
 #[test]
 fn a_member_of_an_old_group_is_refused_at_the_same_address() {
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    /// A ticket begins with its secret, in hexadecimal.
+    const SECRET_DIGITS: usize = 64;
     let meet = |rank, board: &Arc<OnceLock<String>>| {
-        let builder = Builder::new().set("HALAY_LOG", "off").rendezvous(Board(rank, board.clone()));
-        let fixed = builder.clone().set("HALAY_PORTS", format!("{port}-{}", port + 20));
-        if rank == 0 { fixed.set("HALAY_ADVERTISE", "127.0.0.1") } else { builder }
-            .init()?
-            .barrier()
+        Builder::new().set("HALAY_LOG", "off").rendezvous(Board(rank, board.clone())).init()?.barrier()
     };
-    let (old, new) = Default::default();
+    let (old, new): (Arc<OnceLock<String>>, Arc<_>) = Default::default();
     thread::scope(|threads| {
         threads.spawn(|| meet(0, &old).unwrap());
         meet(1, &old).unwrap();
     });
     thread::scope(|threads| {
         threads.spawn(|| meet(0, &new).unwrap());
-        new.wait();
-        let stale = meet(1, &old);
+        let ticket = [&old.wait()[..SECRET_DIGITS], &new.wait()[SECRET_DIGITS..]].concat();
+        let stale = meet(1, &Arc::new(ticket.into()));
         meet(1, &new).unwrap();
         assert_says(stale.unwrap_err(), "secret");
     });
