@@ -6,11 +6,11 @@ use std::thread;
 
 use halay_core::{Error, ErrorKind, Result};
 use halay_engine::News;
+pub use halay_engine::progress::LinkKey;
 use halay_transport::{Doorbell, Link};
 use parking_lot::Mutex;
 
-/// A link, by its channel and its peer.
-pub type LinkKey = (u64, usize);
+use crate::Meters;
 
 /// Trades a link to a peer for one of another transport. It may block.
 pub type Upgrade = Arc<dyn Fn(usize, Box<dyn Link>) -> Result<Box<dyn Link>> + Send + Sync>;
@@ -22,6 +22,7 @@ pub struct Bulletin {
     links: Mutex<HashMap<LinkKey, Result<Box<dyn Link>>>>,
     doorbells: Mutex<Vec<Weak<Doorbell>>>,
     upgrade: Option<Upgrade>,
+    pub meters: Arc<Meters>,
 }
 
 impl Bulletin {

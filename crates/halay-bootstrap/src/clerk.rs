@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use halay_core::Error;
+use halay_engine::News;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::control::Event;
@@ -10,6 +12,9 @@ use crate::control::Event;
 pub trait Clerk: Send + Sync {
     /// Takes what has come.
     fn attend(&self, delivery: Delivery);
+
+    /// What `halay status` is told of this rank, given the job's `failure`.
+    fn status(&self, failure: Option<&Error>) -> Vec<u8>;
 }
 
 /// What a [`Clerk`] is told.
@@ -18,6 +23,8 @@ pub enum Delivery {
     Letter(usize, Vec<u8>),
     /// This neighbour has left, or is lost.
     Loss(usize),
+    /// This rank is a new neighbour: the parent if it is the lower, and else a child.
+    Attachment(usize),
     /// It is time for a heartbeat.
     Tick,
 }
@@ -44,6 +51,10 @@ impl Desk {
     pub fn employ(&mut self, clerk: Arc<dyn Clerk>) {
         self.held.drain(..).for_each(|delivery| clerk.attend(delivery));
         self.clerk = Some(clerk);
+    }
+
+    pub fn status(&self, news: &News) -> Vec<u8> {
+        self.clerk.as_ref().map(|clerk| clerk.status(news.failure.as_ref())).unwrap_or_default()
     }
 
     pub fn deliver(&mut self, delivery: Delivery) {

@@ -1,69 +1,78 @@
-//! The control thread's life once the job has formed: it opens links, and carries the notices of
-//! the liveness protocol along the tree.
+//! The control thread's life once the job has formed: it opens links, keeps the tree whole, and
+//! runs the clocks of liveness and progress.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use halay_core::{Error, Result};
-use halay_engine::{Departure, Liveness, Notice, tree};
-use halay_transport::{Crew, Link};
-use serde::{Deserialize, Serialize};
-use tokio::io::AsyncWriteExt;
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout};
+use halay_core::{Error, RankSet};
+use halay_engine::blame::{Evidence, Labels, Response, Testimony};
+use halay_engine::progress::{self, Alarm, ProgressClock};
+use halay_engine::{Change, Departure, Liveness, Pulse, tree};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::bulletin::Bulletin;
 use crate::clerk::{Clerk, Delivery, Desk};
 use crate::door::{Door, Visitor};
+use crate::edges::{Edges, Errand, Relay, Word};
 use crate::handshake::Purpose;
-use crate::links::link_over;
+use crate::inquiry::Inquirer;
+use crate::linker::Linker;
 use crate::rendezvous::expiry;
 use crate::socket::Socket;
 use crate::switchboard::Switchboard;
-use crate::{Topology, frame};
+use crate::{Topology, status};
 
-const LONGEST_TICK: Duration = Duration::from_secs(1);
-const FEWEST_TICKS_PER_TIMEOUT: u32 = 8;
 /// For neighbours to take this rank's last notices.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
+/// An orphan waits this long to find a new parent, since the whole job is usually ending.
+const MOURNING: Duration = Duration::from_millis(20);
+/// After a neighbour has gone, a rank with something to tell stays this long for the tree to mend.
+const MENDING: Duration = Duration::from_millis(100);
 
 /// What the control thread reacts to.
 pub enum Event {
-    Dial { channel: u64, peer: usize },
+    Dial {
+        channel: u64,
+        peer: usize,
+    },
     Fail(Error),
+    /// A link has failed, and the error blames its other end.
+    Doubt(Error),
     Leave(Departure),
     Heard(usize, Word),
     Disconnected(usize),
+    Adopted(usize, Socket),
+    Inquired(usize, Grounds, Evidence),
     Employ(Arc<dyn Clerk>),
     Post(usize, Vec<u8>),
+    Status(oneshot::Sender<Vec<u8>>),
 }
 
-/// What travels along the tree.
-#[derive(Serialize, Deserialize)]
-pub enum Word {
-    Notice(Notice),
-    Letter(Vec<u8>),
-    /// Rank `from` cannot dial rank `to`, and asks to be dialled.
-    CallBack {
-        from: usize,
-        to: usize,
-        channel: u64,
-    },
+/// Why a rank is inquired into.
+pub enum Grounds {
+    NoHeartbeat,
+    /// It is no neighbour, and what was relayed to it brought no answer.
+    NoAnswer,
+    Symptom(Error),
 }
 
 pub struct Control {
-    switchboard: Arc<Switchboard>,
-    topology: Arc<Topology>,
-    crew: Arc<Crew>,
+    rank: usize,
+    pulse: Pulse,
+    label: Labels,
+    inquirer: Inquirer,
+    linker: Linker,
     bulletin: Arc<Bulletin>,
-    events: UnboundedSender<Event>,
+    edges: Edges,
     liveness: Liveness,
+    progress: ProgressClock,
     desk: Desk,
-    peer_timeout: Option<Duration>,
-    outboxes: HashMap<usize, UnboundedSender<Word>>,
-    edges: JoinSet<()>,
+    /// Former neighbours.
+    parted: RankSet,
+    mended_at: Instant,
+    departure: Option<Departure>,
 }
 
 impl Control {
@@ -75,25 +84,30 @@ impl Control {
         bulletin: Arc<Bulletin>,
         events: UnboundedSender<Event>,
     ) -> Self {
-        let ticks = peer_timeout.map(|timeout| timeout.div_duration_f64(tick(timeout)).ceil());
-        let neighbours = tree::neighbours(topology.rank(), topology.size());
-        let labelled = neighbours.map(|rank| (rank, topology.label(rank)));
-        let liveness = Liveness::new(labelled, ticks.map_or(u32::MAX, |ticks| ticks as u32));
-        let (switchboard, outboxes, edges) =
-            (Arc::new(switchboard), HashMap::new(), JoinSet::new());
-        let crew = Arc::new(Crew::new(topology.core_share()));
+        let (rank, size, pulse) = (topology.rank(), topology.size(), Pulse::new(peer_timeout));
+        let labelled = topology.clone();
+        let label: Labels = Arc::new(move |rank| labelled.label(rank));
+        let inquirer = Inquirer { switchboard: Arc::new(switchboard), topology, events };
         Control {
-            switchboard,
-            topology,
-            crew,
+            rank,
+            pulse,
+            linker: Linker::new(&inquirer, bulletin.clone(), peer_timeout),
             bulletin,
-            events,
-            liveness,
+            edges: Edges::new(rank, inquirer.events.clone()),
+            liveness: Liveness::new(rank, size, pulse, label.clone()),
+            progress: ProgressClock::new(pulse),
             desk: Desk::default(),
-            peer_timeout,
-            outboxes,
-            edges,
+            parted: RankSet::default(),
+            mended_at: Instant::now(),
+            departure: None,
+            label,
+            inquirer,
         }
+    }
+
+    /// Lets `halay status` find this rank.
+    pub fn open_to_status(&self) {
+        status::serve(self.inquirer.clone());
     }
 
     /// Returns when this rank has left.
@@ -104,159 +118,186 @@ impl Control {
         visitors: Vec<Visitor>,
         mut events: UnboundedReceiver<Event>,
     ) {
-        for (rank, socket) in edges {
-            let (outbox, words) = unbounded_channel();
-            self.outboxes.insert(rank, outbox);
-            self.edges.spawn(serve_edge(rank, socket, words, self.events.clone()));
-        }
+        edges.into_iter().for_each(|(rank, socket)| self.edges.add(rank, socket));
         visitors.into_iter().for_each(|visitor| self.welcome(visitor));
-        let mut next_tick = self.next_tick();
+        let mut next_tick = Instant::now() + self.pulse.tick;
         let departure = loop {
             tokio::select! {
                 // Heartbeats that have come count before a tick does.
                 biased;
-                Some(event) = events.recv() => match event {
-                    Event::Dial { channel, peer } => self.dial(channel, peer),
-                    Event::Fail(error) => self.liveness.handle_failure(error),
-                    Event::Heard(from, word) => self.hear(from, word),
-                    Event::Disconnected(rank) => {
-                        self.liveness.handle_disconnect(rank);
-                        self.desk.deliver(Delivery::Loss(rank));
-                    }
-                    Event::Employ(clerk) => self.desk.employ(clerk),
-                    Event::Post(to, letter) => self.send(to, Word::Letter(letter)),
-                    Event::Leave(departure) => break departure,
-                },
-                () = expiry(next_tick) => {
-                    self.liveness.handle_tick();
-                    self.desk.deliver(Delivery::Tick);
-                    next_tick = self.next_tick();
+                Some(event) = events.recv() => self.handle(event),
+                () = sleep_until(next_tick) => {
+                    self.tick();
+                    next_tick = Instant::now() + self.pulse.tick;
                 }
                 visitor = door.next() => self.welcome(visitor),
+                () = expiry(self.departure.as_ref().map(|_| self.mended_at)) => {}
             }
-            self.send_notices();
-            self.bulletin.post_news(self.liveness.news());
+            self.follow_progress();
+            self.follow_liveness();
+            let (news, mended_at) = (self.liveness.news(), self.mended_at);
+            self.bulletin.post_news(news);
+            let may_go = |own: &mut _| !news.lacks(own) || mended_at <= Instant::now();
+            if let Some(departure) = self.departure.take_if(may_go) {
+                break departure;
+            }
         };
 
+        // An orphan must not be taken in by a rank that has said its farewell.
+        drop(door);
         self.liveness.handle_shutdown(departure);
-        self.send_notices();
-        self.outboxes.clear();
-        let _ = timeout(FAREWELL_TIMEOUT, self.edges.join_all()).await;
+        self.follow_liveness();
+        let _ = timeout(FAREWELL_TIMEOUT, self.edges.close()).await;
     }
 
-    fn next_tick(&self) -> Option<Instant> {
-        let timeout = self.peer_timeout.filter(|_| self.liveness.has_neighbours())?;
-        Some(Instant::now() + tick(timeout))
-    }
-
-    fn hear(&mut self, neighbour: usize, word: Word) {
-        let rank = self.topology.rank();
-        match word {
-            Word::Letter(letter) => self.desk.deliver(Delivery::Letter(neighbour, letter)),
-            Word::Notice(notice) => {
-                if matches!(&notice, Notice::Left(departure) if departure.rank == neighbour) {
-                    // Closing our side tells it that its notice arrived.
-                    self.outboxes.remove(&neighbour);
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Dial { channel, peer } => self.linker.dial(channel, peer),
+            Event::Fail(error) => self.liveness.handle_failure(error),
+            Event::Doubt(error) => match error.rank() {
+                Some(peer) if peer != self.rank && peer < self.inquirer.topology.size() => {
+                    self.inquire(peer, Grounds::Symptom(error));
                 }
-                self.liveness.handle_notice(neighbour, notice);
+                _ => self.liveness.handle_failure(error),
+            },
+            Event::Leave(departure) => self.departure = Some(departure),
+            Event::Heard(from, Word::Notice(notice)) => self.liveness.handle_notice(from, notice),
+            Event::Heard(from, Word::Letter(letter)) => {
+                self.desk.deliver(Delivery::Letter(from, letter));
             }
-            Word::CallBack { from, to, channel } if to == rank => {
-                let switchboard = self.switchboard.clone();
-                self.open_link(channel, from, async move {
-                    switchboard.call_back(from, Purpose::Link(channel)).await.map(Ok)
-                });
-            }
-            Word::CallBack { to, .. } if to < self.topology.size() => {
-                if let Some(next) = tree::toward(rank, to) {
-                    self.send(next, word);
-                }
-            }
-            Word::CallBack { .. } => {}
+            Event::Heard(from, Word::Relay(relay)) => self.relay(from, relay),
+            Event::Disconnected(rank) => self.liveness.handle_disconnect(rank),
+            Event::Adopted(parent, socket) => self.attach(parent, socket),
+            Event::Inquired(suspect, grounds, evidence) => self.judge(suspect, grounds, evidence),
+            Event::Employ(clerk) => self.desk.employ(clerk),
+            Event::Post(to, letter) => self.edges.send(to, Word::Letter(letter)),
+            Event::Status(asker) => _ = asker.send(self.desk.status(self.liveness.news())),
         }
     }
 
-    fn send_notices(&mut self) {
+    fn tick(&mut self) {
+        self.liveness.handle_tick();
+        let (meters, news) = (&self.bulletin.meters, self.liveness.news());
+        meters.take_sample();
+        if news.failure.is_none() {
+            self.progress.handle_tick(&meters.readings(), &news.left);
+        }
+        self.desk.deliver(Delivery::Tick);
+    }
+
+    fn welcome(&mut self, visitor: Visitor) {
+        let is_above = (self.rank + 1..self.inquirer.topology.size()).contains(&visitor.rank);
+        match visitor.purpose {
+            Purpose::Inquiry => _ = tokio::spawn(self.inquirer.clone().answer(visitor.socket)),
+            Purpose::Adoption if is_above => self.attach(visitor.rank, visitor.socket),
+            _ => self.linker.welcome(visitor),
+        }
+    }
+
+    fn attach(&mut self, neighbour: usize, socket: Socket) {
+        if !self.edges.has(neighbour) {
+            self.edges.add(neighbour, socket);
+            self.liveness.handle_attachment(neighbour);
+            self.desk.deliver(Delivery::Attachment(neighbour));
+        }
+    }
+
+    fn relay(&mut self, neighbour: usize, relay: Relay) {
+        let Relay { from, to, channel, errand, .. } = relay;
+        let own = || self.bulletin.meters.reading((channel, from));
+        match errand {
+            _ if from.max(to) >= self.inquirer.topology.size() => {}
+            _ if to != self.rank => self.edges.forward(relay, neighbour),
+            Errand::CallBack => self.linker.call_back(channel, from),
+            Errand::ReadingWanted => self.send_errand(channel, from, Errand::Reading(own())),
+            Errand::Reading(theirs) => self.progress.handle_answer((channel, from), own(), theirs),
+        }
+    }
+
+    fn send_errand(&self, channel: u64, to: usize, errand: Errand) {
+        let relay = Relay { from: self.rank, to, channel, errand, is_astray: false };
+        self.edges.forward(relay, self.rank);
+    }
+
+    fn follow_progress(&mut self) {
+        while let Some(alarm) = self.progress.poll_alarm() {
+            match alarm {
+                Alarm::Ask((channel, peer)) => {
+                    self.send_errand(channel, peer, Errand::ReadingWanted)
+                }
+                Alarm::Stopped(peer) => {
+                    self.liveness.handle_symptom(progress::stopped(peer, self.rank, &self.label));
+                }
+                Alarm::Unheard(peer) => self.inquire(peer, Grounds::NoAnswer),
+            }
+        }
+    }
+
+    fn follow_liveness(&mut self) {
         while let Some((to, notice)) = self.liveness.poll_notice() {
-            self.send(to, Word::Notice(notice));
+            self.edges.send(to, Word::Notice(notice));
+        }
+        while let Some(change) = self.liveness.poll_change() {
+            match change {
+                Change::Suspected(neighbour) => self.inquire(neighbour, Grounds::NoHeartbeat),
+                Change::Parted(neighbour) => self.part(neighbour),
+            }
         }
     }
 
-    fn send(&self, neighbour: usize, word: Word) {
-        if let Some(outbox) = self.outboxes.get(&neighbour) {
-            let _ = outbox.send(word);
+    fn part(&mut self, neighbour: usize) {
+        self.edges.remove(neighbour);
+        self.desk.deliver(Delivery::Loss(neighbour));
+        self.parted.merge(&RankSet::from_iter([neighbour]));
+        let mut orphans = tree::children(neighbour, self.inquirer.topology.size());
+        if neighbour < self.rank || orphans.next().is_some() {
+            self.mended_at = Instant::now() + MENDING;
         }
-    }
-
-    fn dial(&self, channel: u64, peer: usize) {
-        let (switchboard, events) = (self.switchboard.clone(), self.events.clone());
-        let (rank, local) = (self.topology.rank(), self.topology.shares_memory(peer));
-        let deadline = self.peer_timeout.map(|timeout| Instant::now() + timeout);
-        self.open_link(channel, peer, async move {
-            let line = switchboard.reserve(peer, Purpose::Link(channel));
-            let ask = || _ = events.send(Event::Heard(rank, Word::CallBack { from: rank, to: peer, channel }));
-            Some(tokio::select! {
-                socket = switchboard.connect(line, local, ask) => socket,
-                () = expiry(deadline) => {
-                    Err(switchboard.unconnected(peer, "no answer within HALAY_PEER_TIMEOUT", [].into_iter()))
+        if neighbour < self.rank {
+            let (inquirer, gone, limit) = self.dialling_kit();
+            tokio::spawn(async move {
+                sleep(MOURNING).await;
+                if let Some((parent, socket)) = inquirer.find_parent(&gone, limit).await {
+                    let _ = inquirer.events.send(Event::Adopted(parent, socket));
                 }
-            })
-        });
-    }
-
-    fn welcome(&self, visitor: Visitor) {
-        if let Some(Visitor { rank, purpose: Purpose::Link(channel), socket }) =
-            self.switchboard.hand_over(visitor)
-        {
-            self.open_link(channel, rank, async { Some(Ok(socket)) });
+            });
         }
     }
 
-    /// Posts the link over the socket that `connecting` gives, if it gives one.
-    fn open_link(
-        &self,
-        channel: u64,
-        peer: usize,
-        connecting: impl Future<Output = Option<Result<Socket>>> + Send + 'static,
-    ) {
-        let (switchboard, bulletin) = (self.switchboard.clone(), self.bulletin.clone());
-        let crew = self.crew.clone();
+    fn inquire(&self, suspect: usize, grounds: Grounds) {
+        let (inquirer, gone, limit) = self.dialling_kit();
         tokio::spawn(async move {
-            let link: Result<Box<dyn Link>> = match connecting.await {
-                None => return,
-                Some(Err(error)) => Err(error),
-                Some(Ok(socket)) => link_over(socket, (channel, peer), &switchboard, crew)
-                    .await
-                    .map_err(|error| switchboard.unconnected(peer, &error, [&error].into_iter())),
-            };
-            bulletin.post_link((channel, peer), link);
+            let evidence = inquirer.investigate(suspect, &gone, limit).await;
+            let _ = inquirer.events.send(Event::Inquired(suspect, grounds, evidence));
         });
     }
-}
 
-fn tick(peer_timeout: Duration) -> Duration {
-    LONGEST_TICK.min(peer_timeout / FEWEST_TICKS_PER_TIMEOUT)
-}
+    fn judge(&mut self, suspect: usize, grounds: Grounds, mut evidence: Evidence) {
+        // The witnesses may be behind firewalls, and still be heard.
+        let topology = &self.inquirer.topology;
+        let is_elsewhere = |rank| {
+            !topology.shares_host(rank) && topology.hosts()[rank] != topology.hosts()[suspect]
+        };
+        if self.liveness.lively().any(is_elsewhere) {
+            evidence.witnesses.push(Testimony::Reached);
+        }
+        let (verdict, own, label) = (evidence.verdict(), self.rank, &self.label);
+        match grounds {
+            Grounds::NoHeartbeat => self.liveness.handle_verdict(suspect, verdict),
+            Grounds::NoAnswer if evidence.suspect == Response::Answered => {}
+            Grounds::NoAnswer => {
+                self.liveness.handle_symptom(verdict.on_silence(own, suspect, label))
+            }
+            Grounds::Symptom(error) => {
+                self.liveness.handle_symptom(verdict.on_symptom(error, own, suspect, label));
+            }
+        }
+    }
 
-/// Ends when both sides have closed. Closing with bytes unread could discard the last ones sent.
-async fn serve_edge(
-    rank: usize,
-    socket: Socket,
-    mut outbox: UnboundedReceiver<Word>,
-    events: UnboundedSender<Event>,
-) {
-    let (mut reader, mut writer) = tokio::io::split(socket.into_stream());
-    let speak = async {
-        while let Some(word) = outbox.recv().await {
-            // A broken connection is the reader's to report, after what it still holds.
-            let _ = frame::write(&mut writer, &word).await;
-        }
-        let _ = writer.shutdown().await;
-    };
-    let listen = async {
-        while let Ok(word) = frame::read(&mut reader).await {
-            let _ = events.send(Event::Heard(rank, word));
-        }
-        let _ = events.send(Event::Disconnected(rank));
-    };
-    tokio::join!(speak, listen);
+    /// What a task needs to dial other ranks: the means, the ranks that are gone, and a limit.
+    fn dialling_kit(&self) -> (Inquirer, RankSet, Duration) {
+        let mut gone = self.parted.clone();
+        gone.merge(&self.liveness.news().left);
+        (self.inquirer.clone(), gone, self.pulse.inquiry_limit())
+    }
 }

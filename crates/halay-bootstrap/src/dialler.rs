@@ -55,27 +55,27 @@ impl Dialler {
         local: bool,
         purpose: Purpose,
     ) -> Result<Socket, Unreached> {
-        if local {
-            return self.race(peer, vec![Path::Local(card.local_name.clone())], purpose).await;
+        let socket = self.race(peer, self.paths_to(card, local), purpose).await?;
+        if let Some((_, far)) = socket.addresses() {
+            self.winners.lock().insert((card.kernel.clone(), card.namespace), far);
         }
-        let host = (card.kernel.clone(), card.namespace);
-        let winner = self.winners.lock().get(&host).copied();
+        Ok(socket)
+    }
+
+    /// Best first.
+    pub fn paths_to(&self, card: &Card, local: bool) -> Vec<Path> {
+        if local {
+            return vec![Path::Local(card.local_name.clone())];
+        }
+        let winner = self.winners.lock().get(&(card.kernel.clone(), card.namespace)).copied();
         let mut endpoints = card.endpoints.clone();
         endpoints.sort_by_key(|endpoint| Some(endpoint.address.ip()) != winner);
         let loopback = card
             .port
             .filter(|_| card.may_share_this_host())
             .map(|port| Endpoint::at("lo", (Ipv4Addr::LOCALHOST, port).into()));
-        let paths = loopback
-            .into_iter()
-            .chain(endpoints)
-            .map(|endpoint| self.path(endpoint, &self.network));
-
-        let socket = self.race(peer, paths.collect(), purpose).await?;
-        if let Some((_, far)) = socket.addresses() {
-            self.winners.lock().insert(host, far);
-        }
-        Ok(socket)
+        let endpoints = loopback.into_iter().chain(endpoints);
+        endpoints.map(|endpoint| self.path(endpoint, &self.network)).collect()
     }
 
     /// Returns the first connection to be proven. The rest are dropped.
@@ -186,14 +186,8 @@ impl Dialler {
         purpose: Purpose,
         patience: Duration,
     ) -> Result<Socket, Refusal> {
-        let mut socket = match path {
-            Path::Local(name) => Socket::connect_local(name).await?,
-            Path::Tcp(endpoint, source) => {
-                let connecting =
-                    Socket::connect_network(endpoint.address, source.map_err(io::Error::other)?);
-                timeout(patience, connecting).await.map_err(|_| io::Error::other("no answer"))??
-            }
-        };
+        let connecting = timeout(patience, path.connect());
+        let mut socket = connecting.await.map_err(|_| io::Error::other("no answer"))??;
         handshake::dial(socket.stream(), &self.credentials, peer, purpose).await?;
         if matches!(socket, Socket::Network(_)) {
             handshake::send_trial(socket.stream()).await?;
@@ -206,6 +200,16 @@ impl Path {
     /// To an address that the user gave, which no filter governs.
     pub fn given(address: SocketAddr) -> Self {
         Path::Tcp(Endpoint::at("", address), Ok(Source::Any))
+    }
+
+    /// A connection that proves nothing yet.
+    pub async fn connect(&self) -> io::Result<Socket> {
+        match self {
+            Path::Local(name) => Socket::connect_local(name).await,
+            Path::Tcp(endpoint, source) => {
+                Socket::connect_network(endpoint.address, source.map_err(io::Error::other)?).await
+            }
+        }
     }
 }
 

@@ -24,7 +24,7 @@ use crate::socket::Stream;
 
 const MAGIC: [u8; 6] = *b"HALAY\0";
 /// Raise it with any change to what ranks send each other, to the schedules or to the cost model.
-const PROTOCOL_VERSION: u16 = 1;
+const PROTOCOL_VERSION: u16 = 2;
 const CLAIM_BYTES: usize = 25;
 
 const TRIAL_BYTES: usize = 20_000;
@@ -55,6 +55,10 @@ pub enum Purpose {
     Probe,
     /// An edge of the control tree.
     Control,
+    /// One question, outside the control tree.
+    Inquiry,
+    /// An edge of the control tree, from a rank whose parent is gone.
+    Adoption,
     /// A link of the channel with this number, which is below 2^63.
     Link(u64),
     /// A further connection of such a link, and its place among them.
@@ -158,11 +162,11 @@ impl Credentials {
 }
 
 impl Purpose {
-    const FIRST_LINK: u64 = 3;
+    const FIRST_LINK: u64 = 5;
 
     /// Whether rank `own` must wait for `peer` to choose a connection before using it.
     pub fn is_chosen_by(self, peer: usize, own: usize) -> bool {
-        matches!(self, Purpose::Control | Purpose::Link(_)) && peer > own
+        matches!(self, Purpose::Control | Purpose::Adoption | Purpose::Link(_)) && peer > own
     }
 
     /// The second part is 0 for anything but a lane.
@@ -171,8 +175,10 @@ impl Purpose {
             Purpose::Rendezvous => (0, 0),
             Purpose::Probe => (1, 0),
             Purpose::Control => (2, 0),
-            Purpose::Link(channel) => (Self::FIRST_LINK + channel, 0),
-            Purpose::Lane(channel, lane) => (Self::FIRST_LINK + channel, lane + 1),
+            Purpose::Inquiry => (3, 0),
+            Purpose::Adoption => (4, 0),
+            Purpose::Link(channel) => (Self::FIRST_LINK.wrapping_add(channel), 0),
+            Purpose::Lane(channel, lane) => (Self::FIRST_LINK.wrapping_add(channel), lane + 1),
         }
     }
 
@@ -181,6 +187,8 @@ impl Purpose {
             (0, _) => Purpose::Rendezvous,
             (1, _) => Purpose::Probe,
             (2, _) => Purpose::Control,
+            (3, _) => Purpose::Inquiry,
+            (4, _) => Purpose::Adoption,
             (_, None) => Purpose::Link(code - Self::FIRST_LINK),
             (_, Some(lane)) => Purpose::Lane(code - Self::FIRST_LINK, lane),
         }

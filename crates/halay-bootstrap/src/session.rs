@@ -7,17 +7,19 @@ use std::thread::{self, JoinHandle};
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
 use halay_engine::{Departure, News};
-use halay_transport::{Channel, Connector, Doorbell, Link};
+use halay_transport::{Channel, Connector, Doorbell, Gauge, Link};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::bulletin::Bulletin;
 use crate::control::{Control, Event};
 use crate::startup::{Started, start};
-use crate::{Clerk, Identity, Mailer, Topology, Upgrade};
+use crate::{Birthplace, Clerk, Identity, Mailer, Meters, Topology, Upgrade};
 
 /// A rank's membership of a job. It lasts until [`leave`](Self::leave), or until it is dropped.
 pub struct Session {
+    job: u32,
+    birthplace: Birthplace,
     topology: Arc<Topology>,
     bulletin: Arc<Bulletin>,
     events: UnboundedSender<Event>,
@@ -32,8 +34,11 @@ impl Session {
         upgrade: Option<Upgrade>,
     ) -> Result<Self> {
         let (bulletin, (events, inbox)) = (Arc::new(Bulletin::new(upgrade)), unbounded_channel());
+        let birthplace = Birthplace::here();
         let Some(identity) = identity else {
             return Ok(Session {
+                job: 0,
+                birthplace,
                 topology: Topology::alone().into(),
                 bulletin,
                 events,
@@ -54,10 +59,11 @@ impl Session {
         let live = async move |report: mpsc::Sender<_>| match start(identity, &settings).await {
             Err(error) => _ = report.send(Err(error)),
             Ok(Started { switchboard, topology, door, edges, visitors }) => {
-                let topology = Arc::new(topology);
-                let _ = report.send(Ok(topology.clone()));
-                let control =
-                    Control::new(switchboard, topology, settings.peer_timeout, posted, own_events);
+                let (job, topology) = (switchboard.job(), Arc::new(topology));
+                let (shared, timeout) = (topology.clone(), settings.peer_timeout);
+                let control = Control::new(switchboard, shared, timeout, posted, own_events);
+                control.open_to_status();
+                let _ = report.send(Ok((job, topology)));
                 control.run(door, edges, visitors, inbox).await;
             }
         };
@@ -75,7 +81,14 @@ impl Session {
             .map_err(|error| no_thread(&error))?;
 
         match outcome.recv().unwrap_or_else(|error| Err(no_thread(&error))) {
-            Ok(topology) => Ok(Session { topology, bulletin, events, thread: Some(thread).into() }),
+            Ok((job, topology)) => Ok(Session {
+                job,
+                birthplace,
+                topology,
+                bulletin,
+                events,
+                thread: Some(thread).into(),
+            }),
             Err(error) => {
                 let _ = thread.join();
                 Err(error)
@@ -87,6 +100,22 @@ impl Session {
     #[inline]
     pub fn topology(&self) -> &Topology {
         &self.topology
+    }
+
+    /// Tells this job from others, and is the same on all its ranks.
+    pub fn job(&self) -> u32 {
+        self.job
+    }
+
+    /// Whether this is a forked child of the rank, which must touch nothing of the session.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        !self.birthplace.is_here()
+    }
+
+    /// The gauges of this rank's links.
+    pub fn meters(&self) -> Arc<Meters> {
+        self.bulletin.meters.clone()
     }
 
     /// A doorbell that rings whenever there is news or a link has opened.
@@ -112,8 +141,9 @@ impl Session {
     pub fn channel(&self, number: u64, members: Arc<[usize]>, rank: usize) -> Channel {
         let size = members.len();
         let (bulletin, events) = (self.bulletin.clone(), self.events.clone());
+        let (dialled, birthplace) = (HashSet::new(), self.birthplace);
         let connector =
-            OnDemand { rank, members, channel: number, dialled: HashSet::new(), bulletin, events };
+            OnDemand { rank, members, channel: number, dialled, birthplace, bulletin, events };
         Channel::new(rank, size, Box::new(connector))
     }
 
@@ -135,6 +165,12 @@ impl Session {
     /// Fails the job on every rank, unless it has failed already.
     pub fn fail(&self, error: Error) {
         let _ = self.events.send(Event::Fail(error));
+    }
+
+    /// Fails the job over a link whose other end `error` blames, once an inquiry has shown whether
+    /// that end is at fault, or this one, or the path.
+    pub fn doubt(&self, error: Error) {
+        let _ = self.events.send(Event::Doubt(error));
     }
 
     /// Tells the other ranks how far this one got on each channel, and ends the control thread.
@@ -161,6 +197,7 @@ struct OnDemand {
     members: Arc<[usize]>,
     channel: u64,
     dialled: HashSet<usize>,
+    birthplace: Birthplace,
     bulletin: Arc<Bulletin>,
     events: UnboundedSender<Event>,
 }
@@ -173,10 +210,17 @@ impl Connector for OnDemand {
         }
         self.bulletin.take_link((self.channel, peer)).transpose()
     }
+
+    fn gauge(&mut self, place: usize) -> Arc<Gauge> {
+        self.bulletin.meters.gauge((self.channel, self.members[place]))
+    }
 }
 
 impl Drop for OnDemand {
     fn drop(&mut self) {
-        self.bulletin.discard_links(|channel| channel == self.channel);
+        if self.birthplace.is_here() {
+            self.bulletin.discard_links(|channel| channel == self.channel);
+            self.bulletin.meters.forget(self.channel);
+        }
     }
 }

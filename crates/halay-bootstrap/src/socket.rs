@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 
+use crate::fork::withhold;
 use crate::network::Source;
 
 /// The kernel lowers this to its own limit.
@@ -28,7 +29,7 @@ pub enum Listener {
 
 impl Socket {
     pub async fn connect_local(name: &str) -> io::Result<Self> {
-        Ok(Socket::Local(UnixStream::connect(format!("\0{name}")).await?))
+        Ok(Socket::Local(withhold(UnixStream::connect(format!("\0{name}")).await?)))
     }
 
     pub async fn connect_network(address: SocketAddr, source: Source) -> io::Result<Self> {
@@ -72,7 +73,7 @@ impl Socket {
 
 impl Listener {
     pub fn bind_local(name: &str) -> io::Result<Self> {
-        Ok(Listener::Local(UnixListener::bind(format!("\0{name}"))?))
+        Ok(Listener::Local(withhold(UnixListener::bind(format!("\0{name}"))?)))
     }
 
     pub fn bind_network(address: SocketAddr) -> io::Result<Self> {
@@ -103,9 +104,9 @@ impl Listener {
 
     pub async fn accept(&self) -> io::Result<Socket> {
         match self {
-            Listener::Local(listener) => Ok(Socket::Local(listener.accept().await?.0)),
+            Listener::Local(listener) => Ok(Socket::Local(withhold(listener.accept().await?.0))),
             Listener::Network(listener) => {
-                let stream = listener.accept().await?.0;
+                let stream = withhold(listener.accept().await?.0);
                 stream.set_nodelay(true)?;
                 Ok(Socket::Network(stream))
             }
@@ -114,5 +115,5 @@ impl Listener {
 }
 
 fn tcp_socket(family: SocketAddr) -> io::Result<TcpSocket> {
-    if family.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }
+    if family.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.map(withhold)
 }

@@ -46,6 +46,7 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
     let network = network.map_err(|why| own_fault(ErrorKind::Setting, why))?;
     let premises = Premises { settings, network: &network, on_one_host };
     let (mut role, mut credentials) = Role::take(rank, meeting, &premises, deadline).await?;
+    role.keep_pulse(settings.peer_timeout);
 
     let (listeners, card) = match premises.listen(None).await {
         Ok((listeners, card)) => (listeners, Ok(card)),

@@ -63,6 +63,11 @@ impl Switchboard {
         self.dialler.credentials.rank
     }
 
+    /// Tells this job from others in `halay status` and in the names of files.
+    pub fn job(&self) -> u32 {
+        self.dialler.credentials.generation as u32
+    }
+
     pub fn reserve(&self, peer: usize, purpose: Purpose) -> Line {
         let (sender, incoming) = oneshot::channel();
         self.awaited.lock().insert((peer, purpose), sender);

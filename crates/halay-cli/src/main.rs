@@ -7,6 +7,7 @@ mod failure;
 mod info;
 mod launch;
 mod run;
+mod status;
 mod text_file;
 
 use std::env;
@@ -26,6 +27,8 @@ enum Command {
     Bench(Box<bench::Benchmark>),
     /// Check that a job can run on some hosts, and say what to fix
     Doctor(Box<doctor::Arguments>),
+    /// Show what your running jobs wait for, and on which ranks
+    Status(status::Arguments),
     /// What a launcher starts on each other host
     #[command(hide = true)]
     Agent { patience_ms: u64 },
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::run(&arguments, &words),
         Command::Bench(benchmark) => bench::run(&benchmark, &words),
         Command::Doctor(arguments) => doctor::run(&arguments, &words),
+        Command::Status(arguments) => status::run(&arguments),
         Command::Agent { patience_ms } => launch::serve_as_agent(patience_ms),
         Command::Info(arguments) => info::run(&arguments),
     };

@@ -13,6 +13,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     rank: Option<u32>,
+    loss: Option<Loss>,
+    ends: Option<[u16; 2]>,
     message: Box<str>,
 }
 
@@ -29,7 +31,8 @@ pub enum ErrorKind {
     InvalidCall,
     /// Ranks made different calls. A named call fails alone; an ordered one fails the world.
     Mismatch,
-    /// A rank died, froze or became unreachable. The world has failed.
+    /// A rank died, froze or became unreachable, or a path between two stopped working.
+    /// [`Error::loss`] says which. The world has failed.
     PeerLost,
     /// A rank shut down before making this call, which therefore can never finish.
     PeerLeft,
@@ -50,6 +53,24 @@ pub enum ErrorKind {
     Checkpoint,
 }
 
+/// How a rank or a path was lost, in an error of kind [`PeerLost`](ErrorKind::PeerLost).
+// The order numbers them on the wire: add new ones last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Loss {
+    /// The process of [`Error::rank`] was killed, crashed or called `exit`.
+    Died,
+    /// Its host answers, but its process does not run.
+    Frozen,
+    /// Its host is cut off from the others. Ranks on that host get this too, and blame one of
+    /// their own.
+    Unreachable,
+    /// The two [`Error::ends`] cannot reach each other, and neither is known to be at fault.
+    BrokenPath,
+    /// Both [`Error::ends`] were in a transfer, and no byte went from the first to the second.
+    NoProgress,
+}
+
 impl Error {
     /// The class of the failure.
     pub fn kind(&self) -> ErrorKind {
@@ -61,17 +82,46 @@ impl Error {
         self.rank.map(|rank| rank as usize)
     }
 
+    /// How a rank or a path was lost, where that is known.
+    pub fn loss(&self) -> Option<Loss> {
+        self.loss
+    }
+
+    /// The two ranks whose path is at fault, where no single [`rank`](Self::rank) is.
+    pub fn ends(&self) -> Option<[usize; 2]> {
+        self.ends.map(|ends| ends.map(usize::from))
+    }
+
     // The constructors serve Halay's other crates, and are no part of the public interface.
 
     #[doc(hidden)]
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Error { kind, rank: None, message: message.to_string().into() }
+        Error { kind, rank: None, loss: None, ends: None, message: message.to_string().into() }
     }
 
     #[doc(hidden)]
     pub fn blaming(self, rank: usize) -> Self {
         Error { rank: u32::try_from(rank).ok(), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn losing(self, rank: usize, loss: Loss) -> Self {
+        Error { loss: Some(loss), ..self.blaming(rank) }
+    }
+
+    #[doc(hidden)]
+    pub fn between(self, ends: [usize; 2], loss: Loss) -> Self {
+        Error { rank: None, loss: Some(loss), ends: Some(ends.map(|end| end as u16)), ..self }
+    }
+
+    /// For a call that had begun to write its output.
+    #[doc(hidden)]
+    pub fn spoiling(self) -> Self {
+        Error {
+            message: format!("{}; this call's buffer is now undefined", self.message).into(),
+            ..self
+        }
     }
 
     #[doc(hidden)]

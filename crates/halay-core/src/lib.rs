@@ -16,7 +16,7 @@ pub mod text;
 
 pub use algorithm::Algorithm;
 pub use element::{DType, Element};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Loss, Result};
 pub use half::{bf16, f16};
 pub use log::Log;
 pub use op::Op;

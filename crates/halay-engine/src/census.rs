@@ -41,6 +41,7 @@ pub enum Word {
 
 /// One rank's part in the census.
 pub struct Census {
+    rank: usize,
     /// A rank that has lost its parent takes a census of its own subtree.
     parent: Option<usize>,
     children: Vec<usize>,
@@ -91,6 +92,7 @@ impl Census {
     /// The part of `rank` among `size` ranks.
     pub fn new(rank: usize, size: usize) -> Self {
         Census {
+            rank,
             parent: tree::parent(rank),
             children: tree::children(rank, size).collect(),
             wanted: false,
@@ -122,6 +124,25 @@ impl Census {
             (Word::Result(findings), _) => self.publish(findings),
         }
         self.conclude();
+    }
+
+    /// This rank's parent, as the tree now stands.
+    pub fn parent(&self) -> Option<usize> {
+        self.parent
+    }
+
+    /// Its children, likewise.
+    pub fn children(&self) -> &[usize] {
+        &self.children
+    }
+
+    /// Notes a new neighbour, which takes part from the next roll call on.
+    pub fn handle_attachment(&mut self, neighbour: usize) {
+        if neighbour < self.rank {
+            self.parent = Some(neighbour);
+        } else {
+            self.children.push(neighbour);
+        }
     }
 
     /// Notes that a neighbour is gone.

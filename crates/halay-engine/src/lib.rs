@@ -6,6 +6,7 @@
 //! This crate is internal to Halay and promises no stable interface. Depend on `halay`.
 #![forbid(unsafe_code)]
 
+pub mod blame;
 mod cache;
 pub mod census;
 mod coordinator;
@@ -13,7 +14,10 @@ mod fusion;
 mod liveness;
 mod message;
 mod name_table;
+mod news;
 mod objection;
+pub mod progress;
+mod pulse;
 mod request;
 #[cfg(test)]
 mod simulator;
@@ -21,8 +25,10 @@ mod tally;
 pub mod tree;
 
 pub use coordinator::{Breach, Coordinator};
-pub use liveness::{Departure, Exit, Liveness, News, Notice};
+pub use liveness::{Change, Liveness};
 pub use message::{Arrival, Decision, Direction, Message};
 pub use name_table::NameTable;
+pub use news::{Departure, Exit, News, Notice};
 pub use objection::{describe_disagreement, explain_refusal};
+pub use pulse::Pulse;
 pub use request::{Claim, Entry, Kind, Name, NotFinite, Operation, Request, Shapes};

@@ -1,87 +1,63 @@
 //! Liveness: noticing that a neighbour in the tree is gone, and spreading the news.
 //!
 //! Taking a rank out of the tree leaves pieces that each touch it, so every survivor hears of its
-//! loss. A rank passes on only what is news to it, so a whole job shutting down costs a message or
-//! two on each edge.
+//! loss. Its children then attach higher up, and the pieces swap what they know. A rank passes on
+//! only what is news to it, so a whole job shutting down costs a message or two on each edge.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
-use halay_core::{Error, ErrorKind, RankSet};
-use serde::{Deserialize, Serialize};
+use halay_core::{Error, ErrorKind, Loss};
+
+use crate::blame::{Labels, Verdict};
+use crate::{Departure, News, Notice, Pulse, tree};
+
+/// A neighbour in good health is never silent for more ticks.
+const LIVELY_TICKS: u32 = 2;
 
 /// One rank's watch over its neighbours.
 pub struct Liveness {
+    rank: usize,
+    pulse: Pulse,
+    label: Labels,
     neighbours: Vec<Neighbour>,
-    silent_ticks_allowed: u32,
+    /// A failure that may be only a consequence of a neighbour's silence.
+    symptom: Option<Error>,
     news: News,
     outgoing: VecDeque<(usize, Notice)>,
+    changes: VecDeque<Change>,
 }
 
-/// What neighbours tell each other.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Notice {
-    /// The sender is alive, and knows these ranks to have shut down.
-    Heartbeat(RankSet),
-    /// The job has failed.
-    Failed(Error),
-    /// A rank has shut down.
-    Left(Departure),
-}
-
-/// A rank's shutdown. What it had finished by then, the others can finish too.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Departure {
-    /// Who left.
-    pub rank: usize,
-    /// The number of each channel that it had, and the calls or decisions that it completed there.
-    pub finished: Vec<(u64, u64)>,
-    /// Whether it left by unwinding from a panic.
-    pub panicked: bool,
-}
-
-/// A rank's shutdown, as it concerns one channel.
+/// What has become of a neighbour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub struct Exit {
-    pub rank: usize,
-    pub finished: u64,
-    pub panicked: bool,
+pub enum Change {
+    /// It has long been silent. It is not given up on until an inquiry has brought a verdict.
+    Suspected(usize),
+    /// It has left, or is lost.
+    Parted(usize),
 }
 
-/// All that a rank knows to have gone wrong.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct News {
-    /// The first failure that it heard of.
-    pub failure: Option<Error>,
-    /// For each channel, the first of the ranks that left having finished the least.
-    pub earliest: BTreeMap<u64, Exit>,
-    /// Ranks that have shut down. This spreads only with the heartbeats.
-    pub left: RankSet,
-}
-
+#[derive(Default)]
 struct Neighbour {
     rank: usize,
-    /// How messages name it.
-    label: String,
     silent_ticks: u32,
+    verdict: Option<Verdict>,
+    /// Until a new neighbour has spoken, it may shut down without knowing of this rank.
+    is_on_trial: bool,
 }
 
 impl Liveness {
-    /// Watches `neighbours`, given by rank and label.
-    ///
-    /// Silence is counted in ticks rather than by the clock, so a job that is suspended as a whole
-    /// does not find every rank lost when it resumes.
-    pub fn new(
-        neighbours: impl Iterator<Item = (usize, String)>,
-        silent_ticks_allowed: u32,
-    ) -> Self {
-        let neighbours =
-            neighbours.map(|(rank, label)| Neighbour { rank, label, silent_ticks: 0 }).collect();
+    /// The watch of `rank` among `size` ranks.
+    pub fn new(rank: usize, size: usize, pulse: Pulse, label: Labels) -> Self {
+        let neighbour = |rank| Neighbour { rank, ..Neighbour::default() };
         Liveness {
-            neighbours,
-            silent_ticks_allowed,
+            rank,
+            pulse,
+            label,
+            neighbours: tree::neighbours(rank, size).map(neighbour).collect(),
+            symptom: None,
             news: News::default(),
             outgoing: VecDeque::new(),
+            changes: VecDeque::new(),
         }
     }
 
@@ -90,18 +66,25 @@ impl Liveness {
         &self.news
     }
 
-    /// Whether any neighbour is left to watch.
-    pub fn has_neighbours(&self) -> bool {
-        !self.neighbours.is_empty()
+    /// The neighbours whose heartbeats are coming.
+    pub fn lively(&self) -> impl Iterator<Item = usize> {
+        let lively = self.neighbours.iter().filter(|known| known.silent_ticks <= LIVELY_TICKS);
+        lively.map(|neighbour| neighbour.rank)
+    }
+
+    /// Notes a new neighbour: a parent in place of one that is gone, or such a parent's child.
+    pub fn handle_attachment(&mut self, rank: usize) {
+        self.neighbours.push(Neighbour { rank, is_on_trial: true, ..Neighbour::default() });
+        self.outgoing.push_back((rank, Notice::Summary(self.news.clone())));
     }
 
     /// Notes a notice from a neighbour.
     pub fn handle_notice(&mut self, from: usize, notice: Notice) {
         if matches!(&notice, Notice::Left(departure) if departure.rank == from) {
-            self.neighbours.retain(|neighbour| neighbour.rank != from);
+            self.part(from);
         }
-        if let Some(neighbour) = self.neighbours.iter_mut().find(|known| known.rank == from) {
-            neighbour.silent_ticks = 0;
+        if let Some(neighbour) = self.find(from) {
+            *neighbour = Neighbour { rank: from, ..Neighbour::default() };
         }
         if self.news.absorb(&notice) {
             self.tell_all(notice, Some(from));
@@ -110,24 +93,34 @@ impl Liveness {
 
     /// Notes that the connection to a neighbour ended.
     pub fn handle_disconnect(&mut self, rank: usize) {
-        self.lose(
-            rank,
-            "ended without shutting down: it was killed, crashed or called exit; see its output",
-        );
+        if self.part(rank).is_some_and(|neighbour| !neighbour.is_on_trial) {
+            let message = format!(
+                "{} ended without shutting down: it was killed, crashed or called exit; see its output",
+                (self.label)(rank)
+            );
+            self.handle_failure(Error::new(ErrorKind::PeerLost, message).losing(rank, Loss::Died));
+        }
     }
 
     /// Sends heartbeats, and gives up on neighbours that have sent none for too long.
     pub fn handle_tick(&mut self) {
-        self.neighbours.iter_mut().for_each(|neighbour| neighbour.silent_ticks += 1);
-        let allowed = self.silent_ticks_allowed;
-        while let Some(silent) = self.neighbours.iter().find(|known| known.silent_ticks > allowed) {
-            self.lose(
-                silent.rank,
-                "sent no heartbeat within HALAY_PEER_TIMEOUT: it is frozen or unreachable; check \
-                 the process and its network",
-            );
+        for neighbour in &mut self.neighbours {
+            if neighbour.silent_ticks == self.pulse.ticks_unsuspected() {
+                self.changes.push_back(Change::Suspected(neighbour.rank));
+            }
+            neighbour.silent_ticks = neighbour.silent_ticks.saturating_add(1);
         }
+        self.judge();
         self.tell_all(Notice::Heartbeat(self.news.left.clone()), None);
+    }
+
+    /// Notes the end of the inquiry into a [suspected](Change::Suspected) neighbour.
+    pub fn handle_verdict(&mut self, rank: usize, verdict: Verdict) {
+        let unsuspected = self.pulse.ticks_unsuspected();
+        if let Some(neighbour) = self.find(rank).filter(|known| known.silent_ticks > unsuspected) {
+            neighbour.verdict = Some(verdict);
+        }
+        self.judge();
     }
 
     /// Spreads a failure that this rank found, unless an earlier one is known.
@@ -136,6 +129,12 @@ impl Liveness {
         if self.news.absorb(&notice) {
             self.tell_all(notice, None);
         }
+    }
+
+    /// As [`handle_failure`](Self::handle_failure), once no neighbour is under suspicion.
+    pub fn handle_symptom(&mut self, error: Error) {
+        self.symptom.get_or_insert(error);
+        self.judge();
     }
 
     /// Announces this rank's own shutdown, and ends its watch.
@@ -149,47 +148,40 @@ impl Liveness {
         self.outgoing.pop_front()
     }
 
-    fn lose(&mut self, rank: usize, how: &str) {
-        let Some(index) = self.neighbours.iter().position(|known| known.rank == rank) else {
-            return;
+    /// The next change among the neighbours. Send the notices first.
+    pub fn poll_change(&mut self) -> Option<Change> {
+        self.changes.pop_front()
+    }
+
+    fn judge(&mut self) {
+        let (allowed, unsuspected) = (self.pulse.ticks_allowed, self.pulse.ticks_unsuspected());
+        let condemned = |known: &Neighbour| {
+            Some((known.rank, known.verdict.filter(|_| known.silent_ticks > allowed)?))
         };
-        let message = format!("{} {how}", self.neighbours[index].label);
-        // It is told too, in case it is only slow.
-        self.handle_failure(Error::new(ErrorKind::PeerLost, message).blaming(rank));
-        self.neighbours.remove(index);
+        while let Some((rank, verdict)) = self.neighbours.iter().find_map(condemned) {
+            // It is told too, in case it is only slow.
+            self.handle_failure(verdict.on_silence(self.rank, rank, &self.label));
+            self.part(rank);
+        }
+        let is_calm = self.neighbours.iter().all(|known| known.silent_ticks <= unsuspected);
+        if let Some(symptom) = self.symptom.take_if(|_| is_calm) {
+            self.handle_failure(symptom);
+        }
+    }
+
+    fn find(&mut self, rank: usize) -> Option<&mut Neighbour> {
+        self.neighbours.iter_mut().find(|known| known.rank == rank)
+    }
+
+    fn part(&mut self, rank: usize) -> Option<Neighbour> {
+        let index = self.neighbours.iter().position(|known| known.rank == rank)?;
+        self.changes.push_back(Change::Parted(rank));
+        Some(self.neighbours.remove(index))
     }
 
     fn tell_all(&mut self, notice: Notice, except: Option<usize>) {
         let ranks = self.neighbours.iter().map(|neighbour| neighbour.rank);
         self.outgoing
             .extend(ranks.filter(|&rank| Some(rank) != except).map(|rank| (rank, notice.clone())));
-    }
-}
-
-impl News {
-    /// Returns whether `notice` told anything that must be passed on at once.
-    fn absorb(&mut self, notice: &Notice) -> bool {
-        match notice {
-            Notice::Failed(error) if self.failure.is_none() => {
-                self.failure = Some(error.clone());
-                true
-            }
-            &Notice::Left(Departure { rank, ref finished, panicked }) => {
-                self.left.merge(&(rank..rank + 1).into());
-                let mut is_news = false;
-                for &(channel, finished) in finished {
-                    if self.earliest.get(&channel).is_none_or(|known| finished < known.finished) {
-                        self.earliest.insert(channel, Exit { rank, finished, panicked });
-                        is_news = true;
-                    }
-                }
-                is_news
-            }
-            Notice::Heartbeat(left) => {
-                self.left.merge(left);
-                false
-            }
-            Notice::Failed(_) => false,
-        }
     }
 }

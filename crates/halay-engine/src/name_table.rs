@@ -64,6 +64,11 @@ impl<V: Default> NameTable<V> {
             .map(|row| (&row.name, &row.value))
     }
 
+    /// The values that are in use, and the others that are not forgotten yet.
+    pub fn values(&self) -> impl Iterator<Item = &V> {
+        self.rows.iter().map(|row| &row.value)
+    }
+
     /// Takes out every value.
     pub fn drain(&mut self) -> impl Iterator<Item = V> {
         self.places.clear();

@@ -35,6 +35,15 @@ pub fn toward(rank: usize, target: usize) -> Option<usize> {
     ancestry.find(|&node| parent(node) == Some(rank)).or(parent(rank))
 }
 
+/// The ranks that `rank` may take as its parent once that is gone, best first: its ancestors, and
+/// then every lower rank. So a parent is always lower, and the lowest rank left is the root.
+pub fn guardians(rank: usize) -> impl Iterator<Item = usize> + Clone {
+    let ancestors = std::iter::successors(parent(rank), |&node| parent(node));
+    ancestors
+        .clone()
+        .chain((0..rank).filter(move |&other| !ancestors.clone().any(|up| up == other)))
+}
+
 /// The most ranks in the subtree of `rank`, which is not the root.
 fn span(rank: usize) -> usize {
     FAN_OUT.pow(rank.trailing_zeros() / FAN_OUT.ilog2())
@@ -52,6 +61,12 @@ mod tests {
         };
         assert_eq!(route(0o112, 0o23), [0o112, 0o110, 0o100, 0, 0o20, 0o23]);
         assert_eq!(route(0o112, 0o115), [0o112, 0o110, 0o115]);
+    }
+
+    #[test]
+    fn an_orphan_tries_its_ancestors_and_then_every_lower_rank() {
+        assert_eq!(Vec::from_iter(guardians(0o12)), [8, 0, 1, 2, 3, 4, 5, 6, 7, 9]);
+        assert_eq!(guardians(0).count(), 0);
     }
 
     #[test]

@@ -1,16 +1,23 @@
 //! A set of links, at most one to each peer, opened on first use.
 
 use std::io;
+use std::sync::Arc;
 
 use halay_core::Error;
 
-use crate::{Interest, Link};
+use crate::{Gauge, Interest, Link, Metered};
 
 /// Opens a channel's links.
 pub trait Connector: Send {
     /// The link to `peer`, or `None` while it is being opened. The channel's
     /// [`Doorbell`](crate::Doorbell) rings when it is time to ask again.
     fn poll_link(&mut self, peer: usize) -> Result<Option<Box<dyn Link>>, Error>;
+
+    /// Where the link to `peer` shows how it stands, whether or not it is open yet.
+    fn gauge(&mut self, peer: usize) -> Arc<Gauge> {
+        let _ = peer;
+        Arc::default()
+    }
 }
 
 /// Why a channel can go no further.
@@ -41,7 +48,7 @@ pub enum Fault {
 /// The links of one stream of calls. Streams never share links, so none can block another.
 pub struct Channel {
     rank: usize,
-    links: Vec<Option<Box<dyn Link>>>,
+    links: Vec<Option<Metered>>,
     connector: Box<dyn Connector>,
     /// What the next sleep waits for, one entry to a peer.
     watched: Vec<(usize, Interest)>,
@@ -67,11 +74,11 @@ impl Channel {
 
     /// The link to `peer`, or `None` while it is being opened.
     #[inline]
-    pub fn link(&mut self, peer: usize) -> Result<Option<&mut (dyn Link + 'static)>, Fault> {
+    pub fn link(&mut self, peer: usize) -> Result<Option<&mut Metered>, Fault> {
         if self.links[peer].is_none() {
-            self.links[peer] = self.connector.poll_link(peer).map_err(Fault::Unopened)?;
+            self.open(peer)?;
         }
-        Ok(self.links[peer].as_deref_mut())
+        Ok(self.links[peer].as_mut())
     }
 
     #[inline]
@@ -107,11 +114,34 @@ impl Channel {
         self.watched.iter().filter_map(move |&(peer, interest)| {
             let link = links.nth(peer - passed);
             passed = peer + 1;
-            Some((link?.as_mut()?, interest))
+            Some((&mut link?.as_mut()?.link, interest))
         })
     }
 
+    /// Shows on the gauges what a sleep waits for.
+    pub(crate) fn show_watches(&mut self) {
+        self.show(|interest| interest);
+    }
+
     pub(crate) fn forget_watches(&mut self) {
+        self.show(|_| Interest::default());
         self.watched.clear();
+    }
+
+    fn show(&mut self, shown: fn(Interest) -> Interest) {
+        for &(peer, interest) in &self.watched {
+            match &self.links[peer] {
+                Some(open) => open.gauge.show(shown(interest)),
+                None if peer == self.rank => {}
+                None => self.connector.gauge(peer).show(shown(interest)),
+            }
+        }
+    }
+
+    #[cold]
+    fn open(&mut self, peer: usize) -> Result<(), Fault> {
+        let link = self.connector.poll_link(peer).map_err(Fault::Unopened)?;
+        self.links[peer] = link.map(|link| Metered { link, gauge: self.connector.gauge(peer) });
+        Ok(())
     }
 }

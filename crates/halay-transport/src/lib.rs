@@ -8,6 +8,7 @@ mod channel;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod executor;
+mod gauge;
 mod link;
 mod sharing;
 pub mod shm;
@@ -17,6 +18,7 @@ mod wait;
 
 pub use channel::{Channel, Connector, Fault};
 pub use executor::{Call, Executor, Layout, Piece, Progress};
+pub use gauge::{Gauge, Metered};
 pub use link::{Interest, Link};
 pub use striped::{Crew, MAX_LANES, StripedLink};
 pub use tcp::TcpLink;

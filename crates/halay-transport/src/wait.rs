@@ -105,6 +105,7 @@ impl Doorbell {
 /// Sleeps until a watched link of `channels` is ready, `doorbell` rings, or `limit` passes. It may
 /// end early. The watches are forgotten.
 pub fn sleep(channels: &mut [&mut Channel], doorbell: &Doorbell, limit: Duration) {
+    channels.iter_mut().for_each(|channel| channel.show_watches());
     let links = channels.iter_mut().flat_map(|channel| channel.watched_links());
     let armed: Option<Vec<_>> = links.map(|(link, interest)| link.arm(interest)).collect();
     let mut signalled = Vec::new();

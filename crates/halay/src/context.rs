@@ -13,6 +13,7 @@ use halay_schedule::{CostModel, Fabric};
 use halay_transport::{Channel, Pacer};
 
 use crate::office::Office;
+use crate::status::Postmortem;
 
 /// The identifier of the set of all ranks.
 pub const WORLD: u64 = 0;
@@ -33,6 +34,7 @@ pub struct Job {
     /// The start of a wait on one of the program's threads.
     pub pacer: Pacer,
     pub office: Arc<Office>,
+    pub postmortem: Postmortem,
     /// Why no call can begin any more, in any set.
     failure: OnceLock<Error>,
 }
@@ -64,8 +66,25 @@ impl Job {
             office: Arc::new(Office::new(&session)),
             session,
             settings,
+            postmortem: Postmortem::default(),
             failure: OnceLock::new(),
         }
+    }
+
+    /// Refuses in a forked child. It comes before any lock, which a thread of the parent may hold.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if self.session.is_inherited() { Err(self.inherited()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn inherited(&self) -> Error {
+        let message = format!(
+            "this process is a fork of rank {}, and cannot use its world; make all calls in the \
+             process that called init",
+            self.session.topology().rank()
+        );
+        Error::new(ErrorKind::InvalidCall, message)
     }
 }
 
@@ -148,6 +167,9 @@ impl Context {
         self.failure.get_or_init(|| error.clone());
         if !matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::ShutDown) {
             self.job.failure.get_or_init(|| error.clone());
+        }
+        if error.kind() != ErrorKind::ShutDown {
+            self.job.postmortem.write(&self.job, error);
         }
     }
 

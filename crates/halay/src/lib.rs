@@ -58,7 +58,7 @@ pub use builder::Builder;
 pub use counters::Counters;
 pub use gathered::Gathered;
 pub use halay_core::{
-    Compression, DType, Element, Error, ErrorKind, Op, Reduction, Result, bf16, f16,
+    Compression, DType, Element, Error, ErrorKind, Loss, Op, Reduction, Result, bf16, f16,
 };
 pub use named::{Failed, Pending, Scope, Submission};
 pub use process_set::ProcessSet;

@@ -41,6 +41,7 @@ impl Membership {
 
     /// `members` are sorted, and include this rank.
     pub fn add(&self, members: Arc<[usize]>) -> Result<Arc<Streams>> {
+        self.job.check_process()?;
         let mut sets = self.sets.lock();
         if sets.is_closing {
             return Err(shut_down());
@@ -63,6 +64,9 @@ impl Membership {
     }
 
     pub fn remove(&self, streams: &Arc<Streams>) {
+        if self.job.session.is_inherited() {
+            return;
+        }
         streams.begin_closing(&Error::new(ErrorKind::ShutDown, "this process set was removed"));
         let finished = streams.settle();
         streams.close();
@@ -75,6 +79,13 @@ impl Membership {
 
     /// The other ranks hear why before they see a link close.
     pub fn shut_down(&self) {
+        if self.job.session.is_inherited() {
+            return;
+        }
+        // A rank that made no call after the failure has not heard of it yet.
+        if let Some(failure) = self.job.session.news().failure {
+            self.job.postmortem.write(&self.job, &failure);
+        }
         let mut sets = self.sets.lock();
         sets.is_closing = true;
         let (live, mut finished) = (sets.live.clone(), Vec::from(sets.removed.clone()));
@@ -93,6 +104,10 @@ impl Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         self.shut_down();
+        if self.job.session.is_inherited() {
+            // Dropping these would wait for threads and locks that only the parent has.
+            std::mem::forget((self.job.clone(), std::mem::take(self.sets.get_mut())));
+        }
     }
 }
 

@@ -1,20 +1,20 @@
 //! A rank's business with its neighbours in the control tree, whatever its program is doing: the
-//! job's clock, the census of stalled calls, and the timeline.
+//! job's clock, the census of stalled calls, the timeline, and its status.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use halay_bootstrap::{Clerk, Delivery, Mailer, Session};
-use halay_core::Result;
+use halay_core::{Error, Result};
 use halay_engine::census::{Census, Findings, Word};
-use halay_engine::tree;
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
 use crate::context::Job;
 use crate::named::Engine;
+use crate::status::Registry;
 use crate::timeline::{Event, Writer};
 
 /// A frozen rank holds a census up until it counts as lost.
@@ -24,7 +24,7 @@ const EVENTS_HELD: usize = 1024;
 
 pub struct Office {
     rank: usize,
-    size: usize,
+    pub registry: Registry,
     mailer: Mailer,
     /// The job's clock is rank 0's, in nanoseconds. It read `origin_ns` at `origin`.
     origin: Instant,
@@ -38,7 +38,6 @@ pub struct Office {
 }
 
 struct Books {
-    engines: Vec<Weak<Engine>>,
     census: Census,
     /// The latest result, and how many there have been.
     findings: (Arc<Findings>, u64),
@@ -67,7 +66,6 @@ impl Office {
         let (rank, size) = (session.topology().rank(), session.topology().size());
         let (origin, wall) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         let books = Books {
-            engines: Vec::new(),
             census: Census::new(rank, size),
             findings: Default::default(),
             events: Vec::new(),
@@ -75,7 +73,7 @@ impl Office {
         };
         let office = Office {
             rank,
-            size,
+            registry: Registry::new(session),
             mailer: session.mailer(),
             origin,
             origin_ns: AtomicU64::new(wall.as_nanos() as u64),
@@ -107,9 +105,7 @@ impl Office {
 
     /// Has every census count what `engine` waits for.
     pub fn register(&self, engine: &Arc<Engine>) {
-        let engines = &mut self.books.lock().engines;
-        engines.retain(|engine| engine.strong_count() > 0);
-        engines.push(Arc::downgrade(engine));
+        self.registry.add_engine(engine);
     }
 
     /// What all ranks are waiting for, unless they take too long to say.
@@ -148,16 +144,17 @@ impl Office {
             self.books.lock().writer =
                 Some(Writer::start(job, path, self.to_job_clock(self.now_ns()))?);
         }
-        self.switch_recording(true, self.rank == 0);
+        self.switch_recording(&self.books.lock(), true, self.rank == 0);
         Ok(())
     }
 
     /// Sends on what this rank's subtree has recorded. On rank 0, it also finishes the file.
     pub fn stop_timeline(&self) -> Result<()> {
         if self.has_recorded.swap(false, Ordering::Relaxed) {
-            self.switch_recording(false, self.rank == 0);
+            self.switch_recording(&self.books.lock(), false, self.rank == 0);
             // Events go ahead of a rank's answer. One census may have been under way already.
-            if tree::children(self.rank, self.size).next().is_some() {
+            let has_children = !self.books.lock().census.children().is_empty();
+            if has_children {
                 let _ = self.take_census().and_then(|_| self.take_census());
             }
         }
@@ -168,10 +165,10 @@ impl Office {
         writer.map_or(Ok(()), Writer::finish)
     }
 
-    fn switch_recording(&self, on: bool, below_too: bool) {
+    fn switch_recording(&self, books: &Books, on: bool, below_too: bool) {
         self.recording.store(on, Ordering::Relaxed);
         self.has_recorded.fetch_or(on, Ordering::Relaxed);
-        for child in tree::children(self.rank, self.size).filter(|_| below_too) {
+        for &child in books.census.children().iter().filter(|_| below_too) {
             self.post(child, &Letter::Record(on));
         }
     }
@@ -184,18 +181,17 @@ impl Office {
     }
 
     fn pass_events(&self, books: &mut Books, rank: usize, events: Vec<Event>) {
-        match (tree::parent(self.rank), &mut books.writer) {
+        match (books.census.parent(), &mut books.writer) {
             (Some(parent), _) => self.post(parent, &Letter::Events(rank, events)),
             (None, Some(writer)) if writer.has_room() => writer.write(rank, events),
-            (None, _) => self.switch_recording(false, true),
+            (None, _) => self.switch_recording(books, false, true),
         }
     }
 
     fn hear_census(&self, books: &mut Books, from: usize, word: Word) {
         self.send_events(books);
-        let Books { census, engines, .. } = books;
-        let waits = || engines.iter().filter_map(Weak::upgrade).flat_map(|engine| engine.waits());
-        census.handle_word(from, word, || Findings::of(self.rank, waits()));
+        let waits = || self.registry.engines().into_iter().flat_map(|engine| engine.waits());
+        books.census.handle_word(from, word, || Findings::of(self.rank, waits()));
         self.follow_census(books);
     }
 
@@ -210,7 +206,7 @@ impl Office {
     }
 
     fn ask_the_time(&self) {
-        if let Some(parent) = tree::parent(self.rank) {
+        if let Some(parent) = self.books.lock().census.parent() {
             self.post(parent, &Letter::TimeAsked { asked_ns: self.now_ns() });
         }
     }
@@ -233,7 +229,7 @@ impl Office {
             }
             Letter::TimeTold { asked_ns, told_ns } => self.set_clock(asked_ns, told_ns),
             Letter::Census(word) => self.hear_census(&mut self.books.lock(), from, word),
-            Letter::Record(on) => self.switch_recording(on, true),
+            Letter::Record(on) => self.switch_recording(&self.books.lock(), on, true),
             Letter::Events(rank, events) => self.pass_events(&mut self.books.lock(), rank, events),
         }
     }
@@ -259,11 +255,19 @@ impl Clerk for Office {
                 books.census.handle_loss(neighbour);
                 self.follow_census(&mut books);
             }
+            Delivery::Attachment(neighbour) => {
+                self.books.lock().census.handle_attachment(neighbour)
+            }
             Delivery::Tick => {
+                self.registry.set_coarse_time(self.now_ns());
                 self.ask_the_time();
                 self.send_events(&mut self.books.lock());
             }
         }
+    }
+
+    fn status(&self, failure: Option<&Error>) -> Vec<u8> {
+        serde_json::to_vec(&self.registry.record(self.now_ns(), failure)).unwrap_or_default()
     }
 }
 

@@ -12,6 +12,7 @@ use crate::call::Call;
 use crate::context::{Context, Traffic};
 use crate::runner::{Runner, Style};
 use crate::signature::Signature;
+use crate::status::Journal;
 use crate::timeline::Event;
 use crate::vigil::{Finished, Vigil};
 
@@ -22,7 +23,7 @@ pub struct Ordered {
     /// Threads that call at once take turns.
     runner: Mutex<Runner>,
     /// These two are written under the runner's lock.
-    calls: AtomicU64,
+    journal: Arc<Journal>,
     bytes: AtomicU64,
     doorbell: Arc<Doorbell>,
 }
@@ -42,7 +43,7 @@ impl Ordered {
     pub fn new(context: Arc<Context>) -> Result<Self> {
         Ok(Ordered {
             runner: Runner::new(&context, Traffic::Ordered).into(),
-            calls: AtomicU64::new(0),
+            journal: context.job.office.registry.open_journal(&context),
             bytes: AtomicU64::new(0),
             doorbell: context.job.session.doorbell()?,
             context,
@@ -51,10 +52,11 @@ impl Ordered {
 
     /// The calls that have completed, and the bytes of their inputs.
     pub fn completed(&self) -> (u64, u64) {
-        (self.calls.load(Ordering::Relaxed), self.bytes.load(Ordering::Relaxed))
+        (self.journal.completed(), self.bytes.load(Ordering::Relaxed))
     }
 
     pub fn run(&self, call: &mut Call) -> Result<()> {
+        self.context.job.check_process()?;
         let mut turn = self.take_turn(call);
         turn.start()?;
         while !turn.advance_or_wait()? {}
@@ -64,6 +66,7 @@ impl Ordered {
     /// Runs a call on each of two streams at once. One that fails abandons the other.
     pub fn run_both(calls: [(&Ordered, &mut Call); 2]) -> Result<()> {
         let [(first, first_call), (second, second_call)] = calls;
+        first.context.job.check_process()?;
         let (mut first, mut second) = (first.take_turn(first_call), second.take_turn(second_call));
         first.start()?;
         second.start().inspect_err(|error| first.abandon(error))?;
@@ -119,11 +122,14 @@ impl Turn<'_, '_> {
     fn start(&mut self) -> Result<()> {
         let (context, job) = (&*self.stream.context, &*self.stream.context.job);
         context.check_open().map_err(|error| error.during(self.signature))?;
+        self.stream.journal.begin(&self.signature, job.office.registry.coarse_time());
         if job.settings.check_finite
             && let Some(flaw) = self.call.find_not_finite(&job.kernels)
         {
             let error = Error::new(ErrorKind::NotFinite, format!("{} {flaw}", context.own_label()));
-            return Err(self.fail(context.spread(error.blaming(context.global(context.rank)))));
+            let error = context.spread(error.blaming(context.global(context.rank)));
+            self.abandon(&error);
+            return Err(error.during(self.signature));
         }
         let started =
             self.runner.start(context, &self.signature, Style::Ordered, &self.call.tensors);
@@ -172,9 +178,9 @@ impl Turn<'_, '_> {
 
     #[inline]
     fn complete(&mut self) {
-        let Ordered { context, calls, bytes: total, .. } = self.stream;
+        let Ordered { context, journal, bytes: total, .. } = self.stream;
         let bytes = self.call.tensors.iter().map(|tensor| tensor.region.input_bytes() as u64).sum();
-        calls.store(self.signature.sequence, Ordering::Relaxed);
+        journal.complete(self.signature.sequence);
         total.store(total.load(Ordering::Relaxed) + bytes, Ordering::Relaxed);
         if let Some(start_ns) = self.start_ns {
             let office = &context.job.office;
@@ -215,7 +221,8 @@ impl Turn<'_, '_> {
     #[cold]
     fn fail(&mut self, error: Error) -> Error {
         self.abandon(&error);
-        error.during(self.signature)
+        let has_output = self.call.tensors.iter().any(|tensor| tensor.region.output_bytes() > 0);
+        if has_output { error.spoiling() } else { error }.during(self.signature)
     }
 
     /// A stream with half a call on it is of no further use.

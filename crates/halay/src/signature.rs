@@ -60,7 +60,7 @@ impl Signature {
     }
 
     /// The sequence is taken to be the one nearest to `near`.
-    fn decode(near: u64, mut bits: u128) -> Option<Self> {
+    pub fn decode(near: u64, mut bits: u128) -> Option<Self> {
         let [kind, dtype, op, uneven, root, sequence, digest, count] = WIDTHS.map(|width| {
             let field = bits as u64 & mask(width);
             bits >>= width;

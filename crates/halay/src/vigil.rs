@@ -17,6 +17,8 @@ use crate::signature::Signature;
 const GRACE: Duration = Duration::from_millis(250);
 /// A closed link may be only a consequence. The first cause has this long to arrive.
 const CAUSE_TIMEOUT: Duration = Duration::from_secs(1);
+/// The control thread then finds out which end is at fault, in less time than this.
+const INQUIRY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How many calls or decisions this rank has finished on a channel.
 #[derive(Clone, Copy)]
@@ -98,13 +100,27 @@ impl<'a> Vigil<'a> {
             Fault::Unopened(error) => error,
             Fault::Broken { peer, cause } => self.lost_link(context.global(peer), cause),
         };
+        let inquire = || {
+            context.job.session.doubt(symptom.clone());
+            self.await_doom(finished, doorbell, INQUIRY_TIMEOUT)
+        };
+        let cause = self.await_doom(finished, doorbell, CAUSE_TIMEOUT).or_else(inquire);
+        cause.unwrap_or_else(|| context.spread(symptom))
+    }
+
+    fn await_doom(
+        &self,
+        finished: Finished,
+        doorbell: &Doorbell,
+        limit: Duration,
+    ) -> Option<Error> {
         let start = Instant::now();
         loop {
             let doom = self.doom(finished);
-            let patience = if doom.is_some() { GRACE } else { CAUSE_TIMEOUT };
+            let patience = if doom.is_some() { GRACE } else { limit };
             match patience.checked_sub(start.elapsed()) {
                 Some(left) => sleep(&mut [], doorbell, left),
-                None => return doom.unwrap_or_else(|| context.spread(symptom)),
+                None => return doom,
             }
         }
     }

@@ -16,7 +16,8 @@ use crate::membership::Membership;
 /// All the ranks of a job, as one of them sees it. It has every call of a [`ProcessSet`].
 ///
 /// Clones are cheap and share one rank. Dropping the last one, and the last of its sets and pending
-/// calls, [shuts it down](Self::shutdown).
+/// calls, [shuts it down](Self::shutdown). In a forked child every call fails, and dropping does
+/// nothing.
 ///
 /// ```
 /// halay::testing::run(2, |world| {
@@ -97,12 +98,14 @@ impl World {
     /// ```
     pub fn start_timeline(&self, path: impl AsRef<Path>) -> Result<()> {
         let job = &self.membership.job;
+        job.check_process()?;
         job.office.start_timeline(job, path.as_ref())
     }
 
     /// Stops recording. On rank 0, it stops all ranks and returns when the file is complete.
     /// Shutting down does the same.
     pub fn stop_timeline(&self) -> Result<()> {
+        self.membership.job.check_process()?;
         self.membership.job.office.stop_timeline()
     }
 

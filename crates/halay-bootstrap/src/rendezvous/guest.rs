@@ -1,10 +1,12 @@
 //! The rendezvous as every rank but rank 0 sees it.
 
+use std::cell::Cell;
 use std::pin::pin;
 use std::time::Duration;
 
 use halay_core::settings::Address;
 use halay_core::{Error, ErrorKind, Log, Result};
+use halay_engine::Pulse;
 use tokio::io::{ReadHalf, WriteHalf};
 use tokio::net::lookup_host;
 use tokio::time::{Instant, sleep, timeout};
@@ -40,6 +42,7 @@ pub struct Guest {
     reader: ReadHalf<Box<dyn Stream>>,
     writer: WriteHalf<Box<dyn Stream>>,
     deadline: Option<Instant>,
+    pub pulse: Pulse,
 }
 
 /// Why one attempt at rank 0 failed.
@@ -91,7 +94,7 @@ impl Guest {
             pause = (pause + pause / 4).clamp(FIRST_RETRY, LONGEST_RETRY);
         };
         let (reader, writer) = tokio::io::split(socket.into_stream());
-        Ok(Guest { rank, reader, writer, deadline })
+        Ok(Guest { rank, reader, writer, deadline, pulse: Pulse::default() })
     }
 
     pub async fn exchange_cards(
@@ -122,26 +125,53 @@ impl Guest {
 
     /// Waits for rank 0's next word, and meanwhile sends `report` once it is ready.
     async fn reply(&mut self, report: impl Future<Output = Report>) -> Result<Reply> {
-        let (lost, deadline) = (self.lost_coordinator(), self.deadline);
+        let (lost, frozen) = (self.lost_coordinator(), self.silent_coordinator());
+        let (deadline, pulse, silent_ticks) = (self.deadline, self.pulse, Cell::new(0));
         let speak = async {
-            let mut expired = pin!(expiry(deadline));
-            tokio::select! {
-                report = report => {
-                    let _ = frame::write(&mut self.writer, &report).await;
-                    expired.await;
+            let (mut report, mut has_reported) = (pin!(report), false);
+            while silent_ticks.get() <= pulse.ticks_allowed {
+                let word = tokio::select! {
+                    report = &mut report, if !has_reported => {
+                        has_reported = true;
+                        report
+                    }
+                    () = sleep(pulse.tick) => {
+                        silent_ticks.set(silent_ticks.get() + 1);
+                        Report::Ping
+                    }
+                    () = expiry(deadline) => Report::OutOfTime,
+                };
+                let _ = frame::write(&mut self.writer, &word).await;
+                if matches!(word, Report::OutOfTime) {
+                    sleep(LAST_WORD_TIMEOUT).await;
+                    return lost.clone();
                 }
-                () = &mut expired => {}
             }
-            let _ = frame::write(&mut self.writer, &Report::OutOfTime).await;
-            sleep(LAST_WORD_TIMEOUT).await;
+            frozen
+        };
+        let listen = async {
+            loop {
+                match frame::read(&mut self.reader).await {
+                    Ok(Reply::Pong) => silent_ticks.set(0),
+                    Ok(Reply::Failed(error)) => return Err(error),
+                    reply => return reply.map_err(|_| lost.clone()),
+                }
+            }
         };
         tokio::select! {
-            reply = frame::read(&mut self.reader) => match reply {
-                Ok(Reply::Failed(error)) => Err(error),
-                reply => reply.map_err(|_| lost),
-            },
-            () = speak => Err(lost),
+            biased;
+            reply = listen => reply,
+            error = speak => Err(error),
         }
+    }
+
+    fn silent_coordinator(&self) -> Error {
+        let message = format!(
+            "rank {} heard nothing from rank 0 within HALAY_PEER_TIMEOUT during start-up; check that \
+             process, and the network between them",
+            self.rank
+        );
+        Error::new(ErrorKind::Start, message).blaming(0)
     }
 
     fn lost_coordinator(&self) -> Error {

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use halay_core::{Error, ErrorKind, Log, RankSet, Result};
+use halay_engine::Pulse;
 use tokio::io::{AsyncWriteExt, WriteHalf};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{Application, Findings, QUIET_WAIT, Reply, Report, Roster, expiry};
 use crate::card::Card;
@@ -20,12 +21,15 @@ use crate::socket::{Listener, Stream};
 
 /// For a guest to take a reply.
 const SEND_TIMEOUT: Duration = Duration::from_secs(30);
+/// After a failure, for ranks that are just starting to come and hear of it.
+const LATECOMER_TIMEOUT: Duration = Duration::from_millis(750);
 
 type Writer = WriteHalf<Box<dyn Stream>>;
 
 pub struct Host {
     door: Door,
     deadline: Option<Instant>,
+    pub pulse: Pulse,
     log: Log,
     guests: BTreeMap<usize, Writer>,
     /// One task reads from each visitor.
@@ -53,6 +57,7 @@ impl Host {
         Host {
             door,
             deadline,
+            pulse: Pulse::default(),
             log,
             guests: BTreeMap::new(),
             readers: JoinSet::new(),
@@ -68,8 +73,15 @@ impl Host {
         card: Result<Card>,
     ) -> Result<Roster> {
         let roster = self.gather_cards(Application { size, agreed, card }).await;
-        self.door.close().await;
-        self.announce(roster, Reply::Roster).await
+        if roster.is_ok() {
+            self.door.close().await;
+        }
+        let roster = self.announce(roster, Reply::Roster).await;
+        if let Err(error) = &roster {
+            let _ = timeout(LATECOMER_TIMEOUT, self.warn_latecomers(size, error)).await;
+            self.door.close().await;
+        }
+        roster
     }
 
     pub async fn exchange_findings(
@@ -78,7 +90,27 @@ impl Host {
         proving: impl Future<Output = Result<Findings>>,
     ) -> Result<Findings> {
         let findings = self.gather_findings(size, proving).await;
-        self.announce(findings, Reply::Findings).await
+        let findings = self.announce(findings, Reply::Findings).await;
+        // The guests close first, since closing with a ping unread could discard the findings.
+        let (readers, writers) =
+            (std::mem::take(&mut self.readers), std::mem::take(&mut self.guests));
+        tokio::spawn(
+            async move { drop((timeout(SEND_TIMEOUT, readers.join_all()).await, writers)) },
+        );
+        findings
+    }
+
+    /// They would otherwise find nobody here, and blame rank 0.
+    async fn warn_latecomers(&mut self, size: usize, error: &Error) {
+        while self.guests.len() + 1 < size {
+            tokio::select! {
+                visitor = self.door.next() => self.listen_to(visitor),
+                Some(event) = self.events.recv() => if let Event::Applied(rank, _, mut writer, _) = event {
+                    let _ = frame::write(&mut writer, &Reply::Failed(error.clone())).await;
+                    self.guests.insert(rank, writer);
+                }
+            }
+        }
     }
 
     async fn gather_cards(&mut self, own: Application) -> Result<Roster> {
@@ -107,6 +139,7 @@ impl Host {
                             }
                         }
                     }
+                    Event::Reported(rank, Report::Ping) => self.answer_ping(rank).await,
                     Event::Reported(..) => return Err(never_came()),
                     Event::Gone(rank) => return Err(gone(rank)),
                 },
@@ -134,6 +167,9 @@ impl Host {
     ) -> Result<Findings> {
         let mut proving = pin!(proving);
         let mut reports = BTreeMap::new();
+        // Only now is every guest known to ping at this pace.
+        let (mut ticks, mut heard_at) = (0u32, vec![0; size]);
+        let mut next_tick = Instant::now() + self.pulse.tick;
         while reports.len() < size {
             let stuck = || {
                 out_of_time(
@@ -143,14 +179,28 @@ impl Host {
                 )
             };
             let (rank, found) = tokio::select! {
+                biased;
                 found = &mut proving, if !reports.contains_key(&0) => (0, found?),
                 Some(event) = self.events.recv() => match event {
                     Event::Reported(rank, Report::Proven(found)) => (rank, found),
                     Event::Reported(_, Report::Failed(error)) => return Err(error),
                     Event::Reported(_, Report::OutOfTime) => return Err(stuck()),
+                    Event::Reported(rank, Report::Ping) => {
+                        heard_at[rank] = ticks;
+                        self.answer_ping(rank).await;
+                        continue;
+                    }
                     Event::Gone(rank) => return Err(gone(rank)),
                     Event::Applied(..) => continue,
                 },
+                () = sleep_until(next_tick) => {
+                    (ticks, next_tick) = (ticks + 1, Instant::now() + self.pulse.tick);
+                    let is_silent = |&rank: &usize| ticks - heard_at[rank] > self.pulse.ticks_allowed;
+                    match (1..size).find(is_silent) {
+                        Some(rank) => return Err(silent(rank)),
+                        None => continue,
+                    }
+                }
                 () = expiry(self.deadline) => return Err(stuck()),
             };
             reports.insert(rank, found);
@@ -180,6 +230,12 @@ impl Host {
                 let _ = events.send(Event::Gone(rank));
             }
         });
+    }
+
+    async fn answer_ping(&mut self, rank: usize) {
+        if let Some(writer) = self.guests.get_mut(&rank) {
+            let _ = timeout(SEND_TIMEOUT, frame::write(writer, &Reply::Pong)).await;
+        }
     }
 
     /// The job goes on without it.
@@ -249,6 +305,14 @@ fn out_of_time(late: RankSet, what: &str, fix: &str) -> Error {
     let error =
         Error::new(ErrorKind::Start, format!("{late} {what} within HALAY_START_TIMEOUT; {fix}"));
     late.only().into_iter().fold(error, Error::blaming)
+}
+
+fn silent(rank: usize) -> Error {
+    let message = format!(
+        "rank {rank} said nothing within HALAY_PEER_TIMEOUT during start-up: it is frozen or \
+         unreachable; check the process and its network"
+    );
+    Error::new(ErrorKind::Start, message).blaming(rank)
 }
 
 fn gone(rank: usize) -> Error {

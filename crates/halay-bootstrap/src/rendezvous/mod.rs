@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use guest::Guest;
 use halay_core::Error;
+use halay_engine::Pulse;
 use host::Host;
 pub use meet::Role;
 use serde::{Deserialize, Serialize};
@@ -42,7 +43,7 @@ pub struct Findings {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Application {
+pub struct Application {
     size: usize,
     /// The names and values of the settings that all ranks must share.
     agreed: Vec<(String, String)>,
@@ -52,18 +53,31 @@ struct Application {
 
 /// What a guest says after its application.
 #[derive(Serialize, Deserialize)]
-enum Report {
+pub enum Report {
     Proven(Findings),
     Failed(Error),
     /// Its start timeout has passed. Only rank 0 knows who is missing, so it words the error.
     OutOfTime,
+    /// It is alive, and asks whether rank 0 is.
+    Ping,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Reply {
+pub enum Reply {
     Roster(Roster),
     Findings(Findings),
     Failed(Error),
+    Pong,
+}
+
+impl Role {
+    /// From now on, the other end counts as lost once it has been silent for `peer_timeout`.
+    pub fn keep_pulse(&mut self, peer_timeout: Option<Duration>) {
+        match self {
+            Role::Host(host) => host.pulse = Pulse::new(peer_timeout),
+            Role::Guest(guest) => guest.pulse = Pulse::new(peer_timeout),
+        }
+    }
 }
 
 /// Never returns if there is no deadline.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use super::plan::{Action, Plan};
-use crate::{Coordinator, Decision, Direction, Entry, Liveness, Name, Notice, tree};
+use crate::{Coordinator, Decision, Direction, Entry, Liveness, Name, Notice, Pulse, tree};
 
 pub struct Cluster<'a> {
     plan: &'a Plan,
@@ -48,10 +48,10 @@ impl<'a> Cluster<'a> {
             let mut coordinator =
                 Coordinator::new(rank, plan.size, plan.fusion_bytes, plan.cache_entries);
             coordinator.cache.never_invalidates = broken_cache;
-            let neighbours = tree::neighbours(rank, plan.size).map(|other| (other, String::new()));
+            let label = Arc::new(|_| String::new());
             Rank {
                 coordinator,
-                liveness: Liveness::new(neighbours, u32::MAX),
+                liveness: Liveness::new(rank, plan.size, Pulse::default(), label),
                 is_dead: false,
                 next: 0,
                 pending: BTreeMap::new(),

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::Link;
+use crate::Metered;
 
 const BYTES: usize = size_of::<u128>();
 
@@ -75,7 +75,7 @@ impl Greetings {
     pub fn listen(
         &mut self,
         peer: usize,
-        link: &mut dyn Link,
+        link: &mut Metered,
         following: usize,
     ) -> io::Result<Heard> {
         let Peer { heard, theirs, .. } = &mut self.peers[peer];

@@ -9,7 +9,7 @@ use halay_kernels::{Kernels, Weights};
 use halay_schedule::{Blocks, Source};
 
 use super::layout::Piece;
-use crate::Link;
+use crate::Metered;
 
 /// The most pieces in one send.
 const PARTS: usize = 128;
@@ -86,7 +86,7 @@ impl Transfer {
     #[inline]
     pub fn send<'a>(
         &mut self,
-        link: &mut dyn Link,
+        link: &mut Metered,
         header: &[u8],
         source: Source,
         regions: &[impl BorrowMut<Region<'a>>],
@@ -122,7 +122,7 @@ impl Transfer {
     #[inline]
     pub fn receive<'a>(
         &mut self,
-        link: &mut dyn Link,
+        link: &mut Metered,
         kernels: &Kernels,
         regions: &mut [impl BorrowMut<Region<'a>>],
         limit: usize,

@@ -130,7 +130,8 @@ impl Driver {
         self.flight.tensors.clear();
         (self.is_flying, self.undecided_count) = (false, 0);
         let flying = self.flight.passengers.drain(..).map(|call| call.outcome);
-        let calls = flying.chain(self.undecided.drain().flatten().map(|call| call.outcome));
+        self.outcomes.extend(flying.map(|outcome| outcome.failing(error.clone().spoiling())));
+        let calls = self.undecided.drain().flatten().map(|call| call.outcome);
         self.outcomes.extend(calls.map(|outcome| outcome.failing(error.clone())));
         if self.joined_ns.take().is_some() {
             self.join_outcome = Some(Err(error.clone()));

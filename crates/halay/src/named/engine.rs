@@ -95,6 +95,7 @@ impl Engine {
         ticket: Arc<Ticket>,
     ) -> Result<bool> {
         let job = &self.context.job;
+        job.check_process()?;
         let not_finite =
             job.settings.check_finite.then(|| call.find_not_finite(&job.kernels)).flatten();
         let (Call { operation, shapes, tensors }, time_ns) = (call, job.office.now_ns());
@@ -104,7 +105,7 @@ impl Engine {
             .first()
             .inspect(|tensor| prefetch(tensor.region.input(0..tensor.region.input_bytes())));
         self.admit(&mut state)?;
-        let entry = state.names.claim(name, Request { operation, shapes, not_finite })?;
+        let entry = state.names.claim(name, Request { operation, shapes, not_finite }, time_ns)?;
         let outcome = Outcome { entry, ticket, error: None };
         state.inbox.push(Submitted { outcome, tensors, priority, time_ns });
         self.announce_mail(&mut state);
@@ -123,6 +124,7 @@ impl Engine {
 
     /// Returns the rank that joined last.
     pub fn join(self: &Arc<Self>) -> Result<usize> {
+        self.context.job.check_process()?;
         let ticket = Arc::new(Ticket::new(false));
         let mut state = self.state.lock();
         self.admit(&mut state)?;
@@ -136,7 +138,7 @@ impl Engine {
     }
 
     pub(super) fn wait(&self, ticket: &Ticket) {
-        if ticket.is_done() {
+        if self.is_done(ticket) {
             return;
         }
         let mut state = self.state.lock();
@@ -157,8 +159,18 @@ impl Engine {
         }
     }
 
+    /// In a forked child nothing drives, so a call that was pending fails.
+    pub(super) fn is_done(&self, ticket: &Ticket) -> bool {
+        let fail = |error: &Error| drop(ticket.finish(Some(error.clone())));
+        ticket.is_done() || self.context.job.check_process().inspect_err(fail).is_err()
+    }
+
     pub fn counters(&self) -> Counters {
         self.state.lock().counters.clone()
+    }
+
+    pub(super) fn with_names<R>(&self, look: impl FnOnce(&Names) -> R) -> R {
+        look(&self.state.lock().names)
     }
 
     /// What a census should hear of.

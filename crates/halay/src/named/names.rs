@@ -18,6 +18,7 @@ pub struct Names {
 #[derive(Default)]
 struct Use {
     is_pending: bool,
+    submitted_ns: u64,
     /// Kept so that a repeated call allocates nothing.
     last: Option<Arc<Entry>>,
 }
@@ -28,7 +29,7 @@ impl Names {
     }
 
     /// Makes `name` pending.
-    pub fn claim(&mut self, name: &str, request: Request) -> Result<Arc<Entry>> {
+    pub fn claim(&mut self, name: &str, request: Request, time_ns: u64) -> Result<Arc<Entry>> {
         if name.len() > MAX_NAME_BYTES {
             let bytes = name.len();
             return Err(invalid(format!(
@@ -46,14 +47,14 @@ impl Names {
                     "a call of this name is still pending; wait for it, or use another name",
                 ));
             }
-            Some(Use { is_pending, last: Some(last) }) if last.request == request => {
-                *is_pending = true;
+            Some(Use { is_pending, submitted_ns, last: Some(last) }) if last.request == request => {
+                (*is_pending, *submitted_ns) = (true, time_ns);
                 last.clone()
             }
             _ => {
                 let entry = Arc::new(Entry { name: name.into(), request });
                 *self.table.entry(&entry.name) =
-                    Use { is_pending: true, last: Some(entry.clone()) };
+                    Use { is_pending: true, submitted_ns: time_ns, last: Some(entry.clone()) };
                 entry
             }
         };
@@ -68,6 +69,12 @@ impl Names {
 
     pub fn any_pending(&self) -> bool {
         self.pending > 0
+    }
+
+    /// The last call under each name, when it was submitted, and whether it is pending.
+    pub fn history(&self) -> impl Iterator<Item = (&Arc<Entry>, u64, bool)> {
+        let uses = self.table.values();
+        uses.filter_map(|known| Some((known.last.as_ref()?, known.submitted_ns, known.is_pending)))
     }
 
     pub fn pending(&self) -> impl Iterator<Item = &Name> {

@@ -112,7 +112,7 @@ impl<B> Pending<B> {
     /// # Ok::<(), halay::Error>(())
     /// ```
     pub fn is_done(&self) -> bool {
-        let done = self.ticket.is_done();
+        let done = self.set.engine().is_done(&self.ticket);
         if !done {
             self.set.engine().hurry();
         }
@@ -134,7 +134,7 @@ impl<B> Future for Pending<B> {
     type Output = Result<B, Failed<B>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if self.ticket.wake_when_done(context.waker()) {
+        if !self.set.engine().is_done(&self.ticket) && self.ticket.wake_when_done(context.waker()) {
             self.set.engine().hurry();
             Poll::Pending
         } else {

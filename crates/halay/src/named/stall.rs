@@ -1,12 +1,14 @@
 //! Reporting named calls that some ranks have not made, and what those ranks wait for instead.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use halay_core::{Log, RankSet, Result};
 use halay_engine::census::Findings;
-use halay_engine::{Name, NameTable};
+use halay_engine::{Entry, Name, NameTable};
 
+use super::Engine;
 use super::flight::Submitted;
 use crate::context::Context;
 use crate::vigil::{stall, time_out};
@@ -29,6 +31,23 @@ struct Report {
     awaited: String,
     /// Of the ranks that would say the same, only the lowest does.
     is_spokesman: bool,
+}
+
+impl Engine {
+    /// The process set that it serves.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// The last call under each name, when it was submitted, and whether it is pending.
+    pub fn history(&self) -> Vec<(Arc<Entry>, u64, bool)> {
+        self.with_names(|names| {
+            names
+                .history()
+                .map(|(entry, time_ns, is_pending)| (entry.clone(), time_ns, is_pending))
+                .collect()
+        })
+    }
 }
 
 impl StallWatch {

@@ -35,6 +35,7 @@ impl Streams {
     /// The stream from one member to another, which is a set of those two.
     pub fn messages(&self, from: usize, to: usize) -> Result<Arc<Ordered>> {
         let context = &self.ordered.context;
+        context.job.check_process()?;
         let mut streams = self.messages.lock();
         // Under the lock, so that closing misses none.
         context.check_open()?;
@@ -50,6 +51,9 @@ impl Streams {
     }
 
     pub fn counters(&self) -> Counters {
+        if self.ordered.context.job.check_process().is_err() {
+            return Counters::default();
+        }
         let mut counters = self.engine.counters();
         self.each_ordered(|stream| {
             let (calls, bytes) = stream.completed();

@@ -20,12 +20,12 @@ fn count_ranks() {
 }
 
 /// A free port on a loopback address of its own, where no other test's socket can take it.
-fn free_address() -> SocketAddr {
+pub fn free_address() -> SocketAddr {
     let host = [127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255)];
     TcpListener::bind(SocketAddr::from((host, 0))).unwrap().local_addr().unwrap()
 }
 
-fn connect_once_listening(address: SocketAddr) -> TcpStream {
+pub fn connect_once_listening(address: SocketAddr) -> TcpStream {
     let attempt = || TcpStream::connect(address).inspect_err(|_| thread::yield_now()).ok();
     std::iter::repeat_with(attempt).take(10_000_000).flatten().next().unwrap()
 }

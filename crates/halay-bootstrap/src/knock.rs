@@ -1,0 +1,63 @@
+//! Dialling a rank in a way that tells a frozen process from a dead one and from a dead network.
+
+use std::io::ErrorKind::ConnectionRefused;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use halay_engine::blame::Response;
+use tokio::time::sleep;
+
+use crate::card::Card;
+use crate::dialler::{Dialler, Path, Unreached};
+use crate::handshake::{Purpose, Refusal};
+use crate::socket::Socket;
+
+impl Dialler {
+    /// As [`dial`](Self::dial), within `limit`.
+    pub async fn knock(
+        &self,
+        peer: usize,
+        card: &Card,
+        local: bool,
+        purpose: Purpose,
+        limit: Duration,
+    ) -> Result<Socket, Response> {
+        // A kernel takes connections for a stopped process, so a bare one shows that a path works.
+        let (paths, mut bare) = (self.paths_to(card, local), Response::Silent);
+        let connect_bare = async {
+            let mut attempts: FuturesUnordered<_> = paths.iter().map(Path::connect).collect();
+            while bare != Response::Mute
+                && let Some(outcome) = attempts.next().await
+            {
+                match outcome {
+                    Ok(_) => bare = Response::Mute,
+                    Err(error) if error.kind() == ConnectionRefused => bare = Response::Refused,
+                    Err(_) => {}
+                }
+            }
+            std::future::pending::<()>().await
+        };
+        tokio::select! {
+            biased;
+            outcome = self.dial(peer, card, local, purpose) => return outcome.map_err(response_to),
+            () = connect_bare => {}
+            () = sleep(limit) => {}
+        }
+        Err(bare)
+    }
+}
+
+fn response_to(Unreached(failures): Unreached) -> Response {
+    let is_gone = |refusal: &Refusal| match refusal {
+        Refusal::Io(error) => error.kind() == ConnectionRefused,
+        // Something else has its port now.
+        Refusal::NotHalay | Refusal::Version(_) | Refusal::Secret | Refusal::Place => true,
+        Refusal::Mtu => false,
+    };
+    if failures.iter().any(|(_, refusal)| is_gone(refusal)) {
+        Response::Refused
+    } else {
+        Response::Silent
+    }
+}

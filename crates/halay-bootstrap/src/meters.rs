@@ -1,0 +1,74 @@
+//! The gauges of all of a rank's links.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use halay_engine::progress::{LinkKey, Reading};
+use halay_transport::Gauge;
+use parking_lot::Mutex;
+
+/// The time over which a recent rate is taken.
+const RECENT: Duration = Duration::from_secs(10);
+
+/// What a rank's links have carried, and what it waits for on them.
+pub struct Meters {
+    gauges: Mutex<HashMap<LinkKey, Arc<Gauge>>>,
+    /// The bytes sent and received by some recent moments, oldest first.
+    samples: Mutex<VecDeque<(Instant, [u64; 2])>>,
+}
+
+impl Meters {
+    /// How each link stands.
+    pub fn readings(&self) -> Vec<(LinkKey, Reading)> {
+        self.gauges.lock().iter().map(|(&key, gauge)| (key, read(gauge))).collect()
+    }
+
+    /// The bytes sent and received in a second, over the last ten or so.
+    pub fn recent_rates(&self) -> [f64; 2] {
+        let Some(&(then, before)) = self.samples.lock().front() else { return [0.0; 2] };
+        let (totals, seconds) = (self.totals(), then.elapsed().as_secs_f64());
+        [0, 1].map(|way| totals[way].saturating_sub(before[way]) as f64 / seconds.max(1e-3))
+    }
+
+    pub(crate) fn reading(&self, key: LinkKey) -> Reading {
+        self.gauges.lock().get(&key).map(|gauge| read(gauge)).unwrap_or_default()
+    }
+
+    pub(crate) fn gauge(&self, key: LinkKey) -> Arc<Gauge> {
+        self.gauges.lock().entry(key).or_default().clone()
+    }
+
+    pub(crate) fn forget(&self, channel: u64) {
+        self.gauges.lock().retain(|key, _| key.0 != channel);
+    }
+
+    pub(crate) fn take_sample(&self) {
+        let (totals, mut samples) = (self.totals(), self.samples.lock());
+        samples.retain(|(then, _)| then.elapsed() < RECENT);
+        samples.push_back((Instant::now(), totals));
+    }
+
+    fn totals(&self) -> [u64; 2] {
+        let add = |[sent, received]: [u64; 2], gauge: &Arc<Gauge>| {
+            [sent.wrapping_add(gauge.sent_bytes()), received.wrapping_add(gauge.received_bytes())]
+        };
+        self.gauges.lock().values().fold([0; 2], add)
+    }
+}
+
+impl Default for Meters {
+    fn default() -> Self {
+        Meters { gauges: Mutex::default(), samples: Mutex::new([(Instant::now(), [0; 2])].into()) }
+    }
+}
+
+fn read(gauge: &Gauge) -> Reading {
+    let awaited = gauge.awaited();
+    Reading {
+        sent_bytes: gauge.sent_bytes(),
+        received_bytes: gauge.received_bytes(),
+        awaits_bytes: awaited.bytes,
+        awaits_room: awaited.room,
+    }
+}

@@ -1,0 +1,172 @@
+//! The way in for `halay status`: an abstract Unix socket on each rank, which leaves no file.
+//!
+//! ```text
+//! rank      the version of this protocol, and a greeting
+//! asker     a byte, if it wants more
+//! rank      an answer for each rank of the job, in any order
+//! ```
+//!
+//! Each end has the kernel vouch that the other is the same user. The rank dials every other rank
+//! itself, so that no frozen one, rank 0 included, can hold the answers up.
+
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fs};
+
+use futures_util::{StreamExt, stream};
+use halay_engine::blame::Response;
+use rustix::process::geteuid;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::frame;
+use crate::inquiry::Inquirer;
+use crate::peer_user::peer_user;
+use crate::socket::{Listener, Socket};
+
+const VERSION: u8 = 1;
+/// For a rank to answer.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+const VISIT_TIMEOUT: Duration = Duration::from_secs(600);
+/// These two bound the descriptors that asking takes from the job.
+const ASKED_AT_ONCE: usize = 32;
+const VISITORS_AT_ONCE: usize = 4;
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// What a rank says about its job unasked.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Greeting {
+    pub size: usize,
+    pub program: String,
+    pub age: Duration,
+}
+
+/// One rank's status, or what came of dialling it.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Answer {
+    pub rank: usize,
+    pub host: String,
+    pub status: Result<Vec<u8>, Response>,
+}
+
+/// A rank of this user's that listens on this host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
+pub struct Window {
+    pub job: u32,
+    pub rank: usize,
+}
+
+/// A connection to a rank that has greeted.
+pub struct Visit {
+    socket: UnixStream,
+    /// What it said.
+    pub greeting: Greeting,
+}
+
+impl Window {
+    /// Those that the kernel lists, in order. Another user may have put a name on that list.
+    pub fn all() -> io::Result<Vec<Window>> {
+        let (table, prefix) = (fs::read("/proc/net/unix")?, format!(" @{}", prefix()));
+        let parse = |row: &str| {
+            let (job, rank) = row.split_once(&prefix)?.1.split_once('-')?;
+            Some(Window { job: u32::from_str_radix(job, 16).ok()?, rank: rank.parse().ok()? })
+        };
+        let mut windows = Vec::from_iter(String::from_utf8_lossy(&table).lines().filter_map(parse));
+        windows.sort();
+        windows.dedup();
+        Ok(windows)
+    }
+
+    /// Fails with `WouldBlock` if the rank does not greet within `patience`.
+    pub fn visit(self, patience: Duration) -> io::Result<Visit> {
+        let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(self.name())?)?;
+        if !is_same_user(&socket) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        socket.set_read_timeout(Some(patience))?;
+        let mut version = [0];
+        socket.read_exact(&mut version)?;
+        if version != [VERSION] {
+            let message = format!(
+                "it speaks status version {} and this command {VERSION}; use its release of Halay",
+                version[0]
+            );
+            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+        }
+        Ok(Visit { greeting: frame::read_blocking(&mut socket)?, socket })
+    }
+
+    fn name(self) -> String {
+        format!("{}{:08x}-{}", prefix(), self.job, self.rank)
+    }
+}
+
+impl Visit {
+    /// Every rank's answer, in order.
+    pub fn ask_all(mut self) -> io::Result<Vec<Answer>> {
+        self.socket.set_read_timeout(Some(5 * ANSWER_TIMEOUT))?;
+        self.socket.write_all(&[0])?;
+        let answers = (0..self.greeting.size).map(|_| frame::read_blocking(&mut self.socket));
+        let mut answers: Vec<Answer> = answers.collect::<io::Result<_>>()?;
+        answers.sort_by_key(|answer| answer.rank);
+        Ok(answers)
+    }
+}
+
+/// A job that cannot open the socket runs without.
+pub(crate) fn serve(inquirer: Inquirer) {
+    let window = Window { job: inquirer.switchboard.job(), rank: inquirer.topology.rank() };
+    let Ok(listener) = Listener::bind_local(&window.name()) else { return };
+    let (start, seats) = (Instant::now(), Arc::new(Semaphore::new(VISITORS_AT_ONCE)));
+    tokio::spawn(async move {
+        while let Ok(seat) = seats.clone().acquire_owned().await {
+            match listener.accept().await {
+                Ok(Socket::Local(socket)) if is_same_user(&socket) => {
+                    let visit = timeout(VISIT_TIMEOUT, attend(socket, inquirer.clone(), start));
+                    tokio::spawn(async move { drop((visit.await, seat)) });
+                }
+                Ok(_) => {}
+                Err(_) => sleep(ACCEPT_RETRY).await,
+            }
+        }
+    });
+}
+
+async fn attend(
+    mut socket: tokio::net::UnixStream,
+    inquirer: Inquirer,
+    start: Instant,
+) -> io::Result<()> {
+    let (topology, inquirer) = (&inquirer.topology, &inquirer);
+    let program = env::args_os().next().unwrap_or_default().to_string_lossy().into_owned();
+    socket.write_u8(VERSION).await?;
+    frame::write(&mut socket, &Greeting { size: topology.size(), program, age: start.elapsed() })
+        .await?;
+    socket.read_u8().await?;
+    let ask = |rank| async move {
+        let host = topology.host_name(rank).unwrap_or_default().to_owned();
+        Answer { rank, host, status: inquirer.status(rank, ANSWER_TIMEOUT).await }
+    };
+    let mut answers = stream::iter(0..topology.size()).map(ask).buffer_unordered(ASKED_AT_ONCE);
+    while let Some(answer) = answers.next().await {
+        frame::write(&mut socket, &answer).await?;
+    }
+    Ok(())
+}
+
+fn prefix() -> String {
+    format!("halay-status-{}-", geteuid().as_raw())
+}
+
+fn is_same_user(socket: &impl AsFd) -> bool {
+    peer_user(socket) == Some(geteuid().as_raw())
+}

@@ -1,0 +1,45 @@
+//! `HALAY_PEER_TIMEOUT`, as a count of ticks.
+//!
+//! Silence is counted in ticks rather than by the clock, so a job that is suspended as a whole does
+//! not find every rank lost when it resumes.
+
+use std::time::Duration;
+
+const LONGEST_TICK: Duration = Duration::from_secs(1);
+const FEWEST_TICKS: u32 = 8;
+const MOST_INQUIRY_TICKS: u32 = 4;
+
+/// The pace of heartbeats, and how many may be missed.
+#[derive(Clone, Copy, Debug)]
+pub struct Pulse {
+    /// The time between two heartbeats.
+    pub tick: Duration,
+    /// How many ticks make the timeout.
+    pub ticks_allowed: u32,
+}
+
+impl Pulse {
+    /// A timeout of `None` is never.
+    pub fn new(peer_timeout: Option<Duration>) -> Self {
+        let Some(timeout) = peer_timeout else { return Pulse::default() };
+        let tick = LONGEST_TICK.min(timeout / FEWEST_TICKS);
+        let ticks = timeout.div_duration_f64(tick).ceil() as u32;
+        Pulse { tick, ticks_allowed: ticks.max(FEWEST_TICKS) }
+    }
+
+    /// How long an inquiry into a silent rank may take.
+    pub fn inquiry_limit(self) -> Duration {
+        self.tick * MOST_INQUIRY_TICKS
+    }
+
+    /// The silence at which an inquiry begins, so that it ends as the timeout does.
+    pub(crate) fn ticks_unsuspected(self) -> u32 {
+        self.ticks_allowed.saturating_sub(MOST_INQUIRY_TICKS)
+    }
+}
+
+impl Default for Pulse {
+    fn default() -> Self {
+        Pulse { tick: LONGEST_TICK, ticks_allowed: u32::MAX }
+    }
+}

@@ -1,0 +1,73 @@
+//! One rank's state, as JSON. It goes to `halay status`, and into `HALAY_FAILURE_DIR`.
+
+use std::collections::BTreeMap;
+
+use halay_core::RankSet;
+use serde::{Deserialize, Serialize};
+
+/// Raise it when a field changes its meaning or goes.
+pub const VERSION: u32 = 1;
+
+/// What one rank is doing, and did last.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// Of this format.
+    pub version: u32,
+    /// Its process number, in its own PID namespace.
+    pub pid: u32,
+    /// Why the job has failed.
+    pub failure: Option<String>,
+    /// Over its links, in the last ten seconds or so.
+    pub sent_bytes_s: f64,
+    /// Likewise.
+    pub received_bytes_s: f64,
+    /// Its streams of ordered calls.
+    pub streams: Vec<Stream>,
+    /// Its oldest unfinished calls, oldest first.
+    pub pending: Vec<Operation>,
+    /// How many it has in all.
+    pub pending_count: usize,
+    /// Its last finished calls, newest first.
+    pub recent: Vec<Operation>,
+    /// For each rank that was ever the last to submit a named call, how long this one waited for it.
+    pub waited_for_s: BTreeMap<usize, f64>,
+}
+
+/// A process set, or the messages from one rank to another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stream {
+    /// The same on all members. The world's is `0`.
+    pub set: String,
+    /// Its members.
+    pub ranks: RankSet,
+    /// How many ordered calls this rank has begun in it.
+    pub begun: u64,
+}
+
+/// A call.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Operation {
+    /// As messages name it.
+    pub call: String,
+    /// See [`Stream::set`].
+    pub set: String,
+    /// Its place in the stream, if it is an ordered call.
+    pub sequence: Option<u64>,
+    /// The time since it was made: to within a second for an ordered call, and unknown for a join.
+    pub age_s: Option<f64>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_is_still_read_and_written() {
+        let stored: serde_json::Value =
+            serde_json::from_str(include_str!("../../tests/fixtures/record-1.json")).unwrap();
+        let record: Record = serde_json::from_value(stored.clone()).unwrap();
+        assert_eq!((record.version, record.pending[0].sequence), (VERSION, Some(3)));
+        assert_eq!(record.streams[0].ranks.to_string(), "ranks 0-3");
+        assert_eq!(serde_json::to_value(&record).unwrap(), stored);
+    }
+}
