@@ -82,6 +82,8 @@ def is_fair_in_start_up(plan: Plan, error: Failure) -> bool:
     named = set(error.named) or listed(error.text)
     if plan.fault in LOSSES and error.rank in plan.struck:
         return bool(named)
+    if error.loss == "BrokenPath":
+        return bool(named & plan.struck)
     suspects = plan.struck | (plan.ranks_on(plan.other_host) if plan.fault == "pair" else set())
     return bool(named) and named <= suspects
 

@@ -16,6 +16,8 @@ mod edges;
 mod environment;
 mod fork;
 mod frame;
+#[doc(hidden)]
+pub mod fuzzing;
 mod handshake;
 mod identity;
 mod inquiry;
@@ -31,6 +33,7 @@ mod network;
 mod peer_user;
 mod rendezvous;
 mod session;
+mod silence;
 mod socket;
 mod startup;
 pub mod status;

@@ -53,7 +53,7 @@ pub enum ErrorKind {
     Checkpoint,
 }
 
-/// How a rank or a path was lost, in an error of kind [`PeerLost`](ErrorKind::PeerLost).
+/// How a rank or a path was lost, mostly in an error of kind [`PeerLost`](ErrorKind::PeerLost).
 // The order numbers them on the wire: add new ones last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]

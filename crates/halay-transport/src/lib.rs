@@ -20,6 +20,6 @@ pub use channel::{Channel, Connector, Fault};
 pub use executor::{Call, Executor, Layout, Piece, Progress};
 pub use gauge::{Gauge, Metered};
 pub use link::{Interest, Link};
-pub use striped::{Crew, MAX_LANES, StripedLink};
+pub use striped::{Crew, MAX_LANES, StripedLink, parse_records};
 pub use tcp::TcpLink;
 pub use wait::{Doorbell, Pacer, Patience, sleep};

@@ -117,8 +117,11 @@ impl<'a> Vigil<'a> {
         let start = Instant::now();
         loop {
             let doom = self.doom(finished);
-            let patience = if doom.is_some() { GRACE } else { limit };
-            match patience.checked_sub(start.elapsed()) {
+            let (patience, since) = match doom {
+                Some(_) => (GRACE, self.doomed_since.unwrap_or(start)),
+                None => (limit, start),
+            };
+            match patience.checked_sub(since.elapsed()) {
                 Some(left) => sleep(&mut [], doorbell, left),
                 None => return doom,
             }

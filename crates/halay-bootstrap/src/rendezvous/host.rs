@@ -17,7 +17,9 @@ use crate::card::Card;
 use crate::door::{Door, Visitor};
 use crate::frame;
 use crate::handshake::{self, Credentials, Purpose};
+use crate::silence::Silence;
 use crate::socket::{Listener, Stream};
+use crate::topology::leaders;
 
 /// For a guest to take a reply.
 const SEND_TIMEOUT: Duration = Duration::from_secs(30);
@@ -30,6 +32,7 @@ pub struct Host {
     door: Door,
     deadline: Option<Instant>,
     pub pulse: Pulse,
+    silence: Silence,
     log: Log,
     guests: BTreeMap<usize, Writer>,
     /// One task reads from each visitor.
@@ -58,6 +61,7 @@ impl Host {
             door,
             deadline,
             pulse: Pulse::default(),
+            silence: Silence::default(),
             log,
             guests: BTreeMap::new(),
             readers: JoinSet::new(),
@@ -73,7 +77,8 @@ impl Host {
         card: Result<Card>,
     ) -> Result<Roster> {
         let roster = self.gather_cards(Application { size, agreed, card }).await;
-        if roster.is_ok() {
+        if let Ok(Roster { cards, .. }) = &roster {
+            self.silence = Silence::new(leaders(cards));
             self.door.close().await;
         }
         let roster = self.announce(roster, Reply::Roster).await;
@@ -168,7 +173,6 @@ impl Host {
         let mut proving = pin!(proving);
         let mut reports = BTreeMap::new();
         // Only now is every guest known to ping at this pace.
-        let (mut ticks, mut heard_at) = (0u32, vec![0; size]);
         let mut next_tick = Instant::now() + self.pulse.tick;
         while reports.len() < size {
             let stuck = || {
@@ -186,7 +190,7 @@ impl Host {
                     Event::Reported(_, Report::Failed(error)) => return Err(error),
                     Event::Reported(_, Report::OutOfTime) => return Err(stuck()),
                     Event::Reported(rank, Report::Ping) => {
-                        heard_at[rank] = ticks;
+                        self.silence.handle_ping(rank);
                         self.answer_ping(rank).await;
                         continue;
                     }
@@ -194,12 +198,9 @@ impl Host {
                     Event::Applied(..) => continue,
                 },
                 () = sleep_until(next_tick) => {
-                    (ticks, next_tick) = (ticks + 1, Instant::now() + self.pulse.tick);
-                    let is_silent = |&rank: &usize| ticks - heard_at[rank] > self.pulse.ticks_allowed;
-                    match (1..size).find(is_silent) {
-                        Some(rank) => return Err(silent(rank)),
-                        None => continue,
-                    }
+                    next_tick = Instant::now() + self.pulse.tick;
+                    self.silence.handle_tick(self.pulse)?;
+                    continue;
                 }
                 () = expiry(self.deadline) => return Err(stuck()),
             };
@@ -305,14 +306,6 @@ fn out_of_time(late: RankSet, what: &str, fix: &str) -> Error {
     let error =
         Error::new(ErrorKind::Start, format!("{late} {what} within HALAY_START_TIMEOUT; {fix}"));
     late.only().into_iter().fold(error, Error::blaming)
-}
-
-fn silent(rank: usize) -> Error {
-    let message = format!(
-        "rank {rank} said nothing within HALAY_PEER_TIMEOUT during start-up: it is frozen or \
-         unreachable; check the process and its network"
-    );
-    Error::new(ErrorKind::Start, message).blaming(rank)
 }
 
 fn gone(rank: usize) -> Error {

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use std::{fs, iter};
 
 use rustix::process::Signal;
+use serde_json::Value;
 
-use crate::harness::{HALAY, PATIENCE, Process, Running, ranks_of};
+use crate::harness::{HALAY, Process, Running, ranks_of};
+use crate::status::{eventually, status};
 
 const RANKS: usize = 3;
-/// CPU time, in hundredths of a second, by which a rank is well into a burst of 100 calls.
-const BUSY_TICKS: u64 = 50;
 
 #[test]
 fn rank_0_over_shared_memory() {
@@ -63,18 +63,29 @@ fn kill_in_mid_transfer(victim: usize, transport: &str) {
     assert!(left.is_empty(), "{left:?}");
 }
 
-/// Nothing is printed during a measurement, so the CPU time is the only sign of one.
+/// Nothing is printed during a measurement, so only its status shows that a rank is in one.
 fn wait_until_busy(rank: &Process) {
-    let start = Instant::now();
-    loop {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", rank.pid)).unwrap();
-        let user_and_system = stat.rsplit(") ").next().unwrap().split(' ').skip(11).take(2);
-        if user_and_system.map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>() >= BUSY_TICKS {
-            return;
-        }
-        assert!(!rank.ends_within(Duration::from_millis(20)), "the rank ended by itself");
-        assert!(start.elapsed() < PATIENCE, "the rank is idle");
-    }
+    let is_reducing = |other: &Value| {
+        other["pid"] == rank.pid.as_raw_pid()
+            && other["pending"].to_string().contains("sum of 16777216 f32")
+            && other["recent"][0].to_string().contains("sum of 16777216 f32")
+    };
+    eventually(|| {
+        status(&job_of(rank)?).pop()?["ranks"]
+            .as_array()?
+            .iter()
+            .find(|other| is_reducing(other))
+            .map(drop)
+    });
+}
+
+/// The name of the job, from that of the rank's socket for `halay status`.
+fn job_of(rank: &Process) -> Option<String> {
+    let (own, table) = (resources(rank), fs::read("/proc/net/unix").unwrap());
+    String::from_utf8_lossy(&table).lines().find_map(|row| {
+        let (inode, name) = (row.split_whitespace().nth(6)?, row.split_once("@halay-status-")?.1);
+        own.contains(&format!("socket:[{inode}]")).then(|| Some(name.split('-').nth(1)?.into()))?
+    })
 }
 
 /// The sockets, as `socket:[INODE]`, and the files in /dev/shm that a rank has open or mapped.

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{HALAY, PATIENCE, Process, Running, finish, halay, ranks_of};
 
-fn status(arguments: &str) -> Vec<Value> {
+pub fn status(arguments: &str) -> Vec<Value> {
     let lines = finish(&mut halay(&format!("status --json {arguments}"))).succeeded();
     lines
         .iter()
@@ -16,7 +16,7 @@ fn status(arguments: &str) -> Vec<Value> {
         .collect()
 }
 
-fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
+pub fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         if let Some(found) = look() {

@@ -7,17 +7,17 @@
 //! Slots belong to neither direction: whoever reads one keeps it for its next send. Reading has
 //! just pulled those lines into the reader's cache, so refilling them costs no second trip between
 //! cores. An end that receives more than it sends puts its surplus in a common pool.
+//!
+//! `tests/loom` compiles this file too, and gives it models of what it takes from `super`.
 #![allow(unsafe_code)]
 
-use std::cell::UnsafeCell;
 use std::io::{self, IoSlice};
 use std::slice;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use arrayvec::ArrayVec;
 
-use super::Segment;
+use super::{AtomicU32, Segment, UnsafeCell};
 use crate::Interest;
 
 const SLOT_BYTES: usize = 64 << 10;
@@ -275,12 +275,12 @@ impl Mailbox {
     fn header(&self) -> &Header {
         // SAFETY: the header fits the segment's first page, any bytes are valid for it, and all of
         // it is atomics or cells.
-        unsafe { &*self.segment.base().cast() }
+        unsafe { &*self.segment.at(0).cast() }
     }
 
     #[inline]
     fn slot(&self, slot: u16) -> *mut u8 {
-        self.segment.base().wrapping_add(HEADER_BYTES + usize::from(slot) * SLOT_BYTES)
+        self.segment.at(HEADER_BYTES + usize::from(slot) * SLOT_BYTES)
     }
 }
 

@@ -7,8 +7,10 @@
 mod mailbox;
 mod segment;
 
+use std::cell::UnsafeCell;
 use std::io::{self, IoSlice};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicU32;
 
 use mailbox::Mailbox;
 use rustix::event::{PollFd, PollFlags};

@@ -75,10 +75,10 @@ impl Segment {
         Ok(Segment { base, side })
     }
 
-    /// The first of `SEGMENT_BYTES` bytes, aligned to a page.
+    /// One of `SEGMENT_BYTES` bytes, the first of which is aligned to a page.
     #[inline]
-    pub(super) fn base(&self) -> *mut u8 {
-        self.base.as_ptr()
+    pub(super) fn at(&self, offset: usize) -> *mut u8 {
+        self.base.as_ptr().wrapping_add(offset)
     }
 
     #[inline]
@@ -90,6 +90,6 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `map` made, and every borrow of it has ended.
-        let _ = unsafe { mm::munmap(self.base().cast(), SEGMENT_BYTES) };
+        let _ = unsafe { mm::munmap(self.at(0).cast(), SEGMENT_BYTES) };
     }
 }

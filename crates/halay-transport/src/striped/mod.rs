@@ -29,6 +29,7 @@ pub use crew::Crew;
 use incoming::Incoming;
 use outgoing::Outgoing;
 pub use record::MAX_LANES;
+pub use record::parse_records;
 use rustix::event::{PollFd, PollFlags, epoll};
 
 use crate::link::{Interest, Link, receive_lent};

@@ -52,6 +52,19 @@ pub fn decode(word: [u8; WORD_BYTES], lanes: usize, record: &mut Record) -> io::
     Ok(is_last)
 }
 
+/// Reads `bytes` as the records of a link with `lanes`, and returns how many they hold. It is for
+/// fuzzing.
+#[doc(hidden)]
+pub fn parse_records(bytes: &[u8], lanes: usize) -> io::Result<usize> {
+    let (mut record, mut whole) = (Record::new(), 0);
+    for &word in bytes.as_chunks().0 {
+        if decode(word, lanes.min(MAX_LANES), &mut record)? {
+            (record, whole) = (Record::new(), whole + 1);
+        }
+    }
+    Ok(whole)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -124,7 +124,10 @@ fn a_rank_that_freezes_during_start_up_is_named() {
         } else {
             twins.iter().for_each(|twin| twin.signal(Signal::STOP));
             for rank in [job.start_rank(2), coordinator] {
-                assert_says(rank.succeed(), "failed Start None Some(1) None: rank 1 said nothing");
+                assert_says(
+                    rank.succeed(),
+                    "failed Start None Some(1) None: rank 0 heard nothing from",
+                );
             }
         }
     }

@@ -1,0 +1,73 @@
+//! Ways in for the fuzzer, to parsers that are private. Each returns whether it accepted its input.
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use halay_core::Log;
+use halay_core::settings::LogLevel;
+use halay_engine::{Liveness, Pulse};
+use serde::de::DeserializeOwned;
+
+use crate::edges::Word;
+use crate::handshake::{self, Credentials, Purpose, Refusal};
+use crate::inquiry::Question;
+use crate::network::Network;
+use crate::rendezvous::{Application, Reply, Report};
+use crate::status::{Answer, Greeting};
+use crate::{Environment, frame};
+
+/// Both ends of a handshake with a stranger who says `bytes` after `HALAY\0`. It is accepted if it
+/// gets as far as the check of the secret.
+///
+/// # Panics
+/// If the stranger passes that.
+pub fn handshake(bytes: &[u8]) -> bool {
+    let own = Credentials { secret: (*b"sesame").into(), generation: 7, rank: 1 };
+    let said = [b"HALAY\0", bytes].concat();
+    let stranger = || tokio::io::join(&said[..], tokio::io::sink());
+    let answered = handshake::answer(&mut stranger(), &own).now_or_never();
+    let dialled = handshake::dial(&mut stranger(), &own, 0, Purpose::Control).now_or_never();
+    assert!(matches!((&answered, dialled), (Some(Err(_)), Some(Err(_)))));
+    matches!(answered, Some(Err(Refusal::Secret)))
+}
+
+/// `bytes` as a frame, and as the body of one, of every type outside the control tree.
+pub fn frames(bytes: &[u8]) -> bool {
+    fn parses<T: DeserializeOwned>(mut stream: &[u8]) -> bool {
+        let blocking = frame::read_blocking::<T>(&mut &*stream).is_ok();
+        assert_eq!(
+            frame::read::<T>(&mut stream).now_or_never().map(|read| read.is_ok()),
+            Some(blocking)
+        );
+        blocking
+    }
+    let framed = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
+    let types = [
+        parses::<Application>,
+        parses::<Report>,
+        parses::<Reply>,
+        parses::<Question>,
+        parses::<Greeting>,
+        parses::<Answer>,
+    ];
+    types.into_iter().filter(|parses| parses(bytes) | parses(&framed)).count() > 0
+}
+
+/// `bytes` as what rank 8 of 10 hears from its neighbours, by turns.
+pub fn control(mut bytes: &[u8]) -> bool {
+    let mut liveness = Liveness::new(8, 10, Pulse::default(), Arc::new(|rank| rank.to_string()));
+    let mut words = 0;
+    while let Ok((word, rest)) = postcard::take_from_bytes(bytes) {
+        if let Word::Notice(notice) = word {
+            liveness.handle_notice([0, 9][words % 2], notice);
+        }
+        liveness.handle_tick();
+        (bytes, words) = (rest, words + 1);
+    }
+    words > 0
+}
+
+/// The interface filters in `environment`, against this host's interfaces.
+pub fn filters(environment: &Environment) -> bool {
+    Network::survey(environment, Log(LogLevel::Off)).is_ok()
+}

@@ -1,0 +1,148 @@
+//! The shared-memory protocol itself, under loom.
+//!
+//! Loom tries the interleavings of two ends, and the values that each load may see. It fails on a
+//! letter or slot that both could touch at once, and on a sleep from which nobody wakes.
+
+#[path = "../../src/shm/mailbox.rs"]
+mod mailbox;
+mod model;
+
+use std::io::IoSlice;
+
+use halay_transport::Interest;
+use loom::sync::{Arc, Condvar, Mutex};
+use mailbox::Mailbox;
+use model::{AtomicU32, Segment, UnsafeCell};
+
+/// A message that lies in its envelope, and one that takes a slot.
+const SIZES: [usize; 2] = [8, 100];
+const RING: u8 = 8;
+const PREEMPTIONS: usize = 4;
+
+type Bell = Arc<(Mutex<bool>, Condvar)>;
+
+/// As `ShmLink`, with a flag under a lock for the byte on its socket.
+struct End {
+    mailbox: Mailbox,
+    own: Bell,
+    peers: Bell,
+}
+
+impl End {
+    fn send(&mut self, number: u8, bytes: usize) {
+        while self.mailbox.post(&[IoSlice::new(&vec![number; bytes])]) == 0 {
+            self.sleep(Interest::ROOM);
+        }
+        self.wake_peer(Interest::BYTES);
+    }
+
+    fn receive(&mut self, number: u8, bytes: usize) {
+        loop {
+            match self.mailbox.unread().unwrap() {
+                [] => self.sleep(Interest::BYTES),
+                message => break assert_eq!(message, vec![number; bytes]),
+            }
+        }
+        if self.mailbox.consume(bytes) {
+            self.wake_peer(Interest::ROOM);
+        }
+    }
+
+    fn sleep(&mut self, interest: Interest) {
+        if self.mailbox.announce_sleep(interest) {
+            let mut is_woken = self.own.0.lock().unwrap();
+            while !std::mem::take(&mut *is_woken) {
+                is_woken = self.own.1.wait(is_woken).unwrap();
+            }
+        }
+        self.mailbox.announce_awake();
+    }
+
+    fn wake_peer(&self, gained: Interest) {
+        if self.mailbox.claim_sleeper(gained) {
+            *self.peers.0.lock().unwrap() = true;
+            self.peers.1.notify_one();
+        }
+    }
+}
+
+/// For each size, runs `before` alone, and then `near` and `far` side by side.
+fn explore(
+    before: fn(&mut End, &mut End, usize),
+    near: fn(&mut End, usize),
+    far: fn(&mut End, usize),
+) {
+    for bytes in SIZES {
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound.get_or_insert(PREEMPTIONS);
+        model.check(move || {
+            let bells: [Bell; 2] = Default::default();
+            let [mut first, mut second] = Segment::pair().map(|segment| {
+                let (own, peers) =
+                    (bells[segment.side()].clone(), bells[1 - segment.side()].clone());
+                End { mailbox: Mailbox::new(segment), own, peers }
+            });
+            before(&mut first, &mut second, bytes);
+            let other = loom::thread::spawn(move || far(&mut second, bytes));
+            near(&mut first, bytes);
+            other.join().unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_slot_goes_there_and_back_and_no_wake_up_is_lost() {
+    explore(
+        |_, _, _| (),
+        |end, bytes| {
+            end.send(1, bytes);
+            end.receive(2, bytes);
+        },
+        |end, bytes| {
+            end.receive(1, bytes);
+            end.send(2, bytes);
+        },
+    );
+}
+
+#[test]
+fn two_ends_that_send_at_once_take_different_slots() {
+    fn swap<const OWN: u8>(end: &mut End, bytes: usize) {
+        end.send(OWN, bytes);
+        end.receive(3 - OWN, bytes);
+    }
+    explore(|_, _, _| (), swap::<1>, swap::<2>);
+}
+
+#[test]
+fn a_full_ring_is_not_overwritten_and_its_writer_is_woken() {
+    explore(
+        |writer, _, bytes| (0..RING).for_each(|number| writer.send(number, bytes)),
+        |writer, bytes| writer.send(RING, bytes),
+        |reader, bytes| (0..=RING).for_each(|number| reader.receive(number, bytes)),
+    );
+}
+
+#[test]
+fn a_slot_that_the_reader_gives_back_is_reused_safely() {
+    explore(
+        |writer, _, bytes| (0..5).for_each(|number| writer.send(number, bytes)),
+        |writer, bytes| writer.send(5, bytes),
+        |reader, bytes| (0..=5).for_each(|number| reader.receive(number, bytes)),
+    );
+}
+
+#[test]
+fn a_reply_makes_room_in_a_full_ring() {
+    explore(
+        |writer, _, bytes| (0..RING).for_each(|number| writer.send(number, bytes)),
+        |writer, bytes| {
+            writer.receive(9, bytes);
+            writer.send(RING, bytes);
+        },
+        |reader, bytes| {
+            reader.receive(0, bytes);
+            reader.send(9, bytes);
+        },
+    );
+}
