@@ -45,8 +45,10 @@ def main() -> int:
         found = complaints(plan, story)
         said = [f"[{rank}] {line}" for rank, lines in story.lines.items() for line in lines]
         details = found + said if found or options.verbose else []
-        print("\n    ".join([f"{'FAILED' if found else 'ok'}: {plan}", *details]), flush=True)
-        return found, failures(plan, story)
+        errors = failures(plan, story)
+        took = f"; {max(error.after_s for error in errors):.2f} s" if errors else ""
+        print("\n    ".join([f"{'FAILED' if found else 'ok'}: {plan}{took}", *details]), flush=True)
+        return found, errors
 
     with contextlib.ExitStack() as stack:
         for _ in range(min(options.jobs, options.faults)):

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
@@ -15,6 +16,9 @@ use crate::bulletin::Bulletin;
 use crate::control::{Control, Event};
 use crate::startup::{Started, start};
 use crate::{Birthplace, Clerk, Identity, Mailer, Meters, Topology, Upgrade};
+
+/// A rank that fails the others' start-up ends this long before them, so that a launcher blames it.
+const CULPRITS_LEAD: Duration = Duration::from_millis(250);
 
 /// A rank's membership of a job. It lasts until [`leave`](Self::leave), or until it is dropped.
 pub struct Session {
@@ -91,6 +95,9 @@ impl Session {
             }),
             Err(error) => {
                 let _ = thread.join();
+                if error.rank().is_some_and(|culprit| culprit != rank) {
+                    thread::sleep(CULPRITS_LEAD);
+                }
                 Err(error)
             }
         }

@@ -65,3 +65,28 @@ impl Client {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Shutdown;
+
+    use super::*;
+
+    #[test]
+    fn no_reply_causes_a_panic_or_shows_the_secret() {
+        let long = "x".repeat(5000);
+        let good = "cmd=a kvsname=b value=1 rc=0\n";
+        let bad =
+            ["value=18446744073709551615 cmd= kvsname=\n", "rc=-1\n", "=\u{feff}", "\n", &long];
+        let is_accepted = |&seed: &u64| {
+            let (mut random, (near, mut far)) =
+                (fastrand::Rng::with_seed(seed), UnixStream::pair().unwrap());
+            let reply = |_| if random.u8(..8) > 0 { good } else { random.choice(bad).unwrap() };
+            far.write_all(String::from_iter((0..10).map(reply)).as_bytes()).unwrap();
+            far.shutdown(Shutdown::Write).unwrap();
+            let outcome = exchange(&mut Client(BufReader::new(near)), Some("sesame"));
+            outcome.inspect_err(|error| assert!(!error.to_string().contains("sesame"))).is_ok()
+        };
+        assert!((50..450).contains(&(0..500).filter(is_accepted).count()));
+    }
+}

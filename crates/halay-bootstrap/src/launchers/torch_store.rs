@@ -35,10 +35,14 @@ pub fn share(address: &Address, attempt: &str, text: Option<&str>) -> io::Result
     stream.write_all(&[&[WAIT - shift][..], &1u64.to_ne_bytes(), &key].concat())?;
     stream.read_exact(&mut [0])?;
     stream.write_all(&[&[GET - shift][..], &key].concat())?;
-    let (mut length, mut shared) = ([0; 8], String::new());
-    stream.read_exact(&mut length)?;
-    stream.take(u64::from_ne_bytes(length).min(MAX_VALUE_BYTES)).read_to_string(&mut shared)?;
-    Ok(shared)
+    read_string(stream)
+}
+
+fn read_string(mut from: impl Read) -> io::Result<String> {
+    let (mut length, mut text) = ([0; 8], String::new());
+    from.read_exact(&mut length)?;
+    from.take(u64::from_ne_bytes(length).min(MAX_VALUE_BYTES)).read_to_string(&mut text)?;
+    Ok(text)
 }
 
 /// An old store reads these nine bytes as a SET of an impossible length, and hangs up at once.
@@ -49,4 +53,16 @@ fn validate(stream: &mut TcpStream) -> io::Result<()> {
 
 fn string(text: &str) -> Vec<u8> {
     [&(text.len() as u64).to_ne_bytes(), text.as_bytes()].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_store_that_claims_a_huge_length_is_read_only_up_to_the_limit() {
+        assert_eq!(read_string(&string("ticket")[..]).unwrap(), "ticket");
+        assert_eq!(read_string(io::repeat(b'x')).unwrap().len() as u64, MAX_VALUE_BYTES);
+        assert!(read_string(io::repeat(0xff)).is_err() && read_string(&[1, 2][..]).is_err());
+    }
 }

@@ -79,6 +79,7 @@ impl AtomicU32 {
     }
 
     /// Loom takes a sequentially consistent store for a mere release, but does model such a fence.
+    /// The fence also orders the relaxed stores after it, so a missing release there can go unseen.
     pub fn store(&self, value: u32, order: Ordering) {
         shadow().words[line_of(self)].store(value, order);
         if order == Ordering::SeqCst {
