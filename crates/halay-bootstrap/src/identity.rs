@@ -25,8 +25,26 @@ pub(crate) enum Meeting {
     /// Rank 0 listens where it can and tells the others, along with a fresh secret unless the user
     /// gave one.
     Through { launcher: &'static str, courier: Courier, secret: Option<Vec<u8>> },
-    /// The same, by the program's own means, until it turns true that the meeting is called off.
-    Own(Share, watch::Sender<bool>),
+    /// The same, by the program's own means.
+    Own(Share, CallOff),
+}
+
+/// Whether a meeting has been called off.
+#[derive(Clone, Default)]
+pub(crate) struct CallOff(watch::Sender<bool>);
+
+impl CallOff {
+    /// The outcome of `meeting`, unless it is called off first.
+    pub async fn unless<T>(&self, meeting: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut is_called_off = self.0.subscribe();
+        tokio::select! {
+            biased;
+            outcome = meeting => outcome,
+            _ = is_called_off.wait_for(|&is_so| is_so) => {
+                Err(Error::new(ErrorKind::Start, "start-up was called off"))
+            }
+        }
+    }
 }
 
 impl Identity {
@@ -37,7 +55,7 @@ impl Identity {
 
     /// A function that makes start-up fail at once, if the program [gave](Self::given) this place.
     pub fn canceller(&self) -> Option<Box<dyn Fn() + Send>> {
-        let Meeting::Own(_, is_called_off) = &self.meeting else { return None };
+        let Meeting::Own(_, CallOff(is_called_off)) = &self.meeting else { return None };
         let is_called_off = is_called_off.clone();
         Some(Box::new(move || _ = is_called_off.send_replace(true)))
     }
@@ -102,7 +120,7 @@ impl Identity {
                  be {MAX_RANKS}"
             )));
         }
-        let meeting = Meeting::Own(share, watch::Sender::default());
+        let meeting = Meeting::Own(share, CallOff::default());
         Ok((size > 1).then_some(Identity { rank, size, meeting, on_one_host, environment }))
     }
 }

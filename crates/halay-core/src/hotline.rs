@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Loss};
 
 /// Room for a ticket with every address of a large host.
 pub const MAX_LINE_BYTES: u64 = 256 << 10;
@@ -70,14 +70,17 @@ pub struct Place {
 #[allow(missing_docs)]
 pub struct Complaint {
     pub trouble: Trouble,
-    pub blamed: Option<usize>,
+    /// The rank at fault, or the two ends of a path, or none.
+    pub blamed: Vec<usize>,
     pub text: String,
 }
 
 /// The kinds of failure that the launcher tells apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Trouble {
-    /// A rank, or the path to it, is lost.
+    /// A process has died or frozen.
+    Lost,
+    /// A host, or the path to it, does not answer.
     Unreached,
     /// Ranks made different calls.
     Mismatch,
@@ -85,14 +88,23 @@ pub enum Trouble {
     Other,
 }
 
+impl Complaint {
+    /// Whether the failure was the loss of a peer, by whatever cause.
+    pub fn is_of_loss(&self) -> bool {
+        matches!(self.trouble, Trouble::Lost | Trouble::Unreached)
+    }
+}
+
 impl From<&Error> for Complaint {
     fn from(error: &Error) -> Self {
         let trouble = match error.kind() {
+            _ if matches!(error.loss(), Some(Loss::Died | Loss::Frozen)) => Trouble::Lost,
             ErrorKind::PeerLost | ErrorKind::Start => Trouble::Unreached,
             ErrorKind::Mismatch => Trouble::Mismatch,
             _ => Trouble::Other,
         };
-        Complaint { trouble, blamed: error.rank(), text: abridged(error) }
+        let blamed = error.rank().into_iter().chain(error.ends().into_iter().flatten()).collect();
+        Complaint { trouble, blamed, text: abridged(error) }
     }
 }
 

@@ -1,8 +1,8 @@
 //! Picks the rank at fault from ranks that blame each other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use halay_core::hotline::{Complaint, Trouble};
+use halay_core::hotline::Complaint;
 
 /// The rank that most complaints of a lost peer concern, as their author or their subject, and a
 /// complaint to quote. Of the two sides of a broken network, the smaller is thus at fault. A tie
@@ -11,11 +11,10 @@ pub fn suspect(
     complaints: &BTreeMap<usize, Complaint>,
     expendable: impl Fn(usize) -> bool,
 ) -> Option<(usize, &Complaint)> {
-    let of_losses = || complaints.iter().filter(|(_, said)| said.trouble == Trouble::Unreached);
+    let of_losses = || complaints.iter().filter(|(_, said)| said.is_of_loss());
     let mut counts = BTreeMap::<usize, usize>::new();
     for (&author, complaint) in of_losses() {
-        for rank in complaint.blamed.filter(|&blamed| blamed != author).into_iter().chain([author])
-        {
+        for rank in BTreeSet::from_iter(complaint.blamed.iter().copied().chain([author])) {
             *counts.entry(rank).or_default() += 1;
         }
     }
@@ -23,18 +22,20 @@ pub fn suspect(
         (count, !complaints.contains_key(&rank), expendable(rank), rank)
     };
     let (rank, _) = counts.into_iter().max_by_key(weight)?;
-    let against = of_losses().map(|(_, said)| said).find(|said| said.blamed == Some(rank));
+    let against = of_losses().map(|(_, said)| said).find(|said| said.blamed.contains(&rank));
     Some((rank, against.or(complaints.get(&rank))?))
 }
 
 #[cfg(test)]
 mod tests {
+    use halay_core::hotline::Trouble;
+
     use super::*;
 
     fn suspect_of(pairs: &[(usize, usize)], expendable: usize) -> Option<(usize, String)> {
         let complain = |&(author, blamed): &(usize, usize)| {
             let text = format!("{author} lost {blamed}");
-            (author, Complaint { trouble: Trouble::Unreached, blamed: Some(blamed), text })
+            (author, Complaint { trouble: Trouble::Unreached, blamed: vec![blamed], text })
         };
         let complaints = pairs.iter().map(complain).collect();
         suspect(&complaints, |rank| rank == expendable)

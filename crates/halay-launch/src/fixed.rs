@@ -89,9 +89,7 @@ impl<'a> Inquest<'a> {
             && !self.complaints.contains_key(&frozen)
             && supervisor.running.iter().eq([&frozen])
         {
-            supervisor
-                .result
-                .get_or_insert(Ok(Outcome::Broken { cause: said.text.clone(), code: 1 }));
+            supervisor.result.get_or_insert(Ok(verdict(said, 1)));
         }
         if supervisor.result.is_some() || supervisor.running.is_empty() {
             supervisor.settle();
@@ -118,9 +116,9 @@ impl<'a> Inquest<'a> {
         let Some(Ok(Outcome::Failed { rank, status, .. })) = &self.supervisor.result else {
             return None;
         };
-        self.complaints.get(rank).filter(|said| said.trouble == Trouble::Unreached)?;
+        self.complaints.get(rank).filter(|said| said.is_of_loss())?;
         let (suspect, said) = suspect(&self.complaints, |_| false)?;
-        Some((suspect, Outcome::Broken { cause: said.text.clone(), code: exit_code(*status) }))
+        Some((suspect, verdict(said, exit_code(*status))))
     }
 
     fn close(mut self, size: usize) -> Supervisor<'a> {
@@ -133,4 +131,12 @@ impl<'a> Inquest<'a> {
         }
         self.supervisor
     }
+}
+
+fn verdict(said: &Complaint, code: u8) -> Outcome {
+    let culprit = match said.blamed[..] {
+        [rank] => label(rank, &None),
+        _ => "the network".into(),
+    };
+    Outcome::Broken { cause: format!("{culprit} failed first: {}", said.text), code }
 }

@@ -68,13 +68,13 @@ mod tests {
     fn version_1_is_spelt_as_older_launchers_spell_it() {
         let (socket, mut launcher) = UnixStream::pair().unwrap();
         let hotline = Hotline { socket, turn: Mutex::new(()) };
-        let said = Complaint { trouble: Trouble::Unreached, blamed: Some(2), text: "a\nb".into() };
+        let said = Complaint { trouble: Trouble::Unreached, blamed: vec![2], text: "a\nb".into() };
         hotline.send(&Plea::Ready(Some(said)));
         let mut line = String::new();
         BufReader::new(&launcher).read_line(&mut line).unwrap();
         assert_eq!(
             line,
-            "{\"Ready\":{\"trouble\":\"Unreached\",\"blamed\":2,\"text\":\"a\\nb\"}}\n"
+            "{\"Ready\":{\"trouble\":\"Unreached\",\"blamed\":[2],\"text\":\"a\\nb\"}}\n"
         );
 
         let place = r#"{"Place":{"group":3,"rank":1,"size":2,"on_one_host":true}}"#;

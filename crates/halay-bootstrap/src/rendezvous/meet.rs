@@ -1,12 +1,12 @@
 //! Getting rank 0 and the others in touch, however the job was launched.
 
 use std::fmt::Display;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use halay_core::{Error, ErrorKind, Log, Result};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::guest::Whereabouts;
@@ -14,7 +14,7 @@ use super::{Findings, Guest, Host, QUIET_WAIT, Roster, expiry};
 use crate::card::Card;
 use crate::dialler::Dialler;
 use crate::handshake::{Credentials, random};
-use crate::identity::Meeting;
+use crate::identity::{CallOff, Meeting};
 use crate::launchers::Share;
 use crate::listen::Premises;
 use crate::socket::Listener;
@@ -30,15 +30,13 @@ struct Ticket {
     card: Card,
 }
 
-pub struct Role {
-    side: Side,
-    is_called_off: watch::Sender<bool>,
+pub enum Role {
+    Host(Cancellable<Host>),
+    Guest(Cancellable<Guest>),
 }
 
-enum Side {
-    Host(Host),
-    Guest(Guest),
-}
+/// One side of a meeting that may be called off.
+pub struct Cancellable<T>(T, CallOff);
 
 impl Role {
     /// Returns, with the job's secret, once rank 0 listens or a guest has reached it.
@@ -48,55 +46,20 @@ impl Role {
         premises: &Premises<'_>,
         deadline: Option<Instant>,
     ) -> Result<(Role, Credentials)> {
-        let is_called_off = match &meeting {
-            Meeting::Own(_, is_called_off) => is_called_off.clone(),
-            _ => watch::Sender::default(),
+        let off = match &meeting {
+            Meeting::Own(_, off) => off.clone(),
+            _ => CallOff::default(),
         };
-        let taking = Side::take(rank, meeting, premises, deadline);
-        let (side, credentials) = unless(&is_called_off, taking).await?;
-        Ok((Role { side, is_called_off }, credentials))
+        off.unless(Role::arrive(rank, meeting, premises, deadline, off.clone())).await
     }
 
-    pub async fn exchange_cards(
-        &mut self,
-        size: usize,
-        agreed: Vec<(String, String)>,
-        card: Result<Card>,
-    ) -> Result<Roster> {
-        unless(&self.is_called_off, self.side.exchange_cards(size, agreed, card)).await
-    }
-
-    /// `proving` gives this rank's findings, and the result is everybody's.
-    pub async fn exchange_findings(
-        &mut self,
-        size: usize,
-        proving: impl Future<Output = Result<Findings>>,
-    ) -> Result<Findings> {
-        unless(&self.is_called_off, self.side.exchange_findings(size, proving)).await
-    }
-}
-
-async fn unless<T>(
-    is_called_off: &watch::Sender<bool>,
-    meeting: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    let mut is_called_off = is_called_off.subscribe();
-    tokio::select! {
-        biased;
-        outcome = meeting => outcome,
-        _ = is_called_off.wait_for(|&is_so| is_so) => {
-            Err(Error::new(ErrorKind::Start, "start-up was called off"))
-        }
-    }
-}
-
-impl Side {
-    async fn take(
+    async fn arrive(
         rank: usize,
         meeting: Meeting,
         premises: &Premises<'_>,
         deadline: Option<Instant>,
-    ) -> Result<(Side, Credentials)> {
+        off: CallOff,
+    ) -> Result<(Role, Credentials)> {
         let (listeners, secret, whereabouts) = match meeting {
             Meeting::At { coordinator, secret } => {
                 let mut listeners = Vec::new();
@@ -133,37 +96,63 @@ impl Side {
             Credentials { secret: secret.into(), generation: 0, rank },
             Log(premises.settings.log),
         );
-        let side = match rank {
-            0 => Side::Host(Host::open(listeners, &credentials, deadline, log)),
+        let role = match rank {
+            0 => Role::Host(Cancellable(Host::open(listeners, &credentials, deadline, log), off)),
             _ => {
                 let dialler = Dialler::new(credentials.clone(), premises.network.clone());
-                Side::Guest(Guest::arrive(&whereabouts, &dialler, deadline, log).await?)
+                Role::Guest(Cancellable(
+                    Guest::arrive(&whereabouts, &dialler, deadline, log).await?,
+                    off,
+                ))
             }
         };
-        Ok((side, credentials))
+        Ok((role, credentials))
     }
 
-    async fn exchange_cards(
+    pub async fn exchange_cards(
         &mut self,
         size: usize,
         agreed: Vec<(String, String)>,
         card: Result<Card>,
     ) -> Result<Roster> {
         match self {
-            Side::Host(host) => host.exchange_cards(size, agreed, card).await,
-            Side::Guest(guest) => guest.exchange_cards(size, agreed, card).await,
+            Role::Host(Cancellable(host, off)) => {
+                off.unless(host.exchange_cards(size, agreed, card)).await
+            }
+            Role::Guest(Cancellable(guest, off)) => {
+                off.unless(guest.exchange_cards(size, agreed, card)).await
+            }
         }
     }
 
-    async fn exchange_findings(
+    /// `proving` gives this rank's findings, and the result is everybody's.
+    pub async fn exchange_findings(
         &mut self,
         size: usize,
         proving: impl Future<Output = Result<Findings>>,
     ) -> Result<Findings> {
         match self {
-            Side::Host(host) => host.exchange_findings(size, proving).await,
-            Side::Guest(guest) => guest.exchange_findings(size, proving).await,
+            Role::Host(Cancellable(host, off)) => {
+                off.unless(host.exchange_findings(size, proving)).await
+            }
+            Role::Guest(Cancellable(guest, off)) => {
+                off.unless(guest.exchange_findings(size, proving)).await
+            }
         }
+    }
+}
+
+impl<T> Deref for Cancellable<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Cancellable<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
     }
 }
 

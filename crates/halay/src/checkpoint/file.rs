@@ -94,21 +94,24 @@ pub fn unwritable(path: &Path, cause: &io::Error) -> Error {
     Error::new(ErrorKind::Checkpoint, message)
 }
 
-/// Reads any bytes as a checkpoint, and panics if what it accepts does not survive being written.
-pub fn fuzz(bytes: &[u8]) {
-    // With a checksum that fits, the bytes get past the last check too.
+/// Tells whether any bytes are a checkpoint, with or without its checksum. It panics if what it
+/// accepts does not survive being written.
+pub fn fuzz(bytes: &[u8]) -> bool {
     let sealed = [bytes, &crc32fast::hash(bytes).to_le_bytes()].concat();
-    for snapshot in [bytes, &sealed].into_iter().flat_map(|file| decode(file, file.len() as u64)) {
-        for (name, _) in snapshot.entries() {
-            let _ = (snapshot.value::<ciborium::Value>(name), snapshot.tensor::<f64>(name));
-        }
-        let mut again = Vec::new();
-        assert!(encode(&snapshot, &mut again).is_ok());
-        let copy = decode(&again[..], again.len() as u64);
-        assert!(copy.is_ok_and(|copy| {
-            copy.entries().eq(snapshot.entries()) && copy.contents().eq(snapshot.contents())
-        }));
+    let Ok(snapshot) =
+        decode(bytes, bytes.len() as u64).or_else(|_| decode(&sealed[..], sealed.len() as u64))
+    else {
+        return false;
+    };
+    for (name, _) in snapshot.entries() {
+        let _ = (snapshot.value::<ciborium::Value>(name), snapshot.tensor::<f64>(name));
     }
+    let mut again = Vec::new();
+    assert!(encode(&snapshot, &mut again).is_ok());
+    assert!(decode(&again[..], again.len() as u64).is_ok_and(|copy| {
+        copy.entries().eq(snapshot.entries()) && copy.contents().eq(snapshot.contents())
+    }));
+    true
 }
 
 #[derive(Debug)]

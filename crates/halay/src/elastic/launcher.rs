@@ -73,9 +73,9 @@ impl Launcher {
     pub fn apply(&self, cause: Option<&Error>) {
         let was_abandoned = std::mem::take(&mut self.line.inbox.lock().group).abandoned.is_some();
         self.line.changed.notify_all();
-        let complaint = cause.map(Complaint::from).map(|said| match said.blamed {
+        let complaint = cause.map(Complaint::from).map(|said| match said.blamed[..] {
             // It only repeats what the launcher said.
-            None if was_abandoned => Complaint { trouble: Trouble::Other, ..said },
+            [] if was_abandoned => Complaint { trouble: Trouble::Other, ..said },
             _ => said,
         });
         self.send(&Plea::Ready(complaint));

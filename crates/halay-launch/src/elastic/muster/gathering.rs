@@ -31,8 +31,8 @@ impl Muster {
     /// A worker that its peers have given up on need not be silent for the whole time here too.
     fn expel_the_silent(&mut self) {
         let complaints = self.gathering.iter().flat_map(|gathering| gathering.complaints.values());
-        let losses = complaints.filter(|said| said.trouble == Trouble::Unreached);
-        let blamed: BTreeSet<_> = losses.filter_map(|said| said.blamed).collect();
+        let losses = complaints.filter(|said| said.is_of_loss());
+        let blamed: BTreeSet<_> = losses.flat_map(|said| &said.blamed).collect();
         let limit = self.rules.silence_ticks;
         let is_silent = |worker: &Worker| {
             let is_blamed = worker.rank.is_some_and(|rank| blamed.contains(&rank));
@@ -119,10 +119,7 @@ impl Muster {
             return self.fail(Failure::Stuck(why.unwrap_or_default()));
         };
         let is_at_home = |other| at(other).is_some_and(|worker| worker.seat.host == host);
-        let is_blamed_at_home = complaints.iter().any(|(&author, said)| {
-            author != rank && said.blamed == Some(rank) && is_at_home(author)
-        });
-        let goes_alone = is_blamed_at_home || (0..self.group.len()).all(is_at_home);
+        let goes_alone = said.trouble == Trouble::Lost || (0..self.group.len()).all(is_at_home);
         let is_at_fault =
             |worker: &Worker| worker.rank == Some(rank) || !goes_alone && worker.seat.host == host;
         for number in self.select(is_at_fault) {

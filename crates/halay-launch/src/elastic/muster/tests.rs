@@ -54,7 +54,7 @@ impl Job {
         let Some(process) = self.processes.get_mut(&number).filter(|own| !own.is_frozen) else {
             return;
         };
-        let echo = |text| Complaint { trouble: Trouble::Other, blamed: None, text };
+        let echo = |text| Complaint { trouble: Trouble::Other, blamed: vec![], text };
         let plea = match process.inbox.pop_front() {
             _ if !mem::replace(&mut process.has_applied, true) => Plea::Ready(None),
             Some(Notice::Tick) => Plea::Alive,
@@ -173,7 +173,7 @@ fn a_host_that_is_cut_off_goes_out_as_a_whole() {
     (0..5).for_each(|number| muster.handle_plea(number, Plea::Ready(None)));
     (0..5).for_each(|number| muster.handle_plea(number, Plea::Synced));
     for (number, blamed) in [2, 2, 0, 0, 0].into_iter().enumerate() {
-        let said = Complaint { trouble: Trouble::Unreached, blamed: Some(blamed), text: "".into() };
+        let said = Complaint { trouble: Trouble::Unreached, blamed: vec![blamed], text: "".into() };
         muster.handle_plea(number, Plea::Ready(Some(said)));
     }
     let expelled = muster.actions.iter().filter_map(|action| match action {

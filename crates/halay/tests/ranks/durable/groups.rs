@@ -49,7 +49,11 @@ fn a_member_of_an_old_group_is_refused_at_the_same_address() {
     /// A ticket begins with its secret, in hexadecimal.
     const SECRET_DIGITS: usize = 64;
     let meet = |rank, board: &Arc<OnceLock<String>>| {
-        Builder::new().set("HALAY_LOG", "off").rendezvous(Board(rank, board.clone())).init()?.barrier()
+        Builder::new()
+            .set("HALAY_LOG", "off")
+            .rendezvous(Board(rank, board.clone()))
+            .init()?
+            .barrier()
     };
     let (old, new): (Arc<OnceLock<String>>, Arc<_>) = Default::default();
     thread::scope(|threads| {
