@@ -1,5 +1,5 @@
 //! The launcher's parsers, each as a function of any bytes that panics if it breaks a promise.
-//! Each tells whether it accepted them. They serve `tests/parsers`, and are no part of the interface.
+//! Each tells whether it accepted them. They serve `tests/parsers`, and are not for users.
 
 use std::io::Cursor;
 

@@ -97,7 +97,7 @@ impl Job {
     }
 
     /// Starts all ranks again after a failure, at most this often. A job is not restarted after a
-    /// signal, a stop request, a mismatch between its ranks' calls, or a start that failed.
+    /// signal, a stop request, a mismatch that failed its world, or a start that failed.
     pub fn max_restarts(self, max_restarts: usize) -> Self {
         Job { max_restarts, ..self }
     }

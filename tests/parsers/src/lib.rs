@@ -10,7 +10,6 @@ use halay_core::settings::{SETTINGS, Settings, Tuning};
 use halay_core::{DType, text};
 use halay_engine::census::{Census, Findings};
 use halay_engine::{Coordinator, Decision, Entry, Kind, Operation, Request, Shapes};
-use halay_launch::Host;
 use serde::de::DeserializeOwned;
 
 /// A parser, and what acts on its result.
@@ -54,11 +53,34 @@ pub const PARSERS: &[Parser] = &[
     },
     Parser {
         name: "hosts",
-        parse: hosts,
+        parse: halay_launch::fuzzing::host_list,
         samples: &[
             b"a:2,b",
             b"me@n[01-04,7] slots=2 max_slots=4 port=22 # c\r\n[::1]:3 key=\"k y\"\n",
+            b"a gpus=5,6-7 slots=3; b gpus=GPU-0123abcd",
         ],
+    },
+    Parser {
+        name: "agent",
+        parse: halay_launch::fuzzing::frames,
+        samples: &[
+            &[0, 1, 0, 0, 2, 1, 2, 2, 0, 1, 2, 0, 0, 0, 0, 1, 0],
+            b"\0\x01\x03\x01\x07\x03why",
+        ],
+    },
+    Parser {
+        name: "courier",
+        parse: halay_launch::fuzzing::courier_call,
+        samples: &[
+            b"pass 1 2 put port\ntext\n",
+            b"pass 1 3 get port 0\n",
+            b"pass 1 2 hotline\n\"Alive\"\n{\"Ticket\":[1,\"abc\"]}\n{\"Ready\":null}\n",
+        ],
+    },
+    Parser {
+        name: "checkpoint",
+        parse: halay::checkpoint::fuzz,
+        samples: &[include_bytes!("../../../crates/halay/src/checkpoint/version-1.halay")],
     },
     Parser {
         name: "settings",
@@ -136,10 +158,6 @@ fn stripes(bytes: &[u8]) -> bool {
 fn status(bytes: &[u8]) -> bool {
     let answer = |rank| Answer { rank, host: String::new(), status: Ok(bytes.into()) };
     Overview::new(vec![answer(0), answer(1)]).ranks[0].record.is_some()
-}
-
-fn hosts(bytes: &[u8]) -> bool {
-    Host::parse_list(&text::decode(bytes)).is_ok()
 }
 
 /// The first byte picks the variable. One that names a file to read is left out.

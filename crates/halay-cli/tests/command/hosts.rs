@@ -222,14 +222,20 @@ fn another_kind_of_host_needs_a_halay_of_its_own() {
     install("uname", "echo other");
     finish(&mut home.run("-H a", "true")).failed(1, "it is other, and").failed(1, "install");
     install("halay", "echo halay-agent speaks 99");
-    finish(&mut home.run("-H a", "true")).failed(1, "protocol \"99\", and this one 1");
+    finish(&mut home.run("-H a", "true")).failed(1, "protocol \"99\", and this one 2");
     install("halay", &format!("exec {HALAY} \"$@\""));
     finish(&mut home.run("-H a", "true")).succeeded();
 }
 
 #[test]
 fn every_login_that_fails_is_named_and_no_rank_starts() {
-    let home = Home::with_profile("case $0 in b) echo 'no entry' >&2; exit 3;; c) yes;; esac");
+    // Once one has failed, the others have little time left, so `b` waits for `c`.
+    let home = Home::with_profile(
+        "case $0 in
+            b) until [ -e full ]; do sleep 0.05; done; echo 'no entry' >&2; exit 3;;
+            c) yes | head -c 1048000; touch full; yes;;
+        esac",
+    );
     let done = finish(&mut home.run("-H a,b,c", "echo started"));
     let done = done
         .failed(1, "halay: b: the login failed: no entry;")

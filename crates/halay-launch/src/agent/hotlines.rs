@@ -44,7 +44,7 @@ impl Hotlines {
         }
         let (reader, mut writer) = tokio::io::split(caller);
         let speak = async {
-            // A rank that has gone may have left its last words unread, so the reader ends the call.
+            // A rank's last words may still be unread, so only the reader ends the call.
             let _ = writer.write_all(b"ok\n").await;
             while let Some(notice) = notices.recv().await {
                 let _ = writer.write_all((serde_json::to_string(&notice)? + "\n").as_bytes()).await;

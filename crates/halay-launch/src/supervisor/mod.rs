@@ -142,10 +142,14 @@ impl<'a> Supervisor<'a> {
                 }
                 self.printer.print(rank, stream, bytes, self.crew.agent(agent)?.clone());
             }
-            Ok(Report::InputWanted) => _ = tokio::spawn(input::send_chunk(self.crew.agent(agent)?.downgrade())),
+            Ok(Report::InputWanted) => {
+                _ = tokio::spawn(input::send_chunk(self.crew.agent(agent)?.downgrade()))
+            }
             Ok(Report::Post(note)) => self.crew.order_all(&Order::Post(note)),
             Ok(Report::Plea(rank, Plea::CatchesStops)) => self.add_catcher(rank),
-            Ok(Report::Plea(rank, Plea::Stopping)) => self.begin_stopping(format_args!("{} {rank} got a stop request", self.job.noun())),
+            Ok(Report::Plea(rank, Plea::Stopping)) => {
+                self.begin_stopping(format_args!("{} {rank} got a stop request", self.job.noun()))
+            }
             Ok(Report::Plea(rank, plea)) => return Some(Event::Plea(rank, plea)),
             Ok(Report::Ended { rank, status, at_ns }) => {
                 self.running.remove(&rank);
@@ -155,16 +159,25 @@ impl<'a> Supervisor<'a> {
             Ok(Report::Unstarted { rank, errno }) => {
                 let program = self.job.program.clone().unwrap_or_else(|| "halay".into());
                 let (host, cause) = (self.host_of(rank), io::Error::from_raw_os_error(errno));
-                return Some(Event::Refused(vec![rank], Error::Spawn { program, rank, host, cause }));
+                return Some(Event::Refused(
+                    vec![rank],
+                    Error::Spawn { program, rank, host, cause },
+                ));
             }
-            Ok(Report::NoDirectory(why)) if self.job.program.is_some() => self.printer.remark(format_args!(
-                "warning: {} cannot enter the working directory, so its ranks start in the login's own: {why}",
-                site.name()
-            )),
+            Ok(Report::NoDirectory(why)) if self.job.program.is_some() => {
+                self.printer.remark(format_args!(
+                    "warning: {} cannot enter the working directory, so its ranks start in the \
+                     login's own: {why}",
+                    site.name()
+                ));
+            }
             Ok(Report::NoDirectory(_)) => {}
             Ok(Report::Refused { what, fix }) => {
                 let fault = HostFault { host: site.name().into(), what, fix };
-                return Some(Event::Refused(site.ranks.clone().collect(), Error::Hosts(vec![fault])));
+                return Some(Event::Refused(
+                    site.ranks.clone().collect(),
+                    Error::Hosts(vec![fault]),
+                ));
             }
             Ok(Report::Drained) => _ = self.release(agent),
             Err(fault) => return Some(Event::Severed(self.release(agent), fault)),
@@ -211,7 +224,8 @@ impl<'a> Supervisor<'a> {
         if !self.present.is_empty() {
             let ranks: RankSet = self.present.keys().copied().collect();
             self.printer.remark(format_args!(
-                "processes of {ranks} may have survived SIGKILL; `ps f` shows them under rank-keeper"
+                "processes of {ranks} may have survived SIGKILL; `ps f` shows them under \
+                 rank-keeper"
             ));
             let agents = BTreeSet::from_iter(self.present.values().copied());
             agents.into_iter().for_each(|agent| self.crew.order(agent, Order::Drain));

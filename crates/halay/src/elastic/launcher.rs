@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use halay_bootstrap::Agent;
+use halay_bootstrap::{Agent, Birthplace};
 use halay_core::hotline::{Complaint, Notice, Place, Plea, Trouble, abridged};
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
@@ -20,6 +20,7 @@ const TICK: Duration = Duration::from_secs(1);
 pub struct Launcher {
     line: Arc<Line>,
     listener: Option<JoinHandle<()>>,
+    birthplace: Birthplace,
 }
 
 struct Line {
@@ -62,7 +63,7 @@ impl Launcher {
         let (listening, thread) =
             (line.clone(), thread::Builder::new().name("halay-member".into()));
         let listener = thread.spawn(move || listening.listen()).map_err(unreached)?;
-        Ok(Launcher { line, listener: Some(listener) })
+        Ok(Launcher { line, listener: Some(listener), birthplace: Birthplace::here() })
     }
 
     pub fn send(&self, plea: &Plea) {
@@ -124,8 +125,13 @@ impl Launcher {
 
 impl Drop for Launcher {
     fn drop(&mut self) {
+        let listener = self.listener.take();
+        // A forked child shares the socket, and has no such thread.
+        if !self.birthplace.is_here() {
+            return std::mem::forget(listener);
+        }
         self.line.hotline.hang_up();
-        let _ = self.listener.take().map(JoinHandle::join);
+        let _ = listener.map(JoinHandle::join);
     }
 }
 

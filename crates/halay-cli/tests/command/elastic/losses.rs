@@ -19,8 +19,8 @@ fn a_host_then_rank_0_then_another_during_recovery_and_one_returns() {
     let site = Site::offering("a b c d e");
     let job = site.start("-np 5 --min-np 2 DISCOVER --blacklist-cooldown-range 5 5");
     let first = Group::of(5, &job);
-    site.offer("a b d e");
     first.kill(2);
+    site.offer("a b d e");
     let second = Group::of(4, &job);
     assert_eq!(second.tags, [0, 1, 3, 4]);
 

@@ -96,7 +96,7 @@ impl Driver<'_> {
     }
 
     fn deploy(&mut self, Batch { site, seats }: Batch, session: Option<Session>) {
-        // An offer may have been withdrawn during the login. Those that are still wanted start again.
+        // An offer may have shrunk during the login. What is left of it is taken up again.
         if !site.ranks.clone().all(|worker| self.muster.has(worker)) {
             for worker in site.ranks {
                 self.muster.retire(worker);

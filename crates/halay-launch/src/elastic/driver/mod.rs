@@ -41,7 +41,9 @@ pub async fn supervise(
         tokio::select! {
             // Answers that have come count before a tick does.
             biased;
-            event = driver.supervisor.step(signals) => event.into_iter().for_each(|event| driver.judge(event)),
+            event = driver.supervisor.step(signals) => {
+                event.into_iter().for_each(|event| driver.judge(event));
+            }
             Some(Ok(errand)) = driver.errands.join_next() => driver.receive(errand),
             _ = ticks.tick(), if driver.is_open() => {
                 driver.muster.handle_tick();

@@ -95,8 +95,8 @@ impl Muster {
         } else if is_overdue {
             let needed = if is_first { self.rules.sizes.first } else { min };
             self.fail(Failure::Stuck(format!(
-                "the job needs {needed} ranks, and had {} when --elastic-timeout passed; offer more \
-                 hosts, or ask for fewer ranks",
+                "the job needs {needed} ranks, and had {} when --elastic-timeout passed; offer \
+                 more hosts, or ask for fewer ranks",
                 next.len()
             )));
         } else if let Some(gathering) = self.gathering.as_mut().filter(|_| !is_first)

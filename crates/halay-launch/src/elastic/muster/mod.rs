@@ -29,7 +29,7 @@ pub struct Rules {
 }
 
 /// Ranks are given in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Seat {
     pub host: usize,
     pub slot: usize,
@@ -75,6 +75,7 @@ pub struct Muster {
     actions: VecDeque<Action>,
 }
 
+#[derive(Default)]
 struct Worker {
     seat: Seat,
     phase: Phase,
@@ -88,8 +89,9 @@ struct Worker {
     age_ticks: u64,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Phase {
+    #[default]
     Starting,
     Ready,
     Placed,
@@ -147,16 +149,7 @@ impl Muster {
 
     /// Notes a worker that is about to start.
     pub fn enrol(&mut self, number: usize, seat: Seat) {
-        let worker = Worker {
-            seat,
-            phase: Phase::Starting,
-            rank: None,
-            holds_state: false,
-            is_retiring: false,
-            silent_ticks: 0,
-            age_ticks: 0,
-        };
-        self.workers.insert(number, worker);
+        self.workers.insert(number, Worker { seat, ..Worker::default() });
     }
 
     /// Forgets a worker that will never start.
