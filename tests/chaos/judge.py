@@ -71,8 +71,8 @@ def is_fair(plan: Plan, error: Failure) -> bool:
     if plan.fault == "pair":
         return bool(named & struck and named & plan.ranks_on(plan.other_host))
     if plan.fault in LOSSES and len(error.named) == 2:
-        # Only a third host can tell which end of a path is cut off, and only while it still runs.
-        may_not_know = len(set(plan.hosts)) == 2 or plan.phase == "shutdown"
+        # Only a third host can tell which end of a path is cut off, and only while it runs.
+        may_not_know = len(set(plan.hosts)) == 2 or plan.phase in ("start-up", "shutdown")
         return may_not_know and len(named & struck) == 1
     return len(named) == 1 and named <= struck
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use futures_util::future::join_all;
+use halay_core::{Error, ErrorKind, Loss, Result};
 use halay_engine::progress::Reading;
 use halay_engine::{Notice, tree};
 use serde::{Deserialize, Serialize};
@@ -88,6 +89,28 @@ impl Edges {
     pub async fn close(self) {
         join_all(Vec::from_iter(self.open.into_values().map(|(_, serving)| serving))).await;
     }
+}
+
+/// A neighbour may have finished the start-up that fails here, and would take a bare end of its edge
+/// for a death.
+pub async fn share_failure<T>(
+    outcome: Result<T>,
+    rank: usize,
+    edges: &mut [(usize, Socket)],
+) -> Result<T> {
+    let Err(error) = &outcome else { return outcome };
+    let shared =
+        Error::new(ErrorKind::PeerLost, format!("rank {rank} failed in start-up: {error}"));
+    let shared = match error.rank().unwrap_or(0) {
+        // Rank 0 has got through to that neighbour.
+        0 => shared.between([rank, 0], Loss::BrokenPath),
+        culprit => shared.blaming(culprit),
+    };
+    let word = Word::Notice(Notice::Failed(shared));
+    for (_, socket) in edges {
+        let _ = frame::write(&mut socket.stream(), &word).await;
+    }
+    outcome
 }
 
 /// Ends when both sides have closed. Closing with bytes unread could discard the last ones sent.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use halay_core::Result;
+use halay_core::{Loss, Result};
 use halay_transport::{Crew, Link};
 use tokio::time::Instant;
 
@@ -42,7 +42,8 @@ impl Linker {
             Some(tokio::select! {
                 socket = switchboard.connect(line, local, ask) => socket,
                 () = expiry(deadline) => {
-                    Err(switchboard.unconnected(peer, "no answer within HALAY_PEER_TIMEOUT", [].into_iter()))
+                    let why = "no answer within HALAY_PEER_TIMEOUT";
+                    Err(switchboard.unconnected(peer, why, [].into_iter()).losing(peer, Loss::Unreachable))
                 }
             })
         });

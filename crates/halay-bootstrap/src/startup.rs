@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use crate::card::{Card, Proof, host_name};
 use crate::dialler::Dialler;
 use crate::door::{Door, Visitor};
+use crate::edges::share_failure;
 use crate::handshake::Purpose;
 use crate::lanes::Lanes;
 use crate::links::{accept_memory, offer_memory};
@@ -75,9 +76,10 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
         Ok(Findings { proofs: vec![proof], interfaces })
     };
     let findings = tokio::select! {
-        findings = role.exchange_findings(size, proving) => findings?,
+        findings = role.exchange_findings(size, proving) => findings,
         never = receive_visitors(&mut door, &switchboard, &mut visitors) => match never {},
     };
+    let findings = share_failure(findings, rank, &mut edges).await?;
 
     let mut topology = Topology::new(rank, switchboard.cards.clone(), &findings.proofs);
     let is_own = |name: &&String| {

@@ -104,7 +104,9 @@ impl<'a> Vigil<'a> {
             context.job.session.doubt(symptom.clone());
             self.await_doom(finished, doorbell, INQUIRY_TIMEOUT)
         };
-        let cause = self.await_doom(finished, doorbell, CAUSE_TIMEOUT).or_else(inquire);
+        // A symptom with a loss of its own has waited for a whole timeout already.
+        let patience = symptom.loss().map_or(CAUSE_TIMEOUT, |_| Duration::ZERO);
+        let cause = self.await_doom(finished, doorbell, patience).or_else(inquire);
         cause.unwrap_or_else(|| context.spread(symptom))
     }
 

@@ -135,10 +135,14 @@ impl Wait {
 
 fn most_waited_for(pending: &[Wait], ranks: &[RankStatus]) -> Option<usize> {
     let (mut now, mut ever) = (BTreeMap::<usize, f64>::new(), BTreeMap::<usize, f64>::new());
-    for wait in pending.iter().filter(|wait| wait.age_s.is_none_or(|age_s| age_s >= NOTABLE_AGE_S))
-    {
-        let waited_s = wait.age_s.unwrap_or(NOTABLE_AGE_S) * wait.ranks.len() as f64;
-        wait.missing.iter().for_each(|&rank| *now.entry(rank).or_default() += waited_s);
+    for wait in pending {
+        let age_s = wait.age_s.unwrap_or(NOTABLE_AGE_S);
+        let is_late = |&&rank: &&usize| {
+            age_s >= NOTABLE_AGE_S || ranks.get(rank).is_some_and(|own| own.record.is_none())
+        };
+        for &rank in wait.missing.iter().filter(is_late) {
+            *now.entry(rank).or_default() += age_s * wait.ranks.len() as f64;
+        }
     }
     for (&rank, waited_s) in records(ranks).flat_map(|(_, record)| &record.waited_for_s) {
         *ever.entry(rank).or_default() += waited_s;

@@ -52,3 +52,19 @@ fn orphans_take_a_census_and_hear_of_a_shutdown() {
     ranks.pop().unwrap().succeed();
     ranks.into_iter().for_each(|rank| assert_says(rank.succeed(), "PeerLeft None Some(9)"));
 }
+
+#[test]
+fn a_rank_that_is_frozen_when_its_parent_leaves_is_still_named() {
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        let set = world.process_set([1, 2]).unwrap();
+        eprintln!("running");
+        await_release();
+        set.inspect(|set| report(count(set, 1).unwrap_err()));
+    });
+    let mut ranks = Job::new(3).set("STYLE", "ordered").set("HALAY_PEER_TIMEOUT", 2).start();
+    ranks.iter_mut().for_each(|rank| _ = rank.await_line("running"));
+    ranks[2].signal(Signal::STOP);
+    ranks[..2].iter_mut().for_each(Rank::release);
+    assert_says(ranks.remove(1).succeed(), "PeerLost Some(Frozen) Some(2)");
+}
