@@ -8,6 +8,7 @@ mod info;
 mod launch;
 mod rdma;
 mod run;
+mod status;
 mod text_file;
 
 use std::env;
@@ -27,6 +28,8 @@ enum Command {
     Bench(Box<bench::Benchmark>),
     /// Check that a job can run on some hosts, and say what to fix
     Doctor(Box<doctor::Arguments>),
+    /// Show what your running jobs wait for, and on which ranks
+    Status(status::Arguments),
     /// What a launcher starts on each other host
     #[command(hide = true)]
     Agent { patience_ms: u64 },
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::run(&arguments, &words),
         Command::Bench(benchmark) => bench::run(&benchmark, &words),
         Command::Doctor(arguments) => doctor::run(&arguments, &words),
+        Command::Status(arguments) => status::run(&arguments),
         Command::Agent { patience_ms } => launch::serve_as_agent(patience_ms),
         Command::Info(arguments) => info::run(&arguments),
     };

@@ -14,6 +14,7 @@ use halay_transport::{Channel, Pacer};
 
 use crate::gpu::Port;
 use crate::office::Office;
+use crate::status::Postmortem;
 
 /// The identifier of the set of all ranks.
 pub const WORLD: u64 = 0;
@@ -35,6 +36,7 @@ pub struct Job {
     pub pacer: Pacer,
     pub office: Arc<Office>,
     pub gpu: Port,
+    pub postmortem: Postmortem,
     /// Why no call can begin any more, in any set.
     failure: OnceLock<Error>,
 }
@@ -67,8 +69,25 @@ impl Job {
             gpu: Port::default(),
             session,
             settings,
+            postmortem: Postmortem::default(),
             failure: OnceLock::new(),
         }
+    }
+
+    /// Refuses in a forked child. It comes before any lock, which a thread of the parent may hold.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if self.session.is_inherited() { Err(self.inherited()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn inherited(&self) -> Error {
+        let message = format!(
+            "this process is a fork of rank {}, and cannot use its world; make all calls in the \
+             process that called init",
+            self.session.topology().rank()
+        );
+        Error::new(ErrorKind::InvalidCall, message)
     }
 }
 
@@ -150,7 +169,13 @@ impl Context {
     pub fn refuse_calls(&self, error: &Error) {
         self.failure.get_or_init(|| error.clone());
         if !matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::ShutDown) {
-            self.job.failure.get_or_init(|| error.clone());
+            self.job.failure.get_or_init(|| {
+                crate::hotline::complain(self.job.session.topology(), error);
+                error.clone()
+            });
+        }
+        if error.kind() != ErrorKind::ShutDown {
+            self.job.postmortem.write(&self.job, error);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Getting rank 0 and the others in touch, however the job was launched.
 
 use std::fmt::Display;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use halay_core::{Error, ErrorKind, Log, Result};
@@ -13,7 +14,7 @@ use super::{Findings, Guest, Host, QUIET_WAIT, Roster, expiry};
 use crate::card::Card;
 use crate::dialler::Dialler;
 use crate::handshake::{Credentials, random};
-use crate::identity::Meeting;
+use crate::identity::{CallOff, Meeting};
 use crate::launchers::Share;
 use crate::listen::Premises;
 use crate::socket::Listener;
@@ -30,9 +31,12 @@ struct Ticket {
 }
 
 pub enum Role {
-    Host(Host),
-    Guest(Guest),
+    Host(Cancellable<Host>),
+    Guest(Cancellable<Guest>),
 }
+
+/// One side of a meeting that may be called off.
+pub struct Cancellable<T>(T, CallOff);
 
 impl Role {
     /// Returns, with the job's secret, once rank 0 listens or a guest has reached it.
@@ -41,6 +45,20 @@ impl Role {
         meeting: Meeting,
         premises: &Premises<'_>,
         deadline: Option<Instant>,
+    ) -> Result<(Role, Credentials)> {
+        let off = match &meeting {
+            Meeting::Own(_, off) => off.clone(),
+            _ => CallOff::default(),
+        };
+        off.unless(Role::arrive(rank, meeting, premises, deadline, off.clone())).await
+    }
+
+    async fn arrive(
+        rank: usize,
+        meeting: Meeting,
+        premises: &Premises<'_>,
+        deadline: Option<Instant>,
+        off: CallOff,
     ) -> Result<(Role, Credentials)> {
         let (listeners, secret, whereabouts) = match meeting {
             Meeting::At { coordinator, secret } => {
@@ -65,7 +83,7 @@ impl Role {
                 let card = Box::new(ticket.card);
                 (listeners, secret, Whereabouts::Announced { card, listens_already })
             }
-            Meeting::Own(share) => {
+            Meeting::Own(share, _) => {
                 let way = ("the program's rendezvous", share);
                 let (listeners, Ticket { secret, card }) =
                     obtain_ticket(rank, way, None, premises, deadline).await?;
@@ -79,10 +97,13 @@ impl Role {
             Log(premises.settings.log),
         );
         let role = match rank {
-            0 => Role::Host(Host::open(listeners, &credentials, deadline, log)),
+            0 => Role::Host(Cancellable(Host::open(listeners, &credentials, deadline, log), off)),
             _ => {
                 let dialler = Dialler::new(credentials.clone(), premises.network.clone());
-                Role::Guest(Guest::arrive(&whereabouts, &dialler, deadline, log).await?)
+                Role::Guest(Cancellable(
+                    Guest::arrive(&whereabouts, &dialler, deadline, log).await?,
+                    off,
+                ))
             }
         };
         Ok((role, credentials))
@@ -95,8 +116,12 @@ impl Role {
         card: Result<Card>,
     ) -> Result<Roster> {
         match self {
-            Role::Host(host) => host.exchange_cards(size, agreed, card).await,
-            Role::Guest(guest) => guest.exchange_cards(size, agreed, card).await,
+            Role::Host(Cancellable(host, off)) => {
+                off.unless(host.exchange_cards(size, agreed, card)).await
+            }
+            Role::Guest(Cancellable(guest, off)) => {
+                off.unless(guest.exchange_cards(size, agreed, card)).await
+            }
         }
     }
 
@@ -107,9 +132,27 @@ impl Role {
         proving: impl Future<Output = Result<Findings>>,
     ) -> Result<Findings> {
         match self {
-            Role::Host(host) => host.exchange_findings(size, proving).await,
-            Role::Guest(guest) => guest.exchange_findings(size, proving).await,
+            Role::Host(Cancellable(host, off)) => {
+                off.unless(host.exchange_findings(size, proving)).await
+            }
+            Role::Guest(Cancellable(guest, off)) => {
+                off.unless(guest.exchange_findings(size, proving)).await
+            }
         }
+    }
+}
+
+impl<T> Deref for Cancellable<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Cancellable<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
     }
 }
 
