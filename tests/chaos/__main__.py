@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import queue
 import statistics
 import sys
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from .job import PEER_TIMEOUT_S, Job, Tools
 from .judge import Failure, complaints, failures
 from .network import Network
-from .plan import LOSSES, Plan, draw
+from .plan import LOSSES, PHASES, Plan, draw
 
 
 def arguments() -> argparse.Namespace:
@@ -21,6 +22,7 @@ def arguments() -> argparse.Namespace:
     add("--faults", type=int, default=500, help="how many, each with the next seed (500)")
     add("--seed", type=int, default=0, help="the first seed (0)")
     add("--transport", help="HALAY_TRANSPORT for every job, in place of shm and tcp by turns")
+    add("--phase", choices=PHASES, help="pass over the seeds that strike in another")
     add("--one-host", action="store_true", help="signals alone, which need no root or namespaces")
     add("--scale", type=float, default=1, help="multiplies every timeout and delay (1)")
     add("--jobs", type=int, default=6, help="how many run at once (6)")
@@ -31,8 +33,10 @@ def arguments() -> argparse.Namespace:
 def main() -> int:
     options = arguments()
     tools = Tools(f"{options.programs}/chaos-rank", f"{options.programs}/halay", options.scale)
-    seeds = range(options.seed, options.seed + options.faults)
-    plans = [draw(seed, options.transport, options.one_host) for seed in seeds]
+    seeds = itertools.count(options.seed)
+    drawn = (draw(seed, options.transport, options.one_host) for seed in seeds)
+    wanted = (plan for plan in drawn if options.phase in (None, plan.phase))
+    plans = list(itertools.islice(wanted, options.faults))
     networks: queue.Queue[Network | None] = queue.Queue()
 
     def play(plan: Plan) -> tuple[list[str], list[Failure]]:

@@ -47,7 +47,7 @@ class Job(contextlib.ExitStack):
         self.story = Story()
         self.lines: queue.Queue[tuple[int | None, str | None]] = queue.Queue()
         self.running: set[int | None] = set()
-        # A handle on each rank, and under a launcher on its keeper, that no later process can match.
+        # Each rank, and under a launcher its keeper: the pid, and a handle that outlasts that.
         self.handles: dict[int, list[tuple[int, int]]] = {}
         self.shared = {
             "PATH": os.environ["PATH"],

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 PHASES = ["start-up", "negotiation", "transfer", "shutdown"]
 SIGNALS = ["kill", "stop"]
-# The victim's host loses its cable, all that comes in, all that goes out, or what one host sends it.
+# The victim's host loses its cable, all its input, all its output, or what one host sends it.
 LOSSES = ["cut", "deaf", "mute", "pair"]
 HOSTS = 3
 
