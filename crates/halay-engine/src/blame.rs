@@ -29,7 +29,7 @@ pub enum Response {
 pub enum Testimony {
     /// Not even its host answered.
     Unreached,
-    /// Its host answered, which shows that this rank's network works.
+    /// Its host answered, which shows that this rank's network works, but it did not dial.
     Reached,
     /// It dialled the suspect.
     Saw(Response),
@@ -70,12 +70,12 @@ impl Evidence {
             Verdict::Frozen
         } else if seen(Response::Refused) {
             Verdict::Ended
-        } else if self.witnesses.is_empty() {
-            Verdict::BrokenPath
-        } else if self.witnesses.iter().all(|&witness| witness == Testimony::Unreached) {
-            Verdict::CutOff
-        } else {
+        } else if self.witnesses.contains(&Testimony::Saw(Response::Silent)) {
             Verdict::Unreachable
+        } else if self.witnesses.is_empty() || self.witnesses.contains(&Testimony::Reached) {
+            Verdict::BrokenPath
+        } else {
+            Verdict::CutOff
         }
     }
 }
@@ -139,7 +139,7 @@ mod tests {
             (Silent, &[], Verdict::BrokenPath),
             (Silent, &[Unreached, Saw(Answered)], Verdict::BrokenPath),
             (Silent, &[Unreached, Saw(Silent)], Verdict::Unreachable),
-            (Silent, &[Reached], Verdict::Unreachable),
+            (Silent, &[Reached, Unreached], Verdict::BrokenPath),
             (Silent, &[Unreached, Unreached], Verdict::CutOff),
         ] {
             let evidence = Evidence { suspect, witnesses: witnesses.into() };
