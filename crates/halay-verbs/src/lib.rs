@@ -8,6 +8,7 @@
 //! This crate is internal to Halay and promises no stable interface. Depend on `halay`.
 
 mod choice;
+pub mod fuzzing;
 mod ibv;
 mod link;
 mod locked;

@@ -47,6 +47,18 @@ pub const PARSERS: &[Parser] = &[
         samples: &[&[9, 0, 0, 1, 9, 0, 0, 0x80], &[9, 0, 0, 0xff]],
     },
     Parser {
+        name: "rdma-offers",
+        parse: halay_verbs::fuzzing::offers,
+        samples: &[b"\x01\x01a\x01\x01\x01\x07\0\x01\x01\x01\x01\xfd\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x05\x01\x02\0\
+                     \x01\x01a\x01\x01\x01\x07\0\x01\x01\x01\x01\xfd\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x05\x01\x02\0\
+                     \x01\0\0\0\0"],
+    },
+    Parser {
+        name: "rdma-labels",
+        parse: halay_verbs::fuzzing::labels,
+        samples: &[&[0, 9, 0, 0, 1, 1, 0, 8, 0, 200, 2, 0, 0, 0, 255]],
+    },
+    Parser {
         name: "status",
         parse: status,
         samples: &[include_bytes!("../../../crates/halay/tests/fixtures/record-1.json")],

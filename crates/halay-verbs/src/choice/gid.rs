@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Layer, Options, Port};
 
 /// A port offers its peers this many, so that two ends can find a kind that both have.
-const OFFERED: usize = 4;
+pub const OFFERED: usize = 4;
 
 /// One entry of a port's table of addresses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

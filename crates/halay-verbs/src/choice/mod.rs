@@ -16,7 +16,7 @@ pub use options::Options;
 pub use pairs::{Endpoint, Pair, Route, every_pair, matched_pairs, rails_among};
 
 /// NCCL's limit too.
-pub const MAX_PORTS: usize = 32;
+const MAX_PORTS: usize = 32;
 
 /// What becomes of one port.
 #[derive(Clone, Debug)]

@@ -5,7 +5,8 @@ use std::net::Ipv6Addr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Gid, Layer};
+use super::gid::OFFERED;
+use super::{Gid, Layer, MAX_PORTS};
 
 /// More would not add speed that one thread can use.
 const MAX_PORTS_OF_A_LINK: usize = 4;
@@ -39,6 +40,13 @@ pub struct Route {
     /// The index of this end's GID, and the other's GID, if packets carry them.
     pub gids: Option<(u8, Ipv6Addr)>,
     pub mtu_bytes: u32,
+}
+
+impl Endpoint {
+    /// Whether an offer is within the limits that an honest one keeps.
+    pub fn are_few(offer: &[Endpoint]) -> bool {
+        offer.len() <= MAX_PORTS && offer.iter().all(|port| port.gids.len() <= OFFERED)
+    }
 }
 
 impl Pair {

@@ -7,7 +7,7 @@
 //! it was set up, and takes the end of that for the end of the peer.
 
 mod direct;
-mod flow;
+pub mod flow;
 mod rail;
 mod rings;
 

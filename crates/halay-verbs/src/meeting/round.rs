@@ -9,7 +9,7 @@ use halay_transport::{Interest, Link};
 
 use super::talk::{Talk, swap};
 use super::{Role, unexpected};
-use crate::choice::{Endpoint, MAX_PORTS, Options, Pair};
+use crate::choice::{Endpoint, Options, Pair};
 use crate::link::{Address, LEAST_MESSAGE_BYTES, Rail};
 use crate::locked::LEAST_RING_BYTES;
 use crate::{Rdma, VerbsLink};
@@ -19,7 +19,6 @@ const PROOF_RETRY: u8 = 17;
 const PROOF_TIMEOUT: Duration = Duration::from_secs(6);
 /// What dead pairs cost once one pair has worked, beyond twice the time that it took.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(1200);
-const MAX_GIDS: usize = 16;
 
 pub struct Round<'a> {
     pub rdma: &'a Rdma,
@@ -37,7 +36,7 @@ pub struct Blocking<'a> {
 impl<'a> Round<'a> {
     pub fn begin(rdma: &'a Rdma, talk: &'a mut dyn Talk, role: Role) -> io::Result<Self> {
         let far: Vec<Endpoint> = swap(talk, &rdma.endpoints)?;
-        if far.len() > MAX_PORTS || far.iter().any(|port| port.gids.len() > MAX_GIDS) {
+        if !Endpoint::are_few(&far) {
             return Err(unexpected());
         }
         Ok(Round { rdma, talk, role, far })
