@@ -184,9 +184,8 @@ impl Drop for Device {
 impl Drop for Region {
     fn drop(&mut self) {
         // SAFETY: it is registered, and this is its only owner.
-        if self.device.is_inherited()
-            || unsafe { (self.device.library.ibv_dereg_mr)(self.raw.as_ptr()) } != 0
-        {
+        let deregister = || unsafe { (self.device.library.ibv_dereg_mr)(self.raw.as_ptr()) };
+        if self.device.is_inherited() || deregister() != 0 {
             // The address must not come to mean other memory. A child may not even have the pages.
             mem::forget(self.pages.clone());
         }
