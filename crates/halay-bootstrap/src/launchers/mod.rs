@@ -18,7 +18,7 @@ use halay_core::settings::Address;
 /// Ranks share one text under this key.
 const KEY: &str = "halay-ticket";
 
-/// A program's own way to do what [`Courier::share`] does, as often as it likes.
+/// A program's own way to give every rank the text that rank 0 has, as often as it likes.
 pub type Share = Arc<dyn Fn(Option<&str>) -> io::Result<String> + Send + Sync>;
 
 /// A launcher's own way from rank 0 to the other ranks.
