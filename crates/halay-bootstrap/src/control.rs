@@ -136,6 +136,9 @@ impl Control {
             self.follow_progress();
             self.follow_liveness();
             let (news, mended_at) = (self.liveness.news(), self.mended_at);
+            if news.failure.is_some() {
+                self.inquirer.switchboard.verbs.iter().for_each(|verbs| verbs.abandon());
+            }
             self.bulletin.post_news(news);
             let may_go = |own: &mut _| !news.lacks(own) || mended_at <= Instant::now();
             if let Some(departure) = self.departure.take_if(may_go) {

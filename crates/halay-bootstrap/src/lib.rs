@@ -39,6 +39,7 @@ mod startup;
 pub mod status;
 mod switchboard;
 mod topology;
+pub mod verbs;
 
 pub use bulletin::Upgrade;
 pub use clerk::{Clerk, Delivery, Mailer};

@@ -9,12 +9,14 @@ use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
 use halay_engine::{Departure, News};
 use halay_transport::{Channel, Connector, Doorbell, Gauge, Link};
+use halay_verbs::Memory;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::bulletin::Bulletin;
 use crate::control::{Control, Event};
 use crate::startup::{Started, start};
+use crate::verbs::Verbs;
 use crate::{Birthplace, Clerk, Identity, Mailer, Meters, Topology, Upgrade};
 
 /// A rank that fails the others' start-up ends this long before them, so that a launcher blames it.
@@ -25,6 +27,7 @@ pub struct Session {
     job: u32,
     birthplace: Birthplace,
     topology: Arc<Topology>,
+    verbs: Option<Arc<Verbs>>,
     bulletin: Arc<Bulletin>,
     events: UnboundedSender<Event>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -44,6 +47,7 @@ impl Session {
                 job: 0,
                 birthplace,
                 topology: Topology::alone().into(),
+                verbs: None,
                 bulletin,
                 events,
                 thread: None.into(),
@@ -64,10 +68,11 @@ impl Session {
             Err(error) => _ = report.send(Err(error)),
             Ok(Started { switchboard, topology, door, edges, visitors }) => {
                 let (job, topology) = (switchboard.job(), Arc::new(topology));
+                let verbs = switchboard.verbs.clone();
                 let (shared, timeout) = (topology.clone(), settings.peer_timeout);
                 let control = Control::new(switchboard, shared, timeout, posted, own_events);
                 control.open_to_status();
-                let _ = report.send(Ok((job, topology)));
+                let _ = report.send(Ok((job, topology, verbs)));
                 control.run(door, edges, visitors, inbox).await;
             }
         };
@@ -85,10 +90,11 @@ impl Session {
             .map_err(|error| no_thread(&error))?;
 
         match outcome.recv().unwrap_or_else(|error| Err(no_thread(&error))) {
-            Ok((job, topology)) => Ok(Session {
+            Ok((job, topology, verbs)) => Ok(Session {
                 job,
                 birthplace,
                 topology,
+                verbs,
                 bulletin,
                 events,
                 thread: Some(thread).into(),
@@ -123,6 +129,11 @@ impl Session {
     /// The gauges of this rank's links.
     pub fn meters(&self) -> Arc<Meters> {
         self.bulletin.meters.clone()
+    }
+
+    /// Lets this rank's RDMA links, if it has any, send `memory` with no copy.
+    pub fn register(&self, memory: &mut Memory) {
+        self.verbs.iter().filter(|_| !self.is_inherited()).for_each(|verbs| verbs.register(memory));
     }
 
     /// A doorbell that rings whenever there is news or a link has opened.

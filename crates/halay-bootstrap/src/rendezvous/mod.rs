@@ -22,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::card::{Card, Proof};
+use crate::verbs::Standing;
 
 /// A start that takes longer says what it is waiting for.
 const QUIET_WAIT: Duration = Duration::from_secs(10);
@@ -40,6 +41,8 @@ pub struct Findings {
     pub proofs: Vec<Proof>,
     /// The interfaces by which they reached other hosts.
     pub interfaces: BTreeSet<String>,
+    /// One for each of them.
+    pub rdma: Vec<Standing>,
 }
 
 #[derive(Serialize, Deserialize)]
