@@ -92,9 +92,9 @@ impl Session {
         match outcome.recv().unwrap_or_else(|error| Err(no_thread(&error))) {
             Ok((job, topology, verbs)) => Ok(Session {
                 job,
-                verbs,
                 birthplace,
                 topology,
+                verbs,
                 bulletin,
                 events,
                 thread: Some(thread).into(),
@@ -115,11 +115,6 @@ impl Session {
         &self.topology
     }
 
-    /// Lets this rank's RDMA links, if it has any, send `memory` with no copy.
-    pub fn register(&self, memory: &mut Memory) {
-        self.verbs.iter().filter(|_| !self.is_inherited()).for_each(|verbs| verbs.register(memory));
-    }
-
     /// Tells this job from others, and is the same on all its ranks.
     pub fn job(&self) -> u32 {
         self.job
@@ -134,6 +129,11 @@ impl Session {
     /// The gauges of this rank's links.
     pub fn meters(&self) -> Arc<Meters> {
         self.bulletin.meters.clone()
+    }
+
+    /// Lets this rank's RDMA links, if it has any, send `memory` with no copy.
+    pub fn register(&self, memory: &mut Memory) {
+        self.verbs.iter().filter(|_| !self.is_inherited()).for_each(|verbs| verbs.register(memory));
     }
 
     /// A doorbell that rings whenever there is news or a link has opened.

@@ -63,6 +63,7 @@ impl Socket {
             Socket::Local(stream) => stream.as_fd().try_clone_to_owned(),
             Socket::Network(stream) => stream.as_fd().try_clone_to_owned(),
         }
+        .map(withhold)
     }
 
     pub fn stream(&mut self) -> &mut dyn Stream {

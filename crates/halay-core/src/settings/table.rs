@@ -203,14 +203,15 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_START_TIMEOUT",
         default: Some("300"),
-        meaning: "Seconds to wait for all ranks to start; 0 is for ever.",
+        meaning: "Seconds to wait for all ranks to start, and for each NCCL communicator; 0 is for \
+                  ever.",
         store: |to, text| parse_seconds(text).map(|limit| to.start_timeout = limit),
     },
     Setting {
         name: "HALAY_PEER_TIMEOUT",
         default: Some("30"),
-        meaning: "Seconds without a heartbeat after which a rank counts as lost; 0 is never. All \
-                  ranks must agree.",
+        meaning: "Seconds without a heartbeat after which a rank counts as lost, and without a byte \
+                  after which a transfer does; 0 is never. All ranks must agree.",
         store: |to, text| parse_seconds(text).map(|limit| to.peer_timeout = limit),
     },
     Setting {
@@ -235,7 +236,8 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_FAILURE_DIR",
         default: None,
-        meaning: "The directory in which each rank writes its recent operations when the job fails.",
+        meaning: "The directory in which each rank writes [its last calls](diagnosis.md#after-a-failure) \
+                  when the job fails. Without it, each logs one line.",
         store: |to, text| {
             to.failure_dir = Some(text.into());
             Ok(())
