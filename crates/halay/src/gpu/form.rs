@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use halay_core::{DType, Op, Reduction, Result};
+use halay_core::{DType, ErrorKind, Op, Reduction, Result};
 use halay_engine::{Kind, Operation};
 
 use super::voyage::check_demand;
@@ -100,6 +100,15 @@ impl Intent {
     }
 
     pub fn describe<'a>(self, context: &Context, forms: Vec<Form<'a>>) -> Result<Call<'a>> {
+        self.build(context, forms).map_err(|error| match error.kind() {
+            ErrorKind::Device => {
+                error.during(context.own_label()).blaming(context.global(context.rank))
+            }
+            _ => error,
+        })
+    }
+
+    fn build<'a>(self, context: &Context, forms: Vec<Form<'a>>) -> Result<Call<'a>> {
         let dtype = forms.first().map_or(DType::F32, |form| form.input.dtype);
         let mut call = Call::of(Operation { on_gpu: true, ..Operation::new(self.kind, dtype) });
         call.reduce_by(self.reduction)?;
@@ -111,7 +120,7 @@ impl Intent {
             return Err(invalid(format!("the buffers are of {dtype} and {other}; use one type")));
         }
         check_demand(context, &call.operation)?;
-        let handover = Handover::new(&context.job.gpu.open(context, first.device)?.device);
+        let handover = Handover::new(&context.job.gpu.open(first.device)?.device);
         handover.borrow(&buffers)?;
         forms.into_iter().try_for_each(|form| self.add(context, &mut call, form, &handover))?;
         Ok(call)

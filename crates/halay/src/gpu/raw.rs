@@ -59,7 +59,7 @@ impl Raw {
     /// Keeps `owner` until this is dropped and the GPU has finished every call on it. It may be
     /// dropped on a thread of Halay's, and must not then wait for a collective.
     pub fn owned_by(self, owner: impl Send + Sync + 'static) -> Self {
-        Raw { owner: Some(Arc::new(owner)), ..self }
+        Raw { owner: Some(Arc::new((self.owner, owner))), ..self }
     }
 
     /// Where the first element is.

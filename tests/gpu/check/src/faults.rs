@@ -77,6 +77,11 @@ pub fn hungry(world: &World) -> Result<()> {
     world.gpu().allgather(&Bench::new(world).up(&vec![0u8; 4 << 20])).map(drop)
 }
 
+/// The same, for an output that is allocated before the call.
+pub fn greedy(world: &World) -> Result<()> {
+    world.gpu().reduce_scatter(&Bench::new(world).up(&vec![0u8; 4 << 20]), Op::Sum).map(drop)
+}
+
 /// The last rank dies with a call enqueued that its GPU has not begun.
 pub fn death(world: &World) -> Result<()> {
     let bench = Bench::new(world);

@@ -37,6 +37,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("fusion", reductions::one_batch),
     ("sums", faults::sums),
     ("hungry", faults::hungry),
+    ("greedy", faults::greedy),
     ("death", faults::death),
     ("mixed", faults::mixed),
     ("race", faults::race),

@@ -86,6 +86,8 @@ fn owners(bench: &Bench, world: &World) -> Result<()> {
             .unwrap();
         let raw = unsafe { Raw::new(address, DType::F32, &[LENGTH], bench.gpu(), handle as usize) };
         let gathered = world.gpu().allgather(&raw.owned_by(memory))?.buffer;
+        // A further owner must not displace the one that holds the memory.
+        let gathered = gathered.owned_by(());
         assert_eq!(gathered.shape(), [LENGTH * world.size()]);
 
         let mut found = vec![0.0f32; LENGTH * world.size()];

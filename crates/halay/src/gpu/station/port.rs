@@ -9,7 +9,7 @@ use halay_cuda::Device;
 use parking_lot::Mutex;
 
 use super::{State, Station};
-use crate::context::{Context, Job};
+use crate::context::Job;
 
 /// How long the end of a set waits for NCCL, or for work that has been aborted.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -28,14 +28,12 @@ impl Port {
     }
 
     /// The station, which is made on GPU `number` if there is none.
-    pub fn open(&self, context: &Context, number: usize) -> Result<Arc<Station>> {
+    pub fn open(&self, number: usize) -> Result<Arc<Station>> {
         let mut crew = self.0.lock();
         if let Some(crew) = &*crew {
             return Ok(crew.station.clone());
         }
-        let own =
-            |error: Error| error.during(context.own_label()).blaming(context.global(context.rank));
-        Ok(crew.insert(Crew::start(number).map_err(own)?).station.clone())
+        Ok(crew.insert(Crew::start(number)?).station.clone())
     }
 
     /// Waits for the work that `sets` now have on the GPU, unless that fails.

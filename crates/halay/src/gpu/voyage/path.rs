@@ -104,7 +104,7 @@ impl Path {
 impl Card {
     pub fn own(context: &Context, station: Option<&Station>) -> Result<Card> {
         let Some(station) = station else {
-            return Err(demanded("this rank has joined before any call on a GPU"));
+            return Err(demanded("this rank has joined before any call on a GPU; make one first"));
         };
         let nccl = match station.nccl(context) {
             Err(error) if context.job.settings.gpu == GpuPath::Nccl => {

@@ -48,6 +48,7 @@ fn short_memory_shrinks_the_fusion_buffer_and_then_fails_with_the_figures() {
         .run("sums")
         .failed(0..2, &["rank 1", &needs(1 << 20), "of 1048576 are free"]);
     with_room(10 << 20).run("hungry").failed(0..2, &["rank 1", &needs(8 << 20)]);
+    with_room(5 << 20).run("greedy").failed([1], &["rank 1", &needs(2 << 20)]);
 }
 
 #[test]
