@@ -37,6 +37,11 @@ pub fn open(world: &World) -> Result<Arc<CudaStream>> {
     Ok(CudaContext::new(number).map_err(failure)?.default_stream())
 }
 
+/// Has the world choose its path, which messages between pairs of ranks would not do.
+pub fn choose_path(world: &World, stream: &Arc<CudaStream>) -> Result<()> {
+    world.gpu().broadcast(&mut stream.clone_htod(&[0u8]).map_err(failure)?, 0)
+}
+
 impl OnGpu {
     pub fn new(
         stream: &Arc<CudaStream>,

@@ -116,6 +116,7 @@ fn sweep(session: &Session, kind: Kind, arguments: &Arguments) -> Result<(), Fai
     }
     let stream = (arguments.device == Device::Cuda).then(|| gpu::open(world));
     let stream = session.together(stream.transpose().map_err(Failure::from))?;
+    stream.iter().try_for_each(|stream| gpu::choose_path(world, stream))?;
     let title = format!("{}{}", kind.name(), if stream.is_some() { " on GPUs" } else { "" });
 
     let measurements = collectives.len() * sizes.len() * (1 + usize::from(two_passes));

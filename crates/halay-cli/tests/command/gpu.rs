@@ -58,7 +58,7 @@ fn a_sweep_says_what_the_gpu_lacks() {
     let sweep = "bench allreduce -np 2 --device cuda --sizes 2M";
     finish(&mut Host::bare().halay(sweep)).failed(1, "libcuda.so.1 did not load");
     let host = Host::with_gpus(true);
-    finish(host.halay(sweep).env("DOUBLE_MEMORY", "1000")).failed(1, "2097152 bytes are needed");
+    finish(host.halay(sweep).env("DOUBLE_MEMORY", "2000000")).failed(1, "2097152 bytes are needed");
 }
 
 #[test]

@@ -173,8 +173,8 @@ impl Calls<'_> {
         self.0.context().job.gpu.synchronize(&self.0.streams.identifiers())
     }
 
-    /// How allreduces of this type and operation travel. That is known once the set has made a call
-    /// on a GPU; until then, this gives the way through host memory.
+    /// How allreduces of this type and operation travel. That is known once the set has run a
+    /// collective on a GPU; until then, this gives the way through host memory.
     pub fn route(self, dtype: DType, op: Op) -> Route {
         let operation =
             Operation { reduction: op.into(), ..Operation::new(Kind::Allreduce, dtype) };
