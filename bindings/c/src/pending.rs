@@ -1,0 +1,108 @@
+//! Named calls in flight.
+
+use std::sync::Arc;
+
+use crate::buffer::{Block, halay_buffer};
+use crate::caller::Caller;
+use crate::handles::Handles;
+use crate::loans::Loans;
+use crate::status::{Result, halay_status, invalid};
+use crate::world::Job;
+
+/// The handle of a named call. Each must be given to `halay_wait`. 0 is never one.
+pub type halay_pending = u64;
+
+/// Blocks until a named call is done, and returns its outcome. Its buffers are then the program's
+/// again, whether or not it failed.
+///
+/// `result_count` must be the number of results that the call allocates: null and 0 for most. The
+/// handle is spent as the wait begins, unless these two are refused with `HALAY_ERROR_INVALID_CALL`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn halay_wait(
+    pending: halay_pending,
+    results: *mut halay_buffer,
+    result_count: u64,
+) -> halay_status {
+    // SAFETY: halay.h asks it of the program.
+    unsafe { Caller::of("halay_wait") }.run(|caller| {
+        let due = PENDING.read(pending, |pending| pending.results)?;
+        if result_count != due as u64 {
+            return Err(invalid(format!("result_count is {result_count}, but must be {due}")));
+        }
+        let outs = caller.outs("results", results, due)?;
+        let blocks = PENDING.spend(pending)?.wait()?;
+        outs.into_iter().zip(blocks).for_each(|(out, block)| out.put(block.hand_over()));
+        Ok(())
+    })
+}
+
+/// Whether `halay_wait` would return at once. It neither blocks nor spends the handle.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn halay_is_done(pending: halay_pending, done: *mut bool) -> halay_status {
+    // SAFETY: halay.h asks it of the program.
+    unsafe { Caller::of("halay_is_done") }.run(|caller| {
+        let out = caller.out("done", done)?;
+        out.put(PENDING.read(pending, |pending| pending.flight.is_done())?);
+        Ok(())
+    })
+}
+
+static PENDING: Handles<Pending> = Handles::new("a pending call", "halay_wait or halay_shutdown");
+
+/// It must be waited for, not dropped, since its buffers are the program's.
+struct Pending {
+    flight: Box<dyn InFlight>,
+    results: usize,
+    loans: Option<Loans>,
+    job: Arc<Job>,
+}
+
+/// A [`halay::Pending`] of any type.
+pub(crate) trait InFlight: Send + Sync {
+    fn is_done(&self) -> bool;
+    fn wait(self: Box<Self>) -> Result<Vec<Block>>;
+}
+
+impl<B: Send> InFlight for (halay::Pending<B>, fn(B) -> Vec<Block>) {
+    fn is_done(&self) -> bool {
+        self.0.is_done()
+    }
+
+    fn wait(self: Box<Self>) -> Result<Vec<Block>> {
+        let (pending, results_of) = *self;
+        Ok(results_of(pending.wait()?))
+    }
+}
+
+impl Pending {
+    fn wait(self) -> Result<Vec<Block>> {
+        let outcome = self.flight.wait();
+        drop(self.loans);
+        outcome
+    }
+}
+
+pub(crate) fn in_flight<B: Send + 'static>(
+    pending: halay::Pending<B>,
+    results_of: fn(B) -> Vec<Block>,
+) -> Box<dyn InFlight> {
+    Box::new((pending, results_of))
+}
+
+pub(crate) fn add(
+    flight: Box<dyn InFlight>,
+    results: usize,
+    loans: Option<Loans>,
+    job: &Arc<Job>,
+) -> halay_pending {
+    let handle = PENDING.add(Pending { flight, results, loans, job: job.clone() });
+    job.catch_up();
+    handle
+}
+
+/// For a job that has shut down, so that none of its calls blocks for long.
+pub(crate) fn spend_all(job: &Arc<Job>) {
+    for pending in PENDING.spend_all(|pending| Arc::ptr_eq(&pending.job, job)) {
+        drop(pending.wait());
+    }
+}
