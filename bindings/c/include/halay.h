@@ -414,7 +414,7 @@ halay_status halay_join(halay_set set, int32_t *last);
 
 /**
  * Combines all ranks' `input` element by element, into each one's `output`. The two may be the
- * same pointer, which is the faster way.
+ * same pointer.
  */
 halay_status halay_allreduce(halay_set set,
                              const void *input,

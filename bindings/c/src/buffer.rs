@@ -11,7 +11,7 @@ use crate::handles::Handles;
 use crate::loans;
 use crate::options::{dtype_of, halay_type};
 use crate::span::with_type;
-use crate::status::{guard, halay_status};
+use crate::status::{Result, guard, halay_status};
 use crate::world::{Set, halay_set};
 
 /// Elements that the library allocated. The program may read and write them, and pass them to any
@@ -52,7 +52,7 @@ pub unsafe extern "C" fn halay_alloc(
 #[unsafe(no_mangle)]
 pub extern "C" fn halay_free(handle: u64) -> halay_status {
     guard("halay_free", || {
-        loans::check("the buffer", &BLOCKS.read(handle, |block| block.addresses.clone())?, true)?;
+        BLOCKS.read(handle, Block::check_unused)??;
         BLOCKS.spend(handle).map(drop)
     })
 }
@@ -92,6 +92,12 @@ impl Block {
             rows: self.rows.as_ref().map_or(ptr::null(), Vec::as_ptr),
             handle: BLOCKS.add(self),
         }
+    }
+
+    fn check_unused(&self) -> Result {
+        let rows = self.rows.as_deref().unwrap_or_default().as_ptr_range();
+        loans::check("the buffer", &self.addresses, true)?;
+        loans::check("its list of rows", &(rows.start.addr()..rows.end.addr()), true)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::status::halay_status;
 use crate::world::halay_set;
 
 /// Combines all ranks' `input` element by element, into each one's `output`. The two may be the
-/// same pointer, which is the faster way.
+/// same pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn halay_allreduce(
     set: halay_set,

@@ -9,6 +9,7 @@ static void places(void) {
     CHECK(answer == 3);
     OK(halay_host_of(world, 2, &answer));
     CHECK(answer == 0);
+    CHECK(strchr(halay_version(), '.'));
     OK(halay_barrier(world));
 }
 
@@ -183,6 +184,10 @@ static void groups(void) {
     OK(halay_wait(pending, NULL, 0));
     HOLDS(uint8_t, weights, 3, 6, 9, 12, 15, 18);
     HOLDS(uint8_t, bias, 21, 24, 27);
+
+    OK(halay_submit_grouped_allreduce(world, "none", NULL, NULL, 0, HALAY_U8, HALAY_SUM, NULL,
+                                      &pending));
+    OK(halay_wait(pending, NULL, 0));
 }
 
 static void process_sets(void) {

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <pthread.h>
 #include <stddef.h>
+#include <sys/mman.h>
 
 #include "check.h"
 
@@ -114,9 +115,14 @@ static void bad_extents(void) {
     INVALID(halay_set_create(world, &rank, UINT64_MAX, &(halay_set){0}), "more than the world");
     INVALID(GROUP((void *[]){data}, (uint64_t[]){1}, 16385), "16384");
     FAILS(halay_alloc(world, UINT64_MAX, HALAY_F64, &buffer), HALAY_ERROR_SYSTEM, "cannot allocate");
-    /* No bit of a count is lost. The output's length is refused before any is read. */
-    INVALID(halay_reduce_scatter(world, data + 4, (UINT64_C(1) << 33) + 2, data, 1, HALAY_U8,
-                                 HALAY_SUM, NULL), "needs 4294967297");
+
+    /* No bit of a count is lost. */
+    uint64_t count = (UINT64_C(1) << 33) + 2;
+    void *zeros = mmap(NULL, count, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(zeros != MAP_FAILED);
+    INVALID(halay_reduce_scatter(world, zeros, count, data, 1, HALAY_U8, HALAY_SUM, NULL),
+            "needs 4294967297");
+    munmap(zeros, count);
 }
 
 static void overlaps(void) {
@@ -153,6 +159,11 @@ static void spent_handles(void) {
     INVALID(halay_wait(pending, NULL, 1), "null");
     INVALID(halay_is_done(pending, NULL), "null");
     OK(halay_wait(pending, &buffer, 1));
+    uint64_t totals[2];
+    OK(halay_submit_allreduce(world, "rows", buffer.rows, totals, 2, HALAY_U64, HALAY_SUM, NULL,
+                              &pending));
+    INVALID(halay_free(buffer.handle), "its list of rows");
+    OK(halay_wait(pending, NULL, 0));
     OK(halay_free(buffer.handle));
 
     halay_set alone;

@@ -41,6 +41,10 @@ type Get = unsafe extern "C" fn(
 ) -> c_int;
 type Finalize = unsafe extern "C" fn(*const c_void, usize) -> c_int;
 
+unsafe extern "C" {
+    fn free(memory: *mut c_void);
+}
+
 /// Gives `None` if there is no library that can reach the launcher.
 pub fn share(text: Option<&str>) -> Option<io::Result<String>> {
     // SAFETY: libpmix's initialisers are meant to run in any client. It has threads of its own, so
@@ -67,7 +71,7 @@ fn exchange(library: &Library, first: Process, text: Option<&str>) -> io::Result
     }
     // SAFETY: the types are those of pmix.h, and the client is initialised. Every pointer is null
     // with a count of 0, or valid for the call. `Put` copies its value, and what `Get` returns is
-    // ours; those few bytes are never freed.
+    // ours to free, from `malloc`.
     unsafe {
         if let Some(text) = &text {
             let mut value = Value { kind: STRING, text: text.as_ptr(), rest_of_union: [0; 2] };
@@ -77,8 +81,10 @@ fn exchange(library: &Library, first: Process, text: Option<&str>) -> io::Result
         call!("PMIx_Fence", Fence, ptr::null(), 0, ptr::null(), 0);
         let mut found = ptr::null_mut();
         call!("PMIx_Get", Get, &first, key.as_ptr(), ptr::null(), 0, &mut found);
-        let found = found.as_ref().filter(|value| value.kind == STRING && !value.text.is_null());
-        let shared = found.map(|value| CStr::from_ptr(value.text).to_string_lossy().into_owned());
+        let value = found.as_ref().filter(|value| value.kind == STRING && !value.text.is_null());
+        let shared = value.map(|value| CStr::from_ptr(value.text).to_string_lossy().into_owned());
+        value.inspect(|value| free(value.text.cast_mut().cast()));
+        free(found.cast());
         // Rank 0 stays until all have asked.
         call!("PMIx_Fence", Fence, ptr::null(), 0, ptr::null(), 0);
         call!("PMIx_Finalize", Finalize, ptr::null(), 0);
