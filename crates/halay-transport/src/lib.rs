@@ -8,6 +8,7 @@ mod channel;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod executor;
+mod gauge;
 mod link;
 mod sharing;
 pub mod shm;
@@ -17,7 +18,8 @@ mod wait;
 
 pub use channel::{Channel, Connector, Fault};
 pub use executor::{Call, Executor, Layout, Piece, Progress};
+pub use gauge::{Gauge, Metered};
 pub use link::{Interest, Link};
-pub use striped::{Crew, MAX_LANES, StripedLink};
+pub use striped::{Crew, MAX_LANES, StripedLink, parse_records};
 pub use tcp::TcpLink;
 pub use wait::{Doorbell, Pacer, Patience, sleep};

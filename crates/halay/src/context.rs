@@ -12,7 +12,9 @@ use halay_kernels::Kernels;
 use halay_schedule::{CostModel, Fabric};
 use halay_transport::{Channel, Pacer};
 
+use crate::gpu::Port;
 use crate::office::Office;
+use crate::status::Postmortem;
 
 /// The identifier of the set of all ranks.
 pub const WORLD: u64 = 0;
@@ -33,6 +35,8 @@ pub struct Job {
     /// The start of a wait on one of the program's threads.
     pub pacer: Pacer,
     pub office: Arc<Office>,
+    pub gpu: Port,
+    pub postmortem: Postmortem,
     /// Why no call can begin any more, in any set.
     failure: OnceLock<Error>,
 }
@@ -62,10 +66,28 @@ impl Job {
             kernels: Arc::new(Kernels::new(topology.core_share())),
             pacer: topology.pacer(),
             office: Arc::new(Office::new(&session)),
+            gpu: Port::default(),
             session,
             settings,
+            postmortem: Postmortem::default(),
             failure: OnceLock::new(),
         }
+    }
+
+    /// Refuses in a forked child. It comes before any lock, which a thread of the parent may hold.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if self.session.is_inherited() { Err(self.inherited()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn inherited(&self) -> Error {
+        let message = format!(
+            "this process is a fork of rank {}, and cannot use its world; make all calls in the \
+             process that called init",
+            self.session.topology().rank()
+        );
+        Error::new(ErrorKind::InvalidCall, message)
     }
 }
 
@@ -147,7 +169,13 @@ impl Context {
     pub fn refuse_calls(&self, error: &Error) {
         self.failure.get_or_init(|| error.clone());
         if !matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::ShutDown) {
-            self.job.failure.get_or_init(|| error.clone());
+            self.job.failure.get_or_init(|| {
+                crate::hotline::complain(self.job.session.topology(), error);
+                error.clone()
+            });
+        }
+        if error.kind() != ErrorKind::ShutDown {
+            self.job.postmortem.write(&self.job, error);
         }
     }
 

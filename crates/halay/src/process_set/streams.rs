@@ -35,6 +35,7 @@ impl Streams {
     /// The stream from one member to another, which is a set of those two.
     pub fn messages(&self, from: usize, to: usize) -> Result<Arc<Ordered>> {
         let context = &self.ordered.context;
+        context.job.check_process()?;
         let mut streams = self.messages.lock();
         // Under the lock, so that closing misses none.
         context.check_open()?;
@@ -50,6 +51,9 @@ impl Streams {
     }
 
     pub fn counters(&self) -> Counters {
+        if self.ordered.context.job.check_process().is_err() {
+            return Counters::default();
+        }
         let mut counters = self.engine.counters();
         self.each_ordered(|stream| {
             let (calls, bytes) = stream.completed();
@@ -70,12 +74,22 @@ impl Streams {
     pub fn settle(&self) -> Vec<(u64, u64)> {
         let mut finished = vec![self.engine.settle()];
         self.each_ordered(|stream| finished.push(stream.settle()));
+        self.ordered.context.job.gpu.drain(&self.identifiers());
         finished
     }
 
     pub fn close(&self) {
         self.engine.close();
         self.each_ordered(Ordered::close);
+        let job = &self.ordered.context.job;
+        job.gpu.close(job, &self.identifiers());
+    }
+
+    /// That of the set, and those of its streams of messages.
+    pub fn identifiers(&self) -> Vec<u64> {
+        let mut identifiers = Vec::new();
+        self.each_ordered(|stream| identifiers.push(stream.context.id));
+        identifiers
     }
 
     fn each_ordered(&self, act: impl FnMut(&Ordered)) {
