@@ -1,6 +1,8 @@
 """One unchanged program on two hosts, under each real launcher."""
 
+import json
 import os
+import signal
 import struct
 import subprocess
 from pathlib import Path
@@ -27,7 +29,21 @@ def torchrun(peer, *flags):
     ]
 
 
-class Launchers(Cluster):
+class Launched(Cluster):
+    def assert_status_and_stop(self, start):
+        """`halay status` finds the job that `start` launches, and one rank's SIGUSR1 stops all."""
+        data = ["--data", os.environ["MNIST_DATA"], "--checkpoint", self.home / "saved"]
+        job = start(os.environ["MNIST"], *data, "--epochs", "1000")
+        self.assertIn("training from step 0 on 4 ranks", job.stdout.readline())
+        status = json.loads(self.shell(2, f"{os.environ['HALAY']} status --json"))
+        self.assertEqual([rank["rank"] for rank in status["ranks"] if rank["pid"]], [0, 1, 2, 3])
+        os.kill(status["ranks"][3]["pid"], signal.SIGUSR1)
+        end = self.finish(job)
+        steps = [line.split()[-2] for line in end.stdout.splitlines() if " stops, " in line]
+        self.assertEqual((end.status, len(steps), len(set(steps))), (0, 4, 1), end)
+
+
+class Launchers(Launched):
     def launch(self, command, **settings):
         return [self.finish(self.start(1, command, **settings))]
 
@@ -36,6 +52,11 @@ class Launchers(Cluster):
         for launcher in ("mpirun.openmpi", PEERS / "openmpi5/bin/mpirun"):
             with self.subTest(launcher):
                 self.assert_reduced(self.launch([*open_mpi(launcher), *BENCH]), 4, FORMED)
+
+    def test_status_and_a_stop_request_under_open_mpi(self):
+        self.up(2)
+        launcher = open_mpi("mpirun.openmpi")
+        self.assert_status_and_stop(lambda *command: self.start(1, [*launcher, *command]))
 
     def test_open_mpi_with_no_pmix_library(self):
         self.up(2)
@@ -163,7 +184,7 @@ class AsHorovodUsersTypeIt(Cluster):
         self.assertLess(self.sent_bytes(2, "eno2"), gradient_bytes / 10)
 
 
-class Slurm(Cluster):
+class Slurm(Launched):
     def setUp(self):
         self.up(2, script="slurm")
 
@@ -175,6 +196,9 @@ class Slurm(Cluster):
             with self.subTest(kind):
                 step = self.submit("srun", "-N2", "-n4", f"--mpi={kind}", *BENCH)
                 self.assert_reduced([self.finish(step)], 4, FORMED)
+
+    def test_status_and_a_stop_request_under_srun(self):
+        self.assert_status_and_stop(lambda *command: self.submit("srun", "-N2", "-n4", *command))
 
     def test_two_plain_steps_at_once(self):
         command = ["srun", "-N2", "--ntasks-per-node=2", "--mpi=none", *BENCH]

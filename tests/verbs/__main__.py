@@ -17,7 +17,9 @@ lab.await_other_node()
 try:
     loader = unittest.TestLoader()
     loader.testNamePatterns = [f"*{word}*" for word in sys.argv[1:]] or None
-    result = unittest.TextTestRunner(verbosity=2).run(loader.discover("tests/verbs", top_level_dir="."))
+    result = unittest.TextTestRunner(verbosity=2).run(
+        loader.discover("tests/verbs", top_level_dir=".")
+    )
 finally:
     lab.NODES[1].stop()
 sys.exit(not result.wasSuccessful() or result.testsRun == 0)

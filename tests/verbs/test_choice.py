@@ -30,7 +30,9 @@ class Choice(Guests):
         self.assert_reduced(self.job(bench(), NCCL_IB_DISABLE=1), "tcp")
         copied = {"OMPI_MCA_btl": "^openib", "OMPI_MCA_btl_openib_if_exclude": "mlx5_10"}
         self.assert_reduced(self.job(bench(), **copied), "verbs")
-        in_a_file = after("mount -t tmpfs none /mnt; echo NCCL_IB_HCA=mlx4 >/mnt/.nccl.conf", bench())
+        in_a_file = after(
+            "mount -t tmpfs none /mnt; echo NCCL_IB_HCA=mlx4 >/mnt/.nccl.conf", bench()
+        )
         self.assert_reduced(self.job(in_a_file, HOME="/mnt"), "tcp", "barred by NCCL_IB_HCA=mlx4")
 
     def test_a_port_that_reaches_nobody_is_proven_not_to(self):
@@ -47,19 +49,24 @@ class Choice(Guests):
         self.shell(1, f"ip address add {own}")
         self.await_address(1, "mlx5_1", "0102")
         self.shell(1, f"ip address del {other}")
-        self.shell(1, "while grep -q :0909$ /sys/class/infiniband/mlx5_1/ports/1/gids/1; do sleep 0.1; done")
+        first = "/sys/class/infiniband/mlx5_1/ports/1/gids/1"
+        self.shell(1, f"while grep -q :0909$ {first}; do sleep 0.1; done")
 
         ports = [self.run_on(node, [HALAY, "info", "--json"]).rows[0]["rdma"][0] for node in (0, 1)]
         self.assertEqual([port["gid_index"] for port in ports], [1, 2])
         self.assert_reduced(self.job(bench(), HALAY_HCA="mlx5_1"), "verbs")
         forced = self.job(bench(), HALAY_HCA="mlx5_1", NCCL_IB_GID_INDEX=1)
-        self.assert_reduced(forced, "tcp", "rank 1 (node1)", "NCCL_IB_GID_INDEX=1", "2 = 10.77.1.2 (v2, roce1)")
+        self.assert_reduced(
+            forced, "tcp", "rank 1 (node1)", "NCCL_IB_GID_INDEX=1", "2 = 10.77.1.2 (v2, roce1)"
+        )
 
     def test_links_of_mtu_1500_and_9000_use_the_smaller(self):
         for node, mtu in [(0, 9000), (1, 1500)]:
             self.shell(node, f"ip link set roce1 mtu {mtu}", undo="ip link set roce1 mtu 4200")
         before = self.sent_packets("mlx5_1")
-        self.assert_reduced(self.job(bench("1M"), HALAY_HCA="mlx5_1", HALAY_IFACE="fabric"), "verbs")
+        self.assert_reduced(
+            self.job(bench("1M"), HALAY_HCA="mlx5_1", HALAY_IFACE="fabric"), "verbs"
+        )
         self.assertGreater((self.sent_packets("mlx5_1") - before) * 1024, 1 << 20)
 
     def test_info_describes_every_port(self):
@@ -86,6 +93,8 @@ class Choice(Guests):
         ends = self.job(LINKS)
         self.assert_passed(ends)
         pairs = [row for row in ends[0].rows if row["collective"] == "rdma-ports"]
-        working = [(row["from"], row["from_port"], row["to_port"]) for row in pairs if row.get("gbits_s")]
+        working = [
+            (row["from"], row["from_port"], row["to_port"]) for row in pairs if row.get("gbits_s")
+        ]
         self.assertEqual(working, [(node, "mlx5_1:1", "mlx5_1:1") for node in ("node0", "node1")])
         self.assertEqual(sum(bool(row["unreachable"]) for row in pairs), 6)

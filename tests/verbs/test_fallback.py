@@ -10,7 +10,14 @@ DOCKER = "--device=/dev/infiniband --cap-add=IPC_LOCK"
 
 def locking(soft, hard, command):
     """Root may lock any amount, unless it loses the capability."""
-    return ["prlimit", f"--memlock={soft}:{hard}", "setpriv", "--bounding-set", "-ipc_lock", *command]
+    return [
+        "prlimit",
+        f"--memlock={soft}:{hard}",
+        "setpriv",
+        "--bounding-set",
+        "-ipc_lock",
+        *command,
+    ]
 
 
 class Fallback(Guests):
@@ -32,7 +39,9 @@ class Fallback(Guests):
     def test_hosts_with_no_device_make_no_noise(self):
         bare = after(f"{NO_DEVICE}; {NO_LIBRARY}", bench())
         self.assert_reduced(self.job(bare), "tcp")
-        self.assert_failed(self.job(bare, HALAY_TRANSPORT="verbs"), "demands RDMA", "lists no device")
+        self.assert_failed(
+            self.job(bare, HALAY_TRANSPORT="verbs"), "demands RDMA", "lists no device"
+        )
         self.assert_reduced(self.job(bench(), after(NO_DEVICE, bench())), "tcp", "lists no device")
 
     def test_a_job_on_one_host_does_not_even_look(self):
@@ -42,13 +51,18 @@ class Fallback(Guests):
         nobody = ["setpriv", "--reuid", "65534", "--regid", "65534", "--clear-groups"]
         private = "mount -t tmpfs none /mnt; cp -a /dev/infiniband/* /mnt; chmod 600 /mnt/*"
         rationed = (
-            "mount -t cgroup2 none /mnt; echo +rdma >/mnt/cgroup.subtree_control; mkdir -p /mnt/few;"
+            "mount -t cgroup2 none /mnt; echo +rdma >/mnt/cgroup.subtree_control;"
+            "mkdir -p /mnt/few;"
             "echo mlx5_1 hca_object=4 >/mnt/few/rdma.max; echo $$ >/mnt/few/cgroup.procs"
         )
         for script, user, said in [
             (NO_LIBRARY, [], ["libibverbs cannot be loaded", "rdma-core"]),
             ("mount -t tmpfs none /dev/infiniband", [], ["/dev/infiniband is missing", DOCKER]),
-            (f"{private}; mount --bind /mnt /dev/infiniband", nobody, ["mlx5_1 will not open", DOCKER]),
+            (
+                f"{private}; mount --bind /mnt /dev/infiniband",
+                nobody,
+                ["mlx5_1 will not open", DOCKER],
+            ),
             (rationed, [], ["no queue pair can be made", DOCKER]),
         ]:
             with self.subTest(said[0]):
@@ -56,7 +70,14 @@ class Fallback(Guests):
                 self.assert_reduced(ends, "tcp", "rank 0 (node0), like rank 1, has no RDMA", *said)
 
     def test_64_kib_of_locked_memory_is_too_little(self):
-        said = ["(node0)", "limited to 64 KiB", "needs at least 576 KiB", "--ulimit memlock", "LimitMEMLOCK", "slurmd"]
+        said = [
+            "(node0)",
+            "limited to 64 KiB",
+            "needs at least 576 KiB",
+            "--ulimit memlock",
+            "LimitMEMLOCK",
+            "slurmd",
+        ]
         self.assert_reduced(self.job(locking(65536, 65536, bench()), **WORKING), "tcp", *said)
 
     def test_a_low_soft_limit_is_raised(self):
@@ -70,5 +91,8 @@ class Fallback(Guests):
     def test_a_buffer_beyond_the_limit_is_ordinary_memory(self):
         command = [RANKS, "alloc"]
         ends = self.job(command, locking(8 << 20, 8 << 20, command), **WORKING)
-        self.assertEqual([end.stdout for end in ends], [f"registered: {said}\nover verbs\n" for said in ("true", "false")])
+        self.assertEqual(
+            [end.stdout for end in ends],
+            [f"registered: {said}\nover verbs\n" for said in ("true", "false")],
+        )
         self.assertIn("will copy some of its buffers", ends[1].stderr)

@@ -22,18 +22,33 @@ class Transport(Guests):
 
     def test_every_collective_within_one_guest(self):
         launch = [HALAY, "run", "-np", "2", RANKS, "collectives"]
-        ends = self.assert_carried(20 << 20, lambda: [self.run_on(0, launch, HALAY_TRANSPORT="verbs", **WORKING)])
+        ends = self.assert_carried(
+            20 << 20, lambda: [self.run_on(0, launch, HALAY_TRANSPORT="verbs", **WORKING)]
+        )
         self.assertEqual(ends[0].stdout.count("over verbs"), 2)
 
     def test_every_collective_between_two_guests(self):
-        ends = self.assert_carried(10 << 20, lambda: self.job([RANKS, "collectives"], nodes=(0, 1, 0), **WORKING))
+        ends = self.assert_carried(
+            10 << 20, lambda: self.job([RANKS, "collectives"], nodes=(0, 1, 0), **WORKING)
+        )
         self.assertEqual([end.stdout for end in ends], ["over shm+verbs\n"] * 3)
 
     def test_mnist_within_one_guest_and_between_two(self):
-        command = [os.environ["MNIST"], "--data", os.environ["MNIST_DATA"], "--epochs", "1", "--batch", "64"]
+        command = [
+            os.environ["MNIST"],
+            "--data",
+            os.environ["MNIST_DATA"],
+            "--epochs",
+            "1",
+            "--batch",
+            "64",
+        ]
         for nodes in [(0, 0), (0, 1)]:
             ends = self.assert_carried(
-                10 << 20, lambda nodes=nodes: self.job(command, nodes=nodes, HALAY_TRANSPORT="verbs", **WORKING)
+                10 << 20,
+                lambda nodes=nodes: self.job(
+                    command, nodes=nodes, HALAY_TRANSPORT="verbs", **WORKING
+                ),
             )
             self.assertIn("2 of 2 identical bit for bit", ends[0].stdout)
             self.assertRegex(ends[0].stdout, r"accuracy [5-9]\d")
@@ -62,12 +77,17 @@ class Transport(Guests):
         self.assertNotIn("HALAY_STALL_TIMEOUT", end.stderr)
 
     def test_a_port_that_goes_down_while_we_only_receive_is_named(self):
-        for node, said in [(1, "own RDMA port mlx5_1:1 went down"), (0, "the far port may be down")]:
+        for node, said in [
+            (1, "own RDMA port mlx5_1:1 went down"),
+            (0, "the far port may be down"),
+        ]:
             receiver, sender = self.start_receiving()
             try:
                 self.shell(node, "ip link set roce1 down")
                 NODES[1].release(sender[1])
-                self.assert_failed([self.finish(receiver), self.finish(sender)], "rank 1 (node1)", said)
+                self.assert_failed(
+                    [self.finish(receiver), self.finish(sender)], "rank 1 (node1)", said
+                )
             finally:
                 self.shell(node, "ip link set roce1 up")
                 self.await_address(node, "mlx5_1", f"0{node}02")

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::edges::Word;
 use crate::handshake::{self, Credentials, Purpose, Refusal};
 use crate::inquiry::Question;
+use crate::launchers::{pmi, torch_store};
 use crate::network::Network;
 use crate::rendezvous::{Application, Reply, Report};
 use crate::status::{Answer, Greeting};
@@ -29,6 +30,19 @@ pub fn handshake(bytes: &[u8]) -> bool {
     let dialled = handshake::dial(&mut stranger(), &own, 0, Purpose::Control).now_or_never();
     assert!(matches!((&answered, dialled), (Some(Err(_)), Some(Err(_)))));
     matches!(answered, Some(Err(Refusal::Secret)))
+}
+
+/// A PMI server's replies, and the same bytes as a value from torchrun's store.
+///
+/// # Panics
+/// If an error shows the secret, which the server did not say itself.
+pub fn launcher_replies(bytes: &[u8]) -> bool {
+    let _ = torch_store::read_string(bytes);
+    let outcome = pmi::exchange(bytes, std::io::sink(), Some("sesame"));
+    let shows_secret = |text: &str| text.contains("sesame");
+    let is_leaked = outcome.as_ref().is_err_and(|error| shows_secret(&error.to_string()));
+    assert!(!is_leaked || shows_secret(&String::from_utf8_lossy(bytes)));
+    outcome.is_ok()
 }
 
 /// `bytes` as a frame, and as the body of one, of every type outside the control tree.

@@ -127,6 +127,12 @@ impl Context {
         ranks.map_while(|rank| self.members.get(rank).copied()).collect()
     }
 
+    /// Whom a call that is blocked on `channel` waits for. Only a GPU call can watch no link.
+    pub fn awaited_on(&self, channel: &Channel) -> String {
+        let peers = self.globals(channel.watched_peers());
+        peers.first().map_or("its GPU".into(), |_| peers.to_string())
+    }
+
     /// How messages name a rank of the world.
     pub fn label(&self, global: usize) -> String {
         self.job.session.topology().label(global)

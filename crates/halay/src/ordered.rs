@@ -8,7 +8,7 @@ use halay_core::{Error, ErrorKind, Log, Result};
 use halay_transport::{Channel, Doorbell, Fault, Progress, sleep};
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::call::Call;
+use crate::call::{Call, Tensor};
 use crate::context::{Context, Traffic};
 use crate::runner::{Runner, Style};
 use crate::signature::Signature;
@@ -195,7 +195,7 @@ impl Turn<'_, '_> {
         let (finished, signature, stream) = (self.finished(), self.signature, self.stream);
         let channel = self.runner.blocked_on();
         let limit = self.vigil.allow_sleep(idle, finished, || {
-            let peers = stream.context.globals(channel.watched_peers());
+            let peers = stream.context.awaited_on(channel);
             format!("for {peers} in {signature}; check that every rank makes this call")
         });
         match (limit, beside) {
@@ -221,7 +221,8 @@ impl Turn<'_, '_> {
     #[cold]
     fn fail(&mut self, error: Error) -> Error {
         self.abandon(&error);
-        let has_output = self.call.tensors.iter().any(|tensor| tensor.region.output_bytes() > 0);
+        let writes = |tensor: &Tensor| tensor.region.output_bytes() > 0 || tensor.gpu.is_some();
+        let has_output = self.call.tensors.iter().any(writes);
         if has_output { error.spoiling() } else { error }.during(self.signature)
     }
 

@@ -59,6 +59,11 @@ pub const PARSERS: &[Parser] = &[
         samples: &[&[0, 9, 0, 0, 1, 1, 0, 8, 0, 200, 2, 0, 0, 0, 255]],
     },
     Parser {
+        name: "launchers",
+        parse: fuzzing::launcher_replies,
+        samples: &[b"cmd=a rc=0\nkvsname=b\ncmd=c\ncmd=d\ncmd=e\nvalue=1\nrc=0 value=f\ncmd=g\n"],
+    },
+    Parser {
         name: "status",
         parse: status,
         samples: &[include_bytes!("../../../crates/halay/tests/fixtures/record-1.json")],

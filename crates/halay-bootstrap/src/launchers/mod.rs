@@ -4,9 +4,9 @@ mod agent;
 mod detect;
 pub mod key_file;
 mod mpi;
-mod pmi;
+pub mod pmi;
 mod pmix;
-mod torch_store;
+pub mod torch_store;
 
 use std::io;
 use std::sync::Arc;

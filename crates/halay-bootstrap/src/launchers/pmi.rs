@@ -22,10 +22,16 @@ pub fn share(descriptor: i32, text: Option<&str>) -> io::Result<String> {
     // SAFETY: the descriptor is open, the launcher gave it to this process for this purpose, and it
     // is borrowed only to be duplicated.
     let socket = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?;
-    exchange(&mut Client(BufReader::new(socket.into())), text)
+    let socket = UnixStream::from(socket);
+    exchange(&socket, &socket, text)
 }
 
-fn exchange(client: &mut Client, text: Option<&str>) -> io::Result<String> {
+pub fn exchange(
+    replies: impl Read,
+    commands: impl Write,
+    text: Option<&str>,
+) -> io::Result<String> {
+    let mut client = Client { replies: BufReader::new(replies), commands };
     client.ask("init pmi_version=1 pmi_subversion=1", "cmd")?;
     let space = client.ask("get_my_kvsname", "kvsname")?;
     if let Some(text) = text {
@@ -44,14 +50,17 @@ fn exchange(client: &mut Client, text: Option<&str>) -> io::Result<String> {
     shared
 }
 
-struct Client(BufReader<UnixStream>);
+struct Client<R, W> {
+    replies: BufReader<R>,
+    commands: W,
+}
 
-impl Client {
+impl<R: Read, W: Write> Client<R, W> {
     /// Returns the reply's `field`. The order of a reply's fields varies.
     fn ask(&mut self, command: &str, field: &str) -> io::Result<String> {
-        self.0.get_mut().write_all(format!("cmd={command}\n").as_bytes())?;
+        self.commands.write_all(format!("cmd={command}\n").as_bytes())?;
         let mut line = String::new();
-        self.0.by_ref().take(MAX_LINE_BYTES).read_line(&mut line)?;
+        self.replies.by_ref().take(MAX_LINE_BYTES).read_line(&mut line)?;
         let value = |name: &str| {
             line.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
         };
@@ -63,30 +72,5 @@ impl Client {
                 Err(io::Error::other(format!("PMI answered {verb} with {:?}", line.trim_end())))
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::net::Shutdown;
-
-    use super::*;
-
-    #[test]
-    fn no_reply_causes_a_panic_or_shows_the_secret() {
-        let long = "x".repeat(5000);
-        let good = "cmd=a kvsname=b value=1 rc=0\n";
-        let bad =
-            ["value=18446744073709551615 cmd= kvsname=\n", "rc=-1\n", "=\u{feff}", "\n", &long];
-        let is_accepted = |&seed: &u64| {
-            let (mut random, (near, mut far)) =
-                (fastrand::Rng::with_seed(seed), UnixStream::pair().unwrap());
-            let reply = |_| if random.u8(..8) > 0 { good } else { random.choice(bad).unwrap() };
-            far.write_all(String::from_iter((0..10).map(reply)).as_bytes()).unwrap();
-            far.shutdown(Shutdown::Write).unwrap();
-            let outcome = exchange(&mut Client(BufReader::new(near)), Some("sesame"));
-            outcome.inspect_err(|error| assert!(!error.to_string().contains("sesame"))).is_ok()
-        };
-        assert!((50..450).contains(&(0..500).filter(is_accepted).count()));
     }
 }

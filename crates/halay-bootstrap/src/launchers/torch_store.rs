@@ -38,7 +38,7 @@ pub fn share(address: &Address, attempt: &str, text: Option<&str>) -> io::Result
     read_string(stream)
 }
 
-fn read_string(mut from: impl Read) -> io::Result<String> {
+pub fn read_string(mut from: impl Read) -> io::Result<String> {
     let (mut length, mut text) = ([0; 8], String::new());
     from.read_exact(&mut length)?;
     from.take(u64::from_ne_bytes(length).min(MAX_VALUE_BYTES)).read_to_string(&mut text)?;

@@ -272,8 +272,7 @@ impl Driver {
         let (data, wire) = (self.runner.blocked_on(), self.wire.blocked_on(listening));
         let limit = if self.is_flying || !listening {
             vigil.allow_sleep(idle, finished, || {
-                let peers =
-                    context.globals(if self.is_flying { &*data } else { &*wire }.watched_peers());
+                let peers = context.awaited_on(if self.is_flying { data } else { wire });
                 format!(
                     "for {peers} in a batch of named calls, {}; check those ranks",
                     self.signature
