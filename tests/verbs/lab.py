@@ -18,7 +18,8 @@ from pathlib import Path
 from xmlrpc.client import ServerProxy
 from xmlrpc.server import SimpleXMLRPCServer
 
-HALAY, RANKS = os.environ["HALAY"], os.environ["RANKS"]
+HALAY, PROGRAMS = os.environ["HALAY"], os.environ["PROGRAMS"]
+RANKS = f"{PROGRAMS}/verbs-ranks"
 ADDRESSES = ["10.99.0.1", "10.99.0.2"]
 AGENT_PORT = 7000
 TIMEOUT_S = 200
