@@ -28,6 +28,17 @@ fn the_first_failure_sets_the_status_and_the_last_line() {
     assert_eq!(last, "halay: rank 1 failed first: it exited with status 42");
 }
 
+/// A script that leads its session, as under a scheduler or in a container.
+#[test]
+fn a_jobs_end_leaves_the_callers_other_processes_alone() {
+    let script = r#"sh -c 'kill -STOP $$' &
+        until grep -q '^State:.T' /proc/$!/status; do sleep 0.01; done
+        "$0" run -np 1 sh -c 'until [ $(cut -d" " -f5 /proc/$PPID/stat) = $PPID ]; do sleep 0.01; done'
+        grep ^State: /proc/$!/status; kill -KILL $!"#;
+    let lines = finish(isolated("setsid").args(["--wait", "sh", "-c", script, HALAY])).succeeded();
+    assert_eq!(lines, ["State:\tT (stopped)"]);
+}
+
 #[test]
 fn the_others_get_a_moment_and_then_sigterm() {
     let job = Running::start(&mut ranks_of(3, IDLE));

@@ -53,8 +53,10 @@ fn split(lifeline: &OwnedFd) -> io::Result<()> {
 }
 
 fn keep(rank: Pid, lifeline: &OwnedFd) -> ! {
-    // Stand apart from what is aimed at the job: its group, and the name "halay".
-    let _ = process::setpgid(None, None);
+    // Stand apart from what is aimed at the job: its group, and the name "halay". A group in the
+    // same session would not do: the last rank's end would then orphan the launcher's group, and
+    // the kernel would hang up on all of that if it held a stopped process.
+    let _ = process::setsid();
     let _ = rustix::thread::set_name(c"rank-keeper");
     let lifeline = close_all_but(lifeline);
     if let Some(exits) = block_signals() {
