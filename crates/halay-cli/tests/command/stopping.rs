@@ -34,9 +34,9 @@ fn a_jobs_end_leaves_the_callers_other_processes_alone() {
     let script = r#"sh -c 'kill -STOP $$' &
         until grep -q '^State:.T' /proc/$!/status; do sleep 0.01; done
         "$0" run -np 1 sh -c 'until [ $(cut -d" " -f5 /proc/$PPID/stat) = $PPID ]; do sleep 0.01; done'
-        grep ^State: /proc/$!/status; kill -KILL $!"#;
+        grep ^State: /proc/$!/status | cut -f2; kill -KILL $!"#;
     let lines = finish(isolated("setsid").args(["--wait", "sh", "-c", script, HALAY])).succeeded();
-    assert_eq!(lines, ["State:\tT (stopped)"]);
+    assert_eq!(lines, ["T (stopped)"]);
 }
 
 #[test]
