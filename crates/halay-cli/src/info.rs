@@ -11,6 +11,7 @@ use halay_bootstrap::{Choice, Environment, Inventory};
 use serde::Serialize;
 
 use crate::failure::Failure;
+use crate::terminal::plain;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -85,7 +86,7 @@ fn section(title: &str, choices: &[Choice], verdicts: [&str; 2]) -> String {
     table.load_preset(NOTHING);
     for Choice { name, value, taken, why } in choices {
         let cells = [name.as_str(), value, verdicts[usize::from(*taken)], why];
-        table.add_row(cells.map(|cell| cell.replace(char::is_control, "\u{fffd}")));
+        table.add_row(cells.map(plain));
     }
     format!("{title}\n{}", table.trim_fmt())
 }

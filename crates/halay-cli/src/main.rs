@@ -9,6 +9,7 @@ mod launch;
 mod rdma;
 mod run;
 mod status;
+mod terminal;
 mod text_file;
 
 use std::env;

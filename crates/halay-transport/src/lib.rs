@@ -19,7 +19,7 @@ mod wait;
 pub use channel::{Channel, Connector, Fault};
 pub use executor::{Call, Executor, Layout, Piece, Progress};
 pub use gauge::{Gauge, Metered};
-pub use link::{Interest, Link};
+pub use link::{Interest, Link, closed};
 pub use striped::{Crew, MAX_LANES, StripedLink, parse_records};
 pub use tcp::TcpLink;
 pub use wait::{Doorbell, Pacer, Patience, sleep};

@@ -60,6 +60,7 @@ pub(crate) fn receive_lent(link: &mut (impl Link + ?Sized), into: &mut [u8]) -> 
     Ok(bytes)
 }
 
-pub(crate) fn closed() -> io::Error {
+/// The error of a link whose other end is gone.
+pub fn closed() -> io::Error {
     io::Error::new(io::ErrorKind::UnexpectedEof, "the connection closed")
 }

@@ -5,6 +5,8 @@ use halay_core::settings::Settings;
 use halay_verbs::{Gid, Layer, Port, Verdict};
 use serde::Serialize;
 
+use crate::terminal::plain;
+
 #[derive(Serialize)]
 pub struct Entry {
     name: String,
@@ -46,10 +48,7 @@ pub fn section(entries: &[Entry]) -> String {
     if entries.is_empty() {
         return "RDMA ports: none".into();
     }
-    let lines = entries
-        .iter()
-        .flat_map(Entry::lines)
-        .map(|line| line.replace(char::is_control, "\u{fffd}"));
+    let lines = entries.iter().flat_map(Entry::lines).map(|line| plain(&line));
     format!("RDMA ports, in the order that they are tried\n{}", Vec::from_iter(lines).join("\n"))
 }
 

@@ -6,6 +6,7 @@ use halay::status::{Overview, RankStatus, State, Wait};
 use halay_core::RankSet;
 
 use super::Report;
+use crate::terminal::plain;
 
 const CALLS_SHOWN: usize = 10;
 const UNKNOWN: &str = "?";
@@ -77,11 +78,6 @@ fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String;
     table.add_rows(rows.map(|row| row.map(|cell| plain(&cell))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt() + "\n"
-}
-
-/// A name that a program chose must not steer the terminal.
-fn plain(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
 }
 
 fn ranks(ranks: &[usize]) -> String {

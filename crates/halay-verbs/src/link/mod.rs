@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use direct::Direct;
-use halay_transport::{Interest, Link};
+use halay_transport::{Interest, Link, closed};
 pub use rail::{Address, LEAST_MESSAGE_BYTES, Rail};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 
@@ -91,9 +91,7 @@ impl VerbsLink {
 
     fn check(&self) -> io::Result<()> {
         match self.rails.iter().find_map(|rail| rail.fault.as_ref()) {
-            _ if self.is_closed => {
-                Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection closed"))
-            }
+            _ if self.is_closed => Err(closed()),
             Some(fault) => Err(io::Error::other(fault.clone())),
             None => Ok(()),
         }
@@ -139,12 +137,12 @@ impl Link for VerbsLink {
             if rail.room() < copied {
                 rail.pump();
             }
-            let bytes = rail.room().min(copied);
-            if bytes > 0 && !self.is_closed {
+            let bytes = if self.is_closed { 0 } else { rail.room().min(copied) };
+            if bytes > 0 {
                 rail.send_copy(parts, bytes);
                 self.sending = (self.sending + 1) % self.rails.len();
             }
-            if self.is_closed { 0 } else { bytes }
+            bytes
         };
         // The peer may have read the last bytes and closed before their completion was seen here.
         if taken == 0 { self.check().map(|()| 0) } else { Ok(taken) }

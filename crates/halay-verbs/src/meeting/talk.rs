@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use halay_transport::closed;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
@@ -62,12 +63,7 @@ impl SocketTalk {
         let (start, mut done) = (Instant::now(), 0);
         while done < bytes {
             match attempt(done) {
-                Ok(0) => {
-                    return Err(io::Error::new(
-                        io::ErrorKind::UnexpectedEof,
-                        "the connection closed",
-                    ));
-                }
+                Ok(0) => return Err(closed()),
                 Ok(moved) => done += moved,
                 Err(Errno::AGAIN | Errno::INTR) => {
                     let left =

@@ -7,6 +7,7 @@ use comfy_table::{CellAlignment, Table};
 use serde::Serialize;
 
 use crate::failure::Failure;
+use crate::terminal::plain;
 
 /// A direction with less than this part of the usual bandwidth is slow.
 const SLOW: f64 = 0.5;
@@ -54,7 +55,7 @@ impl Host {
         named.clone().for_each(|(_, name)| *uses.entry(name).or_default() += 1);
         let host = |(rank, name): (usize, &str)| {
             let suffix = if uses[name] > 1 { format!(" (rank {rank})") } else { String::new() };
-            Host { rank, name: name.replace(char::is_control, "\u{fffd}") + &suffix }
+            Host { rank, name: plain(name) + &suffix }
         };
         named.map(host).collect()
     }

@@ -6,6 +6,7 @@ use halay_verbs::{Speed, Trial};
 use serde::Serialize;
 
 use super::matrix::{Host, rate};
+use crate::terminal::plain;
 
 /// One direction of one pair, as `--json` prints it.
 #[derive(Serialize)]
@@ -42,7 +43,7 @@ pub fn text(hosts: &[Host], trials: &[Placed]) -> String {
         let (from, to) =
             (format!("{} {}", row.from, row.from_port), format!("{} {}", row.to, row.to_port));
         let cells = [from, to, row.mtu_bytes.to_string(), gbits_s, round_trip];
-        table.add_row(cells.map(|cell| cell.replace(char::is_control, "\u{fffd}")));
+        table.add_row(cells.map(|cell| plain(&cell)));
     }
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     format!("#\n# Each pair of RDMA ports alone\n{}\n", table.trim_fmt())
