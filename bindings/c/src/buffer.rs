@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::ptr;
 
 use halay::{BufferMut, Element, Gathered};
+use halay_core::with_element;
 
 use crate::caller::Caller;
 use crate::handles::Handles;
 use crate::loans;
 use crate::options::{dtype_of, halay_type};
-use crate::span::with_type;
 use crate::status::{Result, guard, halay_status};
 use crate::world::{Set, halay_set};
 
@@ -42,7 +42,7 @@ pub unsafe extern "C" fn halay_alloc(
     unsafe { Caller::of("halay_alloc") }.run(|caller| {
         let (set, out) = (Set::find(world)?, caller.out("buffer", buffer)?);
         let (world, count) = (set.world()?, usize::try_from(count).unwrap_or(usize::MAX));
-        let block = with_type!(dtype_of(r#type)?, T => Block::of(world.alloc::<T>(count)?));
+        let block = with_element!(dtype_of(r#type)?, T => Block::of(world.alloc::<T>(count)?));
         out.put(block.hand_over());
         Ok(())
     })

@@ -1,11 +1,12 @@
 //! The ordered collectives that move equal pieces, into the program's own memory.
 
+use halay_core::with_element;
 use std::ffi::c_void;
 
 use crate::call::Call;
 use crate::caller::{Caller, index};
 use crate::options::{halay_options, halay_type};
-use crate::span::{Output, with_type};
+use crate::span::Output;
 use crate::status::{guard, halay_status};
 use crate::world::{Set, halay_set};
 
@@ -30,7 +31,7 @@ pub unsafe extern "C" fn halay_broadcast(
         let mut call = Call::new(caller, set, r#type, options)?;
         let root = index("root", root)?;
         let buffer: Output = call.tensor("buffer", buffer, count, 0)?;
-        Ok(with_type!(call.dtype, T => call.set.broadcast(&mut buffer.of::<T>(), root))?)
+        Ok(with_element!(call.dtype, T => call.set.broadcast(&mut buffer.of::<T>(), root))?)
     })
 }
 
@@ -52,10 +53,10 @@ let total = call.for_each_rank(count)?;
 let offset = (count as usize).wrapping_mul(call.set.rank() * call.dtype.size());
 if input == output.wrapping_byte_add(offset) {
 let buffer: Output = call.span("output", output, total)?;
-return Ok(with_type!(call.dtype, T => call.set.allgather_in_place(&mut buffer.of::<T>()))?);
+return Ok(with_element!(call.dtype, T => call.set.allgather_in_place(&mut buffer.of::<T>()))?);
 }
 let (input, output) = call.apart((input, count), (output, total))?;
-Ok(with_type!(call.dtype, T => call.set.allgather_into(&input.of::<T>(), &mut output.of()))?)
+Ok(with_element!(call.dtype, T => call.set.allgather_into(&input.of::<T>(), &mut output.of()))?)
 })
 }
 
@@ -77,7 +78,7 @@ pub unsafe extern "C" fn halay_gather(
         let root = index("root", root)?;
         let total = if call.set.rank() == root { call.for_each_rank(count)? } else { 0 };
         let (input, output) = call.apart((input, count), (output, total))?;
-        Ok(with_type!(call.dtype, T => {
+        Ok(with_element!(call.dtype, T => {
             call.set.gather_into(&input.of::<T>(), &mut output.of(), root)
         })?)
     })
@@ -101,7 +102,7 @@ pub unsafe extern "C" fn halay_scatter(
         let root = index("root", root)?;
         let total = if call.set.rank() == root { call.for_each_rank(count)? } else { 0 };
         let (input, output) = call.apart((input, total), (output, count))?;
-        Ok(with_type!(call.dtype, T => {
+        Ok(with_element!(call.dtype, T => {
             call.set.scatter_into(&input.of::<T>(), &mut output.of(), root)
         })?)
     })
@@ -123,6 +124,6 @@ pub unsafe extern "C" fn halay_alltoall(
         let mut call = Call::new(caller, set, r#type, options)?;
         let total = call.for_each_rank(count)?;
         let (input, output) = call.apart((input, total), (output, total))?;
-        Ok(with_type!(call.dtype, T => call.set.alltoall_into(&input.of::<T>(), &mut output.of()))?)
+        Ok(with_element!(call.dtype, T => call.set.alltoall_into(&input.of::<T>(), &mut output.of()))?)
     })
 }

@@ -1,11 +1,12 @@
 //! Messages from one rank to another.
 
+use halay_core::with_element;
 use std::ffi::c_void;
 
 use crate::call::Call;
 use crate::caller::{Caller, index};
 use crate::options::{halay_options, halay_type};
-use crate::span::{Input, Output, with_type};
+use crate::span::{Input, Output};
 use crate::status::halay_status;
 use crate::world::halay_set;
 
@@ -25,7 +26,7 @@ pub unsafe extern "C" fn halay_send(
         let mut call = Call::new(caller, set, r#type, options)?;
         let to = index("to", to)?;
         let input: Input = call.tensor("input", input, count, 0)?;
-        Ok(with_type!(call.dtype, T => call.set.send(&input.of::<T>(), to))?)
+        Ok(with_element!(call.dtype, T => call.set.send(&input.of::<T>(), to))?)
     })
 }
 
@@ -44,7 +45,7 @@ pub unsafe extern "C" fn halay_receive(
         let mut call = Call::new(caller, set, r#type, options)?;
         let from = index("from", from)?;
         let output: Output = call.tensor("output", output, count, 0)?;
-        Ok(with_type!(call.dtype, T => call.set.receive(&mut output.of::<T>(), from))?)
+        Ok(with_element!(call.dtype, T => call.set.receive(&mut output.of::<T>(), from))?)
     })
 }
 
@@ -67,7 +68,7 @@ pub unsafe extern "C" fn halay_send_receive(
         let to = index("to", to)?;
         let from = index("from", from)?;
         let (input, output) = call.apart((input, count), (output, output_count))?;
-        Ok(with_type!(call.dtype, T => {
+        Ok(with_element!(call.dtype, T => {
             call.set.send_receive(&input.of::<T>(), to, &mut output.of::<T>(), from)
         })?)
     })

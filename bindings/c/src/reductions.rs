@@ -1,11 +1,12 @@
 //! The ordered collectives that combine elements.
 
+use halay_core::with_element;
 use std::ffi::c_void;
 
 use crate::call::Call;
 use crate::caller::{Caller, index};
 use crate::options::{halay_op, halay_options, halay_type};
-use crate::span::{Output, with_type};
+use crate::span::Output;
 use crate::status::halay_status;
 use crate::world::halay_set;
 
@@ -28,12 +29,12 @@ pub unsafe extern "C" fn halay_allreduce(
         if input == output {
             let buffer: Output = call.tensor("output", output, count, 0)?;
             return Ok(
-                with_type!(call.dtype, T => call.set.allreduce(&mut buffer.of::<T>(), how))?,
+                with_element!(call.dtype, T => call.set.allreduce(&mut buffer.of::<T>(), how))?,
             );
         }
         let (input, output) = call.apart((input, count), (output, count))?;
         let input = input.shaped(call.shape(0)?);
-        Ok(with_type!(call.dtype, T => {
+        Ok(with_element!(call.dtype, T => {
             call.set.allreduce_into(&input.of::<T>(), &mut output.of(), how)
         })?)
     })
@@ -57,7 +58,7 @@ pub unsafe extern "C" fn halay_reduce(
         let how = call.options.reduction(op)?;
         let root = index("root", root)?;
         let buffer: Output = call.tensor("buffer", buffer, count, 0)?;
-        Ok(with_type!(call.dtype, T => call.set.reduce(&mut buffer.of::<T>(), how, root))?)
+        Ok(with_element!(call.dtype, T => call.set.reduce(&mut buffer.of::<T>(), how, root))?)
     })
 }
 
@@ -80,7 +81,7 @@ pub unsafe extern "C" fn halay_reduce_scatter(
         let how = call.options.reduction(op)?;
         let (input, output) = call.apart((input, count), (output, output_count))?;
         let input = input.shaped(call.shape(0)?);
-        Ok(with_type!(call.dtype, T => {
+        Ok(with_element!(call.dtype, T => {
             call.set.reduce_scatter_into(&input.of::<T>(), &mut output.of(), how)
         })?)
     })

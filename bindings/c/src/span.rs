@@ -11,27 +11,6 @@ use halay::{Buffer, BufferMut, DType, Element};
 use crate::caller::{Caller, check_extent};
 use crate::status::Result;
 
-/// Evaluates `$body` with `$T` as the element type of a [`DType`].
-///
-/// The body is compiled twelve times, so it should hold the one call that needs the type.
-macro_rules! with_type {
-    ($dtype:expr, $T:ident => $body:expr) => {
-        with_type!($dtype, $T, $body,
-            F16 halay::f16, BF16 halay::bf16, F32 f32, F64 f64,
-            I8 i8, U8 u8, I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64)
-    };
-    ($dtype:expr, $T:ident, $body:expr, $($variant:ident $type:ty),*) => {
-        match $dtype {
-            $(halay::DType::$variant => {
-                type $T = $type;
-                $body
-            })*
-            other => unreachable!("{other:?} has no constant"),
-        }
-    };
-}
-pub(crate) use with_type;
-
 /// Checked elements of a type that is known at run time.
 pub(crate) struct Span<const WRITABLE: bool> {
     start: NonNull<u8>,

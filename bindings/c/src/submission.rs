@@ -5,6 +5,7 @@
 use std::ffi::{c_char, c_void};
 
 use halay::{Element, Submission};
+use halay_core::with_element;
 
 use crate::buffer::Block;
 use crate::call::Call;
@@ -12,7 +13,7 @@ use crate::caller::{Caller, Out};
 use crate::loans::Loans;
 use crate::options::{halay_op, halay_options, halay_type};
 use crate::pending::{self, InFlight, halay_pending, in_flight};
-use crate::span::{Input, Output, Span, Typed, with_type};
+use crate::span::{Input, Output, Span, Typed};
 use crate::status::{Result, invalid};
 use crate::world::halay_set;
 
@@ -63,7 +64,7 @@ impl<'call> Named<'call> {
 
     pub fn allreduce(self, buffers: Vec<Output>, op: halay_op) -> Result {
         let how = self.call.options.reduction(op)?;
-        let flight = with_type!(self.call.dtype, T => {
+        let flight = with_element!(self.call.dtype, T => {
             in_flight(self.submit().grouped_allreduce(typed::<T, _>(buffers), how)?, no_results)
         });
         self.hand_over(flight, 0)
@@ -71,14 +72,14 @@ impl<'call> Named<'call> {
 
     pub fn allreduce_into(self, input: Input, output: Output, op: halay_op) -> Result {
         let how = self.call.options.reduction(op)?;
-        let flight = with_type!(self.call.dtype, T => {
+        let flight = with_element!(self.call.dtype, T => {
             in_flight(self.submit().allreduce_into(input.of::<T>(), output.of(), how)?, no_results)
         });
         self.hand_over(flight, 0)
     }
 
     pub fn broadcast(self, buffer: Output, root: usize) -> Result {
-        let flight = with_type!(self.call.dtype, T => {
+        let flight = with_element!(self.call.dtype, T => {
             in_flight(self.submit().broadcast(buffer.of::<T>(), root)?, no_results)
         });
         self.hand_over(flight, 0)
@@ -86,7 +87,7 @@ impl<'call> Named<'call> {
 
     pub fn allgather(self, inputs: Vec<Input>) -> Result {
         let results = inputs.len();
-        let flight = with_type!(self.call.dtype, T => {
+        let flight = with_element!(self.call.dtype, T => {
             let pending = self.submit().grouped_allgather(typed::<T, _>(inputs))?;
             in_flight(pending, |all| all.into_iter().map(|(_, to)| Block::gathered(to)).collect())
         });
@@ -94,7 +95,7 @@ impl<'call> Named<'call> {
     }
 
     pub fn alltoall(self, input: Input, splits: Option<&[usize]>) -> Result {
-        let flight = with_type!(self.call.dtype, T => {
+        let flight = with_element!(self.call.dtype, T => {
             let pending = self.submit().alltoall(input.of::<T>(), splits)?;
             in_flight(pending, |(_, rows)| vec![Block::gathered(rows)])
         });
@@ -103,7 +104,7 @@ impl<'call> Named<'call> {
 
     pub fn reduce_scatter(self, inputs: Vec<Input>, op: halay_op) -> Result {
         let (how, results) = (self.call.options.reduction(op)?, inputs.len());
-        let flight = with_type!(self.call.dtype, T => {
+        let flight = with_element!(self.call.dtype, T => {
             let pending = self.submit().grouped_reduce_scatter(typed::<T, _>(inputs), how)?;
             in_flight(pending, |all| all.into_iter().map(|(_, share)| Block::of(share)).collect())
         });

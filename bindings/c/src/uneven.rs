@@ -1,12 +1,13 @@
 //! The ordered collectives that find their output's size, and allocate it.
 
+use halay_core::with_element;
 use std::ffi::c_void;
 
 use crate::buffer::{Block, halay_buffer};
 use crate::call::Call;
 use crate::caller::{Caller, index};
 use crate::options::{halay_options, halay_type};
-use crate::span::{Input, with_type};
+use crate::span::Input;
 use crate::status::halay_status;
 use crate::world::halay_set;
 
@@ -25,7 +26,7 @@ pub unsafe extern "C" fn halay_allgatherv(
         let mut call = Call::new(caller, set, r#type, options)?;
         let out = caller.out("result", result)?;
         let input: Input = call.tensor("input", input, count, 0)?;
-        let block = with_type!(call.dtype, T => {
+        let block = with_element!(call.dtype, T => {
             Block::gathered(call.set.allgather(&input.of::<T>())?)
         });
         out.put(block.hand_over());
@@ -51,7 +52,7 @@ pub unsafe extern "C" fn halay_gatherv(
         let root = index("root", root)?;
         let out = caller.out("result", result)?;
         let input: Input = call.tensor("input", input, count, 0)?;
-        let block = with_type!(call.dtype, T => {
+        let block = with_element!(call.dtype, T => {
             call.set.gather(&input.of::<T>(), root)?.map_or_else(Block::empty, Block::gathered)
         });
         out.put(block.hand_over());
@@ -77,7 +78,7 @@ pub unsafe extern "C" fn halay_alltoallv(
         let splits = call.splits(splits)?;
         let out = caller.out("result", result)?;
         let input: Input = call.tensor("input", input, count, 0)?;
-        let block = with_type!(call.dtype, T => {
+        let block = with_element!(call.dtype, T => {
             Block::gathered(call.set.alltoall(&input.of::<T>(), splits.as_deref())?)
         });
         out.put(block.hand_over());
@@ -105,7 +106,7 @@ pub unsafe extern "C" fn halay_scatterv(
         let splits = if call.set.rank() == root { call.splits(splits)? } else { None };
         let out = caller.out("result", result)?;
         let input: Input = call.tensor("input", input, count, 0)?;
-        let block = with_type!(call.dtype, T => {
+        let block = with_element!(call.dtype, T => {
             Block::of(call.set.scatter(&input.of::<T>(), splits.as_deref(), root)?)
         });
         out.put(block.hand_over());

@@ -56,6 +56,27 @@ element_types!(
     I8 i8, U8 u8, I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64
 );
 
+/// Evaluates `$body` with `$T` as the [`Element`] type that `$dtype` stands for.
+///
+/// The body is compiled twelve times, so it should hold the one call that needs the type.
+#[macro_export]
+macro_rules! with_element {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        $crate::with_element!($dtype, $T, $body,
+            F16 $crate::f16, BF16 $crate::bf16, F32 f32, F64 f64,
+            I8 i8, U8 u8, I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64)
+    };
+    ($dtype:expr, $T:ident, $body:expr, $($variant:ident $type:ty),*) => {
+        match $dtype {
+            $($crate::DType::$variant => {
+                type $T = $type;
+                $body
+            })*
+            other => unreachable!("{other:?} is missing from with_element"),
+        }
+    };
+}
+
 impl DType {
     /// Whether this is a floating-point type.
     #[inline]

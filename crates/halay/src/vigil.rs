@@ -27,6 +27,14 @@ pub struct Finished(pub Traffic, pub u64);
 pub struct Vigil<'a> {
     context: &'a Context,
     pacer: Pacer,
+    pub stillness: Stillness,
+}
+
+/// What a vigil has seen since anything moved. The next one takes it over, or else a run of short
+/// waits would never time out.
+#[derive(Clone, Copy, Default)]
+pub struct Stillness {
+    since: Option<Instant>,
     /// How long the call had been idle at the last warning.
     warned_at: Duration,
     doomed_since: Option<Instant>,
@@ -35,26 +43,27 @@ pub struct Vigil<'a> {
 impl<'a> Vigil<'a> {
     #[inline]
     pub fn new(context: &'a Context, pacer: Pacer) -> Self {
-        Vigil { context, pacer, warned_at: Duration::ZERO, doomed_since: None }
+        Vigil { context, pacer, stillness: Stillness::default() }
     }
 
     /// Notes that something moved.
     #[inline]
     pub fn reset(&mut self) {
         self.pacer.reset();
-        (self.warned_at, self.doomed_since) = (Duration::ZERO, None);
+        self.stillness = Stillness::default();
     }
 
     /// See [`Pacer::pause`].
     #[inline]
     pub fn pause(&mut self) -> Option<Duration> {
-        self.pacer.pause()
+        let idle = self.pacer.pause()?;
+        Some(self.stillness.since.get_or_insert_with(|| Instant::now() - idle).elapsed())
     }
 
     /// If there is bad news, how much longer the call has to move, or why it must fail.
     pub fn grace(&mut self, finished: Finished) -> Option<Result<Duration>> {
         let doom = self.doom(finished)?;
-        let doomed_for = self.doomed_since.get_or_insert_with(Instant::now).elapsed();
+        let doomed_for = self.stillness.doomed_since.get_or_insert_with(Instant::now).elapsed();
         Some(GRACE.checked_sub(doomed_for).ok_or(doom))
     }
 
@@ -73,11 +82,11 @@ impl<'a> Vigil<'a> {
         if settings.stall_timeout.is_some_and(|timeout| idle >= timeout) {
             return Err(time_out(context, &stall(context, idle, &awaited())));
         }
-        if settings.stall_warn.is_some_and(|period| idle >= self.warned_at + period) {
+        if settings.stall_warn.is_some_and(|period| idle >= self.stillness.warned_at + period) {
             Log(settings.log).warn(stall(context, idle, &awaited()));
-            self.warned_at = idle;
+            self.stillness.warned_at = idle;
         }
-        let next_warning = settings.stall_warn.map(|period| self.warned_at + period);
+        let next_warning = settings.stall_warn.map(|period| self.stillness.warned_at + period);
         let next = next_warning.into_iter().chain(settings.stall_timeout).min();
         Ok(next.map_or(Duration::MAX, |next| next.saturating_sub(idle)))
     }
@@ -120,7 +129,7 @@ impl<'a> Vigil<'a> {
         loop {
             let doom = self.doom(finished);
             let (patience, since) = match doom {
-                Some(_) => (GRACE, self.doomed_since.unwrap_or(start)),
+                Some(_) => (GRACE, self.stillness.doomed_since.unwrap_or(start)),
                 None => (limit, start),
             };
             match patience.checked_sub(since.elapsed()) {

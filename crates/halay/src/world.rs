@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::path::Path;
 
 use halay_bootstrap::Topology;
-use halay_core::Result;
+use halay_core::{Error, ErrorKind, Result};
 use halay_engine::Kind;
 
 use crate::ProcessSet;
@@ -107,6 +107,23 @@ impl World {
     pub fn stop_timeline(&self) -> Result<()> {
         self.membership.job.check_process()?;
         self.membership.job.office.stop_timeline()
+    }
+
+    /// Fails the job on every rank, with an error that names this one and gives the first 1,000
+    /// characters of `cause`. An elastic job goes on without this rank once it exits.
+    ///
+    /// ```
+    /// halay::testing::run(2, |world| match world.rank() {
+    ///     0 => assert!(world.barrier().unwrap_err().to_string().contains("no such shard")),
+    ///     _ => world.abort("no such shard"),
+    /// });
+    /// ```
+    pub fn abort(&self, cause: impl fmt::Display) {
+        let (context, cause) = (self.context(), cause.to_string());
+        if context.job.check_process().is_ok() {
+            let message = format!("{} gave up: {cause:.1000}", context.own_label());
+            context.spread(Error::new(ErrorKind::PeerLost, message).blaming(self.rank()));
+        }
     }
 
     /// Leaves the job, for all clones and sets. It does not wait for other ranks to do so.

@@ -90,6 +90,21 @@ impl<'b> Submission<'_, 'b> {
         self.start(intent, buffers, |buffers| buffers.iter_mut().map(Form::in_place).collect())
     }
 
+    /// The same, from each input to its output.
+    pub fn grouped_allreduce_into<I, O>(
+        self,
+        pairs: Vec<(I, O)>,
+        how: impl Into<Reduction>,
+    ) -> Submitted<Vec<(I, O)>>
+    where
+        I: Buffer + Send + 'b,
+        O: BufferMut + Send + 'b,
+    {
+        self.start(Intent::new(Kind::Allreduce).by(how), pairs, |pairs| {
+            pairs.iter_mut().map(|(input, output)| Form::apart(input, output)).collect()
+        })
+    }
+
     /// An allgather of each input, as one call.
     pub fn grouped_allgather<B>(self, inputs: Vec<B>) -> Submitted<Vec<WithOutput<B>>>
     where

@@ -97,7 +97,7 @@ impl Engine {
             let background = &mut state.background;
             let hurried = std::mem::take(&mut background.hurried);
             if unattended && (spare || closing || hurried || overdue) {
-                self.drive(&mut state, Some(pacer), || self.has_waiters());
+                self.drive(&mut state, Some(pacer), None, || self.has_waiters());
                 overdue = false;
             } else if !spare && !closing && (std::mem::take(&mut background.stirred) || unattended)
             {

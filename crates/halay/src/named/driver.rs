@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use halay_core::{DType, Error, Result};
 use halay_engine::{
@@ -19,7 +19,7 @@ use crate::call::Tensor;
 use crate::context::{Context, Traffic};
 use crate::runner::{Runner, Style};
 use crate::signature::Signature;
-use crate::vigil::{Finished, Vigil};
+use crate::vigil::{Finished, Stillness, Vigil};
 
 pub struct Driver {
     coordinator: Coordinator,
@@ -33,6 +33,8 @@ pub struct Driver {
     is_flying: bool,
     signature: Signature,
     stalls: StallWatch,
+    /// As the last thread to drive left it.
+    pub stillness: Stillness,
     /// How many decisions are carried out.
     pub decisions: u64,
     /// What has happened since the engine last took these three. A join ends with its last rank.
@@ -61,6 +63,7 @@ impl Driver {
             is_flying: false,
             signature: Signature { sequence: 0, operation, count: 0, digest: 0 },
             stalls: StallWatch::default(),
+            stillness: Stillness::default(),
             decisions: 0,
             outcomes: Vec::new(),
             join_outcome: None,
@@ -120,8 +123,9 @@ impl Driver {
         context: &Context,
         vigil: &mut Vigil,
         doorbell: &Doorbell,
+        deadline: Option<Instant>,
     ) -> Result<()> {
-        vigil.pause().map_or(Ok(()), |idle| self.sleep(context, vigil, idle, doorbell))
+        vigil.pause().map_or(Ok(()), |idle| self.sleep(context, vigil, idle, doorbell, deadline))
     }
 
     /// Closes the links, and then fails every call.
@@ -266,6 +270,7 @@ impl Driver {
         vigil: &mut Vigil,
         idle: Duration,
         doorbell: &Doorbell,
+        deadline: Option<Instant>,
     ) -> Result<()> {
         let (finished, listening) =
             (Finished(Traffic::Batches, self.decisions), self.awaits_decisions());
@@ -282,7 +287,8 @@ impl Driver {
             let stalls = || self.stalls.check(context, &self.undecided, self.joined_ns);
             vigil.grace(finished).unwrap_or_else(stalls)?
         };
-        sleep(&mut [data, wire], doorbell, limit);
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        sleep(&mut [data, wire], doorbell, left.map_or(limit, |left| left.min(limit)));
         Ok(())
     }
 }

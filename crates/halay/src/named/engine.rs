@@ -6,6 +6,7 @@
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Instant;
 
 use halay_core::{Error, ErrorKind, Result};
 use halay_engine::Request;
@@ -118,7 +119,7 @@ impl Engine {
         let mut state = self.state.lock();
         let passes = Cell::new(0);
         state.background.note_waiter();
-        self.drive(&mut state, None, || passes.replace(passes.get() + 1) == NUDGE_PASSES);
+        self.drive(&mut state, None, None, || passes.replace(passes.get() + 1) == NUDGE_PASSES);
         self.summon(&mut state);
     }
 
@@ -138,19 +139,28 @@ impl Engine {
     }
 
     pub(super) fn wait(&self, ticket: &Ticket) {
+        self.wait_until(ticket, None);
+    }
+
+    #[inline]
+    pub(super) fn wait_until(&self, ticket: &Ticket, deadline: Option<Instant>) {
         if self.is_done(ticket) {
             return;
         }
+        let is_over = || ticket.is_done() || deadline.is_some_and(|end| Instant::now() >= end);
         let mut state = self.state.lock();
         self.waiters.fetch_add(1, Ordering::Relaxed);
-        while !ticket.is_done() {
+        while !is_over() {
             if state.driver.is_some() {
                 state.background.note_waiter();
-                self.drive(&mut state, Some(self.context.job.pacer), || ticket.is_done());
+                self.drive(&mut state, Some(self.context.job.pacer), deadline, is_over);
             } else {
                 // The background thread gives way to a waiter.
                 self.doorbell.ring();
-                self.changed.wait(&mut state);
+                match deadline {
+                    Some(deadline) => _ = self.changed.wait_until(&mut state, deadline),
+                    None => self.changed.wait(&mut state),
+                }
             }
         }
         self.waiters.fetch_sub(1, Ordering::Relaxed);
@@ -207,15 +217,18 @@ impl Engine {
 
     /// Takes the driver, if it is free, and works with the lock released until `enough` or until
     /// there is nothing left to do. With no `pacer`, it also stops where it would have to wait.
+    /// No sleep lasts beyond `deadline`.
     pub(super) fn drive(
         &self,
         state: &mut MutexGuard<State>,
         pacer: Option<Pacer>,
+        deadline: Option<Instant>,
         enough: impl Fn() -> bool,
     ) {
         let Some(mut driver) = state.driver.take() else { return };
         MutexGuard::unlocked(state, || {
             let mut vigil = Vigil::new(&self.context, pacer.unwrap_or(self.context.job.pacer));
+            vigil.stillness = driver.stillness;
             let mut is_blocked = false;
             while !is_blocked && !enough() {
                 if self.has_mail.load(Ordering::Relaxed) {
@@ -225,7 +238,7 @@ impl Engine {
                 }
                 let outcome = match driver.advance(&self.context, &mut vigil, &self.doorbell) {
                     Ok(false) if pacer.is_some() => {
-                        driver.pause(&self.context, &mut vigil, &self.doorbell)
+                        driver.pause(&self.context, &mut vigil, &self.doorbell, deadline)
                     }
                     outcome => outcome.map(|moved| is_blocked = !moved),
                 };
@@ -238,6 +251,7 @@ impl Engine {
                     self.publish(&mut driver);
                 }
             }
+            driver.stillness = vigil.stillness;
         });
         state.driver = Some(driver);
         self.changed.notify_all();

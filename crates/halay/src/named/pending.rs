@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
 use halay_core::Result;
 use halay_engine::Kind;
@@ -99,6 +100,23 @@ impl<B> Pending<B> {
     pub fn wait(mut self) -> Result<B, Failed<B>> {
         self.set.engine().wait(&self.ticket);
         self.take_outcome()
+    }
+
+    /// Waits as [`wait`](Self::wait) does, but for at most `timeout`, and returns whether the call is
+    /// done. If it is not, it goes on.
+    ///
+    /// ```
+    /// # let world = halay::init()?;
+    /// let pending = world.submit("examples").allreduce(64u32, halay::Op::Sum)?;
+    /// while !pending.wait_timeout(std::time::Duration::from_secs(5)) {
+    ///     eprintln!("still waiting");
+    /// }
+    /// assert_eq!(pending.wait()?, 64);
+    /// # Ok::<(), halay::Error>(())
+    /// ```
+    pub fn wait_timeout(&self, timeout: Duration) -> bool {
+        self.set.engine().wait_until(&self.ticket, Instant::now().checked_add(timeout));
+        self.is_done()
     }
 
     /// Whether [`wait`](Self::wait) would return at once.

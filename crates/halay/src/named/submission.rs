@@ -207,6 +207,33 @@ impl<'a, 'b> Submission<'a, 'b> {
         })
     }
 
+    /// An [`allreduce_into`](Self::allreduce_into) of each input and its output, as one call.
+    ///
+    /// ```
+    /// halay::testing::run(2, |world| {
+    ///     let pairs = vec![(vec![1u8], vec![0]), (vec![2, 3], vec![0; 2])];
+    ///     let pending = world.submit("fc1").grouped_allreduce_into(pairs, halay::Op::Sum);
+    ///     assert_eq!(pending.unwrap().wait().unwrap()[1], (vec![2, 3], vec![4, 6]));
+    /// });
+    /// ```
+    pub fn grouped_allreduce_into<I, O>(
+        self,
+        pairs: Vec<(I, O)>,
+        reduction: impl Into<Reduction>,
+    ) -> Submitted<Vec<(I, O)>>
+    where
+        I: Buffer + Send + 'b,
+        O: BufferMut<Element = I::Element> + Send + 'b,
+    {
+        self.start(Kind::Allreduce, pairs, |pairs| {
+            let mut call = reducing::<I>(Kind::Allreduce, reduction.into())?;
+            for (input, output) in pairs {
+                call.add_apart::<I>(input, output.elements_mut(), input.elements().len())?;
+            }
+            Ok(call)
+        })
+    }
+
     /// An [`allgather`](Self::allgather) of each input, as one call.
     ///
     /// ```

@@ -1,0 +1,199 @@
+"""Horovod's collectives and handles, for any framework whose tensors are plain memory."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from halay._arguments import check_has_rows, check_scattering_op, split_sizes
+from halay._native import Handle, Output
+from halay._process_sets import ProcessSet, channel_of
+
+
+class Tensor(Protocol):
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+
+T = TypeVar("T", bound=Tensor)
+Scales = tuple[float, float]
+
+
+class Flight:
+    """A call under way. `finish` makes its result from the outputs that it allocated."""
+
+    __slots__ = ("finish", "handle")
+
+    def __init__(self, handle: Handle, finish: Callable[[list[Output]], Any]) -> None:
+        self.handle, self.finish = handle, finish
+
+    def wait(self) -> Any:
+        return self.finish(self.handle.wait())
+
+    def only(self) -> Flight:
+        """The call of a single tensor, whose result is then no list."""
+        finish = self.finish
+        self.finish = lambda outputs: finish(outputs)[0]
+        return self
+
+
+_flights: dict[int, Flight] = {}
+_numbers = itertools.count(1)
+
+
+def issue(flight: Flight) -> int:
+    """The handle that an asynchronous call returns."""
+    number = next(_numbers)
+    _flights[number] = flight
+    return number
+
+
+def poll(handle: int) -> bool:
+    """Whether `synchronize` would return at once."""
+    flight = _flights.get(handle)
+    if flight is None:
+        raise ValueError(f"{handle!r} is not the handle of a call, or was synchronized already")
+    return flight.handle.is_done()
+
+
+def synchronize(handle: int) -> Any:
+    """Waits for an asynchronous call, and returns its result. A spent handle gives None."""
+    flight = _flights.get(handle)
+    if flight is None:
+        return None
+    try:
+        return flight.wait()
+    finally:
+        # After Ctrl-C the call goes on, and can be waited for again.
+        if flight.handle.is_done():
+            _flights.pop(handle, None)
+
+
+class Framework(ABC, Generic[T]):
+    """Starts collectives. A subclass says how its framework holds memory."""
+
+    @abstractmethod
+    def dense(self, tensor: T, *, to_write: bool = False) -> T:
+        """`tensor` itself if it is dense and row-major, and otherwise such a copy."""
+
+    @abstractmethod
+    def lend(self, tensor: T) -> object:
+        """What the extension takes for a dense tensor."""
+
+    @abstractmethod
+    def empty_like(self, tensor: T) -> T:
+        """A dense tensor of this shape, type and device."""
+
+    @abstractmethod
+    def assign(self, target: T, source: T) -> None:
+        """Overwrites `target`."""
+
+    @abstractmethod
+    def adopt(self, output: Output, like: T) -> T:
+        """An output as a tensor of the type and device of `like`."""
+
+    @abstractmethod
+    def counts(self, rows: list[int]) -> T:
+        """A vector of int32."""
+
+    def stream(self, tensors: Sequence[T]) -> int:
+        """The current CUDA stream, if the tensors are on a GPU."""
+        return 0
+
+    def allreduce(
+        self,
+        tensors: Sequence[T],
+        name: str | None,
+        op: int,
+        scales: Scales,
+        process_set: ProcessSet,
+        *,
+        in_place: bool,
+    ) -> Flight:
+        """Its result is a list."""
+        channel, tensors = channel_of(process_set), list(tensors)
+        inputs = [self.dense(tensor, to_write=in_place) for tensor in tensors]
+        results = inputs if in_place else [self.empty_like(tensor) for tensor in inputs]
+        handle = channel.group.allreduce(
+            channel.name("allreduce", name),
+            [self.lend(tensor) for tensor in inputs],
+            None if in_place else [self.lend(tensor) for tensor in results],
+            op,
+            *scales,
+            self.stream(inputs),
+        )
+        return Flight(handle, lambda _: self._put_back(tensors, results) if in_place else results)
+
+    def broadcast(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None,
+        process_set: ProcessSet,
+        *,
+        in_place: bool,
+    ) -> Flight:
+        channel = channel_of(process_set)
+        root = channel.root(root_rank)
+        if in_place:
+            result = self.dense(tensor, to_write=True)
+        else:
+            result = self.empty_like(self.dense(tensor))
+            if channel.group.rank == root:
+                self.assign(result, tensor)
+        handle = channel.group.broadcast(
+            channel.name("broadcast", name), self.lend(result), root, self.stream([result])
+        )
+        target = tensor if in_place else result
+        return Flight(handle, lambda _: self._put_back([target], [result])[0])
+
+    def allgather(self, tensors: Sequence[T], name: str | None, process_set: ProcessSet) -> Flight:
+        """Its result is a list."""
+        channel, inputs = channel_of(process_set), self._with_rows("allgather", tensors)
+        handle = channel.group.allgather(
+            channel.name("allgather", name), list(map(self.lend, inputs)), self.stream(inputs)
+        )
+        return Flight(handle, lambda outputs: list(map(self.adopt, outputs, inputs)))
+
+    def alltoall(self, tensor: T, splits: Any, name: str | None, process_set: ProcessSet) -> Flight:
+        """Its result is the rows, and how many came from each member."""
+        channel, (tensor,) = channel_of(process_set), self._with_rows("alltoall", [tensor])
+        sizes = split_sizes(splits)
+        handle = channel.group.alltoall(
+            channel.name("alltoall", name), self.lend(tensor), sizes, self.stream([tensor])
+        )
+        return Flight(handle, lambda got: (self.adopt(got[0], tensor), self.counts(got[0].rows)))
+
+    def reducescatter(
+        self,
+        tensors: Sequence[T],
+        name: str | None,
+        op: int,
+        scales: Scales,
+        process_set: ProcessSet,
+    ) -> Flight:
+        """Its result is a list."""
+        channel, inputs = channel_of(process_set), self._with_rows("reducescatter", tensors)
+        check_scattering_op(op)
+        handle = channel.group.reduce_scatter(
+            channel.name("reducescatter", name),
+            list(map(self.lend, inputs)),
+            op,
+            *scales,
+            self.stream(inputs),
+        )
+        return Flight(handle, lambda outputs: list(map(self.adopt, outputs, inputs)))
+
+    def _with_rows(self, operation: str, tensors: Sequence[T]) -> list[T]:
+        inputs = [self.dense(tensor) for tensor in tensors]
+        for tensor in inputs:
+            check_has_rows(operation, tensor.shape)
+        return inputs
+
+    def _put_back(self, targets: list[T], results: list[T]) -> list[T]:
+        for target, result in zip(targets, results):
+            if result is not target:
+                self.assign(target, result)
+        return targets

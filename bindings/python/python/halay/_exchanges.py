@@ -1,0 +1,136 @@
+"""Horovod's signatures for the collectives that move data and do not combine it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Generic
+
+from halay._eager import Framework, T, issue
+from halay._process_sets import ProcessSet, channel_of, global_process_set
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Returns once every member has called it. It does not wait for other calls."""
+    channel_of(process_set).group.barrier("barrier").wait()
+
+
+def join(device: int = -1) -> int:
+    """Says that this rank has run out of data, and returns once all have, with the last one.
+
+    Meanwhile the others' allreduces go on without this rank's part.
+    """
+    return channel_of(global_process_set).group.join()
+
+
+class Exchanges(Generic[T]):
+    """A framework's module exports these methods as its functions."""
+
+    def __init__(self, framework: Framework[T]) -> None:
+        self._framework = framework
+
+    def allgather(
+        self,
+        tensor: T,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """Returns the rows of all members, in rank order, however many each has."""
+        result: T = self._framework.allgather([tensor], name, process_set).wait()[0]
+        return result
+
+    def allgather_async(
+        self,
+        tensor: T,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts an `allgather`, and returns a handle for `synchronize`."""
+        return issue(self._framework.allgather([tensor], name, process_set).only())
+
+    def grouped_allgather(
+        self,
+        tensors: Sequence[T],
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> list[T]:
+        """An `allgather` of each tensor, as one call."""
+        return list(self._framework.allgather(tensors, name, process_set).wait())
+
+    def grouped_allgather_async(
+        self,
+        tensors: Sequence[T],
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts a `grouped_allgather`."""
+        return issue(self._framework.allgather(tensors, name, process_set))
+
+    def broadcast(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """Returns a copy of the tensor of `root_rank`, which is a global rank."""
+        flight = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=False)
+        result: T = flight.wait()
+        return result
+
+    def broadcast_(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """A `broadcast` in place."""
+        flight = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=True)
+        flight.wait()
+        return tensor
+
+    def broadcast_async(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts a `broadcast`."""
+        flight = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=False)
+        return issue(flight)
+
+    def broadcast_async_(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts a `broadcast` in place."""
+        flight = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=True)
+        return issue(flight)
+
+    def alltoall(
+        self,
+        tensor: T,
+        splits: Sequence[int] | T | None = None,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> Any:
+        """Deals `splits[j]` rows to member j, or as many to each, and returns those received.
+
+        With `splits`, it also returns how many came from each member.
+        """
+        rows, counts = self._framework.alltoall(tensor, splits, name, process_set).wait()
+        return rows if splits is None else (rows, counts)
+
+    def alltoall_async(
+        self,
+        tensor: T,
+        splits: Sequence[int] | T | None = None,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts an `alltoall`, whose result then always has the counts."""
+        return issue(self._framework.alltoall(tensor, splits, name, process_set))

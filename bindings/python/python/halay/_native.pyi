@@ -1,0 +1,96 @@
+"""The extension. It is no part of the public interface.
+
+A tensor is a DLPack capsule, which is not consumed, or has `__array_interface__` or `__dlpack__`.
+It must be dense and row-major, and is kept alive until its call is done. `stream` is the CUDA
+stream of a tensor on a GPU. An `op` is one of Horovod's numbers. Ranks count within the group.
+Every wait releases the GIL and runs signal handlers.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+__version__: str
+
+class Failure:
+    kind: str
+    rank: int | None
+    message: str
+
+class Output:
+    """What a collective allocated. bfloat16 shows as int16. It is aligned only to its element."""
+
+    rows: list[int]  # how many came from each rank; empty after a reduce-scatter
+    @property
+    def __array_interface__(self) -> dict[str, Any]: ...
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+
+class Handle:
+    """A named call. Any thread may wait for it, any number of times. Dropping it cancels nothing."""
+
+    def is_done(self) -> bool: ...
+    def wait(self) -> list[Output]:
+        """One output for each tensor, from a call that allocates; otherwise none."""
+
+class Group:
+    """A process set. The tensors of one call may differ in type, but not in device."""
+
+    rank: int
+    size: int
+    ranks: list[int]
+    def allreduce(
+        self,
+        name: str,
+        tensors: Sequence[object],
+        outputs: Sequence[object] | None,  # None is in place
+        op: int,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+        stream: int = 0,
+        wire: str | None = None,  # "f16" or "bf16" casts floats on the way
+    ) -> Handle: ...
+    def reduce_scatter(
+        self,
+        name: str,
+        tensors: Sequence[object],
+        op: int,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+        stream: int = 0,
+    ) -> Handle: ...
+    def allgather(self, name: str, tensors: Sequence[object], stream: int = 0) -> Handle: ...
+    def alltoall(
+        self, name: str, tensor: object, splits: Sequence[int] | None, stream: int = 0
+    ) -> Handle: ...
+    def broadcast(self, name: str, tensor: object, root: int, stream: int = 0) -> Handle: ...
+    def barrier(self, name: str) -> Handle: ...
+    def send(self, tensor: object, to: int) -> None:
+        """For host memory. Messages from one rank to another arrive in order."""
+    def receive(self, tensor: object, source: int) -> None: ...
+    def join(self) -> int: ...
+    def remove(self) -> None: ...
+
+class World:
+    hosts: list[int]  # for each rank, the lowest on its host
+    def everyone(self) -> Group: ...
+    def process_set(self, ranks: Sequence[int]) -> Group | None: ...
+    def start_timeline(self, path: str) -> None: ...
+    def stop_timeline(self) -> None: ...
+    def abort(self, cause: str) -> None: ...
+    def shutdown(self) -> None: ...
+
+class Member:
+    """This process's place in one world after another."""
+
+    def __init__(
+        self,
+        # In place of a launcher: rank, size, and a call that gives all ranks rank 0's text. That
+        # runs on a thread of its own.
+        rendezvous: tuple[int, int, Callable[[str | None], str]] | None = None,
+    ) -> None: ...
+    def world(self) -> World: ...
+    def is_elastic(self) -> bool: ...
+    def note_synced(self) -> None: ...
+    def have_hosts_changed(self) -> bool: ...
+    def regroup(self, cause: Failure | None) -> None: ...
+    def finish(self) -> None: ...

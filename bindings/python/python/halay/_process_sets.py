@@ -1,0 +1,110 @@
+"""Process sets, and how a call finds its way from one to the extension."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from halay.exceptions import _refusal
+
+if TYPE_CHECKING:
+    from halay._native import Group
+
+NOT_INITIALIZED = "Halay is not initialized, or has been shut down; call init() first"
+
+
+class Channel:
+    """A process set that this rank is in."""
+
+    def __init__(self, group: Group, ranks: list[int]) -> None:
+        self.group = group
+        self.ranks = ranks
+        self.size = len(ranks)
+        self._unnamed = itertools.count()
+        self.lead(0)
+
+    def lead(self, leader: int) -> None:
+        """Has the member `leader` swap places with the first, as a rank and as a root."""
+        self._swap = {0: leader, leader: 0}
+        self.rank = self._swap.get(self.group.rank, self.group.rank)
+
+    def name(self, operation: str, name: str | None) -> str:
+        """Calls with no name are matched by their order."""
+        if name is None:
+            return f"{operation}.noname.{next(self._unnamed)}"
+        return f"{operation}.{name}"
+
+    def root(self, root_rank: int) -> int:
+        """The place in the group of a global rank."""
+        try:
+            place = self.ranks.index(operator.index(root_rank))
+        except ValueError:
+            message = f"root_rank is {root_rank}, but the process set has the ranks {self.ranks}"
+            raise ValueError(message) from None
+        return self._swap.get(place, place)
+
+
+class ProcessSet:
+    """Some ranks that make calls among themselves: a list of them, or an mpi4py communicator.
+
+    Give it to `init` or `add_process_set`, on all ranks, before using it.
+    """
+
+    def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
+        self.process_set_id: int | None = None
+        self.ranks: list[int] | None = None
+        self.mpi_comm: Any = None
+        self._channel: Channel | None = None
+        if hasattr(ranks_or_comm, "Get_rank"):
+            self.mpi_comm = ranks_or_comm
+            return
+        try:
+            self.ranks = sorted(map(operator.index, ranks_or_comm))
+        except TypeError:
+            message = f"a process set takes ranks or an mpi4py communicator, not {ranks_or_comm!r}"
+            raise ValueError(message) from None
+
+    def size(self) -> int | None:
+        """The number of members, or None if the set is not registered."""
+        return None if self.process_set_id is None else len(self.ranks or ())
+
+    def rank(self) -> int | None:
+        """This rank's place in the set, or None if the set is not registered."""
+        return None if self.process_set_id is None else channel_of(self).rank
+
+    def included(self) -> bool | None:
+        """Whether this rank is a member, or None if the set is not registered."""
+        return None if self.process_set_id is None else self._channel is not None
+
+    def __repr__(self) -> str:
+        return (
+            f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks}, "
+            f"mpi_comm={self.mpi_comm})"
+        )
+
+    def __deepcopy__(self, memo: object) -> ProcessSet:
+        """A copy of a model or an optimizer talks to the same ranks."""
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Links cannot be stored, so any set but the global one comes back unregistered."""
+        return "global_process_set" if self is global_process_set else (ProcessSet, (self.ranks,))
+
+
+global_process_set = ProcessSet([])
+"""All ranks."""
+
+
+def channel_of(process_set: ProcessSet) -> Channel:
+    """Where the calls on a set go, or else the reason why this rank can make none."""
+    channel = process_set._channel
+    if channel is not None:
+        return channel
+    if global_process_set._channel is None:
+        raise _refusal(NOT_INITIALIZED)
+    if process_set.process_set_id is None:
+        raise ValueError(f"{process_set} is not registered; give it to init or add_process_set")
+    rank = global_process_set._channel.rank
+    raise ValueError(f"rank {rank} is not a member of {process_set}; check included() first")

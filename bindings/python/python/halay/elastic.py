@@ -1,0 +1,148 @@
+"""Training that goes on when ranks are lost, and takes in new ones.
+
+Under any launch but an elastic `halay run`, the same program is a job of fixed size.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from halay import _job
+from halay._objects import broadcast_object, gather_objects
+from halay._process_sets import channel_of, global_process_set
+from halay.exceptions import HalayError, HostsUpdatedInterrupt
+
+__all__ = ["ObjectState", "State", "run"]
+
+Result = TypeVar("Result")
+
+
+class State:
+    """What training needs in order to go on. A subclass has `save`, `restore` and `sync`."""
+
+    def __init__(self, bcast_object: object = None, get_rank: object = None) -> None:
+        """Subclasses written for Horovod pass two functions, which Halay does not need."""
+        self._reset_callbacks: list[Callable[[], object]] = []
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """Has each function called when the ranks have changed, say to rescale a learning rate."""
+        self._reset_callbacks.extend(callbacks)
+
+    def on_reset(self) -> None:
+        """Runs `reset`, and then those functions."""
+        self.reset()
+        for callback in self._reset_callbacks:
+            callback()
+
+    def commit(self) -> None:
+        """Keeps a copy to go back to, and checks the hosts. All ranks call it at the same step."""
+        self.save()
+        if _job.running is not None:
+            _job.running.commits += 1
+        self.check_host_updates()
+
+    def check_host_updates(self) -> None:
+        """Raises HostsUpdatedInterrupt on all ranks if hosts have come or gone."""
+        job = _job.running
+        if job is not None and job.is_elastic and job.member.have_hosts_changed():
+            raise HostsUpdatedInterrupt
+
+    def save(self) -> None:
+        """Keeps a copy in memory."""
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        """Goes back to that copy."""
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        """Gives every rank the state of rank 0."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Adapts to a change of ranks."""
+
+
+class ObjectState(State):
+    """A state whose keyword arguments are its attributes. Each must be fit to pickle."""
+
+    def __init__(self, bcast_object: Any = None, get_rank: object = None, **kwargs: Any) -> None:
+        super().__init__()
+        self._bcast_object = bcast_object or broadcast_object
+        self._saved_state = copy.deepcopy(kwargs)
+        for name, value in kwargs.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        # Its presence tells a type checker that the attributes are not known beforehand.
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def save(self) -> None:
+        self._saved_state = copy.deepcopy({name: getattr(self, name) for name in self._saved_state})
+
+    def restore(self) -> None:
+        self._set_attributes()
+
+    def sync(self) -> None:
+        values = {name: getattr(self, name) for name in self._saved_state}
+        self._saved_state = self._bcast_object(values)
+        self._set_attributes()
+
+    def _set_attributes(self) -> None:
+        for name, value in copy.deepcopy(self._saved_state).items():
+            setattr(self, name, value)
+
+
+def run(func: Callable[..., Result]) -> Callable[..., Result]:
+    """Wraps `func(state, ...)`, so that it starts again from the last commit when a rank is lost.
+
+    An error that new ranks cannot cure, such as a mismatch, is raised and not retried.
+    """
+
+    @functools.wraps(func)
+    def wrapper(state: State, *args: Any, **kwargs: Any) -> Result:
+        job, is_new_group = _job.current(), False
+        while True:
+            try:
+                if is_new_group:
+                    state.on_reset()
+                _sync(job, state)
+                result = func(state, *args, **kwargs)
+                job.member.finish()
+                return result
+            except HostsUpdatedInterrupt:
+                state.save()
+                job.regroup(None)
+            except Exception as error:
+                cause = _halay_error_in(error)
+                if cause is None or not job.member.is_elastic():
+                    raise
+                state.restore()
+                job.regroup(cause._failure)
+            is_new_group = True
+
+    return wrapper
+
+
+def _sync(job: _job.Job, state: State) -> None:
+    """A newcomer can be rank 0, so the rank with the newest commit stands in for it meanwhile."""
+    everyone = channel_of(global_process_set)
+    commits = gather_objects(job.commits, everyone, "elastic.commits")
+    everyone.lead(commits.index(max(commits)))
+    try:
+        state.sync()
+    finally:
+        everyone.lead(0)
+    state.save()
+    job.commits = max(*commits, 1)
+    job.member.note_synced()
+
+
+def _halay_error_in(error: BaseException | None) -> HalayError | None:
+    """A framework may have raised an error of its own from Halay's."""
+    while error is not None and not (isinstance(error, HalayError) and error._failure):
+        error = error.__cause__
+    return error

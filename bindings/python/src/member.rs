@@ -1,0 +1,123 @@
+//! Joining a job, and going from one of its worlds to the next.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use halay::checkpoint::Snapshot;
+use halay::{Builder, Error, ErrorKind, elastic};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use crate::failure::{Failure, raise};
+use crate::group::Group;
+use crate::signals::run_aside;
+
+/// Python keeps the job's state itself, so the one that Halay commits is empty.
+#[pyclass(frozen, module = "halay._native")]
+pub struct Member(Arc<Mutex<elastic::Member>>);
+
+#[pyclass(frozen, module = "halay._native")]
+pub struct World(halay::World);
+
+/// A rank, the number of ranks, and the function that shares rank 0's ticket.
+#[derive(FromPyObject)]
+struct Rendezvous(usize, usize, Py<PyAny>);
+
+impl halay::Rendezvous for Rendezvous {
+    fn place(&self) -> (usize, usize) {
+        (self.0, self.1)
+    }
+
+    fn share(&self, ticket: Option<&str>) -> io::Result<String> {
+        Python::attach(|py| self.2.call1(py, (ticket,))?.extract(py))
+            .map_err(|error: PyErr| io::Error::other(error.to_string()))
+    }
+}
+
+#[pymethods]
+impl Member {
+    #[new]
+    #[pyo3(signature = (rendezvous=None))]
+    fn new(py: Python<'_>, rendezvous: Option<Rendezvous>) -> PyResult<Self> {
+        let builder = rendezvous.into_iter().fold(Builder::new(), Builder::rendezvous);
+        let member = run_aside(py, || elastic::Member::join(builder))?;
+        Ok(Member(Arc::new(Mutex::new(member))))
+    }
+
+    fn world(&self, py: Python<'_>) -> World {
+        World(py.detach(|| self.0.lock().world().clone()))
+    }
+
+    fn is_elastic(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.lock().is_elastic())
+    }
+
+    fn note_synced(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, |member| member.sync(&mut Snapshot::default()))
+    }
+
+    fn have_hosts_changed(&self, py: Python<'_>) -> PyResult<bool> {
+        self.with(py, |member| match member.check_hosts() {
+            Err(error) if error.kind() == ErrorKind::HostsUpdated => Ok(true),
+            outcome => outcome.map(|()| false),
+        })
+    }
+
+    /// With no `cause`, the hosts have changed.
+    fn regroup(&self, py: Python<'_>, cause: Option<PyRef<'_, Failure>>) -> PyResult<()> {
+        let planned =
+            || Error::new(ErrorKind::HostsUpdated, "this job is not elastic; see --min-np");
+        let cause = cause.map_or_else(planned, |cause| cause.0.clone());
+        self.with(py, |member| member.regroup(&Snapshot::default(), cause))
+    }
+
+    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, elastic::Member::finish)
+    }
+}
+
+impl Member {
+    fn with<T: Send + 'static>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut elastic::Member) -> halay::Result<T> + Send + 'static,
+    ) -> PyResult<T> {
+        let member = self.0.clone();
+        run_aside(py, move || call(&mut member.lock()))
+    }
+}
+
+#[pymethods]
+impl World {
+    #[getter]
+    fn hosts(&self) -> Vec<usize> {
+        (0..self.0.size()).filter_map(|rank| self.0.host_of(rank)).collect()
+    }
+
+    fn everyone(&self) -> Group {
+        Group((*self.0).clone())
+    }
+
+    fn process_set(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Option<Group>> {
+        let world = self.0.clone();
+        Ok(run_aside(py, move || world.process_set(ranks))?.map(Group))
+    }
+
+    fn start_timeline(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        py.detach(|| self.0.start_timeline(path)).map_err(raise)
+    }
+
+    fn stop_timeline(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.stop_timeline()).map_err(raise)
+    }
+
+    fn abort(&self, cause: Bound<'_, PyString>) {
+        self.0.abort(cause.to_string_lossy());
+    }
+
+    fn shutdown(&self, py: Python<'_>) {
+        py.detach(|| self.0.shutdown());
+    }
+}

@@ -1,0 +1,68 @@
+//! What a collective allocated, in a form that frameworks take with no copy.
+
+use std::sync::Arc;
+
+use halay::Element;
+use halay::gpu::{self, Raw};
+use pyo3::exceptions::PyAttributeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+
+use crate::tensor::{Kind, Layout, Shape};
+
+#[pyclass(frozen, module = "halay._native")]
+#[derive(Clone)]
+pub struct Output {
+    address: usize,
+    kind: Kind,
+    shape: Shape,
+    is_on_gpu: bool,
+    #[pyo3(get)]
+    rows: Vec<usize>,
+    _memory: Arc<dyn Send + Sync>,
+}
+
+impl Output {
+    /// `count` rows like those of `input`, of which `rows` came from each rank.
+    pub fn on_host<T: Element>(
+        input: &Layout,
+        count: usize,
+        mut elements: Vec<T>,
+        rows: Vec<usize>,
+    ) -> Self {
+        let shape = [count].into_iter().chain(input.shape.iter().skip(1).copied()).collect();
+        let (address, kind) = (elements.as_mut_ptr() as usize, input.kind);
+        Output { address, kind, shape, is_on_gpu: false, rows, _memory: Arc::new(elements) }
+    }
+
+    pub fn on_gpu(kind: Kind, gpu::Output { buffer, rows, .. }: gpu::Output<Raw>) -> Self {
+        let (address, shape) = (buffer.address() as usize, buffer.shape().into());
+        Output { address, kind, shape, is_on_gpu: true, rows, _memory: Arc::new(buffer) }
+    }
+
+    fn interface<'py>(&self, py: Python<'py>, on_gpu: bool) -> PyResult<Bound<'py, PyDict>> {
+        if on_gpu != self.is_on_gpu {
+            return Err(PyAttributeError::new_err("the output is in the other kind of memory"));
+        }
+        let interface = PyDict::new(py);
+        interface.set_item("version", 3)?;
+        interface.set_item("shape", PyTuple::new(py, &self.shape)?)?;
+        interface.set_item("typestr", self.kind.typestr())?;
+        interface.set_item("data", (self.address, false))?;
+        Ok(interface)
+    }
+}
+
+#[pymethods]
+impl Output {
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        self.interface(py, false)
+    }
+
+    /// It names no stream, since that of the call has been made to wait already.
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        self.interface(py, true)
+    }
+}
