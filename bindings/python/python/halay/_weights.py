@@ -1,0 +1,73 @@
+"""Elastic state for the variables of TensorFlow, and those of Keras on any back end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from halay._objects import broadcast_object
+from halay.elastic import ObjectState
+
+
+class VariablesState(ObjectState):
+    """Variables, of which it keeps copies in host memory, and attributes."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._values = self._read()
+
+    def save(self) -> None:
+        self._values = self._read()
+        super().save()
+
+    def restore(self) -> None:
+        self._write(self._values)
+        super().restore()
+
+    def sync(self) -> None:
+        own = self._read()
+        values = broadcast_object(own, name="elastic.variables")
+        if list(map(np.shape, values)) != list(map(np.shape, own)):
+            raise ValueError(
+                f"this rank's {len(own)} variables differ from rank 0's {len(values)} in number or "
+                "shape; build the model and the optimizer alike on all ranks"
+            )
+        self._values = values
+        self._write(values)
+        super().sync()
+
+    def _variables(self) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def _read(self) -> list[Any]:
+        # On PyTorch, `numpy` shares the variable's memory.
+        return [np.array(variable.numpy()) for variable in self._variables()]
+
+    def _write(self, values: Sequence[Any]) -> None:
+        for variable, value in zip(self._variables(), values):
+            variable.assign(value)
+
+
+class KerasState(VariablesState):
+    """A model's weights and its optimizer's state. Keyword arguments become attributes."""
+
+    def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        if not model.built:
+            raise ValueError("the model has no weights yet; call model.build(input_shape) first")
+        self.model, self.optimizer = model, optimizer or getattr(model, "optimizer", None)
+        # A newcomer needs somewhere to put the state that it is sent.
+        if self.optimizer is not None and not self.optimizer.built:
+            self.optimizer.build(model.trainable_weights)
+        super().__init__(**kwargs)
+
+    def _variables(self) -> Sequence[Any]:
+        return [*self.model.weights, *(self.optimizer.variables if self.optimizer else ())]
+
+    def _write(self, values: Sequence[Any]) -> None:
+        super()._write(values)
+        for optimizer in (self.optimizer, getattr(self.optimizer, "inner_optimizer", None)):
+            step = getattr(optimizer, "_halay_step", None)
+            if step is not None:
+                step.forget_passes()

@@ -1,0 +1,50 @@
+"""What Keras needs on PyTorch. `_on_tensorflow` has the same names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext as outside_graph
+from typing import Any
+
+import torch
+
+import halay.torch as hvd
+from halay._gradients import GradientExchange
+from halay._process_sets import channel_of
+from halay.elastic import run
+
+__all__ = ["Gradients", "as_written", "broadcast_variables", "dense", "outside_graph", "run"]
+
+as_written = torch.compiler.disable
+
+
+class Gradients(GradientExchange):
+    def identity(self, variable: Any) -> object:
+        return getattr(variable, "value", variable)
+
+    def combine(self, gradients: Sequence[Any]) -> list[Any]:
+        # An empty tensor holds the place of a missing gradient, so that ranks which lack different
+        # ones get an error, and never add up those of different variables.
+        present = [each for each in gradients if each is not None]
+        nothing = torch.zeros(0, device=present[0].device if present else None)
+        results = hvd.grouped_allreduce(
+            [nothing if each is None else dense(each) for each in gradients],
+            name="keras.gradients",
+            compression=self.compression,
+            op=self.op,
+            prescale_factor=self.scales[0],
+            postscale_factor=self.scales[1],
+            process_set=self.process_set,
+        )
+        return [None if each is None else result for each, result in zip(gradients, results)]
+
+    def divide_by_size(self, gradient: Any) -> Any:
+        return gradient / channel_of(self.process_set).size
+
+
+def dense(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.to_dense() if gradient.is_sparse else gradient
+
+
+def broadcast_variables(variables: Sequence[Any], root_rank: int) -> None:
+    hvd.broadcast_parameters([variable.value.data for variable in variables], root_rank)

@@ -1,0 +1,146 @@
+"""Optimizers that use the gradients of all ranks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import keras
+
+from halay._basics import Average, Sum
+from halay._compression import Compressor, NoneCompressor
+from halay._gradients import GradientExchange, check_groups, check_passes, weights_of
+from halay._process_sets import ProcessSet, global_process_set
+from halay.keras._backend import NAME, backend
+from halay.keras._defaults import amend_keras
+from halay.keras._step import Step
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = NoneCompressor,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: int | list[list[Any]] | None = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """A copy of a Keras optimizer that averages gradients over the ranks before it applies them.
+
+    Its `register_local_var(variable)` keeps a variable's gradient on its rank.
+    """
+    check_groups(num_groups, groups)
+    check_passes(backward_passes_per_step)
+    exchange = backend.Gradients(
+        compression,
+        sparse_as_dense,
+        op,
+        gradient_predivide_factor,
+        process_set,
+        scale_local_gradients,
+    )
+    passes = (backward_passes_per_step, average_aggregated_gradients)
+    return distributed_copy(optimizer, name, exchange, *passes)
+
+
+def PartialDistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = NoneCompressor,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    groups: int | list[list[Any]] | None = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """A `DistributedOptimizer` that keeps the gradients of some layers on their rank."""
+    distributed = DistributedOptimizer(
+        optimizer,
+        name,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        gradient_predivide_factor=gradient_predivide_factor,
+        op=op,
+        backward_passes_per_step=backward_passes_per_step,
+        average_aggregated_gradients=average_aggregated_gradients,
+        groups=groups,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+    )
+    for weight in weights_of(local_layers):
+        distributed.register_local_var(weight)
+    return distributed
+
+
+def load_model(
+    filepath: str | os.PathLike[str],
+    custom_optimizers: Iterable[type] | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    compression: Compressor = NoneCompressor,
+    legacy_opts: bool = False,
+) -> Any:
+    """Loads a model, and makes its optimizer distributed, with the state that was saved."""
+    if legacy_opts:
+        raise ValueError("Keras 3 has no legacy optimizers; leave legacy_opts out")
+    objects = {each.__name__: each for each in custom_optimizers or ()}
+    model = keras.saving.load_model(filepath, {**objects, **(custom_objects or {})})
+    if getattr(model, "optimizer", None) is not None:
+        exchange = backend.Gradients(compression, False, Average, 1.0, global_process_set, True)
+        _distribute(model.optimizer, exchange, 1, False)
+        if NAME == "tensorflow":
+            model.jit_compile = False
+    return model
+
+
+def distributed_copy(
+    optimizer: Any, name: str | None, exchange: GradientExchange, passes: int, averages_passes: bool
+) -> Any:
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise ValueError(f"{optimizer!r} is no optimizer of Keras 3; give one of keras.optimizers")
+    if exchange.op not in (Average, Sum):
+        raise ValueError(f"a Keras optimizer takes op=Average or op=Sum, and op is {exchange.op}")
+    if passes > 1 and optimizer.gradient_accumulation_steps:
+        raise ValueError("give backward_passes_per_step or gradient_accumulation_steps, not both")
+    copy = _copy(optimizer, name or optimizer.name)
+    _distribute(copy, exchange, passes, averages_passes)
+    return copy
+
+
+def _copy(optimizer: Any, name: str) -> Any:
+    copy = type(optimizer).from_config({**optimizer.get_config(), "name": name})
+    # A configuration lacks what `exclude_from_weight_decay` was told.
+    for attribute, value in vars(optimizer).items():
+        if attribute.startswith("_exclude_from_weight_decay"):
+            setattr(copy, attribute, value)
+    if optimizer.built:
+        copy.build(list(optimizer._trainable_variables))
+        for variable, source in zip(copy.variables, optimizer.variables):
+            variable.assign(keras.ops.copy(source))
+    return copy
+
+
+def _distribute(
+    optimizer: Any, exchange: GradientExchange, passes: int, averages_passes: bool
+) -> None:
+    """The class stays as it is, so a saved model loads where there is no Halay."""
+    amend_keras()
+    step = Step(optimizer, exchange, passes, averages_passes)
+    vars(optimizer).update(
+        _halay_step=step,
+        apply=backend.as_written(step.apply),
+        register_local_var=exchange.keep_local,
+    )

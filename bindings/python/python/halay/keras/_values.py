@@ -1,0 +1,55 @@
+"""Collectives on anything that Keras can make a tensor of."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from keras.ops import convert_to_tensor
+
+from halay._arguments import choose_op
+from halay._basics import Average
+from halay._compression import Compressor, NoneCompressor
+from halay.keras._backend import framework
+
+
+def allreduce(
+    value: Any,
+    name: str | None = None,
+    average: bool | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    op: int | None = None,
+    compression: Compressor = NoneCompressor,
+) -> Any:
+    """Returns the combination of all ranks' values: by default, their average."""
+    return framework.allreduce(
+        convert_to_tensor(value),
+        name=name,
+        compression=compression,
+        op=choose_op(op, average),
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+    )
+
+
+def allgather(value: Any, name: str | None = None) -> Any:
+    """Returns the rows of all ranks, in rank order, however many each has."""
+    return framework.allgather(convert_to_tensor(value), name=name)
+
+
+def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
+    """Returns the value of `root_rank`."""
+    return framework.broadcast(convert_to_tensor(value), root_rank, name=name)
+
+
+def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
+    """Returns this rank's share of the combined rows. The first ranks get any extra one."""
+    return framework.reducescatter(convert_to_tensor(value), name=name, op=op)
+
+
+def broadcast_global_variables(root_rank: int) -> None:
+    """Raises RuntimeError, since Keras 3 has no global variables."""
+    raise RuntimeError(
+        "Keras 3 has no global variables; give fit a "
+        f"callbacks.BroadcastGlobalVariablesCallback({root_rank})"
+    )

@@ -1,0 +1,76 @@
+"""Training with TensorFlow that goes on when ranks are lost, and takes in new ones."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from halay import elastic
+from halay._weights import KerasState, VariablesState
+from halay.elastic import ObjectState, State
+from halay.tensorflow._graphs import failure_behind
+from halay.tensorflow._sessions import accumulators
+
+__all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]
+
+Result = TypeVar("Result")
+
+
+def run(func: Callable[..., Result]) -> Callable[..., Result]:
+    """Wraps `func(state, ...)`, so that it starts again from the last commit when a rank is lost.
+
+    An error that new ranks cannot cure, such as a mismatch, is raised and not retried.
+    """
+
+    @functools.wraps(func)
+    def with_causes(*args: Any, **kwargs: Any) -> Result:
+        try:
+            return func(*args, **kwargs)
+        except tf.errors.OpError as error:
+            raise error from failure_behind(error)
+
+    return elastic.run(with_causes)
+
+
+class TensorFlowState(VariablesState):
+    """Variables, by default those of a TF1 graph. Keyword arguments become attributes."""
+
+    def __init__(
+        self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any
+    ) -> None:
+        v1 = tf.compat.v1
+        self.session = None if tf.executing_eagerly() else session or v1.get_default_session()
+        if self.session is None and not tf.executing_eagerly():
+            raise ValueError("the variables of a TF1 graph are in a session; give session")
+        if variables is None and self.session is None:
+            raise ValueError("only a TF1 graph has global variables; give variables")
+        self.variables = list(v1.global_variables() if variables is None else variables)
+        super().__init__(**kwargs)
+
+    def _variables(self) -> Sequence[Any]:
+        return self.variables
+
+    def _read(self) -> list[Any]:
+        return super()._read() if self.session is None else list(self.session.run(self.variables))
+
+    def _write(self, values: Sequence[Any]) -> None:
+        if self.session is None:
+            super()._write(values)
+            return
+        # Feeding the initializers adds nothing to the graph, which may be finalized.
+        initializers = [variable.initializer for variable in self.variables]
+        feeds = {each.inputs[1]: value for each, value in zip(initializers, values)}
+        resets = [variable.initializer for variable in accumulators(self.session.graph)]
+        self.session.run([*initializers, *resets], feeds)
+
+
+class TensorFlowKerasState(KerasState):
+    """A Keras model's weights and its optimizer's state. Keyword arguments become attributes."""
+
+    def __init__(
+        self, model: Any, optimizer: Any = None, backend: object = None, **kwargs: Any
+    ) -> None:
+        super().__init__(model, optimizer, **kwargs)
