@@ -49,20 +49,25 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
     def on_train_begin(self, logs: Logs | None = None) -> None:
         # An elastic job starts `fit` again, with ranks that have been here before and new ones.
         self.broadcast_done = False
-        weights = self._shared_weights()
+        weights = [each for each in self.model.weights if not self._is_local(each)]
         if len(set(allgather_object(len(weights), "keras.weights"))) == 1:
             backend.broadcast_variables(weights, self.root_rank)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if not self.broadcast_done:
-            state = getattr(self.model.optimizer, "variables", [])
-            backend.broadcast_variables([*self._shared_weights(), *state], self.root_rank)
-            self.broadcast_done = True
+        if self.broadcast_done:
+            return
+        # `model.variables` would add the seeds of dropout, which should differ between ranks.
+        weights = self.model.weights
+        # An optimizer names its state for a weight after that weight.
+        local = tuple(f"{each.path.replace('/', '_')}_" for each in filter(self._is_local, weights))
+        state = getattr(self.model.optimizer, "variables", [])
+        shared = [each for each in weights if not self._is_local(each)]
+        shared += [each for each in state if not each.name.startswith(local)]
+        backend.broadcast_variables(shared, self.root_rank)
+        self.broadcast_done = True
 
-    def _shared_weights(self) -> list[Any]:
-        # `variables` would add the seeds of dropout, which should differ between ranks.
-        local = set(map(id, self._local))
-        return [each for each in self.model.weights if not {id(each), id(each.value)} & local]
+    def _is_local(self, weight: Any) -> bool:
+        return any(each is weight or each is weight.value for each in self._local)
 
 
 class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]

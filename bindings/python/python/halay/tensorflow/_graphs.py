@@ -10,13 +10,14 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
 from halay.exceptions import HalayError
+from halay.tensorflow._contents import contents_of
 from halay.tensorflow._names import Call
+from halay.tensorflow._order import prerequisites, set_order
 from halay.tensorflow._tensors import HOST
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,15 +26,6 @@ Kernel = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 
 # TensorFlow keeps only the text of an exception in a graph.
 _failures: deque[HalayError] = deque(maxlen=16)
-
-
-@dataclass
-class _Contents:
-    """What Halay has put in one graph."""
-
-    functions: list[object] = field(default_factory=list)  # they must live as long as it does
-    unordered: list[tf.Operation] = field(default_factory=list)
-    has_join: bool = False
 
 
 def as_written(function: Function) -> Function:
@@ -46,21 +38,14 @@ def perform(
 ) -> list[tf.Tensor]:
     """Adds a kernel to the graph. `outputs` says what it returns."""
     check_not_compiled(call.operation)
-    graph = tf.compat.v1.get_default_graph()
-    _check_one_iteration_at_a_time(graph, call.operation)
-    contents = vars(graph).setdefault("_halay_contents", _Contents())
     types = [spec.dtype for spec in outputs]
     function = _traced(kernel, inputs, types)
-    contents.functions.append(function)
-    contents.has_join |= call.operation == "join"
-
-    earlier = contents.unordered if call.operation == "join" else []
+    contents_of(tf.compat.v1.get_default_graph()).functions.append(function)
+    structure = {"output_types": types, "output_shapes": [tf.TensorShape(None)] * len(types)}
     with tf.name_scope(f"halay_{call.operation}"), tf.device(HOST):
-        with tf.control_dependencies(earlier):
-            source = tf.raw_ops.TensorDataset(
-                components=inputs, output_shapes=[tf.TensorShape(None)] * len(inputs)
-            )
-        structure = {"output_types": types, "output_shapes": [tf.TensorShape(None)] * len(types)}
+        with tf.control_dependencies(prerequisites(call)):
+            shapes = [tf.TensorShape(None)] * len(inputs)
+            source = tf.raw_ops.TensorDataset(components=inputs, output_shapes=shapes)
         mapped = tf.raw_ops.MapDataset(
             input_dataset=source,
             other_arguments=[],
@@ -72,13 +57,7 @@ def perform(
         results = tf.raw_ops.DatasetToSingleElement(dataset=mapped, **structure)
     for result, spec in zip(results, outputs):
         result.set_shape(spec.shape)
-
-    # A tf.function runs stateful operations in program order, unless it is told otherwise.
-    program_order = getattr(graph, "experimental_acd_manager", None)
-    if program_order is not None and not (call.is_ordered or contents.has_join):
-        for tensor in (source, mapped, results[0]):
-            program_order.run_independently(tensor.op)
-        contents.unordered.append(results[0].op)
+    set_order(call, [source.op, mapped.op, results[0].op])
     return list(results)
 
 
@@ -120,15 +99,3 @@ def _traced(kernel: Kernel, inputs: Sequence[tf.Tensor], types: Sequence[tf.DTyp
 
     specs = [tf.TensorSpec(None, tensor.dtype) for tensor in inputs]
     return tf.function(halay, autograph=False).get_concrete_function(*specs)
-
-
-def _check_one_iteration_at_a_time(graph: tf.Graph, operation: str) -> None:
-    """TF1's loops let iterations overtake each other, and all would have the same name."""
-    context = graph._get_control_flow_context()
-    while context is not None:
-        if getattr(context, "parallel_iterations", 1) > 1:
-            raise NotImplementedError(
-                f"ranks could match the {operation} of one iteration with that of another; give "
-                "this TF1 while_loop parallel_iterations=1"
-            )
-        context = context.outer_context

@@ -7,12 +7,12 @@ depends on that graph alone, so one rank may trace a function more often than an
 from __future__ import annotations
 
 import re
-from collections import Counter
 from dataclasses import dataclass
 
 import tensorflow as tf
 
 from halay._process_sets import ProcessSet
+from halay.tensorflow._contents import contents_of
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,6 @@ def _repeat(operation: str, name: str, process_set: ProcessSet) -> str:
 
 
 def _count(graph: tf.Graph, *key: object) -> int:
-    counts: Counter[object] = vars(graph).setdefault("_halay_names", Counter())
+    counts = contents_of(graph).uses_of_names
     counts[key] += 1
     return counts[key] - 1

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from halay._basics import Adasum
+from halay.tensorflow._contents import contents_of
 from halay.tensorflow._exchanges import broadcast_variables
 from halay.tensorflow._gradients import Gradients
 from halay.tensorflow._graphs import as_written
@@ -40,12 +41,6 @@ class BroadcastGlobalVariablesHook(v1.train.SessionRunHook):  # type: ignore[mis
 
     def after_create_session(self, session: Any, coord: object) -> None:
         session.run(self.bcast_op)
-
-
-def accumulators(graph: tf.Graph) -> list[tf.Variable]:
-    """The variables in which a graph's optimizers add up backward passes."""
-    variables: list[tf.Variable] = vars(graph).setdefault("_halay_accumulators", [])
-    return variables
 
 
 class SessionOptimizer(v1.train.Optimizer):  # type: ignore[misc,name-defined]
@@ -146,5 +141,5 @@ def _accumulator(shape: Any, dtype: tf.DType) -> tf.Variable:
             name="halay_accumulator",
             use_resource=True,
         )
-        accumulators(variable.graph).append(variable)
+        contents_of(variable.graph).accumulators.append(variable)
     return variable

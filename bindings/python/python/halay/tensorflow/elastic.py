@@ -11,8 +11,8 @@ import tensorflow as tf
 from halay import elastic
 from halay._weights import KerasState, VariablesState
 from halay.elastic import ObjectState, State
+from halay.tensorflow._contents import contents_of
 from halay.tensorflow._graphs import failure_behind
-from halay.tensorflow._sessions import accumulators
 
 __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]
 
@@ -63,7 +63,7 @@ class TensorFlowState(VariablesState):
         # Feeding the initializers adds nothing to the graph, which may be finalized.
         initializers = [variable.initializer for variable in self.variables]
         feeds = {each.inputs[1]: value for each, value in zip(initializers, values)}
-        resets = [variable.initializer for variable in accumulators(self.session.graph)]
+        resets = [each.initializer for each in contents_of(self.session.graph).accumulators]
         self.session.run([*initializers, *resets], feeds)
 
 
