@@ -1,0 +1,3 @@
+"""The calls that need no framework."""
+
+from halay._basics import *  # noqa: F403

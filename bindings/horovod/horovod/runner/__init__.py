@@ -1,0 +1,5 @@
+"""Starting jobs."""
+
+from halay import run
+
+__all__ = ["run"]

@@ -1,0 +1,1 @@
+"""Helpers of the launcher that scripts import."""

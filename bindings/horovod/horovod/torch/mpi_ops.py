@@ -1,0 +1,3 @@
+"""The collectives. Despite the name, they use no MPI."""
+
+from halay.torch import *  # noqa: F403

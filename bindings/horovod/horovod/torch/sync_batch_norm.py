@@ -1,0 +1,5 @@
+"""Batch normalisation over the batches of all ranks."""
+
+from halay.torch import SyncBatchNorm
+
+__all__ = ["SyncBatchNorm"]

@@ -1,0 +1,128 @@
+"""Giving every rank one rank's model and optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halay._objects import broadcast_object
+from halay._process_sets import ProcessSet, channel_of, global_process_set
+from halay.torch._optimizer import Distributed
+from halay.torch._tensors import TENSORS, wait_for_all
+
+
+def broadcast_parameters(
+    params: Mapping[str, Tensor] | list[Tensor] | list[tuple[str, Tensor]],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Overwrites `params`, such as `model.state_dict()`, with those of `root_rank`."""
+    pairs: list[Any]
+    if isinstance(params, Mapping):
+        pairs = [(name, params[name]) for name in sorted(params)]
+    elif isinstance(params, list):
+        pairs = [item if isinstance(item, tuple) else (None, item) for item in params]
+    else:
+        raise ValueError(
+            f"params is a {type(params).__name__}; give a dict such as model.state_dict(), or a list"
+        )
+    for name, tensor in pairs:
+        if not isinstance(tensor, Tensor):
+            raise ValueError(
+                f"params holds a {type(tensor).__name__} under {name!r}; send that with "
+                "broadcast_object"
+            )
+    flights = [
+        TENSORS.broadcast(tensor, root_rank, name, process_set, in_place=True)
+        for name, tensor in pairs
+    ]
+    wait_for_all(flight.wait for flight in flights)
+
+
+def broadcast_optimizer_state(
+    optimizer: Optimizer,
+    root_rank: int,
+    model: torch.nn.Module | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Gives `optimizer` the state and options of that of `root_rank`. It takes no step.
+
+    If there is no state yet, dense parameters with no gradient get zeros, as with Horovod. `model`
+    tells which are sparse.
+    """
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("LBFGS's state cannot be broadcast; use broadcast_object on its state_dict")
+    channel = channel_of(process_set)
+    is_root = channel.root(root_rank) == channel.group.rank
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    tensors: list[Tensor] = []
+
+    def outline(tensor: Tensor) -> Any:
+        if tensor.layout is not torch.strided:
+            return tensor.cpu()
+        tensors.append(tensor)
+        return _Outline(tuple(tensor.shape), tensor.dtype, tensor.is_cuda)
+
+    def allocate(outline: _Outline) -> Tensor:
+        gpu = next((p.device for p in parameters if p.is_cuda), "cpu") if outline.is_cuda else "cpu"
+        tensors.append(torch.empty(outline.shape, dtype=outline.dtype, device=gpu))
+        return tensors[-1]
+
+    state = _replace(optimizer.state_dict(), Tensor, outline) if is_root else None
+    state = broadcast_object(state, root_rank, "optimizer.state", process_set)
+    if not is_root:
+        state = _replace(state, _Outline, allocate)
+    named = [(f"optimizer.state.{index}", tensor) for index, tensor in enumerate(tensors)]
+    broadcast_parameters(named, root_rank, process_set)
+    _share_names(optimizer, parameters, root_rank, process_set)
+    if not is_root:
+        optimizer.load_state_dict(state)
+    if not state["state"] and not isinstance(optimizer, torch.optim.SparseAdam):
+        _fill_gradients(parameters, model)
+
+
+@dataclass
+class _Outline:
+    """Stands for a tensor in a pickle, while its elements travel with no copy."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_cuda: bool
+
+
+def _replace(tree: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, kind):
+        return replacement(tree)
+    if type(tree) is dict:
+        return {key: _replace(value, kind, replacement) for key, value in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(_replace(item, kind, replacement) for item in tree)
+    return tree
+
+
+def _share_names(
+    optimizer: Optimizer, parameters: list[Tensor], root_rank: int, process_set: ProcessSet
+) -> None:
+    """Ranks with different pasts, such as elastic newcomers, may number like names differently."""
+    mine = None
+    if isinstance(optimizer, Distributed) and optimizer._options.process_set is process_set:
+        optimizer._discard_gradients()
+        known = optimizer._wire_names
+        mine = [known.of[parameter] for parameter in optimizer._parameters()], known.uses
+    roots = broadcast_object(mine, root_rank, "optimizer.names", process_set)
+    if mine is not None and roots is not None:
+        names, known.uses = roots
+        known.of.update(zip(parameters, names))
+
+
+def _fill_gradients(parameters: list[Tensor], model: torch.nn.Module | None) -> None:
+    layers = [] if model is None else model.modules()
+    sparse = {p for layer in layers if getattr(layer, "sparse", False) for p in layer.parameters()}
+    for parameter in parameters:
+        if parameter.requires_grad and parameter.grad is None and parameter not in sparse:
+            parameter.grad = torch.zeros_like(parameter)

@@ -1,0 +1,87 @@
+"""How PyTorch's tensors cross to the extension and back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from halay._compression import NoneCompressor
+from halay._eager import Framework
+from halay._native import Output
+from halay.exceptions import HalayError
+
+
+class Tensors(Framework[Tensor]):
+    """Collectives that autograd does not see."""
+
+    def dense(self, tensor: Tensor, *, to_write: bool = False) -> Tensor:
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"expected a tensor, and got {type(tensor).__name__}")
+        if tensor.layout is not torch.strided:
+            raise ValueError("the tensor is sparse; use sparse_allreduce_async, or to_dense()")
+        if tensor.is_contiguous() and not tensor.is_neg():
+            return tensor
+        return tensor.detach().resolve_neg().contiguous()
+
+    def lend(self, tensor: Tensor) -> object:
+        return to_dlpack(tensor)
+
+    def empty_like(self, tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor)
+
+    def assign(self, target: Tensor, source: Tensor) -> None:
+        target.detach().copy_(source.detach())
+
+    def adopt(self, output: Output, like: Tensor) -> Tensor:
+        if like.is_cuda:
+            tensor = torch.as_tensor(output, device=like.device)
+        else:
+            tensor = torch.from_numpy(np.asarray(output))
+        return tensor if tensor.dtype is like.dtype else tensor.view(like.dtype)
+
+    def counts(self, rows: list[int]) -> Tensor:
+        return torch.tensor(rows, dtype=torch.int32, device="cpu")
+
+    def stream(self, tensors: Sequence[Tensor]) -> int:
+        if tensors and tensors[0].is_cuda:
+            return int(torch.cuda.current_stream(tensors[0].device).cuda_stream)
+        return 0
+
+
+TENSORS = Tensors()
+
+
+def wait_for_all(waits: Iterable[Callable[[], object]]) -> None:
+    """Raises the first failure only after the rest have ended, so none still writes to a tensor."""
+    first = None
+    for wait in waits:
+        try:
+            wait()
+        except HalayError as error:
+            first = first or error
+    if first is not None:
+        raise first
+
+
+class FP16Compressor:
+    """Casts floating-point tensors to 16 bits for their way."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        return (tensor.half() if tensor.is_floating_point() else tensor), tensor.dtype
+
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+        return tensor.to(ctx)
+
+
+class Compression:
+    """How tensors travel: as they are, or with floats cast to 16 bits."""
+
+    none = NoneCompressor
+    fp16 = FP16Compressor

@@ -1,0 +1,10 @@
+"""The `torch.distributed` back end named "halay".
+
+    import halay.torch
+
+    torch.distributed.init_process_group("halay")
+"""
+
+from halay.torch.distributed._start import register
+
+__all__ = ["register"]

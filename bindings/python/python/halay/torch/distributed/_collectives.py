@@ -1,0 +1,166 @@
+"""The collectives of `torch.distributed`, which fill the caller's tensors, in terms of Halay's."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from halay._basics import Average, Max, Min, Product, Sum
+from halay._eager import Flight
+from halay._native import Group
+from halay._process_sets import Channel, ProcessSet
+from halay.torch._sparse import start_sparse
+from halay.torch._tensors import TENSORS
+
+_OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
+_BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+_UNSCALED = (1.0, 1.0)
+
+
+class _InOrder(Channel):
+    """Calls are matched by order alone, so ranks in different collectives get an error."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group, list(range(group.size)))
+        self._numbers = itertools.count()
+
+    def name(self, operation: str, name: str | None) -> str:
+        return f"call {next(self._numbers)}"
+
+
+class Collectives:
+    """Each method starts a call, whose `wait` puts the results in place."""
+
+    def __init__(self, group: Group) -> None:
+        self._set = ProcessSet(range(group.size))
+        self._channel = self._set._channel = _InOrder(group)
+        self._rank, self._size = group.rank, group.size
+
+    def allreduce(self, tensors: Sequence[Tensor], reduce_op: Any) -> Flight:
+        name = _name_of(reduce_op)
+        if name in _BITWISE:
+            flight = TENSORS.allgather([tensor[None] for tensor in tensors], None, self._set)
+            fold = functools.partial(functools.reduce, _BITWISE[name])
+            return _then(flight, lambda stacks: _fill(tensors, list(map(fold, stacks))))
+        if len(tensors) == 1 and tensors[0].is_sparse:
+            flight = start_sparse(tensors[0], None, _OPS[name], self._set)
+            return _then(flight, lambda total: tensors[0].copy_(total.coalesce()))
+        return TENSORS.allreduce(tensors, None, _OPS[name], _UNSCALED, self._set, in_place=True)
+
+    def reduce(self, tensors: Sequence[Tensor], reduce_op: Any, root: int) -> Flight:
+        if self._rank != root:
+            tensors = [tensor.detach().clone() for tensor in tensors]
+        return self.allreduce(tensors, reduce_op)
+
+    def broadcast(self, tensor: Tensor, root: int) -> Flight:
+        return TENSORS.broadcast(tensor, root, None, self._set, in_place=True)
+
+    def allgather(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Flight:
+        """Each output takes all ranks' parts of one input."""
+        flight = TENSORS.allgather(list(map(_flat, inputs)), None, self._set)
+        return _then(flight, lambda wholes: _fill(outputs, wholes))
+
+    def allgather_apart(self, outputs: Sequence[Tensor], input: Tensor) -> Flight:
+        """Each output takes one rank's input."""
+        self._check_one_each(outputs)
+        flight = TENSORS.allgather([_flat(input)], None, self._set)
+        return Flight(
+            flight.handle, lambda got: _fill(outputs, flight.finish(got)[0].split(got[0].rows))
+        )
+
+    def reduce_scatter(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], reduce_op: Any
+    ) -> Flight:
+        for output, input in zip(outputs, inputs):
+            if input.numel() != self._size * output.numel():
+                raise ValueError(
+                    f"reduce_scatter's input has {input.numel()} elements, which is not "
+                    f"{self._size} times its output's {output.numel()}"
+                )
+        op = _OPS.get(_name_of(reduce_op))
+        if op is not None and op in (Sum, Average):
+            flight = TENSORS.reducescatter(list(map(_flat, inputs)), None, op, _UNSCALED, self._set)
+            return _then(flight, lambda shares: _fill(outputs, shares))
+        wholes = [_flat(input).clone() for input in inputs]
+        shares = [whole.tensor_split(self._size)[self._rank] for whole in wholes]
+        return _then(self.allreduce(wholes, reduce_op), lambda _: _fill(outputs, shares))
+
+    def reduce_scatter_apart(
+        self, output: Tensor, inputs: Sequence[Tensor], reduce_op: Any
+    ) -> Flight:
+        self._check_one_each(inputs)
+        whole, lengths = torch.cat(list(map(_flat, inputs))), [input.numel() for input in inputs]
+        if len(set(lengths)) == 1:
+            return self.reduce_scatter([output], [whole], reduce_op)
+        share = whole.split(lengths)[self._rank]
+        return _then(self.allreduce([whole], reduce_op), lambda _: _fill([output], [share]))
+
+    def alltoall(
+        self, output: Tensor, input: Tensor, expected: Sequence[int], splits: Sequence[int]
+    ) -> Flight:
+        """`splits` and `expected` count rows. Empty, they mean equal parts."""
+
+        def put(result: tuple[Tensor, Tensor]) -> None:
+            rows, counts = result
+            if expected and counts.tolist() != list(expected):
+                raise RuntimeError(
+                    f"output_split_sizes is {list(expected)}, but the ranks sent {counts.tolist()}"
+                )
+            _fill([output], [rows])
+
+        return _then(TENSORS.alltoall(input, list(splits) or None, None, self._set), put)
+
+    def alltoall_apart(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Flight:
+        self._check_one_each(outputs)
+        self._check_one_each(inputs)
+        whole, lengths = torch.cat(list(map(_flat, inputs))), [input.numel() for input in inputs]
+        flight = TENSORS.alltoall(whole, lengths, None, self._set)
+        return _then(flight, lambda result: _fill(outputs, result[0].split(result[1].tolist())))
+
+    def gather(self, outputs: Sequence[Tensor], input: Tensor, root: int) -> Flight:
+        nothing = [input.new_empty(0)] * self._size
+        inputs = [*nothing[:root], input, *nothing[root + 1 :]]
+        return self.alltoall_apart(outputs if self._rank == root else nothing, inputs)
+
+    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> Flight:
+        nothing = [output.new_empty(0)] * self._size
+        outputs = [*nothing[:root], output, *nothing[root + 1 :]]
+        return self.alltoall_apart(outputs, inputs if self._rank == root else nothing)
+
+    def barrier(self) -> Flight:
+        handle = self._channel.group.barrier(self._channel.name("barrier", None))
+        return Flight(handle, lambda _: None)
+
+    def _check_one_each(self, tensors: Sequence[Tensor]) -> None:
+        if len(tensors) != self._size:
+            raise ValueError(f"the list has {len(tensors)} tensors, and the group {self._size} ranks")
+
+
+def _name_of(reduce_op: Any) -> str:
+    name = str(getattr(reduce_op, "op", reduce_op).name)
+    if name not in _OPS and name not in _BITWISE:
+        raise ValueError(f"the back end halay lacks ReduceOp.{name}; scale the tensor and use SUM")
+    return name
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(-1)
+
+
+def _then(flight: Flight, use: Callable[[Any], object]) -> Flight:
+    return Flight(flight.handle, lambda outputs: use(flight.finish(outputs)))
+
+
+def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources):
+        if (target.numel(), target.dtype) != (source.numel(), source.dtype):
+            raise RuntimeError(
+                f"an output has {target.numel()} elements of {target.dtype}, but "
+                f"{source.numel()} of {source.dtype} came for it"
+            )
+        TENSORS.assign(target, source.reshape(target.shape))

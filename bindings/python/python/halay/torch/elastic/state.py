@@ -1,0 +1,151 @@
+"""The state of a training in PyTorch, and how each kind of value in it is kept."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Callable
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from halay._objects import broadcast_object
+from halay.elastic import ObjectState
+from halay.torch._broadcasts import broadcast_optimizer_state, broadcast_parameters
+from halay.torch.elastic.sampler import ElasticSampler
+
+__all__ = [
+    "ModelStateHandler",
+    "OptimizerStateHandler",
+    "SamplerStateHandler",
+    "StateHandler",
+    "TorchState",
+    "get_handler_registry",
+    "set_handler_registry",
+]
+
+
+class TorchState(ObjectState):
+    """A state whose keyword arguments are its attributes.
+
+    Models, optimizers, schedulers and samplers are restored in place. Any other value is copied.
+    """
+
+    def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
+        values = {"model": model, "optimizer": optimizer, **kwargs}
+        handlers = {name: _handler_for(value) for name, value in values.items()}
+        self._handlers = {name: found for name, found in handlers.items() if found is not None}
+        vars(self).update({name: values.pop(name) for name in self._handlers})
+        super().__init__(**values)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_handlers", ()):
+            self._handlers[name].set_value(value)
+        super().__setattr__(name, value)
+
+    def save(self) -> None:
+        for handler in self._handlers.values():
+            handler.save()
+        super().save()
+
+    def restore(self) -> None:
+        for handler in self._handlers.values():
+            handler.restore()
+        super().restore()
+
+    def sync(self) -> None:
+        for handler in self._handlers.values():
+            handler.sync()
+            handler.save()
+        super().sync()
+
+
+class StateHandler:
+    """Keeps one value of a `TorchState`. Register a subclass for a type of your own."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def set_value(self, value: Any) -> None:
+        """The state's attribute has been assigned to."""
+        self.value = value
+        self.save()
+
+    def save(self) -> None:
+        """Keeps a copy in memory."""
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        """Goes back to that copy."""
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        """Gives every rank the value of rank 0."""
+        raise NotImplementedError
+
+
+class _StateDictHandler(StateHandler):
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.save()
+
+    def save(self) -> None:
+        self._saved = copy.deepcopy(self.value.state_dict())
+
+    def restore(self) -> None:
+        # An optimizer goes on to train in the very tensors that it is given.
+        self.value.load_state_dict(copy.deepcopy(self._saved))
+
+    def sync(self) -> None:
+        self.value.load_state_dict(broadcast_object(self.value.state_dict()))
+
+
+class ModelStateHandler(_StateDictHandler):
+    """For a `torch.nn.Module`."""
+
+    def restore(self) -> None:
+        self.value.load_state_dict(self._saved)
+
+    def sync(self) -> None:
+        broadcast_parameters(self.value.state_dict(), root_rank=0)
+
+
+class OptimizerStateHandler(_StateDictHandler):
+    """For an optimizer."""
+
+    def restore(self) -> None:
+        super().restore()
+        # A reduction that failed leaves its gradients undefined.
+        self.value.zero_grad()
+
+    def sync(self) -> None:
+        broadcast_optimizer_state(self.value, root_rank=0)
+
+
+class SamplerStateHandler(_StateDictHandler):
+    """For an `ElasticSampler`."""
+
+
+Registry = list[tuple[type, Callable[[Any], StateHandler]]]
+
+_registry: Registry = [
+    (torch.nn.Module, ModelStateHandler),
+    (torch.optim.Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+    (LRScheduler, _StateDictHandler),
+    (ReduceLROnPlateau, _StateDictHandler),
+]
+
+
+def get_handler_registry() -> Registry:
+    """Pairs of a type and its handler's class. The first that fits a value counts."""
+    return _registry
+
+
+def set_handler_registry(registry: Registry) -> None:
+    """Replaces those pairs, for states that are made later."""
+    global _registry
+    _registry = registry
+
+
+def _handler_for(value: object) -> StateHandler | None:
+    return next((make(value) for kind, make in _registry if isinstance(value, kind)), None)
