@@ -122,8 +122,9 @@ impl<'a> Inquest<'a> {
     }
 
     fn close(mut self, size: usize) -> Supervisor<'a> {
-        if let Some((_, outcome)) = self.behind_first_failure() {
+        if let Some((rank, outcome)) = self.behind_first_failure() {
             self.supervisor.result = Some(Ok(outcome));
+            self.supervisor.culprit = Some((rank, label(rank, &None)));
         }
         if let (Some(Ok(Outcome::Failed { rank, host, .. })), 2..) = (&self.supervisor.result, size)
         {

@@ -2,7 +2,8 @@
 
 /// Longer lines are split, so that a rank cannot make the launcher hold much.
 const MAX_LINE_BYTES: usize = 64 << 10;
-const TAIL_BYTES: usize = 2 << 10;
+const TAIL_BYTES: usize = 8 << 10;
+const LAST_LINES: usize = 10;
 
 /// One stream of one rank. LF, CR and CRLF each end a line, and are passed on as they came.
 #[derive(Default)]
@@ -67,6 +68,14 @@ impl Tail {
         let lines = text.split(['\r', '\n']).map(str::trim_end);
         lines.filter(|line| !line.is_empty()).map(String::from).collect()
     }
+
+    /// The last few lines, or more if they are the end of a Python traceback.
+    pub fn last_words(&self) -> Vec<String> {
+        let mut lines = self.lines();
+        let heading = |line: &String| line.ends_with("Traceback (most recent call last):");
+        let last_few = lines.len().saturating_sub(LAST_LINES);
+        lines.split_off(lines.iter().rposition(heading).map_or(last_few, |at| at.min(last_few)))
+    }
 }
 
 #[cfg(test)]
@@ -87,6 +96,17 @@ mod tests {
         for read_bytes in 1..=input.len() {
             assert_eq!(tagged(input, read_bytes), expected);
         }
+    }
+
+    #[test]
+    fn last_words_hold_a_whole_traceback() {
+        let mut tail = Tail::default();
+        tail.push("noise\n".repeat(30).as_bytes());
+        assert_eq!(tail.last_words().len(), LAST_LINES);
+        tail.push(
+            format!("Traceback (most recent call last):\n{}", "frame\n".repeat(30)).as_bytes(),
+        );
+        assert_eq!(tail.last_words().len(), 31);
     }
 
     #[test]

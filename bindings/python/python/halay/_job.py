@@ -54,7 +54,7 @@ class Job:
         in_world = everyone.group.ranks
         group = self.world.process_set([in_world[rank] for rank in ranks])
         number = next(number for number in itertools.count() if number not in self.sets)
-        self._register(process_set, number, ranks, group and Channel(group, ranks))
+        self._register(process_set, number, ranks, Channel(group, ranks) if group else None)
 
     def remove(self, process_set: ProcessSet) -> bool:
         """All ranks make this call."""
@@ -127,7 +127,7 @@ def current() -> Job:
     return running
 
 
-def start(comm: Sequence[int] | Any, process_sets: Sequence[ProcessSet]) -> None:
+def start(comm: Any, process_sets: Sequence[ProcessSet]) -> None:
     global running
     if hasattr(comm, "Get_rank"):
         job = Job(Member((comm.Get_rank(), comm.Get_size(), comm.bcast)), None)

@@ -26,7 +26,7 @@ class Output:
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
 
 class Handle:
-    """A named call. Any thread may wait for it, any number of times. Dropping it cancels nothing."""
+    """A named call. Any thread may wait for it, again and again. Dropping it cancels nothing."""
 
     def is_done(self) -> bool: ...
     def wait(self) -> list[Output]:

@@ -22,9 +22,6 @@ use crate::{Error, HostFault, Job, Outcome, Output, input};
 pub use stages::Stage;
 use stages::{SETTLE, expiry};
 
-/// Lines of the failed rank's stderr that are shown again, below the other ranks' errors.
-const REPEATED_LINES: usize = 10;
-
 /// What the caller must judge.
 pub enum Event {
     Ended {
@@ -236,8 +233,7 @@ impl<'a> Supervisor<'a> {
         }
         let is_tagged = self.job.style.output != Output::Inherited;
         if let Some((rank, name)) = self.culprit.filter(|_| is_tagged) {
-            let lines = self.stderr.get(&rank).map(Tail::lines).unwrap_or_default();
-            for line in &lines[lines.len().saturating_sub(REPEATED_LINES)..] {
+            for line in self.stderr.get(&rank).map(Tail::last_words).unwrap_or_default() {
                 self.printer.remark(format_args!("{name} said: {line}"));
             }
         }
