@@ -122,7 +122,9 @@ impl World {
         let (context, cause) = (self.context(), cause.to_string());
         if context.job.check_process().is_ok() {
             let message = format!("{} gave up: {cause:.1000}", context.own_label());
-            context.spread(Error::new(ErrorKind::PeerLost, message).blaming(self.rank()));
+            let error = Error::new(ErrorKind::PeerLost, message).blaming(self.rank());
+            // Now and not at shutdown, so that the program's own account of the cause comes last.
+            context.job.postmortem.write(&context.job, &context.spread(error));
         }
     }
 

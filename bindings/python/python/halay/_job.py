@@ -174,9 +174,9 @@ def _watch_exit() -> None:
 
     def end_job(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
         """The others hear the cause at once, however long this process takes to exit."""
-        print_exception(kind, error, at)
         is_interactive = sys.flags.inspect or hasattr(sys, "ps1")
         if running is not None and not is_interactive:
             running.world.abort(traceback.format_exception_only(kind, error)[-1].strip())
+        print_exception(kind, error, at)
 
     sys.excepthook = end_job

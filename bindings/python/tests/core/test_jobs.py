@@ -167,7 +167,7 @@ def test_an_elastic_job_does_not_retry_a_mismatch():
         hvd.elastic.run(lambda state: hvd.allreduce([1.0] * (1 + hvd.rank())))(hvd.elastic.ObjectState())
     """
     job = launch_code(2, code, flags=["--min-np", "1", "-H", "localhost:2"], status=1, timeout=60)
-    assert "disagree on the shape" in job.stderr
+    assert "disagree on the length" in job.stderr
 
 
 def make_task():
