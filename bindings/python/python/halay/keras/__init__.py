@@ -1,10 +1,10 @@
 """Horovod's interface for Keras 3, on TensorFlow or on PyTorch.
 
-    import halay.keras as hvd
+import halay.keras as hvd
 
-    hvd.init()
-    model.compile(optimizer=hvd.DistributedOptimizer(keras.optimizers.Adam()), loss="mse")
-    model.fit(x, y, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+hvd.init()
+model.compile(optimizer=hvd.DistributedOptimizer(keras.optimizers.Adam()), loss="mse")
+model.fit(x, y, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
 """Horovod's interface for TensorFlow: eager, inside `tf.function`, and in TF1 graphs.
 
-    import halay.tensorflow as hvd
+import halay.tensorflow as hvd
 
-    hvd.init()
-    gradients = hvd.DistributedGradientTape(tape).gradient(loss, model.trainable_variables)
+hvd.init()
+gradients = hvd.DistributedGradientTape(tape).gradient(loss, model.trainable_variables)
 """
 
 from __future__ import annotations

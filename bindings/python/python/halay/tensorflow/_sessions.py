@@ -121,7 +121,7 @@ class SessionOptimizer(v1.train.Optimizer):  # type: ignore[misc,name-defined]
             means = [total / self._divisor for total in totals]
             return self._combined(means, [each for _, each in used])
 
-        results = tf.cond(self._is_due, finish, lambda: totals, strict=True)
+        results = tf.cond(self._is_due, finish, lambda: totals)
         stores = [
             variable.assign(tf.where(self._is_due, tf.zeros_like(value), value))
             for variable, value in zip([count, *sums], [number, *totals])

@@ -84,7 +84,7 @@ def _wrap(array: NDArray[Any], dtype: tf.DType) -> tf.Tensor:
         return tf.zeros(array.shape, dtype)
 
 
-class _FP16Compressor:
+class FP16Compressor:
     @staticmethod
     def compress(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.DType]:
         is_wide = tensor.dtype in (tf.float32, tf.float64)
@@ -99,4 +99,4 @@ class Compression:
     """How tensors travel: as they are, or with float32 and float64 cast to 16 bits."""
 
     none = NoneCompressor
-    fp16 = _FP16Compressor
+    fp16 = FP16Compressor

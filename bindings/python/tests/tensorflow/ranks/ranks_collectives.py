@@ -60,7 +60,9 @@ def test_arguments_in_horovods_order(run):
         x, fp16, everyone = tf.fill([SIZE], 1.0001), hvd.Compression.fp16, hvd.global_process_set
         return [
             hvd.allreduce(x, None, "", "", fp16, hvd.Sum, 2.0, 3.0, "a", everyone, True),
-            hvd.grouped_allreduce([x], None, "", "", fp16, hvd.Sum, 2.0, 3.0, everyone, True, "b")[0],
+            hvd.grouped_allreduce([x], None, "", "", fp16, hvd.Sum, 2.0, 3.0, everyone, True, "b")[
+                0
+            ],
             hvd.reducescatter(x, "", fp16, hvd.Sum, "c", everyone, True, 2.0, 3.0),
             hvd.grouped_reducescatter([x], "", fp16, hvd.Sum, everyone, 2.0, 3.0)[0],
         ]
@@ -108,7 +110,11 @@ def test_indexed_slices_are_gathered(run, op):
         slices = tf.IndexedSlices(tf.ones([2, 2]), tf.constant([0, RANK + 1]), tf.constant([9, 2]))
         dense, sparse = hvd.grouped_allreduce([tf.ones([1]), slices], op=op)
         assert isinstance(sparse, tf.IndexedSlices)
-        return dense, tf.convert_to_tensor(sparse), tf.convert_to_tensor(hvd.allreduce(slices, op=op))
+        return (
+            dense,
+            tf.convert_to_tensor(sparse),
+            tf.convert_to_tensor(hvd.allreduce(slices, op=op)),
+        )
 
     divisor = 1 if op == hvd.Sum else SIZE
     dense, *sparse = run(calls)
@@ -155,7 +161,9 @@ def test_a_graph_knows_the_shapes():
         rows = hvd.allgather(x), hvd.alltoall(x), hvd.reducescatter(x)
         return *same, *rows, hvd.allgather(unknown)
 
-    found = [shape.rank and shape.as_list() for shape in shapes.get_concrete_function().output_shapes]
+    found = [
+        shape.rank and shape.as_list() for shape in shapes.get_concrete_function().output_shapes
+    ]
     assert found == [[6, 5]] * 2 + [[None, 5]] * 3 + [None]
 
 

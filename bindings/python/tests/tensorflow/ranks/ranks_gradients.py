@@ -37,7 +37,10 @@ def row_numbers(result):
     [
         (hvd.allreduce, MEAN),
         (lambda x: hvd.allreduce(x, op=hvd.Sum, prescale_factor=2.0), 2 * SIZE * MEAN),
-        (lambda x: hvd.grouped_allreduce([x, 2 * x, tf.constant([1])], op=hvd.Sum)[1], 2 * SIZE * MEAN),
+        (
+            lambda x: hvd.grouped_allreduce([x, 2 * x, tf.constant([1])], op=hvd.Sum)[1],
+            2 * SIZE * MEAN,
+        ),
         (lambda x: hvd.broadcast(x, 1), MEAN if RANK == 1 else 0),
         (hvd.alltoall, [[rank + 1] * 2 for rank in RANKS]),
         (hvd.reducescatter, [[rank + 1] * 2 for rank in RANKS]),
@@ -69,9 +72,9 @@ def test_a_gradient_has_a_gradient():
     x = tf.Variable(1.0)
     with tf.GradientTape() as outer:
         with tf.GradientTape() as inner:
-            y = hvd.allreduce(x, op=hvd.Sum) ** 2
+            y = hvd.allreduce(x, op=hvd.Sum) ** 3
         first = inner.gradient(y, x)
-    assert (first, outer.gradient(first, x)) == (2 * SIZE**2, 2 * SIZE**3)
+    assert (first, outer.gradient(first, x)) == (3 * SIZE**3, 6 * SIZE**3)
 
 
 def gradients(variables, wrap=hvd.DistributedGradientTape, **options):
@@ -122,8 +125,8 @@ def test_a_steps_gradients_are_one_batch(run, shared_folder):
     run(lambda: gradients(variables))
     hvd.stop_timeline()
     if RANK == 0:
-        print(trace.read_text())
-        assert json.loads(trace.read_text()) is None
+        events = [each for each in json.loads(trace.read_text()) if each["name"] == "allreduce"]
+        assert [each["args"]["bytes"] for each in events] == [4 * sum(range(21))] * SIZE
 
 
 @tape_modes

@@ -1,0 +1,3 @@
+"""The collectives. Despite the name, they use no MPI."""
+
+from halay.tensorflow import *  # noqa: F403
