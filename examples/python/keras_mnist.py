@@ -1,11 +1,9 @@
-"""Trains on Fashion-MNIST with Keras's fit, on TensorFlow or PyTorch. A second run goes on from
-the saved model.
+"""Trains on Fashion-MNIST with Keras's fit, on TensorFlow or PyTorch, and resumes a saved model.
 
 halay run -np 2 python keras_mnist.py --data data
 KERAS_BACKEND=torch halay run -np 2 python keras_mnist.py --data data
 """
 
-import os
 from pathlib import Path
 
 import fashion_mnist
@@ -20,7 +18,7 @@ def main() -> None:
     parser.add_argument("--model", type=Path, default="model.keras", help="where rank 0 saves it")
     options = parser.parse_args()
     hvd.init()
-    os.environ.setdefault("CUDA_VISIBLE_DEVICES", str(hvd.local_rank()))
+    pick_gpu(hvd.local_rank())
 
     # Only rank 0 needs the file: the callback sends its weights and momentum to the rest.
     is_saved = hvd.rank() == 0 and options.model.exists()
@@ -45,6 +43,19 @@ def main() -> None:
         test = fashion_mnist.load(options.data, "t10k")
         loss, accuracy = saved.evaluate(*test, batch_size=1000, verbose=0)
         print(f"step {int(saved.optimizer.iterations)}: loss {loss:.5f}, accuracy {accuracy:.1%}")
+
+
+def pick_gpu(local_rank: int) -> None:
+    if keras.backend.backend() == "torch":
+        import torch
+
+        if torch.cuda.is_available():
+            torch.cuda.set_device(local_rank % torch.cuda.device_count())
+    else:
+        import tensorflow as tf
+
+        if gpus := tf.config.list_physical_devices("GPU"):
+            tf.config.set_visible_devices(gpus[local_rank % len(gpus)], "GPU")
 
 
 def new_model() -> keras.Model:

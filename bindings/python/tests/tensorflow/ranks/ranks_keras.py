@@ -109,8 +109,8 @@ def test_process_set(ends):
 
 
 def test_the_copy_has_the_state_and_leaves_the_original_alone():
-    original, variables = SGD(1.0, 0.5, weight_decay=0.5), scalars(2)
-    original.exclude_from_weight_decay(variables)
+    original, variables = SGD(1.0, 0.5, weight_decay=0.5), scalars(3)
+    original.exclude_from_weight_decay(variables[:1])
     assert descend(original, variables)[0] == RANK + 1
     copy = hvd.DistributedOptimizer(original)
     assert type(copy) is type(original)

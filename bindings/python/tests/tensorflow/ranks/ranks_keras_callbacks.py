@@ -29,7 +29,7 @@ def distributed(optimizer, seed=0, **options):
 def after_each_batch(record):
     values = []
     return values, keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: values.append(record())
+        on_train_batch_end=lambda batch, logs: values.append(record())
     )
 
 

@@ -11,7 +11,15 @@ import halay.tensorflow as hvd
 
 v1 = tf.compat.v1
 MEAN = (SIZE + 1) / 2
-both_kinds = pytest.mark.parametrize("use_resource", [False, True])
+
+
+@pytest.fixture(params=[False, True])
+def use_resource(request):
+    """False is what `disable_v2_behavior` gives: the old variables, and the old control flow."""
+    if not request.param:
+        v1.disable_control_flow_v2()
+    yield request.param
+    v1.enable_control_flow_v2()
 
 
 def descend(steps, use_resource=True, local=False, **options):
@@ -30,12 +38,10 @@ def descend(steps, use_resource=True, local=False, **options):
         return weights
 
 
-@both_kinds
 def test_optimizer_averages(use_resource):
     assert_allclose(descend(2, use_resource), [MEAN, 2 * MEAN])
 
 
-@both_kinds
 @pytest.mark.parametrize(("average", "factor"), [(False, 2), (True, 1)])
 def test_passes_are_summed_unless_averaged(use_resource, average, factor):
     options = {"backward_passes_per_step": 2, "average_aggregated_gradients": average}
@@ -47,7 +53,6 @@ def test_a_local_variable():
     assert_allclose(descend(1, local=True, scale_local_gradients=False), RANK + 1)
 
 
-@both_kinds
 def test_adasum_combines_the_updates(use_resource):
     """Adam's first updates are 0.5 on every rank, and equal ones come back unchanged."""
     with session() as opened:
@@ -84,14 +89,13 @@ def test_a_keras_optimizer_in_a_loop_of_ones_own(wrap):
     assert_allclose(weights, [[0, 0], [0, -2 * MEAN], [0, -2 * MEAN]])
 
 
-@both_kinds
 def test_hook_broadcasts_the_global_variables(use_resource):
     with tf.Graph().as_default():
-        shared = v1.Variable([RANK, 7], use_resource=use_resource)
+        shared = v1.Variable(RANK, use_resource=use_resource)
         own = v1.Variable(RANK, collections=[v1.GraphKeys.LOCAL_VARIABLES])
         hooks = [hvd.BroadcastGlobalVariablesHook(1, device="/cpu:0")]
         with v1.train.MonitoredTrainingSession(hooks=hooks) as monitored:
-            assert monitored.run([shared[0], own]) == [1, RANK]
+            assert monitored.run([shared, own]) == [1, RANK]
 
 
 def test_only_a_graph_has_global_variables():
@@ -114,7 +118,6 @@ def test_state_of_eager_variables():
     assert (weight, state.batch) == (5, 10)
 
 
-@both_kinds
 def test_state_in_a_session_forgets_the_passes_of_a_step(use_resource):
     with session() as opened:
         weight = v1.Variable(float(RANK), use_resource=use_resource)
