@@ -19,7 +19,11 @@ def join(device: int = -1) -> int:
 
     Meanwhile the others' allreduces go on without this rank's part.
     """
-    return channel_of(global_process_set).group.join()
+    everyone = channel_of(global_process_set)
+    last = everyone.group.join()
+    # Those that joined early made fewer calls.
+    everyone.count_anew()
+    return last
 
 
 class Exchanges(Generic[T]):

@@ -22,8 +22,12 @@ class Channel:
         self.group = group
         self.ranks = ranks
         self.size = len(ranks)
-        self._unnamed = itertools.count()
+        self.count_anew()
         self.lead(0)
+
+    def count_anew(self) -> None:
+        """Numbers the calls that have no name from 0."""
+        self._unnamed = itertools.count()
 
     def lead(self, leader: int) -> None:
         """Has the member `leader` swap places with the first, as a rank and as a root."""

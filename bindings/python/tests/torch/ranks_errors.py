@@ -72,8 +72,8 @@ def test_some_bad_arguments_are_internal_errors(call, words):
     [
         (lambda: hvd.allreduce_async(mine(1).double() if ODD else mine(1)), ["f32", "f64"]),
         (lambda: hvd.allreduce_async(mine(3, 2) if ODD else mine(2, 3)), ["[3, 2]", "[2, 3]"]),
-        (lambda: hvd.broadcast_async(mine(1 + ODD), 0), ["[1]", "[2]"]),
-        (lambda: hvd.reducescatter_async(mine(3 + ODD)), ["[3]", "[4]"]),
+        (lambda: hvd.broadcast_async(mine(1 + ODD), 0), ["1 on", "2 on"]),
+        (lambda: hvd.reducescatter_async(mine(3 + ODD)), ["3 on", "4 on"]),
         (lambda: hvd.allreduce_async(mine(1), prescale_factor=7.0 if ODD else 5.0), ["7", "5"]),
         (lambda: hvd.allreduce_async(mine(1), op=hvd.Max if ODD else hvd.Sum), ["max", "sum"]),
         (lambda: hvd.allgather_async(mine(1, 5 + ODD)), ["5]", "6]"]),

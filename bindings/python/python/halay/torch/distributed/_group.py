@@ -47,6 +47,8 @@ class HalayGroup(dist.ProcessGroup):
     """It is also its own back end, for the few callers that ask for one."""
 
     supports_coalescing = supports_splitting = False
+    # PyTorch would keep these in back ends written in C++.
+    group_name = group_desc = ""
 
     def __init__(self, owner: OwnedWorld, group: Group | None, *, is_whole: bool) -> None:
         assert group is not None, "PyTorch makes a group only on its members"
@@ -59,9 +61,11 @@ class HalayGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return NAME
 
-    @property
-    def group_name(self) -> str:
-        return str(dist.distributed_c10d._world.pg_names[self])
+    def _set_group_name(self, name: str) -> None:
+        self.group_name = name
+
+    def _set_group_desc(self, description: str) -> None:
+        self.group_desc = description
 
     def _get_backend(self, device: object) -> HalayGroup:
         return self
