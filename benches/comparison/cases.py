@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from . import machine, peers, readings, tunings
+from . import machine, peers, pytorch, readings, tunings
 from .programs import fashion_mnist, rust_programs
 from .ratios import Target
 from .running import Contender, run
@@ -97,7 +97,7 @@ def mnist() -> Case:
 def small_named(tuned: bool) -> Case:
     ranks, repeats, size = 2, 3, 8
     return Case(
-        f"One named tensor, 2 ranks, against Horovod {'tuned' if tuned else 'as it comes'}",
+        f"One named tensor, 2 ranks, against Horovod {_as(tuned)}",
         [f"{size} B"],
         Target(each_row=30.0),
         _halay_bench(["step", "--count", "1", "--size", str(size), *SHORT_REPEATS], ranks, repeats),
@@ -139,14 +139,70 @@ def collective(name: str) -> Case:
     )
 
 
+def torch_step(tuned: bool) -> Case:
+    ranks = 2
+    horovods = [peer for peer in peers.horovod(ranks) if ("tuned" in peer.name) == tuned]
+    halay, *others = _repeating([pytorch.halay_as_horovod(ranks), *horovods], repeats=3)
+    return Case(
+        f"ResNet-50's gradients from PyTorch, 2 ranks, against Horovod {_as(tuned)}",
+        ["one step"],
+        Target(each_row=4.0),
+        halay,
+        others,
+        partial(_measure_benchmark, ranks=ranks, sizes=[RESNET50_BYTES], transport="shm"),
+    )
+
+
+def torch_small(tuned: bool) -> Case:
+    ranks, size = 2, 8
+    ours = pytorch.halay_as_horovod(ranks, ["1", str(size)])
+    halay, *others = _repeating([ours, *tunings.horovod_latency(ranks, size, tuned=tuned)], 3)
+    return Case(
+        f"One named tensor from PyTorch, 2 ranks, against Horovod {_as(tuned)}",
+        [f"{size} B"],
+        Target(each_row=20.0),
+        halay,
+        others,
+        partial(_measure_benchmark, ranks=ranks, sizes=[size], transport="shm"),
+    )
+
+
+def ddp() -> Case:
+    ranks = 2
+    return Case(
+        "The communication of a DistributedDataParallel step with ResNet-50's gradients, 2 ranks",
+        ["one step"],
+        Target(each_row=2.0),
+        pytorch.ddp_on_halay(ranks),
+        list(pytorch.ddp_on_gloo(ranks)),
+        partial(_measure_benchmark, ranks=ranks, sizes=[RESNET50_BYTES], transport="shm"),
+    )
+
+
+TORCH_CASES: dict[str, Callable[[], Case]] = {
+    "torch-step-default": partial(torch_step, tuned=False),
+    "torch-step-tuned": partial(torch_step, tuned=True),
+    "torch-small-default": partial(torch_small, tuned=False),
+    "torch-small-tuned": partial(torch_small, tuned=True),
+    "ddp": ddp,
+}
 CASES: dict[str, Callable[[], Case]] = {
     **{make.__name__: make for make in (shm, tcp, step, oversubscribed, mnist)},
     "small-default": partial(small_named, tuned=False),
     "small-tuned": partial(small_named, tuned=True),
     "many": many_named,
     **{name: partial(collective, name) for name in tunings.COLLECTIVES},
+    **TORCH_CASES,
 }
-GROUPS = {"named": ["small-default", "small-tuned", "many"], "collectives": [*tunings.COLLECTIVES]}
+GROUPS = {
+    "named": ["small-default", "small-tuned", "many"],
+    "collectives": [*tunings.COLLECTIVES],
+    "torch": [*TORCH_CASES],
+}
+
+
+def _as(tuned: bool) -> str:
+    return "tuned" if tuned else "as it comes"
 
 
 def _sweep(

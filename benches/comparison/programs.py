@@ -1,6 +1,7 @@
 """Builds Halay and installs the peers."""
 
 import json
+import os
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,23 @@ def rust_programs() -> dict[str, str]:
 def peer_directory(name: str) -> Path:
     """Installs a peer unless it is there already, and returns its directory."""
     return Path(_output_of(ROOT / "benches/peers/install", name).strip())
+
+
+@cache
+def wheel() -> str:
+    """Builds Halay's wheel, unless $WHEEL names one, and returns its path."""
+    return os.environ.get("WHEEL") or _output_of(ROOT / "bindings/python/build-wheel").strip()
+
+
+@cache
+def halay_over(peer: str) -> Path:
+    """The programs of an environment that adds Halay and halay-horovod to a peer's PyTorch."""
+    directory = ROOT / f"target/python/compare-{peer}"
+    python = f"PYTHON={peer_directory(peer) / 'bin/python'}"
+    _output_of("env", python, ROOT / "scripts/python-env", directory, "cloudpickle")
+    install = ("install", "--disable-pip-version-check", "--force-reinstall", "--no-deps")
+    _output_of(directory / "bin/pip", *install, wheel(), ROOT / "bindings/horovod")
+    return directory / "bin"
 
 
 def fashion_mnist() -> Path:

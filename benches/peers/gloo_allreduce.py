@@ -12,8 +12,9 @@ import statistics
 import sys
 import time
 
-import torch
 import torch.distributed as group
+
+import torch
 
 CALLS = 3
 

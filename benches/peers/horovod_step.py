@@ -4,7 +4,8 @@
     horovodrun -np 2 python horovod_step.py COUNT BYTES  # equal ones
 
 A step submits every gradient, in the order of a backward pass, and then waits for them all.
-The timing method, REPEATS and REPEAT_MS are those of mpi_collectives.c.
+The timing method, REPEATS and REPEAT_MS are those of mpi_collectives.c. Where halay-horovod is
+installed, this same program times Halay.
 """
 
 import json
@@ -16,6 +17,7 @@ import time
 import horovod
 import horovod.torch as hvd
 import resnet50
+
 import torch
 
 TINY = 2.0**-100  # far above the denormals; leaves 2^200 of headroom
@@ -84,8 +86,10 @@ def main() -> None:
     repeats, repeat_ms = int(os.getenv("REPEATS", "7")), int(os.getenv("REPEAT_MS", "60"))
     seconds = measure(gradients, repeats, repeat_ms)
     if hvd.rank() == 0:
+        is_halay = hvd.allreduce.__module__.startswith("halay")
+        library = "Halay" if is_halay else f"Horovod {horovod.__version__}"
         row = {
-            "library": f"Horovod {horovod.__version__} with PyTorch {torch.__version__}",
+            "library": f"{library} with PyTorch {torch.__version__}",
             "ranks": hvd.size(),
             "bytes": 4 * sum(map(len, gradients.values())),
             "time_us": round(seconds * 1e6, 3),

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import horovod.torch as hvd
+
 import torch
 from torch import nn
 

@@ -5,8 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import torch
 from torch.testing import assert_close
+
+import torch
 
 SCRIPT = Path(__file__).with_name("same_results.py")
 

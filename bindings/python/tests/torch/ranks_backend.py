@@ -3,7 +3,6 @@
 from datetime import timedelta
 
 import pytest
-import torch
 import torch.distributed as dist
 from replicas import (
     RANK,
@@ -18,13 +17,14 @@ from replicas import (
     noise,
     train,
 )
-from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD
 from torch.testing import assert_close
 
 import halay
+import torch
+from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
@@ -188,5 +188,5 @@ def test_ddp_with_uneven_inputs():
 
 
 def test_ddp_refuses_unlike_models():
-    with pytest.raises(RuntimeError, match="inconsistent|same model"):
+    with pytest.raises(RuntimeError, match=r"inconsistent|same model"):
         DistributedDataParallel(nn.Linear(2, 2, bias=RANK == 0))

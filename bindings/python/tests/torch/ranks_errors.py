@@ -1,10 +1,10 @@
 """What halay.torch refuses, and with which exception. After each, the job goes on."""
 
 import pytest
-import torch
 from replicas import RANK, SIZE, assert_values, mine, process_set
 
 import halay.torch as hvd
+import torch
 
 ODD = RANK == 1
 
@@ -49,9 +49,9 @@ def test_a_name_in_flight_is_a_value_error():
 
 
 def test_a_caller_or_root_outside_the_set_is_a_value_error():
-    with process_set([0, 2]) as pair:
-        with pytest.raises(ValueError, match="not a member" if ODD else "root_rank is 1"):
-            hvd.broadcast(mine(1), 1, process_set=pair)
+    words = "not a member" if ODD else "root_rank is 1"
+    with process_set([0, 2]) as pair, pytest.raises(ValueError, match=words):
+        hvd.broadcast(mine(1), 1, process_set=pair)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import time
 import warnings
 
 import pytest
-import torch
 from replicas import (
     RANK,
     RANKS,
@@ -18,11 +17,12 @@ from replicas import (
     process_set,
     train,
 )
-from torch import nn
 from torch.optim import LBFGS, SGD, Adam
 from torch.testing import assert_close
 
 import halay.torch as hvd
+import torch
+from torch import nn
 
 
 def test_it_is_a_new_object_of_a_subclass_with_the_same_name_and_state():
@@ -90,7 +90,10 @@ def test_groups_hold_whatever_order_a_rank_lists_parameters_in(counted):
 
 def test_passes_are_summed_and_their_number_can_change():
     model, expected = network(), network()
-    optimizer, plain = distributed(model, backward_passes_per_step=2), SGD(expected.parameters(), 0.1)
+    optimizer, plain = (
+        distributed(model, backward_passes_per_step=2),
+        SGD(expected.parameters(), 0.1),
+    )
     # The last step comes early, as at the end of an epoch.
     for passes, next_passes in ((2, 3), (3, 3), (1, 3)):
         for step in range(passes):

@@ -5,20 +5,22 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 import torch.distributed as dist
 import torch_data
 from replicas import RANK, SIZE, assert_same_weights
-from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Subset
 
 import halay.torch as hvd
+import torch
+from torch import nn
 
 BATCH, PASSES, STEPS, OVERFLOWING_STEP = 64, 2, 12, 4
 IMAGES, LABELS = torch_data.load(Path(os.environ["FASHION_MNIST"]), "t10k").tensors
-DATA = torch.utils.data.TensorDataset(IMAGES[: BATCH * PASSES * STEPS], LABELS[: BATCH * PASSES * STEPS])
+DATA = torch.utils.data.TensorDataset(
+    IMAGES[: BATCH * PASSES * STEPS], LABELS[: BATCH * PASSES * STEPS]
+)
 
 
 class Network(nn.Module):
@@ -134,7 +136,9 @@ def test_through_ddp(expected):
 
 if HAS_SCALER:
 
-    @pytest.mark.parametrize(("op", "fused"), [(hvd.Sum, False), (hvd.Sum, True), (hvd.Adasum, False)])
+    @pytest.mark.parametrize(
+        ("op", "fused"), [(hvd.Sum, False), (hvd.Sum, True), (hvd.Adasum, False)]
+    )
     def test_a_scaler_needs_no_synchronize(op, fused):
         weight, scaler = nn.Parameter(torch.zeros(1)), make_scaler()
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1, fused=fused), op=op)

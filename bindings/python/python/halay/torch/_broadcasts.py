@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Callable
 
-import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
+import torch
 from halay._objects import broadcast_object
 from halay._process_sets import ProcessSet, channel_of, global_process_set
 from halay.torch._optimizer import Distributed
 from halay.torch._tensors import TENSORS, wait_for_all
+from torch import Tensor
 
 
 def broadcast_parameters(
@@ -29,7 +29,7 @@ def broadcast_parameters(
         pairs = [item if isinstance(item, tuple) else (None, item) for item in params]
     else:
         raise ValueError(
-            f"params is a {type(params).__name__}; give a dict such as model.state_dict(), or a list"
+            f"params is a {type(params).__name__}; give a list, or a dict like model.state_dict()"
         )
     for name, tensor in pairs:
         if not isinstance(tensor, Tensor):
@@ -56,7 +56,9 @@ def broadcast_optimizer_state(
     tells which are sparse.
     """
     if isinstance(optimizer, torch.optim.LBFGS):
-        raise ValueError("LBFGS's state cannot be broadcast; use broadcast_object on its state_dict")
+        raise ValueError(
+            "LBFGS's state cannot be broadcast; use broadcast_object on its state_dict"
+        )
     channel = channel_of(process_set)
     is_root = channel.root(root_rank) == channel.group.rank
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]

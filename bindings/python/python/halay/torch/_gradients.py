@@ -8,16 +8,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Callable
 
-import torch
-from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+import torch
 from halay._compression import Compressor
 from halay._eager import Scales
 from halay._process_sets import ProcessSet
 from halay.torch._names import wire_names
 from halay.torch._sparse import start_sparse
 from halay.torch._tensors import TENSORS
+from torch import Tensor
 
 
 @dataclass
@@ -119,7 +119,9 @@ class Bundle:
 
     def _start_sparse(self, parameter: Tensor) -> Callable[[], None]:
         options = self.options
-        flight = start_sparse(parameter.grad, self._name(parameter), options.op, options.process_set)
+        flight = start_sparse(
+            parameter.grad, self._name(parameter), options.op, options.process_set
+        )
 
         def land() -> None:
             parameter.grad = flight.wait()

@@ -8,10 +8,9 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
-import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
+import torch
 from halay import _job
 from halay._basics import Adasum, Average
 from halay._compression import Compressor, NoneCompressor
@@ -20,6 +19,7 @@ from halay.torch._gradients import Options
 from halay.torch._names import given_names, wire_names
 from halay.torch._reducers import GradientReducer, Groups, combine_steps, share_overflow
 from halay.torch._tensors import TENSORS
+from torch import Tensor
 
 
 def DistributedOptimizer(
@@ -55,7 +55,9 @@ def DistributedOptimizer(
     options = Options(
         compression, backward_passes_per_step, op, scales, sparse_as_dense, process_set
     )
-    wrapped: Distributed = object.__new__(type(type(optimizer).__name__, (Distributed, type(optimizer)), {}))
+    wrapped: Distributed = object.__new__(
+        type(type(optimizer).__name__, (Distributed, type(optimizer)), {})
+    )
     vars(wrapped).update(vars(optimizer))
     # A scheduler leaves a `step` on the instance, which would bypass ours.
     vars(wrapped).pop("step", None)
@@ -127,7 +129,7 @@ class Distributed(Optimizer):
         finally:
             self._is_synchronized = self._is_ready_for_scaler = False
 
-    # The wrapped `step` runs the hooks of `register_step_pre_hook`. PyTorch would add them here too.
+    # The wrapped `step` runs the hooks of `register_step_pre_hook`. PyTorch would add them here.
     step.hooked = True  # type: ignore[attr-defined]
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Callable
 
 import numpy as np
-import torch
-from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+import torch
 from halay._compression import NoneCompressor
 from halay._eager import Framework
 from halay._native import Output
 from halay.exceptions import HalayError
+from torch import Tensor
 
 
 class Tensors(Framework[Tensor]):
@@ -29,6 +29,9 @@ class Tensors(Framework[Tensor]):
         return tensor.detach().resolve_neg().contiguous()
 
     def lend(self, tensor: Tensor) -> object:
+        # The DLPack of PyTorch 2.1 has no bools.
+        if tensor.dtype is torch.bool and not tensor.is_cuda:
+            return tensor.numpy()
         return to_dlpack(tensor)
 
     def empty_like(self, tensor: Tensor) -> Tensor:

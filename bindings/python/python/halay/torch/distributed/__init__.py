@@ -1,8 +1,8 @@
 """The `torch.distributed` back end named "halay".
 
-    import halay.torch
+import halay.torch
 
-    torch.distributed.init_process_group("halay")
+torch.distributed.init_process_group("halay")
 """
 
 from halay.torch.distributed._start import register

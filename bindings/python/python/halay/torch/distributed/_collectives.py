@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
-from torch import Tensor
-
 from halay._basics import Average, Max, Min, Product, Sum
 from halay._eager import Flight
 from halay._native import Group
 from halay._process_sets import Channel, ProcessSet
 from halay.torch._sparse import start_sparse
 from halay.torch._tensors import TENSORS
+from torch import Tensor
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
@@ -138,7 +137,9 @@ class Collectives:
 
     def _check_one_each(self, tensors: Sequence[Tensor]) -> None:
         if len(tensors) != self._size:
-            raise ValueError(f"the list has {len(tensors)} tensors, and the group {self._size} ranks")
+            raise ValueError(
+                f"the list has {len(tensors)} tensors, and the group {self._size} ranks"
+            )
 
 
 def _name_of(reduce_op: Any) -> str:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, Callable, NoReturn
 
 import torch.distributed as dist
-from torch import Tensor
 
 from halay._eager import Flight
 from halay._native import Group, Member, World
@@ -16,6 +15,7 @@ from halay.torch._tensors import TENSORS
 from halay.torch.distributed._collectives import Collectives
 from halay.torch.distributed._messages import Messages
 from halay.torch.distributed._work import Call, Lane, Unclaimed
+from torch import Tensor
 
 NAME = "halay"
 Tensors = Sequence[Tensor]
@@ -116,7 +116,12 @@ class HalayGroup(dist.ProcessGroup):
         return self._call(self._calls.alltoall_apart(outputs, inputs), outputs)
 
     def all_to_all_single(
-        self, output: Tensor, input: Tensor, expected: list[int], splits: list[int], opts: Any = None
+        self,
+        output: Tensor,
+        input: Tensor,
+        expected: list[int],
+        splits: list[int],
+        opts: Any = None,
     ) -> Call:
         return self._call(self._calls.alltoall(output, input, expected, splits), [output])
 

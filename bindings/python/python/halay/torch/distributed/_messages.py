@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-
 from collections import defaultdict, deque
 from concurrent.futures import Future
 from typing import Any, Callable
 
 import numpy as np
-import torch
-from torch import Tensor
 
+import torch
 from halay._native import Group
 from halay.torch._tensors import TENSORS
 from halay.torch.distributed._work import Lane
-
-
+from torch import Tensor
 
 
 class Messages:
@@ -38,7 +35,9 @@ class Messages:
     def receive(self, tensor: Tensor, peer: int, tag: int) -> Future[Any]:
         """Its result is a tensor in host memory, which is `tensor` itself where that can be."""
         is_direct = not tensor.is_cuda and tensor.is_contiguous()
-        target = tensor if is_direct else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        target = (
+            tensor if is_direct else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        )
 
         def receive() -> Tensor:
             self._receive(_bytes_of(target.detach()), peer, tag)

@@ -16,7 +16,7 @@ __all__ = ["ElasticSampler"]
 class ElasticSampler(Sampler[int]):
     """Gives each rank an equal share of what is left of the epoch, padded from its start.
 
-    Put it in a `TorchState`, call `record_batch` after each step, and `set_epoch` at an epoch's end.
+    Put it in a `TorchState`. Call `record_batch` after each step and `set_epoch` after each epoch.
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
