@@ -1,10 +1,10 @@
 """What halay.torch refuses, and with which exception. After each, the job goes on."""
 
 import pytest
-import torch
 from replicas import RANK, SIZE, assert_values, mine, process_set
 
 import halay.torch as hvd
+import torch
 
 ODD = RANK == 1
 
@@ -49,9 +49,9 @@ def test_a_name_in_flight_is_a_value_error():
 
 
 def test_a_caller_or_root_outside_the_set_is_a_value_error():
-    with process_set([0, 2]) as pair:
-        with pytest.raises(ValueError, match="not a member" if ODD else "root_rank is 1"):
-            hvd.broadcast(mine(1), 1, process_set=pair)
+    words = "not a member" if ODD else "root_rank is 1"
+    with process_set([0, 2]) as pair, pytest.raises(ValueError, match=words):
+        hvd.broadcast(mine(1), 1, process_set=pair)
 
 
 @pytest.mark.parametrize(
@@ -72,8 +72,8 @@ def test_some_bad_arguments_are_internal_errors(call, words):
     [
         (lambda: hvd.allreduce_async(mine(1).double() if ODD else mine(1)), ["f32", "f64"]),
         (lambda: hvd.allreduce_async(mine(3, 2) if ODD else mine(2, 3)), ["[3, 2]", "[2, 3]"]),
-        (lambda: hvd.broadcast_async(mine(1 + ODD), 0), ["[1]", "[2]"]),
-        (lambda: hvd.reducescatter_async(mine(3 + ODD)), ["[3]", "[4]"]),
+        (lambda: hvd.broadcast_async(mine(1 + ODD), 0), ["1 on", "2 on"]),
+        (lambda: hvd.reducescatter_async(mine(3 + ODD)), ["3 on", "4 on"]),
         (lambda: hvd.allreduce_async(mine(1), prescale_factor=7.0 if ODD else 5.0), ["7", "5"]),
         (lambda: hvd.allreduce_async(mine(1), op=hvd.Max if ODD else hvd.Sum), ["max", "sum"]),
         (lambda: hvd.allgather_async(mine(1, 5 + ODD)), ["5]", "6]"]),

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, Callable, NoReturn
 
 import torch.distributed as dist
-from torch import Tensor
 
 from halay._eager import Flight
 from halay._native import Group, Member, World
@@ -16,6 +15,7 @@ from halay.torch._tensors import TENSORS
 from halay.torch.distributed._collectives import Collectives
 from halay.torch.distributed._messages import Messages
 from halay.torch.distributed._work import Call, Lane, Unclaimed
+from torch import Tensor
 
 NAME = "halay"
 Tensors = Sequence[Tensor]
@@ -47,6 +47,8 @@ class HalayGroup(dist.ProcessGroup):
     """It is also its own back end, for the few callers that ask for one."""
 
     supports_coalescing = supports_splitting = False
+    # PyTorch would keep these in back ends written in C++.
+    group_name = group_desc = ""
 
     def __init__(self, owner: OwnedWorld, group: Group | None, *, is_whole: bool) -> None:
         assert group is not None, "PyTorch makes a group only on its members"
@@ -59,9 +61,11 @@ class HalayGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return NAME
 
-    @property
-    def group_name(self) -> str:
-        return str(dist.distributed_c10d._world.pg_names[self])
+    def _set_group_name(self, name: str) -> None:
+        self.group_name = name
+
+    def _set_group_desc(self, description: str) -> None:
+        self.group_desc = description
 
     def _get_backend(self, device: object) -> HalayGroup:
         return self
@@ -112,7 +116,12 @@ class HalayGroup(dist.ProcessGroup):
         return self._call(self._calls.alltoall_apart(outputs, inputs), outputs)
 
     def all_to_all_single(
-        self, output: Tensor, input: Tensor, expected: list[int], splits: list[int], opts: Any = None
+        self,
+        output: Tensor,
+        input: Tensor,
+        expected: list[int],
+        splits: list[int],
+        opts: Any = None,
     ) -> Call:
         return self._call(self._calls.alltoall(output, input, expected, splits), [output])
 
