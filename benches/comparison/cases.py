@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from . import machine, peers, pytorch, readings, tunings
+from . import machine, peers, pytorch, readings, tensorflow, tunings
 from .programs import fashion_mnist, rust_programs
 from .ratios import Target
 from .running import Contender, run
@@ -179,6 +179,31 @@ def ddp() -> Case:
     )
 
 
+def tensorflow_step() -> Case:
+    return Case(
+        "ResNet-50's gradients from TensorFlow, 2 ranks",
+        ["one step"],
+        Target(each_row=6.0),
+        tensorflow.halay_allreduce(),
+        list(tensorflow.mirrored()),
+        partial(_measure_benchmark, ranks=2, sizes=[RESNET50_BYTES], transport="shm"),
+    )
+
+
+def parameter_server() -> Case:
+    """Halay counts its server among the ranks, and the peer does not."""
+    step = ["step", "--model", "resnet50", "--update", "parameter-server"]
+    halay = _halay_bench([*step, "--servers", "1", "--mode", "asynchronous"], 3, tensorflow.REPEATS)
+    return Case(
+        "A push and a pull of ResNet-50, 2 asynchronous workers and 1 parameter server",
+        ["one step"],
+        Target(each_row=4.0),
+        halay,
+        list(tensorflow.parameter_server()),
+        lambda each: _measure_benchmark(each, 3 if each == halay else 2, [RESNET50_BYTES], "shm"),
+    )
+
+
 TORCH_CASES: dict[str, Callable[[], Case]] = {
     "torch-step-default": partial(torch_step, tuned=False),
     "torch-step-tuned": partial(torch_step, tuned=True),
@@ -193,11 +218,14 @@ CASES: dict[str, Callable[[], Case]] = {
     "many": many_named,
     **{name: partial(collective, name) for name in tunings.COLLECTIVES},
     **TORCH_CASES,
+    "tensorflow-step": tensorflow_step,
+    "parameter-server": parameter_server,
 }
 GROUPS = {
     "named": ["small-default", "small-tuned", "many"],
     "collectives": [*tunings.COLLECTIVES],
     "torch": [*TORCH_CASES],
+    "tensorflow": ["tensorflow-step", "parameter-server"],
 }
 
 

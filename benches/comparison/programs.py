@@ -38,6 +38,18 @@ def halay_over(peer: str) -> Path:
     directory = ROOT / f"target/python/compare-{peer}"
     python = f"PYTHON={peer_directory(peer) / 'bin/python'}"
     _output_of("env", python, ROOT / "scripts/python-env", directory, "cloudpickle")
+    return _add_halay(directory)
+
+
+@cache
+def halay_with(requirement: str) -> Path:
+    """The programs of an environment that has Halay and a package from PyPI."""
+    directory = ROOT / f"target/python/compare-{requirement.partition('=')[0]}"
+    _output_of(ROOT / "scripts/python-env", directory, "cloudpickle", requirement)
+    return _add_halay(directory)
+
+
+def _add_halay(directory: Path) -> Path:
     install = ("install", "--disable-pip-version-check", "--force-reinstall", "--no-deps")
     _output_of(directory / "bin/pip", *install, wheel(), ROOT / "bindings/horovod")
     return directory / "bin"

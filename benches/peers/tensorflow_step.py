@@ -94,7 +94,7 @@ def ps(tf: Any, cluster: Cluster, worker: int) -> tuple[Step, Check]:
         totals, pulled = session.run([served, copies])
         # A copy can lack only the other worker's pushes of the last burst.
         lags = zip(totals, pulled, gradients(1 - worker))
-        is_fresh = all(((0 <= t - p) & (t - p <= STEPS * other)).all() for t, p, other in lags)
+        is_fresh = all(((p <= t) & (t - p <= STEPS * other)).all() for t, p, other in lags)
         return is_fresh and is_sum(totals, steps)
 
     return step, check

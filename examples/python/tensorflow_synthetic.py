@@ -70,7 +70,7 @@ def main() -> None:
         rate = statistics.median(rates)
         print(f"{options.model}, ranks: {hvd.size()}, batch on each: {options.batch}")
         print(
-            f"{rate:.1f} images/s ({min(rates):.1f} to {max(rates):.1f}), {rate / hvd.size():.1f} a rank"
+            f"{rate:.1f} images/s ({min(rates):.1f} to {max(rates):.1f})"
         )
 
 

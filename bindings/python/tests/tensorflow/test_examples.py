@@ -47,7 +47,7 @@ def test_the_tape_and_fit_match_one_process_under_both_launchers(tmp_path):
         return [["tensorflow_mnist.py", *flags(ranks), "--steps", "120"], *keras_twice(ranks)]
 
     alone = losses(run_in_turn(1, programs(1), tmp_path / "alone"), 3)
-    small = ["--model", "MobileNet", "--side", "32", "--batch", "2", "--steps", "1"]
+    small = ["--model", "VGG16", "--side", "32", "--batch", "2", "--steps", "1"]
     for launcher, more in (("halay", ["--fp16"]), ("mpirun", [])):
         everything = [*programs(2), ["tensorflow_synthetic.py", *small, *more, "--repeats", "1"]]
         output = run_in_turn(2, everything, tmp_path / launcher, launcher=launcher)

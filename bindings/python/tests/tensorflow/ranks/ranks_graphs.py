@@ -117,7 +117,7 @@ def test_a_branch_within_a_loop_of_a_session_is_refused():
     def body(i):
         return [tf.cond(i > 0, lambda: hvd.allreduce(i), lambda: i) + 1]
 
-    with session(), pytest.raises(NotImplementedError, match="put the whole loop in a tf.function"):
+    with session(), pytest.raises(NotImplementedError, match="put the whole loop in a tf"):
         tf.while_loop(lambda i: i < 3, body, [0])
 
 
