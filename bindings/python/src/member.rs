@@ -12,6 +12,7 @@ use pyo3::types::PyString;
 
 use crate::failure::{Failure, raise};
 use crate::group::Group;
+use crate::output::Output;
 use crate::signals::run_aside;
 
 /// Python keeps the job's state itself, so the one that Halay commits is empty.
@@ -103,6 +104,10 @@ impl World {
     fn process_set(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Option<Group>> {
         let world = self.0.clone();
         Ok(run_aside(py, move || world.process_set(ranks))?.map(Group))
+    }
+
+    fn alloc(&self, py: Python<'_>, bytes: usize) -> PyResult<Output> {
+        py.detach(|| self.0.alloc(bytes)).map(Output::of_bytes).map_err(raise)
     }
 
     fn start_timeline(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use halay::Element;
 use halay::gpu::{self, Raw};
+use halay::{Allocation, DType, Element};
 use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -33,6 +33,19 @@ impl Output {
         let shape = [count].into_iter().chain(input.shape.iter().skip(1).copied()).collect();
         let (address, kind) = (elements.as_mut_ptr() as usize, input.kind);
         Output { address, kind, shape, is_on_gpu: false, rows, _memory: Arc::new(elements) }
+    }
+
+    pub fn of_bytes(mut memory: Allocation<u8>) -> Self {
+        let (address, kind) = (memory.as_mut_ptr() as usize, Kind::Number(DType::U8));
+        let shape = [memory.len()].into_iter().collect();
+        Output {
+            address,
+            kind,
+            shape,
+            is_on_gpu: false,
+            rows: Vec::new(),
+            _memory: Arc::new(memory),
+        }
     }
 
     pub fn on_gpu(kind: Kind, gpu::Output { buffer, rows, .. }: gpu::Output<Raw>) -> Self {

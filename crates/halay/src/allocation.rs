@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use halay_core::{Element, Result};
+use halay_transport::shm::{Arena, SharedBuffer};
 use halay_verbs::Memory;
 
 use crate::call::out_of_memory;
@@ -13,15 +14,22 @@ use crate::{Buffer, BufferMut, World};
 
 /// Elements from [`World::alloc`]. It is a slice like any other, and may outlive its world.
 pub struct Allocation<T> {
-    memory: Memory,
+    memory: Backing,
     element: PhantomData<T>,
 }
 
+enum Backing {
+    Private(Memory),
+    Shared(SharedBuffer),
+}
+
 impl World {
-    /// `count` zeros, which RDMA links send from where they lie, and not by way of a copy.
+    /// `count` zeros that travel with fewer copies. Ranks on one host reduce them where they lie,
+    /// and RDMA links send them from there.
     ///
-    /// Other ranks need not call it. It is slow, and locks the memory, so keep the buffer for many
-    /// calls. In a job with no RDMA, or beyond the limit on locked memory, it is ordinary memory.
+    /// It is slow, so keep the buffer for many calls. Other ranks need not call it, and where it
+    /// cannot help it is ordinary memory. A forked child must not write to it, since that may change
+    /// its parent's.
     ///
     /// ```
     /// let world = halay::init()?;
@@ -35,15 +43,28 @@ impl World {
     pub fn alloc<T: Element>(&self, count: usize) -> Result<Allocation<T>> {
         let bytes = count.saturating_mul(size_of::<T>());
         let mut memory = Memory::new(bytes).map_err(|_| out_of_memory(bytes).during("alloc"))?;
-        self.membership.job.session.register(&mut memory);
+        if !self.context().shares_memory_with_all() {
+            self.membership.job.session.register(&mut memory);
+        }
+        let shared = if memory.is_registered() { None } else { self.allocate_shared(bytes) };
+        let memory = shared.map_or(Backing::Private(memory), Backing::Shared);
         Ok(Allocation { memory, element: PhantomData })
+    }
+
+    fn allocate_shared(&self, bytes: usize) -> Option<SharedBuffer> {
+        let job = &self.membership.job;
+        if self.local_size() == 1 || job.check_process().is_err() {
+            return None;
+        }
+        let arena = job.arena.get_or_init(|| Arena::new(getrandom::u64().ok()?).ok());
+        arena.as_ref()?.allocate(bytes).ok()
     }
 }
 
 impl<T> Allocation<T> {
     /// Whether it is registered with this rank's RDMA devices.
     pub fn is_registered(&self) -> bool {
-        self.memory.is_registered()
+        matches!(&self.memory, Backing::Private(memory) if memory.is_registered())
     }
 }
 
@@ -51,13 +72,19 @@ impl<T: Element> Deref for Allocation<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        cast_slice(self.memory.bytes())
+        cast_slice(match &self.memory {
+            Backing::Private(memory) => memory.bytes(),
+            Backing::Shared(buffer) => buffer.bytes(),
+        })
     }
 }
 
 impl<T: Element> DerefMut for Allocation<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        cast_slice_mut(self.memory.bytes_mut())
+        cast_slice_mut(match &mut self.memory {
+            Backing::Private(memory) => memory.bytes_mut(),
+            Backing::Shared(buffer) => buffer.bytes_mut(),
+        })
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the calls of a rank share, and what those of one process set do.
 
 use std::hash::Hasher;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use fnv::FnvHasher;
@@ -10,6 +10,7 @@ use halay_core::settings::Settings;
 use halay_core::{Algorithm, DType, Error, ErrorKind, Log, Op, RankSet, Result};
 use halay_kernels::Kernels;
 use halay_schedule::{CostModel, Fabric};
+use halay_transport::shm::Arena;
 use halay_transport::{Channel, Pacer};
 
 use crate::gpu::Port;
@@ -36,6 +37,8 @@ pub struct Job {
     pub pacer: Pacer,
     pub office: Arc<Office>,
     pub gpu: Port,
+    /// Made by the first `alloc`, if the system allows.
+    pub arena: OnceLock<Option<Arc<Arena>>>,
     pub postmortem: Postmortem,
     /// Why no call can begin any more, in any set.
     failure: OnceLock<Error>,
@@ -53,6 +56,8 @@ pub struct Context {
     pub hosts: Vec<usize>,
     pub model: CostModel,
     pub fusion_bytes: u64,
+    /// See [`Counters::shared_bytes`](crate::Counters::shared_bytes).
+    pub shared_bytes: AtomicU64,
     /// Why no call can begin any more in this set.
     failure: OnceLock<Error>,
     closing: AtomicBool,
@@ -67,6 +72,7 @@ impl Job {
             pacer: topology.pacer(),
             office: Arc::new(Office::new(&session)),
             gpu: Port::default(),
+            arena: OnceLock::new(),
             session,
             settings,
             postmortem: Postmortem::default(),
@@ -108,6 +114,7 @@ impl Context {
             job,
             id,
             members,
+            shared_bytes: AtomicU64::new(0),
             failure: OnceLock::new(),
             closing: AtomicBool::new(false),
         }
@@ -143,9 +150,16 @@ impl Context {
     }
 
     pub fn shares_memory_with(&self, rank: usize) -> bool {
-        let pair = [self.rank, rank].map(|rank| self.global(rank));
+        self.is_memory_shared_among(&[self.rank, rank].map(|rank| self.global(rank)))
+    }
+
+    pub fn shares_memory_with_all(&self) -> bool {
+        self.is_memory_shared_among(&self.members)
+    }
+
+    fn is_memory_shared_among(&self, globals: &[usize]) -> bool {
         self.job.settings.own_transport.is_none()
-            && self.job.session.topology().fabric_among(&pair) == Fabric::SharedMemory
+            && self.job.session.topology().fabric_among(globals) == Fabric::SharedMemory
     }
 
     pub fn channel_number(&self, traffic: Traffic) -> u64 {

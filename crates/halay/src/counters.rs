@@ -19,6 +19,8 @@ pub struct Counters {
     pub named_batches: u64,
     /// The bytes of this rank's inputs, in both styles.
     pub bytes: u64,
+    /// Those of them that were reduced where they lie, in [shared buffers](crate::World::alloc).
+    pub shared_bytes: u64,
     /// Named calls that were agreed on by a number from the cache.
     pub cache_hits: u64,
     /// The bytes that this rank sent to negotiate.

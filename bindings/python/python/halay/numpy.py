@@ -10,12 +10,13 @@ A call that is not in place also takes whatever `numpy.asarray` does.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from halay import _basics, elastic
+from halay import _basics, _job, elastic
 from halay._basics import *  # noqa: F403
 from halay._compression import NoneCompressor
 from halay._eager import Framework, poll, synchronize
@@ -29,6 +30,7 @@ __all__ = [
     "allgather",
     "allgather_async",
     "allgather_object",
+    "alloc",
     "allreduce",
     "allreduce_",
     "allreduce_async",
@@ -102,6 +104,13 @@ class Compression:
 
     none = NoneCompressor
     fp16 = _FP16Compressor
+
+
+def alloc(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> _Array:
+    """Zeros that ranks on one host reduce in place with no copy. It is slow, so keep the array."""
+    layout = np.broadcast_to(np.zeros((), dtype), shape)
+    memory = np.asarray(_job.current().world.alloc(layout.nbytes))
+    return memory.view(layout.dtype).reshape(layout.shape)
 
 
 _reductions, _exchanges = Reductions(_NumPy()), Exchanges(_NumPy())

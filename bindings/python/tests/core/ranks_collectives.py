@@ -115,6 +115,18 @@ def test_arrays_that_are_not_plain(hvd):
     assert hvd.allreduce(np.zeros((0, 3))).shape == (0, 3)
 
 
+def test_allocated_arrays_are_reduced_in_place_and_outlive_the_world(hvd):
+    array = hvd.alloc((100, 300), np.int64)
+    assert_same(array, np.zeros((100, 300), np.int64))
+    array += hvd.rank()
+    hvd.allreduce_(array, op=hvd.Sum)
+    assert hvd.alloc(0).shape == (0,)
+    with pytest.raises(ValueError, match="negative"):
+        hvd.alloc(-1)
+    hvd.shutdown()
+    assert (array == 3).all()
+
+
 def test_dlpack_crosses_with_no_copy(hvd):
     class Foreign:
         def __init__(self, array):

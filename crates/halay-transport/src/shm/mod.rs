@@ -4,19 +4,24 @@
 //! last user. It is passed over a Unix socket, which then stays open for two purposes: a byte on
 //! it wakes a sleeping peer, and its end tells that the peer is gone.
 
+mod arena;
 mod mailbox;
+mod mapping;
 mod segment;
+mod view;
 
 use std::cell::UnsafeCell;
 use std::io::{self, IoSlice};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU32;
 
+pub use arena::{Arena, Loan, SharedBuffer};
 use mailbox::Mailbox;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 pub use segment::Segment;
+pub use view::{Key, View};
 
 use crate::link::{Interest, Link, closed};
 

@@ -1,30 +1,25 @@
 //! Making, passing and mapping the shared memory.
-#![allow(unsafe_code)]
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
 
 use super::mailbox::SEGMENT_BYTES;
+use super::mapping::Mapping;
 use crate::link::closed;
 
 /// One end's mapping of a link's memory, which starts out as zeros.
 pub struct Segment {
-    base: NonNull<u8>,
+    mapping: Mapping,
     /// 0 for the end that made the segment, 1 for the other.
     side: usize,
 }
-
-// SAFETY: the mapping belongs to the process, not to a thread.
-unsafe impl Send for Segment {}
 
 impl Segment {
     /// Makes a segment and passes it over a Unix socket.
@@ -67,29 +62,17 @@ impl Segment {
     }
 
     fn map(file: &OwnedFd, side: usize) -> io::Result<Self> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks a free address, so no existing memory is affected.
-        let base =
-            unsafe { mm::mmap(ptr::null_mut(), SEGMENT_BYTES, access, MapFlags::SHARED, file, 0)? };
-        let base = NonNull::new(base.cast()).ok_or_else(|| io::Error::other("mmap gave null"))?;
-        Ok(Segment { base, side })
+        Ok(Segment { mapping: Mapping::new(file, 0, SEGMENT_BYTES)?, side })
     }
 
     /// One of `SEGMENT_BYTES` bytes, the first of which is aligned to a page.
     #[inline]
     pub(super) fn at(&self, offset: usize) -> *mut u8 {
-        self.base.as_ptr().wrapping_add(offset)
+        self.mapping.start().wrapping_add(offset)
     }
 
     #[inline]
     pub(super) fn side(&self) -> usize {
         self.side & 1
-    }
-}
-
-impl Drop for Segment {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping that `map` made, and every borrow of it has ended.
-        let _ = unsafe { mm::munmap(self.at(0).cast(), SEGMENT_BYTES) };
     }
 }

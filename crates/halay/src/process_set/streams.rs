@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use halay_core::{Error, Result};
 use parking_lot::Mutex;
@@ -55,6 +56,7 @@ impl Streams {
             return Counters::default();
         }
         let mut counters = self.engine.counters();
+        counters.shared_bytes = self.ordered.context.shared_bytes.load(Ordering::Relaxed);
         self.each_ordered(|stream| {
             let (calls, bytes) = stream.completed();
             counters.ordered_calls += calls;

@@ -4,14 +4,17 @@
 //!
 //! - an uneven call first exchanges its row counts (`exchange`);
 //! - a reduction that must change or hold elements goes a window at a time (`staging`);
+//! - an allreduce of buffers that all members can map works on those (`sharing`);
 //! - Adasum deals out slices, sums their products level by level, and gathers them (`adasum`);
 //! - a call on a GPU is a [`Voyage`], which makes calls of its own here.
 
 mod adasum;
 mod codec;
 mod exchange;
+mod in_place;
 mod rounds;
 mod scratch;
+mod sharing;
 mod staging;
 
 use std::ops::Range;
@@ -26,6 +29,7 @@ use self::adasum::Adasum;
 pub use self::codec::Codec;
 use self::exchange::Exchange;
 use self::rounds::Rounds;
+use self::sharing::Sharing;
 use self::staging::Staging;
 use crate::call::{Tensor, share_of_rows};
 use crate::context::{Context, Traffic};
@@ -47,6 +51,7 @@ pub struct Runner {
     phase: Phase,
     exchange: Exchange,
     staging: Staging,
+    sharing: Sharing,
     adasum: Adasum,
     pub berth: Berth,
     voyage: Option<Box<Voyage>>,
@@ -59,6 +64,7 @@ enum Phase {
     Token,
     Counting(Operation),
     Staged,
+    Shared(Codec, Style),
     Adasum,
 }
 
@@ -69,6 +75,7 @@ impl Runner {
             phase: Phase::Direct,
             exchange: Exchange::default(),
             staging: Staging::default(),
+            sharing: Sharing::new(context),
             adasum: Adasum::default(),
             berth: Berth::new(context, traffic),
             voyage: None,
@@ -152,6 +159,9 @@ impl Runner {
                 progress => Ok(progress),
             },
             Phase::Staged => self.staging.advance(context, rounds, tensors),
+            Phase::Shared(ref codec, style) => {
+                self.sharing.advance(context, rounds, (codec, style), tensors)
+            }
             Phase::Adasum => self.adasum.advance(context, rounds, &mut self.staging, tensors),
         }
     }
@@ -180,6 +190,7 @@ impl Runner {
 
     pub fn close(&mut self) {
         self.rounds.close();
+        self.sharing.abandon();
         (self.staging, self.adasum, self.voyage) = Default::default();
     }
 
@@ -209,6 +220,10 @@ impl Runner {
         if codec.op == Op::Adasum {
             self.phase = Phase::Adasum;
             return self.adasum.start(context, &mut self.rounds, &mut self.staging, codec, tensors);
+        }
+        if operation.kind == Kind::Allreduce && self.sharing.takes(context, &codec, style, bytes) {
+            self.phase = Phase::Shared(codec, style);
+            return Ok(());
         }
         let root = operation.root.into();
         let pattern = match operation.kind {

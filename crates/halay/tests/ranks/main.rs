@@ -15,6 +15,7 @@ mod numbers;
 mod ordered;
 mod reference;
 mod sets;
+mod shared;
 mod stalls;
 mod startup;
 mod timeline;
