@@ -713,8 +713,9 @@ halay_status halay_wait(halay_pending pending, struct halay_buffer *results, uin
 halay_status halay_is_done(halay_pending pending, bool *done);
 
 /**
- * Allocates `count` zeros, which RDMA links send with no copy. In a job with no RDMA it is ordinary
- * memory. It is slow, so keep the buffer for many calls. Other ranks need not call it.
+ * Allocates `count` zeros, which ranks on one host reduce where they lie, and RDMA links send with
+ * no copy. It is slow, so keep the buffer for many calls. Other ranks need not call it. A forked
+ * child must not write to it.
  */
 halay_status halay_alloc(halay_set world,
                          uint64_t count,

@@ -29,8 +29,9 @@ pub struct halay_buffer {
     pub handle: u64,
 }
 
-/// Allocates `count` zeros, which RDMA links send with no copy. In a job with no RDMA it is ordinary
-/// memory. It is slow, so keep the buffer for many calls. Other ranks need not call it.
+/// Allocates `count` zeros, which ranks on one host reduce where they lie, and RDMA links send with
+/// no copy. It is slow, so keep the buffer for many calls. Other ranks need not call it. A forked
+/// child must not write to it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn halay_alloc(
     world: halay_set,

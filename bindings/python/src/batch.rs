@@ -1,6 +1,6 @@
 //! Tensors of one type and place, and the named call that they make.
 
-use halay::{Element, Gathered, Op, Reduction, Submission, gpu};
+use halay::{DType, Element, Gathered, Op, Reduction, Submission, gpu};
 use halay_core::with_element;
 use pyo3::prelude::*;
 
@@ -141,11 +141,20 @@ pub fn broadcast(named: Named, tensor: Tensor, root: usize, stream: usize) -> Py
 fn fit(how: Reduction, kind: Kind) -> PyResult<Reduction> {
     let is_scaled = (how.prescale, how.postscale) != (1.0, 1.0);
     match how.op {
+        _ if is_scaled && matches!(kind.dtype(), DType::F32 | DType::F16 | DType::BF16) => {
+            Ok(how.prescale(in_single(how.prescale)).postscale(in_single(how.postscale)))
+        }
         _ if kind != Kind::Bool => Ok(how),
         Op::Sum | Op::Max if !is_scaled => Ok(Op::Max.into()),
         Op::Product | Op::Min if !is_scaled => Ok(Op::Min.into()),
         _ => refuse("bools cannot be averaged or scaled; give op=Sum or op=Min, or cast them"),
     }
+}
+
+/// Frameworks and Horovod round a factor before they multiply, and scripts compare the bits.
+fn in_single(factor: f64) -> f64 {
+    let rounded = factor as f32;
+    if rounded.is_normal() { rounded.into() } else { factor }
 }
 
 fn on_host<T: Element>(tensors: Vec<Tensor>) -> Vec<Host<T>> {

@@ -75,6 +75,8 @@ def test_scaling_compression_and_adasum(hvd):
     assert_same(
         hvd.allreduce(own, op=hvd.Sum, prescale_factor=2, postscale_factor=0.25), of_rank(1) * 1.5
     )
+    many = np.linspace(1, 2, 100, dtype=np.float32)
+    assert_same(hvd.allreduce(many, op=hvd.Max, prescale_factor=0.1), many * np.float32(0.1))
     third = np.float32([1 / 3])
     rounded = hvd.allreduce(third, op=hvd.Max, compression=hvd.Compression.fp16)
     assert_same(rounded, third.astype(np.float16).astype(np.float32))
