@@ -15,8 +15,9 @@ def halay_allreduce() -> Contender:
 
 def mirrored() -> Iterator[Contender]:
     name = "MultiWorkerMirroredStrategy"
-    yield _step(f"{name}, packs of 4 MiB", {}, "mirrored", "4")
-    for size in ("1", "4", "16"):
+    yield _step(f"{name}, packs of 16 MiB", {}, "mirrored", "16")
+    # Packs of 1, 32 and 128 MiB were slower.
+    for size in ("4", "8", "16"):
         yield _step(f"{name}, packs of {size} MiB, tuned malloc", MALLOC, "mirrored", size)
 
 

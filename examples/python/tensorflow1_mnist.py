@@ -37,7 +37,9 @@ def main() -> None:
         hooks=[hvd.BroadcastGlobalVariablesHook(root_rank=0), stop, test],
         config=config,
     ) as session:
-        first = step = session.run_step_fn(lambda step_context: step_context.session.run(global_step))
+        first = step = session.run_step_fn(
+            lambda step_context: step_context.session.run(global_step)
+        )
         while not session.should_stop():
             batch = fashion_mnist.batch(shard, step, options.batch)
             session.run(train, dict(zip((images, labels), batch)))

@@ -69,9 +69,7 @@ def main() -> None:
     if hvd.rank() == 0:
         rate = statistics.median(rates)
         print(f"{options.model}, ranks: {hvd.size()}, batch on each: {options.batch}")
-        print(
-            f"{rate:.1f} images/s ({min(rates):.1f} to {max(rates):.1f})"
-        )
+        print(f"{rate:.1f} images/s ({min(rates):.1f} to {max(rates):.1f})")
 
 
 if __name__ == "__main__":

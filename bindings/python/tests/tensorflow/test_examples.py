@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+
 from jobs import launch, launch_code
 
 EXAMPLES, DATA = Path(os.environ["EXAMPLES"]), os.environ["FASHION_MNIST"]
