@@ -20,7 +20,7 @@ def collectives():
         for op in (hvd.Average, hvd.Sum, hvd.Min, hvd.Max, hvd.Product):
             if dtype is not torch.float16 or op in (hvd.Average, hvd.Sum):
                 yield f"allreduce {op} {dtype}", hvd.allreduce(tensor, op=op)
-        yield f"scaled {dtype}", hvd.allreduce(tensor, None, None, op=hvd.Sum, prescale_factor=0.5)
+        yield f"scaled {dtype}", hvd.allreduce(tensor, None, None, op=hvd.Sum, prescale_factor=0.3)
         yield f"allgather {dtype}", hvd.allgather(tensor[: RANK + 1])
         yield f"broadcast {dtype}", hvd.broadcast(tensor, 1)
         yield f"alltoall {dtype}", hvd.alltoall(tensor, [RANK, 3])
@@ -29,8 +29,6 @@ def collectives():
     sparse = torch.randn(4, 4).relu().to_sparse()
     yield "sparse", hvd.sparse_allreduce_async(sparse, "sparse", hvd.Average)().to_dense()
     yield "objects", hvd.allgather_object({"rank": RANK})
-    if last.included():
-        yield "set", [last.rank(), last.size(), hvd.broadcast(tensor, 1, "alone", last)]
 
 
 def gradients():
@@ -79,7 +77,9 @@ def elastic_sampler():
 
 
 def join():
+    """It comes last: after it, Horovod's unnamed calls no longer match."""
     if RANK == 1:
+        yield "set", [last.rank(), last.size(), hvd.broadcast(torch.ones(1), 1, "alone", last)]
         yield "during join", hvd.allreduce(torch.tensor([4.0]), name="during join")
     yield "last to join", hvd.join()
 

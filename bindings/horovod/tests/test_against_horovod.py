@@ -21,10 +21,10 @@ def results(folder, command, env):
 
 def test_both_give_the_same_results(tmp_path):
     programs = Path(os.environ["REAL_HOROVOD"]) / "bin"
-    bare = {"PATH": f"{programs}:{os.defpath}", "OMP_NUM_THREADS": "1"}
+    bare = {"PATH": f"{programs}:{os.defpath}", "OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "120"}
     mpiexec = [programs / "mpiexec", "-np", "2", programs / "python"]
     peer, expected = results(tmp_path / "horovod", mpiexec, bare)
     ours, found = results(tmp_path / "halay", ["horovodrun", "-np", "2", sys.executable], None)
     assert (peer, ours) == ("horovod", "halay")
-    assert len(expected[1]) == 69
+    assert len(expected[1]) == 67
     assert_close(found, expected)

@@ -139,6 +139,11 @@ def test_scale_factors_apply_before_and_after():
     assert_values(hvd.allreduce(mine(1, dtype=torch.int32), **scales), 20)
 
 
+def test_scaling_gives_the_bits_of_pytorchs_product():
+    tensor = noise(0, 1000).float()
+    assert torch.equal(hvd.allreduce(tensor, op=hvd.Max, prescale_factor=0.3), tensor * 0.3)
+
+
 def test_an_average_of_integers_truncates_toward_zero():
     assert hvd.allreduce(torch.tensor([-5, 5]) * (RANK == 0)).tolist() == [-1, 1]
 
