@@ -15,7 +15,6 @@ import time
 
 import resnet50
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import torch
@@ -42,6 +41,13 @@ class Weights(torch.nn.ParameterList):
         return sum(map(Constant.apply, self))
 
 
+def only_divide(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """All that DistributedDataParallel does with a bucket, but for its allreduce."""
+    done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    done.set_result(bucket.buffer().div_(dist.get_world_size()))
+    return done
+
+
 def make_model() -> DistributedDataParallel:
     return DistributedDataParallel(Weights(map(torch.zeros, COUNTS)), gradient_as_bucket_view=True)
 
@@ -61,7 +67,7 @@ def run(rank: int, back_end: str, ranks: int, directory: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group(back_end, f"file://{directory}/store", rank=rank, world_size=ranks)
     model, twin = make_model(), make_model()
-    twin.register_comm_hook(None, noop_hook)
+    twin.register_comm_hook(None, only_divide)
     pairs = [(time_step(model), time_step(twin)) for _ in range(WARM_STEPS + STEPS)]
     whole, silent = map(statistics.median, zip(*pairs[WARM_STEPS:]))
     expected = torch.tensor(len(pairs) * (ranks + 1) / 2)
