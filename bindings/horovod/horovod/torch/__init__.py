@@ -7,4 +7,5 @@ import horovod.torch.functions
 import horovod.torch.mpi_ops
 import horovod.torch.optimizer
 import horovod.torch.sync_batch_norm  # noqa: F401
+from halay._basics import *  # noqa: F403  (a type checker does not find these in the next line)
 from halay.torch import *  # noqa: F403

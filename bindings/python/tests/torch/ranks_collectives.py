@@ -174,6 +174,14 @@ def test_tensors_of_any_layout(view):
     assert_close(views[RANK], total)
 
 
+@pytest.mark.parametrize("shape", [(), (0, 2), (100, 100)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_shared_buffers_start_as_zeros_and_are_reduced(shape, dtype):
+    shared = hvd.alloc(shape, dtype)
+    assert_close(shared, torch.zeros(shape, dtype=dtype))
+    assert_values(hvd.allreduce_(shared.add_(RANK + 1)), 2)
+
+
 def test_a_call_in_place_on_a_slice_spares_the_rest():
     whole = mine(2, 2)
     hvd.broadcast_(whole[:, 0], 2)

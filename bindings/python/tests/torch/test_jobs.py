@@ -44,6 +44,13 @@ def test_an_elastic_job_survives_the_loss_of_rank_0():
     assert job.stdout.count("matches one process") == 2
 
 
+def test_a_newcomer_that_replaces_rank_0_takes_the_survivors_state():
+    flags = ["--min-np", "2", "-H", "localhost:2", "--blacklist-cooldown-range", "1", "1"]
+    job = jobs.launch(2, HERE / "elastic_training.py", flags=flags)
+    assert "[1] back at step 4 on 2 ranks" in job.stdout
+    assert job.stdout.count("matches one process") == 2
+
+
 def test_the_back_end_starts_again_and_beside_gloo_with_no_launcher(tmp_path):
     python(HERE / "spawned_groups.py", tmp_path)
 

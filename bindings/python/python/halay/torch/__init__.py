@@ -22,7 +22,7 @@ from halay.torch._batch_norm import SyncBatchNorm
 from halay.torch._broadcasts import broadcast_optimizer_state, broadcast_parameters
 from halay.torch._optimizer import DistributedOptimizer
 from halay.torch._sparse import sparse_allreduce_async
-from halay.torch._tensors import TENSORS, Compression
+from halay.torch._tensors import TENSORS, Compression, alloc
 
 __all__ = [
     "Compression",
@@ -31,6 +31,7 @@ __all__ = [
     "allgather",
     "allgather_async",
     "allgather_object",
+    "alloc",
     "allreduce",
     "allreduce_",
     "allreduce_async",

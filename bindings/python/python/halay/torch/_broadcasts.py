@@ -75,7 +75,7 @@ def broadcast_optimizer_state(
         tensors.append(torch.empty(outline.shape, dtype=outline.dtype, device=gpu))
         return tensors[-1]
 
-    state = _replace(optimizer.state_dict(), Tensor, outline) if is_root else None
+    state: Any = _replace(optimizer.state_dict(), Tensor, outline) if is_root else None
     state = broadcast_object(state, root_rank, "optimizer.state", process_set)
     if not is_root:
         state = _replace(state, _Outline, allocate)

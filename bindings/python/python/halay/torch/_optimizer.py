@@ -58,15 +58,17 @@ def DistributedOptimizer(
     wrapped: Distributed = object.__new__(
         type(type(optimizer).__name__, (Distributed, type(optimizer)), {})
     )
-    vars(wrapped).update(vars(optimizer))
+    wrapped.__dict__.update(vars(optimizer))
     # A scheduler leaves a `step` on the instance, which would bypass ours.
-    vars(wrapped).pop("step", None)
+    wrapped.__dict__.pop("step", None)
     wrapped._distribute(named_parameters, groups, options)
     return wrapped
 
 
 class Distributed(Optimizer):
     """Goes before the class of the wrapped optimizer."""
+
+    param_groups: list[dict[str, Any]]
 
     def _distribute(self, named_parameters: Any, groups: Groups, options: Options) -> None:
         job, process_set = _job.current(), options.process_set
@@ -167,7 +169,7 @@ class Distributed(Optimizer):
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:
-        vars(self)["_step_supports_amp_scaling"] = value
+        self.__dict__["_step_supports_amp_scaling"] = value
 
     def _synchronize_for_step(self) -> None:
         if self._is_synchronized and not self._has_gradients():

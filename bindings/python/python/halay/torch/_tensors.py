@@ -9,6 +9,7 @@ import numpy as np
 from torch.utils.dlpack import to_dlpack
 
 import torch
+from halay import _job
 from halay._compression import NoneCompressor
 from halay._eager import Framework
 from halay._native import Output
@@ -57,6 +58,15 @@ class Tensors(Framework[Tensor]):
 
 
 TENSORS = Tensors()
+
+
+def alloc(shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    """Zeros that ranks on one host reduce in place with no copy. It is slow, so keep the tensor."""
+    layout = torch.empty(shape, dtype=dtype, device="meta")
+    memory = np.asarray(_job.current().world.alloc(layout.numel() * layout.element_size()))
+    if not memory.size:
+        return torch.zeros_like(layout, device="cpu")
+    return torch.frombuffer(memory, dtype=dtype).view(layout.shape).detach()
 
 
 def wait_for_all(waits: Iterable[Callable[[], object]]) -> None:
