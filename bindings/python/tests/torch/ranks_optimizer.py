@@ -85,6 +85,7 @@ def test_groups_hold_whatever_order_a_rank_lists_parameters_in(counted):
     optimizer = hvd.DistributedOptimizer(
         SGD(parameters, lr=0.1), model.named_parameters(), groups=groups
     )
+    hvd.broadcast_optimizer_state(optimizer, 0)
     assert_same_weights(train(model, optimizer), alone())
 
 
@@ -189,6 +190,31 @@ def test_gradients_of_other_layouts():
     layer(RANK * image).sum().backward()
     optimizer.step()
     assert_values(layer.weight.grad, image)
+
+
+def test_gradients_can_be_slices_of_one_shared_buffer():
+    model = network()
+    lengths = [parameter.numel() for parameter in model.parameters()]
+    slices = hvd.alloc(sum(lengths), torch.float64).split(lengths)
+    for parameter, part in zip(model.parameters(), slices):
+        parameter.grad = part.view_as(parameter)
+    optimizer = distributed(model)
+    for step in range(3):
+        optimizer.zero_grad(set_to_none=False)
+        loss(model, step).backward()
+        optimizer.step()
+    assert_same_weights(model, alone())
+    assert model[0].weight.grad.data_ptr() == slices[0].data_ptr()
+
+
+if hasattr(torch._C, "_storage_Use_Count"):
+
+    def test_memory_that_the_backward_pass_shares_is_not_reduced_in_place():
+        weights = [nn.Parameter(torch.zeros(2)) for _ in range(2)]
+        optimizer = hvd.DistributedOptimizer(SGD(weights, lr=1), op=hvd.Sum)
+        (weights[0].view(1, 2) + weights[1].view(1, 2)).exp().sum().backward()
+        optimizer.step()
+        assert_values(torch.cat(weights), -SIZE)
 
 
 def test_two_models_with_the_same_names_do_not_mix():

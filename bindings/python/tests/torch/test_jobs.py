@@ -55,5 +55,10 @@ def test_the_back_end_starts_again_and_beside_gloo_with_no_launcher(tmp_path):
     python(HERE / "spawned_groups.py", tmp_path)
 
 
+def test_recent_pytorch_finds_the_back_end_with_no_import():
+    code = "import torch.distributed as d; d.init_process_group('halay'); print(d.get_backend())"
+    assert jobs.launch_code(1, code).stdout == "[0] halay\n"
+
+
 def test_one_rank_alone():
     python(HERE / "single_rank.py")

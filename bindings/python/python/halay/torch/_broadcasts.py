@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 import torch
 from halay._objects import broadcast_object
 from halay._process_sets import ProcessSet, channel_of, global_process_set
+from halay.torch._names import wire_names
 from halay.torch._optimizer import Distributed
 from halay.torch._tensors import TENSORS, wait_for_all
 from torch import Tensor
@@ -81,7 +82,7 @@ def broadcast_optimizer_state(
         state = _replace(state, _Outline, allocate)
     named = [(f"optimizer.state.{index}", tensor) for index, tensor in enumerate(tensors)]
     broadcast_parameters(named, root_rank, process_set)
-    _share_names(optimizer, parameters, root_rank, process_set)
+    _share_names(optimizer, root_rank, process_set)
     if not is_root:
         optimizer.load_state_dict(state)
     if not state["state"] and not isinstance(optimizer, torch.optim.SparseAdam):
@@ -107,19 +108,15 @@ def _replace(tree: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
     return tree
 
 
-def _share_names(
-    optimizer: Optimizer, parameters: list[Tensor], root_rank: int, process_set: ProcessSet
-) -> None:
+def _share_names(optimizer: Optimizer, root_rank: int, process_set: ProcessSet) -> None:
     """Ranks with different pasts, such as elastic newcomers, may number like names differently."""
-    mine = None
+    known, parameters = wire_names(process_set), {}
     if isinstance(optimizer, Distributed) and optimizer._options.process_set is process_set:
         optimizer._discard_gradients()
-        known = optimizer._wire_names
-        mine = [known.of[parameter] for parameter in optimizer._parameters()], known.uses
-    roots = broadcast_object(mine, root_rank, "optimizer.names", process_set)
-    if mine is not None and roots is not None:
-        names, known.uses = roots
-        known.of.update(zip(parameters, names))
+        parameters = {optimizer._parameter_names[p]: p for p in optimizer._parameters()}
+    mine = {name: known.of[parameter] for name, parameter in parameters.items()}, known.uses
+    roots, known.uses = broadcast_object(mine, root_rank, "optimizer.names", process_set)
+    known.of.update((parameters[name], roots[name]) for name in parameters if name in roots)
 
 
 def _fill_gradients(parameters: list[Tensor], model: torch.nn.Module | None) -> None:

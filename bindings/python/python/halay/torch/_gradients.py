@@ -77,6 +77,8 @@ class Bundle:
                 continue
             if parameter.grad is None:
                 parameter.grad = _zeros(parameter, sparse_dims.get(parameter, 0))
+            elif _is_aliased(parameter.grad):
+                parameter.grad = parameter.grad.clone()
             if parameter.grad.is_sparse and not self.options.sparse_as_dense:
                 self._landings.append(self._start_sparse(parameter))
             else:
@@ -102,7 +104,7 @@ class Bundle:
 
         def land() -> None:
             outputs = flight.handle.wait()
-            if versions != [gradient._version for gradient in gradients]:
+            if any(map(_has_changed, gradients, versions)):
                 raise AssertionError(
                     f"the gradient of {name!r} was changed while it was being reduced; call "
                     "optimizer.synchronize() before clipping or unscaling"
@@ -165,6 +167,27 @@ def _count_pass(reference: Callable[[], Hook | None], parameter: Tensor) -> None
     hook = reference()
     if hook is not None and hook.bundle.options.process_set.included():
         hook.bundle.count_pass(parameter)
+
+
+def _is_aliased(gradient: Tensor) -> bool:
+    """After `x + weight.view(...)`, autograd's gradients of the two are the same memory.
+
+    The rest of the backward pass has yet to read it. A view is the program's own doing.
+    """
+    count_users = getattr(torch._C, "_storage_Use_Count", None)
+    if count_users is None or gradient.is_sparse or gradient._is_view():
+        return False
+    storage = gradient.untyped_storage()
+    # The gradient and `storage` are two of them.
+    return bool(count_users(storage._cdata) > 2)
+
+
+def _has_changed(gradient: Tensor, version: int) -> bool:
+    """Slices of one buffer share their version, which then tells nothing."""
+    if gradient._version == version:
+        return False
+    length = gradient.numel() * gradient.element_size()
+    return bool(gradient.is_sparse or gradient.untyped_storage().nbytes() == length)
 
 
 def _to_dense(gradient: Tensor) -> Tensor:
