@@ -56,8 +56,12 @@ def test_the_back_end_starts_again_and_beside_gloo_with_no_launcher(tmp_path):
 
 
 def test_recent_pytorch_finds_the_back_end_with_no_import():
-    code = "import torch.distributed as d; d.init_process_group('halay'); print(d.get_backend())"
-    assert jobs.launch_code(1, code).stdout == "[0] halay\n"
+    code = (
+        "import torch.distributed as d;"
+        "d.init_process_group('halay', store=d.HashStore(), rank=0, world_size=1);"
+        "print(type(d.group.WORLD).__name__)"
+    )
+    assert python("-c", code).stdout == "HalayGroup\n"
 
 
 def test_one_rank_alone():
