@@ -139,6 +139,11 @@ def test_scale_factors_apply_before_and_after():
     assert_values(hvd.allreduce(mine(1, dtype=torch.int32), **scales), 20)
 
 
+def test_scaling_gives_the_bits_of_pytorchs_product():
+    tensor = noise(0, 1000).float()
+    assert torch.equal(hvd.allreduce(tensor, op=hvd.Max, prescale_factor=0.3), tensor * 0.3)
+
+
 def test_an_average_of_integers_truncates_toward_zero():
     assert hvd.allreduce(torch.tensor([-5, 5]) * (RANK == 0)).tolist() == [-1, 1]
 
@@ -167,6 +172,14 @@ def test_tensors_of_any_layout(view):
     assert_close(hvd.allreduce(views[RANK], op=hvd.Sum), total)
     assert hvd.allreduce_(views[RANK], op=hvd.Sum) is views[RANK]
     assert_close(views[RANK], total)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (100, 100)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_shared_buffers_start_as_zeros_and_are_reduced(shape, dtype):
+    shared = hvd.alloc(shape, dtype)
+    assert_close(shared, torch.zeros(shape, dtype=dtype))
+    assert_values(hvd.allreduce_(shared.add_(RANK + 1)), 2)
 
 
 def test_a_call_in_place_on_a_slice_spares_the_rest():
