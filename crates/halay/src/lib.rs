@@ -51,6 +51,7 @@ pub mod status;
 mod stop;
 pub mod testing;
 mod timeline;
+pub mod training;
 pub mod transport;
 mod vigil;
 mod world;

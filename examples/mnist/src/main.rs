@@ -6,7 +6,6 @@
 //!
 //! The lines marked `Halay` are what makes the training loop distributed, elastic and resumable.
 
-mod idx;
 mod matrix;
 mod network;
 mod progress;
@@ -22,8 +21,8 @@ use clap::Parser;
 use halay::checkpoint::Checkpoints;
 use halay::elastic::{Batch, Member};
 use halay::{Builder, Op, World};
-
 use idx::Dataset;
+
 use progress::Progress;
 use report::Tally;
 

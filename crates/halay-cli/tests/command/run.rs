@@ -37,13 +37,14 @@ fn the_command_is_passed_on_byte_for_byte() {
 #[test]
 fn ranks_get_their_variables() {
     let script = "echo $HALAY_RANK/$HALAY_SIZE $HALAY_LOCAL_RANK/$HALAY_LOCAL_SIZE \
-                  $PYTHONUNBUFFERED $OMP_NUM_THREADS";
+                  $PYTHONUNBUFFERED $OMP_NUM_THREADS $RAYON_NUM_THREADS";
     let share = (thread::available_parallelism().unwrap().get() / 2).max(1);
     let lines = sorted(finish(&mut ranks_of(2, script)).succeeded());
-    assert_eq!(lines, [format!("[0] 0/2 0/2 1 {share}"), format!("[1] 1/2 1/2 1 {share}")]);
+    assert_eq!(lines, [0, 1].map(|rank| format!("[{rank}] {rank}/2 {rank}/2 1 {share} {share}")));
 
     let own = [("PYTHONUNBUFFERED", "x"), ("OMP_NUM_THREADS", "77"), ("HALAY_RANK", "9")];
-    assert_eq!(finish(ranks_of(1, script).envs(own)).succeeded(), ["[0] 0/1 0/1 x 77"]);
+    let ended = finish(ranks_of(1, script).envs(own).env("RAYON_NUM_THREADS", "5"));
+    assert_eq!(ended.succeeded(), ["[0] 0/1 0/1 x 77 5"]);
 }
 
 #[test]

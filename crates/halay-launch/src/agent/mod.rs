@@ -142,7 +142,8 @@ impl Agent {
             assignment.program = Some(own.into());
         }
         let threads = (system::cores() / assignment.local_size.max(1)).max(1);
-        for (name, value) in [("PYTHONUNBUFFERED", 1), ("OMP_NUM_THREADS", threads)] {
+        let pools = [("OMP_NUM_THREADS", threads), ("RAYON_NUM_THREADS", threads)];
+        for (name, value) in [("PYTHONUNBUFFERED", 1)].into_iter().chain(pools) {
             if env::var_os(name).is_none() {
                 assignment.variables.insert(0, (name.into(), Some(value.to_string().into())));
             }

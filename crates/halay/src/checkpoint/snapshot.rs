@@ -143,7 +143,7 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    pub(super) fn contents(&self) -> impl Iterator<Item = &[u8]> {
+    pub(crate) fn contents(&self) -> impl Iterator<Item = &[u8]> {
         self.entries.values().map(Entry::as_bytes)
     }
 

@@ -10,15 +10,17 @@ const ROUNDS: u64 = 8;
 
 /// Deals each example to exactly one rank in each epoch, however the number of ranks changes.
 ///
-/// The batches do not depend on that number, only how they are shared out. No example is repeated
-/// or dropped to even things out, so divide a loss by [`Batch::total`] and *sum* the gradients.
+/// The batches do not depend on that number, only how they are shared out, and all ranks take the
+/// same number of steps. No example is repeated or dropped to even things out, so multiply a mean
+/// loss by [`Batch::weight`] if gradients are averaged, or take [even
+/// batches](Self::next_even_batch).
 ///
 /// It is a few numbers, whatever the size of the data, and all ranks advance theirs alike without
 /// talking. As a [`State`], it has the name `sampler`.
 ///
 /// ```
 /// halay::testing::run(2, |world| {
-///     let mut sampler = halay::elastic::Sampler::in_order(5);
+///     let mut sampler = halay::training::Sampler::in_order(5);
 ///     let first = sampler.next_batch(world, 4).unwrap();
 ///     assert_eq!(first.indices, [[0, 1], [2, 3]][world.rank()]);
 ///     let last = sampler.next_batch(world, 4).unwrap();
@@ -42,6 +44,22 @@ pub struct Batch {
     pub indices: Vec<usize>,
     /// How many all ranks have together.
     pub total: usize,
+    ranks: usize,
+}
+
+impl Batch {
+    /// The factor for this rank's mean loss that makes the average over ranks the whole batch's
+    /// mean. It is 1 when the shares are equal.
+    ///
+    /// ```
+    /// halay::testing::run(2, |world| {
+    ///     let batch = halay::training::Sampler::in_order(5).next_batch(world, 5).unwrap();
+    ///     assert_eq!(batch.weight(), [0.8, 1.2][world.rank()]);
+    /// });
+    /// ```
+    pub fn weight(&self) -> f64 {
+        self.indices.len() as f64 * self.ranks as f64 / self.total as f64
+    }
 }
 
 impl Sampler {
@@ -66,9 +84,38 @@ impl Sampler {
         self.deal(size, (ranks.rank(), ranks.size()))
     }
 
+    /// Deals exactly `each` examples to every rank, for a model that needs one shape. It gives
+    /// `None` once too few are left, and those go unused in this epoch. 0 counts as 1.
+    ///
+    /// ```
+    /// halay::testing::run(2, |world| {
+    ///     let mut sampler = halay::training::Sampler::in_order(7);
+    ///     assert_eq!(sampler.next_even_batch(world, 2).unwrap().indices.len(), 2);
+    ///     assert_eq!(sampler.next_even_batch(world, 2), None);
+    /// });
+    /// ```
+    pub fn next_even_batch(&mut self, ranks: &ProcessSet, each: usize) -> Option<Batch> {
+        let left = self.examples.saturating_sub(self.dealt);
+        let size = each.max(1).checked_mul(ranks.size()).filter(|&size| size <= left)?;
+        self.next_batch(ranks, size)
+    }
+
     /// Starts the next epoch.
     pub fn next_epoch(&mut self) {
-        (self.epoch, self.dealt) = (self.epoch.saturating_add(1), 0);
+        self.start_epoch(self.epoch.saturating_add(1));
+    }
+
+    /// Goes to the start of `epoch`, as after resuming from a framework's own file.
+    ///
+    /// ```
+    /// let mut resumed = halay::training::Sampler::shuffled(100, 7);
+    /// let mut undisturbed = resumed.clone();
+    /// resumed.start_epoch(1);
+    /// undisturbed.next_epoch();
+    /// assert_eq!(resumed, undisturbed);
+    /// ```
+    pub fn start_epoch(&mut self, epoch: usize) {
+        (self.epoch, self.dealt) = (epoch, 0);
     }
 
     fn deal(&mut self, size: usize, (rank, ranks): (usize, usize)) -> Option<Batch> {
@@ -79,7 +126,7 @@ impl Sampler {
         let indices =
             (boundary(rank)..boundary(rank + 1)).map(|place| self.example_at(place)).collect();
         self.dealt += total;
-        (total > 0).then_some(Batch { indices, total })
+        (total > 0).then_some(Batch { indices, total, ranks })
     }
 
     /// A Feistel network permutes the numbers of a fixed width, and is applied until it lands among

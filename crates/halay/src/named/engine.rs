@@ -181,9 +181,14 @@ impl Engine {
         names.map(|name| (self.context.id, name)).collect()
     }
 
-    pub(super) fn report_panic(&self) {
+    pub(super) fn report_panic(&self, text: Option<&str>) {
+        const MOST_CHARACTERS: usize = 500;
         let context = &self.context;
-        let message = format!("{} panicked; see its output", context.own_label());
+        let quote = |text: &str| {
+            format!(" with {:?}", String::from_iter(text.chars().take(MOST_CHARACTERS)))
+        };
+        let quoted = text.map(quote).unwrap_or_default();
+        let message = format!("{} panicked{quoted}; see its output", context.own_label());
         context
             .spread(Error::new(ErrorKind::PeerLost, message).blaming(context.global(context.rank)));
     }

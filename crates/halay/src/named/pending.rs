@@ -20,7 +20,9 @@ use crate::call::Call;
 /// A named call in flight. Get its buffer back with [`wait`](Self::wait), or with `.await` on any
 /// runtime.
 ///
-/// Dropping it does not cancel the call, since other ranks count on it.
+/// Dropping it does not cancel the call, since other ranks count on it: the buffer is freed once the
+/// call is done. Forgetting it leaks the buffer and this rank's handle on the job, so call
+/// [`shutdown`](crate::World::shutdown) before the process ends.
 ///
 /// ```
 /// async fn mean_loss(world: &halay::World, loss: f32) -> halay::Result<f32> {
@@ -29,6 +31,15 @@ use crate::call::Call;
 ///
 /// let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
 /// assert_eq!(runtime.block_on(mean_loss(&halay::init()?, 0.25))?, 0.25);
+/// # Ok::<(), halay::Error>(())
+/// ```
+///
+/// Until it is given back, the buffer is out of the program's reach:
+///
+/// ```compile_fail,E0382
+/// let mut gradient = vec![0.5f32; 10];
+/// drop(halay::init()?.submit("bias").allreduce(gradient, halay::Op::Sum)?);
+/// gradient[0] = 1.0;
 /// # Ok::<(), halay::Error>(())
 /// ```
 pub struct Pending<B> {

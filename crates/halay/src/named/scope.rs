@@ -12,6 +12,49 @@ use super::ticket::Ticket;
 use crate::ProcessSet;
 
 /// Lets named calls borrow their buffers. [`ProcessSet::scope`] has an example.
+///
+/// A buffer must outlive the scope, even if its [`Pending`](crate::Pending) is forgotten:
+///
+/// ```compile_fail,E0597
+/// halay::init()?.scope(|scope| {
+///     let mut gradient = [0.5f32; 10];
+///     std::mem::forget(scope.submit("bias").allreduce(&mut gradient, halay::Op::Sum)?);
+///     Ok(())
+/// })?;
+/// # Ok::<(), halay::Error>(())
+/// ```
+///
+/// It cannot be lent to two calls that write it:
+///
+/// ```compile_fail,E0499
+/// let mut gradient = [0.5f32; 10];
+/// halay::init()?.scope(|scope| {
+///     std::mem::forget(scope.submit("one").allreduce(&mut gradient, halay::Op::Sum)?);
+///     scope.submit("other").allreduce(&mut gradient, halay::Op::Sum)?;
+///     Ok(())
+/// })?;
+/// # Ok::<(), halay::Error>(())
+/// ```
+///
+/// Nor can it be freed while a call reads it:
+///
+/// ```compile_fail,E0506
+/// let mut input = vec![0.5f32; 10];
+/// halay::init()?.scope(|scope| {
+///     drop(scope.submit("bias").allgather(&input)?);
+///     input = Vec::new();
+///     Ok(())
+/// })?;
+/// # Ok::<(), halay::Error>(())
+/// ```
+///
+/// The scope cannot be kept, to submit to after it has waited:
+///
+/// ```compile_fail,E0521
+/// let (world, mut kept) = (halay::init()?, None);
+/// world.scope(|scope| Ok(kept = Some(scope)))?;
+/// # Ok::<(), halay::Error>(())
+/// ```
 pub struct Scope<'scope, 'env: 'scope> {
     set: &'env ProcessSet,
     tickets: Tickets,
@@ -35,8 +78,9 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     ) -> Result<R> {
         let scope = Scope { set, tickets: Tickets::default(), invariant: PhantomData };
         let mut outcome = panic::catch_unwind(AssertUnwindSafe(|| work(&scope)));
-        if outcome.is_err() {
-            set.engine().report_panic();
+        if let Err(panic) = &outcome {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            set.engine().report_panic(text.or(panic.downcast_ref::<&str>().copied()));
         }
         let mut failure = None;
         // Dropping a buffer runs the program's code, which may submit more, or panic.

@@ -1,5 +1,6 @@
 //! The library as its users meet it: one real process for each rank.
 
+mod abandoned;
 mod conformance;
 mod disagreement;
 mod durable;
@@ -18,4 +19,5 @@ mod sets;
 mod stalls;
 mod startup;
 mod timeline;
+mod training;
 mod tuning;
