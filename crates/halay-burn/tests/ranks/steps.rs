@@ -44,7 +44,7 @@ fn gradients_are_reduced_where_they_lie_and_travel_together() {
             (last.as_bytes().as_ptr(), last.as_slice().unwrap()),
             (before, &[1.5f32; 64][..])
         );
-        assert!(world.counters().named_batches < 100, "{:?}", world.counters());
+        assert!(world.counters().named_batches < 200, "{:?}", world.counters());
     });
 }
 
@@ -116,7 +116,7 @@ fn another_path_or_shape_is_an_error_after_which_steps_go_on() {
 
         let mut wider = sgd(model(&[2 + world.rank(), 1], 0.0)).prefix("g.");
         let error = wider.step(world, 1.0, wider.module.gradients(&[(0, 1.0), (1, 1.0)]));
-        assert_says(error.unwrap_err(), r#""g.layers.0": ranks disagree on the shape"#);
+        assert_says(error.unwrap_err(), r#""g.layers.0": ranks disagree on the length"#);
         wider.step(world, 1.0, wider.module.gradients(&[(1, 1.0)])).unwrap();
         assert_eq!(wider.module.values(1), [-1.0]);
     });

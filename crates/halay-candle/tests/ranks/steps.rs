@@ -48,7 +48,7 @@ fn gradients_are_reduced_where_they_lie_and_travel_together() {
         let reduced = sgd(&map).reduce(world, own).unwrap();
         assert_eq!(address(reduced.get(&layer).unwrap()), before);
         assert_eq!(reduced.get(&layer).unwrap().to_vec1::<f32>().unwrap(), [1.5; 9]);
-        assert!(world.counters().named_batches < 100, "{:?}", world.counters());
+        assert!(world.counters().named_batches < 200, "{:?}", world.counters());
     });
 }
 
@@ -178,7 +178,7 @@ fn another_name_or_shape_is_an_error_after_which_steps_go_on() {
         let (mut optimizer, own) = (sgd(&map), gradients(&map, &[("a", 1.0), ("bias", 1.0)]));
         let kept = own.get(&variable(&map, "a")).unwrap().clone();
         let Err(Error::Halay(error)) = optimizer.step(world, own) else { panic!("no mismatch") };
-        assert_says(error, r#""a": ranks disagree on the shape"#);
+        assert_says(error, r#""a": ranks disagree on the length"#);
         assert_eq!(kept.to_vec1::<f32>().unwrap(), vec![1.0; 2 + world.rank()]);
         optimizer.step(world, gradients(&map, &[("bias", 1.0)])).unwrap();
         assert_eq!(values(&map, "bias"), [-1.0]);

@@ -92,6 +92,7 @@ impl Trainer<'_> {
             }
         }
 
+        self.world.barrier()?; // The slowest rank sets the speed.
         let (took, mut sampler) = (start.elapsed(), Sampler::in_order(test.len()));
         while let Some(Batch { indices, .. }) = sampler.next_batch(self.world, size) {
             if !indices.is_empty() {

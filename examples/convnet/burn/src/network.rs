@@ -3,7 +3,7 @@
 use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{Linear, LinearConfig, PaddingConfig2d};
-use burn::psilude::*;
+use burn::prelude::*;
 use burn::tensor::activation::silu;
 use convnet::{CLASSES, Dataset, SIDE};
 
