@@ -39,7 +39,7 @@ pub struct Options {
     pub checkpoint: Option<PathBuf>,
     /// Stop after so many steps, and print the loss of each
     #[arg(long, conflicts_with = "checkpoint")]
-    pub steps: Option<usize>,
+    pub steps: Option<NonZeroUsize>,
     /// Take the framework's own step, to measure what Halay costs; the replicas then differ
     #[arg(long, conflicts_with = "checkpoint")]
     pub no_communication: bool,

@@ -98,7 +98,7 @@ impl Trainer<'_> {
             if let Some(last) = self.options.steps {
                 let loss = self.metrics.average(self.world)?["loss"];
                 self.say(format!("step {step}: loss {loss:.7}"));
-                if step >= last {
+                if step >= last.get() {
                     return Ok(false);
                 }
             }
