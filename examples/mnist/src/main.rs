@@ -6,6 +6,7 @@
 //!
 //! The lines marked `Halay` are what makes the training loop distributed, elastic and resumable.
 
+mod idx;
 mod matrix;
 mod network;
 mod progress;
@@ -21,8 +22,8 @@ use clap::Parser;
 use halay::checkpoint::Checkpoints;
 use halay::elastic::{Batch, Member};
 use halay::{Builder, Op, World};
-use idx::Dataset;
 
+use idx::Dataset;
 use progress::Progress;
 use report::Tally;
 

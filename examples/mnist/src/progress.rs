@@ -3,8 +3,8 @@
 use fastrand::Rng;
 use halay::checkpoint::{Snapshot, State};
 use halay::elastic::Sampler;
-use idx::{CLASSES, PIXELS};
 
+use crate::idx::{CLASSES, PIXELS};
 use crate::network::Network;
 
 const HIDDEN_UNITS: usize = 256;

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use halay::elastic::{Batch, Sampler};
 use halay::{Op, World};
-use idx::Dataset;
 
 use crate::Outcome;
+use crate::idx::Dataset;
 use crate::network::Network;
 use crate::progress::Progress;
 

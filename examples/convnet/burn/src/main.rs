@@ -7,6 +7,7 @@
 //! The lines marked `Halay` are those by which it differs from training in one process.
 
 mod network;
+mod shared;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -15,12 +16,12 @@ use std::time::Instant;
 use burn::optim::{AdamWConfig, GradientsParams};
 use burn::prelude::*;
 use clap::Parser;
-use convnet::{BASE_BATCH, Dataset, Options, Outcome, Saves, WARM_UP_STEPS};
 use halay::World;
 use halay::training::{self, Batch, LearningRate, Metrics, Sampler};
 use halay_burn::Replica;
 
 use network::Network;
+use shared::{BASE_BATCH, Dataset, Options, Outcome, Saves, WARM_UP_STEPS};
 
 const MODULE: &str = "module.bpk";
 const OPTIMIZER: &str = "optimizer.bpk";
@@ -33,7 +34,7 @@ struct Trainer<'a> {
 }
 
 fn main() -> ExitCode {
-    convnet::exit(run(&Options::parse()))
+    shared::exit(run(&Options::parse()))
 }
 
 fn run(options: &Options) -> Outcome {
@@ -105,7 +106,7 @@ impl Trainer<'_> {
         }
         let means = self.metrics.average(self.world)?;
         if let Some(&loss) = means.get("loss") {
-            self.say(convnet::summary(epoch + 1, loss, means["accuracy"], images.len(), took));
+            self.say(shared::summary(epoch + 1, loss, means["accuracy"], images.len(), took));
         }
         Ok(true)
     }

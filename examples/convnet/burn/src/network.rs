@@ -5,7 +5,8 @@ use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{Linear, LinearConfig, PaddingConfig2d};
 use burn::prelude::*;
 use burn::tensor::activation::silu;
-use convnet::{CLASSES, Dataset, SIDE};
+
+use crate::shared::{self, CLASSES, Dataset, SIDE};
 
 #[derive(Module, Debug)]
 pub struct Network {
@@ -48,7 +49,7 @@ impl Network {
 
     /// SiLU is smooth. At the kink of a ReLU, one rounding error can send two runs apart.
     fn scores(&self, data: &Dataset, indices: &[usize]) -> (Tensor<2>, Tensor<1, Int>) {
-        let (pixels, labels) = convnet::examples(data, indices);
+        let (pixels, labels) = shared::examples(data, indices);
         let (count, device) = (indices.len(), &self.fc2.weight.device());
         let x = Tensor::<4>::from_data(TensorData::new(pixels, [count, 1, SIDE, SIDE]), device);
         let x = silu(self.conv1.forward(x));

@@ -7,6 +7,7 @@
 //! The lines marked `Halay` are those by which it differs from training in one process.
 
 mod network;
+mod shared;
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -15,12 +16,12 @@ use candle_core::Device;
 use candle_core::backprop::GradStore;
 use candle_nn::{ParamsAdamW, VarMap};
 use clap::Parser;
-use convnet::{BASE_BATCH, Dataset, Options, Outcome, Saves, WARM_UP_STEPS};
 use halay::World;
 use halay::training::{self, Batch, LearningRate, Metrics, Sampler};
 use halay_candle::{AdamW, DistributedOptimizer};
 
 use network::Network;
+use shared::{BASE_BATCH, Dataset, Options, Outcome, Saves, WARM_UP_STEPS};
 
 const SAVE: &str = "state.safetensors";
 
@@ -42,7 +43,7 @@ struct Trainer<'a> {
 }
 
 fn main() -> ExitCode {
-    convnet::exit(run(&Flags::parse()))
+    shared::exit(run(&Flags::parse()))
 }
 
 fn run(Flags { options, device }: &Flags) -> Outcome {
@@ -113,7 +114,7 @@ impl Trainer<'_> {
         }
         let means = self.metrics.average(self.world)?;
         if let Some(&loss) = means.get("loss") {
-            self.say(convnet::summary(epoch + 1, loss, means["accuracy"], images.len(), took));
+            self.say(shared::summary(epoch + 1, loss, means["accuracy"], images.len(), took));
         }
         Ok(true)
     }

@@ -2,7 +2,8 @@
 
 use candle_core::{D, DType, Device, Module, Result, Tensor};
 use candle_nn::{Conv2d, Conv2dConfig, Linear, VarBuilder, VarMap, conv2d, linear};
-use convnet::{CLASSES, Dataset, SIDE};
+
+use crate::shared::{self, CLASSES, Dataset, SIDE};
 
 pub struct Network {
     conv1: Conv2d,
@@ -42,7 +43,7 @@ impl Network {
 
     /// SiLU is smooth. At the kink of a ReLU, one rounding error can send two runs apart.
     fn scores(&self, data: &Dataset, indices: &[usize]) -> Result<(Tensor, Tensor)> {
-        let (pixels, labels) = convnet::examples(data, indices);
+        let (pixels, labels) = shared::examples(data, indices);
         let x = Tensor::from_vec(pixels, (indices.len(), 1, SIDE, SIDE), &self.device)?;
         let x = self.conv1.forward(&x)?.silu()?;
         let x = self.conv2.forward(&x)?.silu()?;

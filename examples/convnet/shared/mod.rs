@@ -1,5 +1,6 @@
-//! What the candle and burn examples share. None of it is about Halay.
+//! What the candle and burn examples share, each through a symbolic link. None of it is about Halay.
 
+mod idx;
 mod saves;
 
 use std::error::Error;

@@ -9,11 +9,8 @@ use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
 
-/// An image's width and height.
 pub const SIDE: usize = 28;
-/// The bytes in an image.
 pub const PIXELS: usize = SIDE * SIDE;
-/// Every label is below this.
 pub const CLASSES: usize = 10;
 
 /// Bounds the memory that a small gzip file can make us fill. MNIST has 60,000.
@@ -48,18 +45,14 @@ impl Dataset {
         Ok(Dataset { pixels, labels })
     }
 
-    /// The number of images.
-    #[allow(clippy::len_without_is_empty, reason = "an empty file is refused")]
     pub fn len(&self) -> usize {
         self.labels.len()
     }
 
-    /// The pixels of each of these images, row by row.
     pub fn images(&self, indices: &[usize]) -> impl Iterator<Item = &[u8]> {
         indices.iter().map(|index| &self.pixels[index * PIXELS..][..PIXELS])
     }
 
-    /// The class of each of these images.
     pub fn labels(&self, indices: &[usize]) -> impl Iterator<Item = usize> {
         indices.iter().map(|&index| usize::from(self.labels[index]))
     }

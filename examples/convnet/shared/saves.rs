@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::Path;
 
-use crate::Outcome;
+use super::Outcome;
 
 /// Each save is a directory of the framework's own files, and appears whole or not at all.
 pub struct Saves<'a>(pub &'a Path);

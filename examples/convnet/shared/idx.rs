@@ -1,0 +1,1 @@
+../../mnist/src/idx.rs
