@@ -16,6 +16,7 @@ mod numbers;
 mod ordered;
 mod reference;
 mod sets;
+mod shared;
 mod stalls;
 mod startup;
 mod timeline;
