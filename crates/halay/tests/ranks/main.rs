@@ -1,5 +1,6 @@
 //! The library as its users meet it: one real process for each rank.
 
+mod abandoned;
 mod conformance;
 mod disagreement;
 mod durable;
@@ -19,4 +20,5 @@ mod shared;
 mod stalls;
 mod startup;
 mod timeline;
+mod training;
 mod tuning;
