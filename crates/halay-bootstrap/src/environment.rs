@@ -26,6 +26,11 @@ impl Environment {
         self.get(name)?.trim().parse().ok()
     }
 
+    /// Whether `TF_CONFIG` makes this process a `ps` task.
+    pub fn is_ps_task(&self) -> bool {
+        crate::launchers::tf_config::is_ps_task(self)
+    }
+
     pub(crate) fn in_home(&self, path: &str) -> Option<PathBuf> {
         Some(PathBuf::from(self.get("HOME")?).join(path))
     }

@@ -90,9 +90,7 @@ impl Identity {
                 ));
             }
             // Several copies that each took themselves for rank 0 of 1 would train apart unnoticed.
-            (None, None) => match launchers::detect(&environment)
-                .map_err(|why| missing("HALAY_RANK").during(why))?
-            {
+            (None, None) => match launchers::detect(&environment).map_err(unusable)? {
                 Some(launch) => launch,
                 None if settings.coordinator.is_some() => return Err(missing("HALAY_RANK")),
                 None => return Ok(None),
@@ -172,7 +170,7 @@ fn user_key(environment: &Environment) -> Result<Vec<u8>> {
 
 /// Many hosts resolve their own name to a loopback address, so only loopback in so many words
 /// counts.
-fn stays_on_host(coordinator: &Address) -> bool {
+pub(crate) fn stays_on_host(coordinator: &Address) -> bool {
     match coordinator {
         Address::Local(_) => true,
         Address::Network(host, _) => {
@@ -182,7 +180,7 @@ fn stays_on_host(coordinator: &Address) -> bool {
     }
 }
 
-fn missing(name: &str) -> Error {
+pub(crate) fn missing(name: &str) -> Error {
     unusable(format!(
         "{name} is not set; start the ranks with a launcher such as `halay run`, or give each one \
          HALAY_RANK, HALAY_SIZE, HALAY_COORDINATOR and HALAY_SECRET (HALAY_SIZE=1 runs alone)"

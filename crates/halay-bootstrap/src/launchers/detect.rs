@@ -5,8 +5,9 @@
 
 use halay_core::settings::{Address, MAX_RANKS};
 
-use super::Courier;
+use super::{Courier, tf_config};
 use crate::Environment;
+use crate::identity::missing;
 
 /// Where a launcher with no channel gets its port: below the kernel's own range.
 const DERIVED_PORTS: std::ops::Range<usize> = 15_000..30_000;
@@ -66,14 +67,15 @@ pub fn detect(environment: &Environment) -> Result<Option<Launch>, String> {
         // Its store is Horovod's own, so it serves only with HALAY_COORDINATOR and a secret.
         ("horovodrun", ["HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"], None)
     } else if in_step
-        && (environment.number("SLURM_STEP_NUM_TASKS") != Some(1) || !has("WORLD_SIZE"))
+        && (environment.number("SLURM_STEP_NUM_TASKS") != Some(1)
+            || !has("WORLD_SIZE") && !has(tf_config::VARIABLE))
     {
         let means = if has("PMIX_RANK") { pmix } else { slurm_means(environment) };
         ("srun", ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""], means)
     } else if has("WORLD_SIZE") {
         ("a PyTorch launcher", torch, torch_means(environment))
     } else {
-        return Ok(None);
+        return tf_config::detect(environment);
     };
 
     match (environment.number(rank), environment.number(size)) {
@@ -90,9 +92,10 @@ pub fn detect(environment: &Environment) -> Result<Option<Launch>, String> {
                     .map_or(format!("no {name}"), |value| format!("{name}={value:?}"))
             };
             Err(format!(
-                "{launcher} seems to have started this process, but with {} and {}",
+                "{launcher} seems to have started this process, but with {} and {}: {}",
                 show(rank),
-                show(size)
+                show(size),
+                missing("HALAY_RANK"),
             ))
         }
     }
@@ -166,6 +169,15 @@ mod tests {
     }
 
     #[test]
+    fn tf_config_counts_where_no_launcher_gives_ranks() {
+        let config = r#"TF_CONFIG={"cluster":{"worker":["a:1","b:1","c:1"]},"task":{"type":"worker"}}"#;
+        assert_eq!(place(config), Ok(Some(("TF_CONFIG", 0, 3))));
+        assert_eq!(place(&format!("{config} {STEP}")), Ok(Some(("srun", 1, 2))));
+        let lone_step = format!("{config} {STEP} SLURM_STEP_NUM_TASKS=1");
+        assert_eq!(place(&lone_step), Ok(Some(("TF_CONFIG", 0, 3))));
+    }
+
+    #[test]
     fn a_batch_script_or_an_interactive_shell_is_one_process() {
         assert_eq!(place("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=4"), Ok(None));
         assert_eq!(place(&format!("{STEP} SLURM_STEP_ID=4294967290")), Ok(None));
@@ -173,7 +185,7 @@ mod tests {
 
     #[test]
     fn a_size_with_no_rank_is_an_error() {
-        assert!(place("WORLD_SIZE=4").unwrap_err().ends_with("with no RANK and WORLD_SIZE=\"4\""));
+        assert!(place("WORLD_SIZE=4").unwrap_err().contains("with no RANK and WORLD_SIZE=\"4\""));
         assert!(place("PMI_PORT=host:1 PMI_ID=0").is_err());
         assert!(place("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=2").is_err());
     }

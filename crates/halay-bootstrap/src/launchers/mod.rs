@@ -6,6 +6,7 @@ pub mod key_file;
 mod mpi;
 pub mod pmi;
 mod pmix;
+pub mod tf_config;
 pub mod torch_store;
 
 use std::io;
