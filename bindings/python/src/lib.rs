@@ -7,6 +7,7 @@ mod group;
 mod handle;
 mod member;
 mod output;
+mod ps;
 mod signals;
 mod tensor;
 
@@ -20,5 +21,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<handle::Handle>()?;
     module.add_class::<member::Member>()?;
     module.add_class::<member::World>()?;
+    module.add_class::<ps::ParameterServer>()?;
     module.add_class::<output::Output>()
 }

@@ -19,7 +19,7 @@ use crate::signals::run_aside;
 pub struct Member(Arc<Mutex<elastic::Member>>);
 
 #[pyclass(frozen, module = "halay._native")]
-pub struct World(halay::World);
+pub struct World(pub halay::World);
 
 /// A rank, the number of ranks, and the function that shares rank 0's ticket.
 #[derive(FromPyObject)]

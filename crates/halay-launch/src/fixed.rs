@@ -1,8 +1,9 @@
-//! A job of fixed size, which its first failure ends.
+//! A job of fixed size, which its first failure ends, unless it has ranks to spare.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitStatus;
 
+use halay_core::RankSet;
 use halay_core::hotline::{Complaint, Plea, Trouble};
 
 use crate::blame::suspect;
@@ -31,7 +32,13 @@ pub async fn supervise(job: &Job, signals: &mut StopSignals) -> Result<Attempt, 
         let assignment = job.assignment(&site, Some(size));
         supervisor.deploy(agent, site, assignment);
     }
-    let mut inquest = Inquest { supervisor, failed_at_ns: None, complaints: BTreeMap::new() };
+    let mut inquest = Inquest {
+        supervisor,
+        failed_at_ns: None,
+        complaints: BTreeMap::new(),
+        spare: job.max_losses.min(size.saturating_sub(1)),
+        given_up: BTreeSet::new(),
+    };
     while inquest.supervisor.has_ranks() {
         if let Some(event) = inquest.supervisor.step(signals).await {
             inquest.judge(event);
@@ -54,6 +61,10 @@ struct Inquest<'a> {
     failed_at_ns: Option<i64>,
     /// What ranks said of their failed worlds. A frozen rank is known only from these.
     complaints: BTreeMap<usize, Complaint>,
+    /// How many more ranks may fail while the job goes on.
+    spare: usize,
+    /// The ranks that any complaint has blamed alone.
+    given_up: BTreeSet<usize>,
 }
 
 impl<'a> Inquest<'a> {
@@ -63,6 +74,7 @@ impl<'a> Inquest<'a> {
             // The end of the job wakes a frozen rank, which then blames the others.
             Event::Plea(rank, Plea::Failed(said)) if self.supervisor.stage < Stage::Terminated => {
                 self.supervisor.is_final |= said.trouble == Trouble::Mismatch;
+                self.given_up.extend(said.blamed.first().filter(|_| said.blamed.len() == 1));
                 self.complaints.insert(rank, said);
             }
             Event::Refused(_, error) => {
@@ -75,17 +87,20 @@ impl<'a> Inquest<'a> {
     }
 
     fn end_rank(&mut self, rank: usize, status: ExitStatus, at_ns: i64) {
+        let is_spared = !status.success() && self.go_on_without(&[rank], status);
         let supervisor = &mut self.supervisor;
         // News from afar can be overtaken by news of the failures that it caused.
         let is_first =
             supervisor.result.is_none() || self.failed_at_ns.is_some_and(|first| at_ns < first);
-        if !status.success() && is_first {
+        if !status.success() && is_first && !is_spared {
             let host = supervisor.host_of(rank);
             supervisor.result = Some(Ok(Outcome::Failed { rank, host, status }));
             self.failed_at_ns = Some(at_ns);
         }
         // The others may have ended well without it, and it never will.
-        if let Some((frozen, said)) = suspect(&self.complaints, |_| false)
+        if supervisor.running.len() <= self.spare && supervisor.running.is_subset(&self.given_up) {
+            supervisor.settle();
+        } else if let Some((frozen, said)) = suspect(&self.complaints, |_| false)
             && !self.complaints.contains_key(&frozen)
             && supervisor.running.iter().eq([&frozen])
         {
@@ -97,7 +112,21 @@ impl<'a> Inquest<'a> {
         supervisor.crew.order_all(&Order::Silence(rank));
     }
 
+    /// Returns whether the job can spare `ranks`, and says so if it can.
+    fn go_on_without(&mut self, ranks: &[usize], why: impl std::fmt::Display) -> bool {
+        let can = self.supervisor.result.is_none() && (1..=self.spare).contains(&ranks.len());
+        if can {
+            self.spare -= ranks.len();
+            let ranks = RankSet::from_iter(ranks.iter().copied());
+            self.supervisor.printer.remark(format_args!("the job goes on without {ranks}: {why}"));
+        }
+        can
+    }
+
     fn lose_host(&mut self, ranks: &[usize], fault: HostFault) {
+        if self.go_on_without(ranks, &fault) {
+            return ranks.iter().for_each(|&rank| self.end_rank(rank, ExitStatus::default(), 0));
+        }
         if !ranks.is_empty() && (self.supervisor.result.is_none() || self.is_blamed(ranks)) {
             // It tells more than the ranks' failures that it caused.
             (self.supervisor.result, self.failed_at_ns) = (None, None);

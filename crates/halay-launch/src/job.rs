@@ -29,6 +29,7 @@ pub struct Job {
     pub(crate) hosts: Vec<Host>,
     pub(crate) elastic: Option<Elastic>,
     pub(crate) max_restarts: usize,
+    pub(crate) max_losses: usize,
     pub(crate) shell: Option<RemoteShell>,
     pub(crate) style: Style,
 }
@@ -100,6 +101,12 @@ impl Job {
     /// signal, a stop request, a mismatch that failed its world, or a start that failed.
     pub fn max_restarts(self, max_restarts: usize) -> Self {
         Job { max_restarts, ..self }
+    }
+
+    /// Lets this many ranks of a job of fixed size fail, but never all, while the rest run on. It is
+    /// for programs that outlive a loss, as an asynchronous parameter server does.
+    pub fn max_losses(self, max_losses: usize) -> Self {
+        Job { max_losses, ..self }
     }
 
     /// Sets what becomes of the ranks' output.

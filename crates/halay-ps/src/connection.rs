@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::wire::Wire;
 
 const MAX_SIGNAL_BYTES: usize = 128 << 10;
+/// More would fill the link to a frozen peer, and leave no room to say why it was given up.
+const UNANSWERED_BEATS: u32 = 3;
 /// The low bits of a channel's number that no process set uses.
 const TRAFFIC: u64 = 3;
 /// The bits of a channel's number that tell two starts on one world apart.
@@ -79,14 +81,15 @@ impl Connection {
             }
             if self.inbox.len() > MAX_SIGNAL_BYTES {
                 let error = self.lost("sent what cannot be read; give all ranks one release");
-                return _ = self.cause.get_or_insert(error);
+                self.cause.get_or_insert(error);
+                return;
             }
         }
     }
 
     /// Sends a heartbeat, and gives the peer up if it has been silent for too long.
     pub fn tick(&mut self, pulse: Pulse) {
-        if !self.signals.has_backlog() {
+        if self.silent_ticks < UNANSWERED_BEATS && !self.signals.has_backlog() {
             self.signal(&Signal::Alive { sent_bytes: self.data.sent_bytes });
         }
         let before = std::mem::replace(&mut self.received_bytes, self.data.received_bytes);

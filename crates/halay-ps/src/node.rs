@@ -99,12 +99,22 @@ impl Drop for Handle {
 }
 
 impl Node {
-    pub fn spawn(world: &World, service: Option<Service>, client: Option<Client>) -> Result<Handle> {
+    pub fn spawn(
+        world: &World,
+        service: Option<Service>,
+        client: Option<Client>,
+    ) -> Result<Handle> {
         let (session, settings) = world.foundations();
         let (doorbell, (sender, orders)) = (session.doorbell()?, mpsc::channel());
         let pulse = Pulse::new(settings.peer_timeout);
-        let node =
-            Node { world: world.clone(), orders, doorbell: doorbell.clone(), service, client, pulse };
+        let node = Node {
+            world: world.clone(),
+            orders,
+            doorbell: doorbell.clone(),
+            service,
+            client,
+            pulse,
+        };
         let thread = thread::Builder::new().name("halay-ps".into()).spawn(move || node.live());
         let unstarted = |why| format!("cannot start a thread: {why}");
         let thread = thread.map_err(|why| own_fault(world, ErrorKind::System, &unstarted(why)))?;
@@ -127,7 +137,8 @@ impl Node {
             }
             self.take_orders()?;
             let has_moved = self.pass()?;
-            if self.client.iter().all(Client::is_done) && self.service.iter().all(Service::is_done) {
+            if self.client.iter().all(Client::is_done) && self.service.iter().all(Service::is_done)
+            {
                 return Ok(());
             }
             if has_moved {
@@ -144,7 +155,10 @@ impl Node {
     fn take_orders(&mut self) -> Result<()> {
         if self.world.is_shut_down() {
             let what = "shut its world down before it had finished with the parameter server";
-            return Err(own_fault(&self.world, ErrorKind::PeerLeft, what));
+            // If the program aborted its world first, that has the cause.
+            let failure = self.world.foundations().0.news().failure;
+            let own = failure.filter(|failure| failure.rank() == Some(self.world.rank()));
+            return Err(own.unwrap_or_else(|| own_fault(&self.world, ErrorKind::PeerLeft, what)));
         }
         for order in self.orders.try_iter() {
             match (order, &mut self.client) {

@@ -109,7 +109,9 @@ impl Servers {
             }
             Servers::Auto => Ok((tasks, others)),
             Servers::Dedicated(0) | Servers::Shared(0) => Err("ask for 1 server or more".into()),
-            Servers::Dedicated(count) if count == tasks.len() && count < size => Ok((tasks, others)),
+            Servers::Dedicated(count) if count == tasks.len() && count < size => {
+                Ok((tasks, others))
+            }
             _ if !tasks.is_empty() => Err(format!(
                 "the plan has {self}, but TF_CONFIG has {} ps tasks; leave the servers to TF_CONFIG",
                 tasks.len()

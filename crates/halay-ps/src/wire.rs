@@ -128,7 +128,8 @@ impl Port for Wire {
                 _ => {
                     let mut rest = [0; WORD_BYTES];
                     let bytes = self.receive(&mut rest[self.split_word.len()..]);
-                    self.split_word.extend(rest.into_iter().skip(self.split_word.len()).take(bytes));
+                    self.split_word
+                        .extend(rest.into_iter().skip(self.split_word.len()).take(bytes));
                 }
             }
         }

@@ -4,7 +4,8 @@ use std::fmt;
 use std::ops::Deref;
 use std::path::Path;
 
-use halay_bootstrap::Topology;
+use halay_bootstrap::{Session, Topology};
+use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
 use halay_engine::Kind;
 
@@ -139,6 +140,24 @@ impl World {
     /// ```
     pub fn shutdown(&self) {
         self.membership.shut_down();
+    }
+
+    // These serve `halay-ps`, whose links outlive a failure. They are no part of the public
+    // interface.
+
+    #[doc(hidden)]
+    pub fn foundations(&self) -> (&Session, &Settings) {
+        (&self.membership.job.session, &self.membership.job.settings)
+    }
+
+    #[doc(hidden)]
+    pub fn is_shut_down(&self) -> bool {
+        self.context().is_closing()
+    }
+
+    #[doc(hidden)]
+    pub fn complain_to_launcher(&self, error: &Error) {
+        crate::hotline::complain(self.topology(), error);
     }
 
     pub(crate) fn new(job: Job) -> Result<Self> {

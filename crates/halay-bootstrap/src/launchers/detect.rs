@@ -170,7 +170,8 @@ mod tests {
 
     #[test]
     fn tf_config_counts_where_no_launcher_gives_ranks() {
-        let config = r#"TF_CONFIG={"cluster":{"worker":["a:1","b:1","c:1"]},"task":{"type":"worker"}}"#;
+        let config =
+            r#"TF_CONFIG={"cluster":{"worker":["a:1","b:1","c:1"]},"task":{"type":"worker"}}"#;
         assert_eq!(place(config), Ok(Some(("TF_CONFIG", 0, 3))));
         assert_eq!(place(&format!("{config} {STEP}")), Ok(Some(("srun", 1, 2))));
         let lone_step = format!("{config} {STEP} SLURM_STEP_NUM_TASKS=1");

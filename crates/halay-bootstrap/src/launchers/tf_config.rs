@@ -58,7 +58,10 @@ fn place(config: &Value) -> Result<Option<Launch>, String> {
     let index: usize = index.ok_or("the task's \"index\" is not a whole number")?;
     let ranks = || (0..tasks.len()).filter(|&rank| tasks[rank].0 == job);
     let rank = ranks().nth(index).ok_or_else(|| {
-        format!("this task is {job:?} {index}, counting from 0, and the cluster has {}", ranks().count())
+        format!(
+            "this task is {job:?} {index}, counting from 0, and the cluster has {}",
+            ranks().count()
+        )
     })?;
     if tasks.len() == 1 {
         return Ok(None);
@@ -96,7 +99,8 @@ fn tasks(cluster: &Map<String, Value>) -> Result<Vec<(&'static str, &str)>, Stri
                 .collect(),
             _ => None,
         };
-        let listed = listed.ok_or_else(|| format!("{name:?} does not list every task's address"))?;
+        let listed =
+            listed.ok_or_else(|| format!("{name:?} does not list every task's address"))?;
         tasks.extend(listed.into_iter().map(|address| (place, address)));
     }
     if tasks.len() > MAX_RANKS {
@@ -129,9 +133,15 @@ mod tests {
             (r#""type": "Worker", "index": "1""#, 2),
             (r#""type": "ps", "index": 1"#, 4),
         ] {
-            let means = Means::Derived { host: "fd00::1".into(), port: 2222, job: "tf-2222".into() };
-            let expected =
-                Launch { launcher: VARIABLE, rank, size: 5, on_one_host: false, means: Some(means) };
+            let means =
+                Means::Derived { host: "fd00::1".into(), port: 2222, job: "tf-2222".into() };
+            let expected = Launch {
+                launcher: VARIABLE,
+                rank,
+                size: 5,
+                on_one_host: false,
+                means: Some(means),
+            };
             assert_eq!(detect(&task(own)), Ok(Some(expected)));
             assert_eq!(is_ps_task(&task(own)), rank == 4);
         }
@@ -161,7 +171,10 @@ mod tests {
             (of(&"[".repeat(100_000)), "not JSON"),
             (of("[]"), "not a JSON object"),
             (task(""), "no \"type\""),
-            (task(r#""type": "worker", "index": 2"#), "\"worker\" 2, counting from 0, and the cluster has 2"),
+            (
+                task(r#""type": "worker", "index": 2"#),
+                "\"worker\" 2, counting from 0, and the cluster has 2",
+            ),
             (task(r#""type": "master""#), "the cluster has 0"),
             (task(r#""type": "ps", "index": -1"#), "not a whole number"),
             (workers("[]"), "\"cluster\" is not an object"),

@@ -6,17 +6,17 @@ mod exchanges;
 mod gpu;
 mod links;
 mod memory;
+mod models;
 mod options;
 mod pattern;
-mod plot;
+pub mod plot;
 mod reductions;
-mod resnet;
-mod row;
+pub mod row;
 mod session;
-mod sizes;
+pub mod sizes;
 mod step;
 mod sweep;
-mod tensors;
+pub mod tensors;
 mod timing;
 mod tuning;
 mod types;
@@ -24,6 +24,7 @@ mod types;
 use std::ffi::OsString;
 
 use crate::failure::Failure;
+pub use models::Model;
 use options::Options;
 use session::Session;
 
@@ -31,7 +32,7 @@ use session::Session;
 pub enum Benchmark {
     #[command(flatten)]
     Sweep(sweep::Sweep),
-    /// One training step: a model's gradients, submitted by name and summed
+    /// One training step: a model's gradients, summed by name or sent to a parameter server
     Step(step::Arguments),
     /// The bandwidth between every two hosts, in each direction
     Links(links::Arguments),
@@ -42,6 +43,7 @@ pub fn run(benchmark: &Benchmark, words: &[OsString]) -> Result<(), Failure> {
     match benchmark {
         Benchmark::Sweep(sweep) => start(sweep.options(), words, |session| sweep.run(session)),
         Benchmark::Step(arguments) => {
+            arguments.check()?;
             start(&arguments.options, words, |session| step::run(session, arguments))
         }
         Benchmark::Links(arguments) => {

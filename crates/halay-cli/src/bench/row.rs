@@ -87,6 +87,14 @@ impl Row {
         }
     }
 
+    /// The same measurement, as that of a parameter server. A worker's link carries the bytes once
+    /// each way.
+    pub fn pushed_and_pulled(self) -> Self {
+        let busbw_gbytes_s = if self.ranks > 1 { self.speed.algbw_gbytes_s } else { 0.0 };
+        let (name, speed) = ("push-pull", Speed { busbw_gbytes_s, ..self.speed });
+        Row { collective: name, algo: name.into(), speed, ..self }
+    }
+
     pub fn line(&self) -> String {
         let (bytes, count) = (self.bytes.to_string(), self.count.to_string());
         let subject = [&bytes, &count, self.dtype, self.redop, &self.algo, &self.transport];

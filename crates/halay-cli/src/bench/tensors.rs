@@ -17,11 +17,24 @@ const MAX_COUNT: u64 = 1 << 40;
 pub struct Tensor {
     pub name: String,
     pub count: usize,
+    /// The multiplications that each element takes part in, for one sample.
+    pub uses: usize,
+}
+
+impl Tensor {
+    /// One whose layer's work is taken to follow its size.
+    fn new(name: impl Into<String>, count: usize) -> Self {
+        Tensor { name: name.into(), count, uses: 1 }
+    }
+
+    pub fn work(&self) -> f64 {
+        self.count as f64 * self.uses as f64
+    }
 }
 
 /// `tensors` of `count` elements each, with names as long as a real model's.
 pub fn equal(tensors: usize, count: usize) -> Vec<Tensor> {
-    (0..tensors).map(|index| Tensor { name: format!("layers.{index}.weight"), count }).collect()
+    (0..tensors).map(|index| Tensor::new(format!("layers.{index}.weight"), count)).collect()
 }
 
 pub fn read(path: &Path) -> Result<Vec<Tensor>, Failure> {
@@ -79,7 +92,7 @@ fn parse_line(line: &str) -> Result<Option<Tensor>, String> {
         }
         // Data frames write `64.0`. Other points could be thousands marks, or hide lost digits.
         [name, count] => match count.strip_suffix(".0").unwrap_or(count).parse::<usize>() {
-            Ok(count) if count as u64 <= MAX_COUNT => Ok(Some(Tensor { name: name.into(), count })),
+            Ok(count) if count as u64 <= MAX_COUNT => Ok(Some(Tensor::new(name, count))),
             _ => Err(format!(
                 "the count in {:?} is not a whole number from 0 to 2^40; a heading needs a # \
                  before it",
@@ -101,7 +114,7 @@ mod tests {
     #[test]
     fn untidy_files_read_like_clean_ones() {
         let clean = "a#1 10\nbé 0\n";
-        let expected = [("a#1", 10), ("bé", 0)].map(|(n, count)| Tensor { name: n.into(), count });
+        let expected = [("a#1", 10), ("bé", 0)].map(|(name, count)| Tensor::new(name, count));
         let utf16 = |unit: fn(u16) -> [u8; 2]| -> Vec<u8> {
             format!("\u{feff}{clean}").encode_utf16().flat_map(unit).collect()
         };

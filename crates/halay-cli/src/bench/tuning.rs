@@ -16,7 +16,7 @@ use super::options::{Options, Timing};
 use super::session::Session;
 use super::step::Steps;
 use super::timing::{self, Workload};
-use super::{calibration, memory, resnet};
+use super::{Model, calibration, memory};
 use crate::failure::Failure;
 
 const STEP_SIZES: [u64; 8] =
@@ -123,7 +123,10 @@ fn trial(session: &Session, work: Work) -> Result<f64, Failure> {
             let workload = sum.workload(world, TRIAL_BYTES / size_of::<f32>(), Placement::InPlace);
             time(session.together(workload)?.as_mut(), 4)
         }
-        Work::Step => time(&mut session.together(Steps::new(world, &resnet::resnet50(), None))?, 2),
+        Work::Step => {
+            let tensors = Model::Resnet50.tensors();
+            time(&mut session.together(Steps::new(world, &tensors, None))?, 2)
+        }
     }
 }
 

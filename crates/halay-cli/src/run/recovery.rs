@@ -20,6 +20,11 @@ pub struct Recovery {
     #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true)]
     max_restarts: usize,
 
+    /// Let up to N ranks fail while the rest run on, as with an asynchronous parameter server
+    #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true)]
+    #[arg(conflicts_with = "elastic")]
+    max_losses: usize,
+
     /// Be elastic, and train on while there are at least N ranks [default: -np, or 1]
     #[arg(long, alias = "min-num-proc", value_name = "N", value_parser = rank_count(), group = "elastic")]
     min_np: Option<usize>,
@@ -51,7 +56,7 @@ pub struct Recovery {
 
 impl Recovery {
     pub fn apply(&self, job: Job) -> Result<Job, Failure> {
-        let job = job.max_restarts(self.max_restarts);
+        let job = job.max_restarts(self.max_restarts).max_losses(self.max_losses);
         if self.min_np.is_none() && self.max_np.is_none() && self.host_discovery_script.is_none() {
             return Ok(job);
         }

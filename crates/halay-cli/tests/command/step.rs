@@ -69,3 +69,49 @@ fn compressed_steps_pass_their_check() {
         assert_eq!(bench_rows(&format!("bench step {flags}"))[0]["wire_type"], wire);
     }
 }
+
+#[test]
+fn every_kind_of_parameter_server_passes_its_check() {
+    for (flags, workers, servers, mode) in [
+        ("-np 1", 1, 1, "synchronous"),
+        ("-np 3", 3, 3, "synchronous"),
+        ("-np 3 --servers 1 --mode asynchronous", 2, 1, "asynchronous"),
+        ("-np 5 --servers 2 --staleness 1 --transport tcp", 3, 2, "asynchronous"),
+    ] {
+        let step = "bench step --update parameter-server --count 3 --size 100K -n 4";
+        let row = &bench_rows(&format!("{step} {flags}"))[0];
+        assert_eq!([&row["workers"], &row["servers"], &row["wrong"]], [workers, servers, 0]);
+        assert_eq!([&row["update"], &row["mode"]], ["parameter-server", mode]);
+    }
+}
+
+#[test]
+fn a_step_lasts_at_least_as_long_as_its_compute() {
+    for update in ["allreduce", "parameter-server"] {
+        let flags = format!("-np 2 --count 4 --size 1K -n 1 --compute-ms 20.5 --update {update}");
+        let row = &bench_rows(&format!("bench step {flags}"))[0];
+        let [step, compute, alone, hidden, efficiency] =
+            ["time_us", "compute_us", "communication_us", "hidden", "scaling_efficiency"]
+                .map(|key| row[key].as_f64().unwrap());
+        assert!(compute == 20_500.0 && step >= compute && alone > 0.0, "{row}");
+        assert!((efficiency - compute / step).abs() < 1e-4, "{row}");
+        assert!((0.0..=1.0).contains(&hidden), "{row}");
+    }
+}
+
+#[test]
+fn flags_that_cannot_apply_are_refused_once() {
+    for (flags, message) in [
+        ("--servers 1", "need --update parameter-server"),
+        ("--update ps --compress f16", "need --update allreduce"),
+        ("--update ps --mode sync --staleness 1", "never stale"),
+        ("--update ps --servers 2", "leave no worker in a world of 2"),
+    ] {
+        let mut command = halay(&format!("bench step -np 2 --count 1 --size 4 {flags}"));
+        assert_eq!(finish(&mut command).failed(2, message).stderr.len(), 1);
+    }
+    for compute in ["nan", "1e9", "fast"] {
+        let flags = format!("--model bert-base --compute-ms {compute}");
+        finish(&mut halay(&format!("bench step {flags}"))).failed(2, "expected milliseconds");
+    }
+}

@@ -24,7 +24,14 @@ pub struct Service {
 impl Service {
     pub fn new(world: &World, shard: Shard, connections: Vec<Option<Connection>>) -> Self {
         let (stalled_for, warned_at) = Default::default();
-        Service { world: world.clone(), shard, connections, lost: Vec::new(), stalled_for, warned_at }
+        Service {
+            world: world.clone(),
+            shard,
+            connections,
+            lost: Vec::new(),
+            stalled_for,
+            warned_at,
+        }
     }
 
     /// Serves each worker once, and returns whether anything moved.

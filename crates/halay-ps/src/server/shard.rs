@@ -181,9 +181,8 @@ impl Shard {
         let within = |progress: u64| {
             length.saturating_sub((seat.pushes * length).saturating_sub(progress)) as usize
         };
-        let (own, everyone_has_left) = (within(seat.progress), || {
-            self.seats.iter().all(|seat| seat.has_left)
-        });
+        let (own, everyone_has_left) =
+            (within(seat.progress), || self.seats.iter().all(|seat| seat.has_left));
         match self.mode {
             _ if request.is_last => (own, if everyone_has_left() { own } else { 0 }),
             Mode::Synchronous => (within(self.slowest), within(self.slowest)),

@@ -67,7 +67,11 @@ impl Worker {
     {
         self.check_list("gradient", gradients)?;
         self.check_list("value", values)?;
-        self.exchange(Request { pushes: true, pulls: true, ..Request::default() }, gradients, values)
+        self.exchange(
+            Request { pushes: true, pulls: true, ..Request::default() },
+            gradients,
+            values,
+        )
     }
 
     /// A [`step`](Self::step) whose data travels while `backward` computes. It must give every
@@ -125,6 +129,13 @@ impl Worker {
         let request = Request { pulls: true, is_last: true, ..Request::default() };
         self.exchange::<f32, _>(request, &[], values)?;
         self.node.join().map(drop)
+    }
+
+    /// Leaves as a lost worker does, with an error that gives the first 1,000 characters of `cause`.
+    pub fn abort(mut self, cause: impl fmt::Display) {
+        if self.node.check_process().is_ok() {
+            let _ = self.node.abandon(&format!("gave up: {:.1000}", cause.to_string()));
+        }
     }
 
     pub(crate) fn new(
@@ -190,7 +201,10 @@ impl Worker {
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker").field("index", &self.index).field("workers", &self.workers).finish()
+        f.debug_struct("Worker")
+            .field("index", &self.index)
+            .field("workers", &self.workers)
+            .finish()
     }
 }
 

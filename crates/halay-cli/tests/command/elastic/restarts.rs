@@ -35,6 +35,17 @@ fn restarts_run_out_and_keep_the_logs() {
 }
 
 #[test]
+fn a_job_may_spare_some_ranks_but_not_all() {
+    let run = |losses: usize, failing: usize| {
+        let mut command = halay(&format!("run -np 3 --max-losses {losses} sh -c"));
+        finish(command.arg(format!("[ $HALAY_RANK -ge {failing} ] || exit 7")))
+    };
+    run(1, 1).failed(0, "goes on without rank 0");
+    run(1, 2).failed(7, "failed first");
+    run(9, 3).failed(7, "failed first");
+}
+
+#[test]
 fn the_last_line_names_a_frozen_rank_and_no_other() {
     as_trainee();
     for victim in [0, 2] {

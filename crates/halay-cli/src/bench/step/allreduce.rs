@@ -1,0 +1,87 @@
+//! Steps as named allreduces.
+
+use halay::{Compression, DType, Op, Reduction, World};
+
+use super::backward::{Backward, Training};
+use super::{ALIGNMENT_BYTES, Wire};
+use crate::bench::memory::Aligned;
+use crate::bench::pattern::Pattern;
+use crate::bench::tensors::Tensor;
+use crate::bench::timing::Workload;
+use crate::failure::Failure;
+
+pub struct Steps<'a> {
+    pub wire: DType,
+    reduction: Reduction,
+    pattern: Pattern<f32>,
+    /// In the order of a backward pass.
+    gradients: Vec<(&'a str, Aligned<f32>)>,
+    backward: Backward,
+    pub taken: usize,
+}
+
+impl<'a> Steps<'a> {
+    pub fn new(
+        world: &World,
+        tensors: &'a [Tensor],
+        compress: Option<Wire>,
+    ) -> Result<Self, Failure> {
+        let sum = Reduction::new(Op::Sum);
+        let (wire, reduction) = match compress {
+            None => (DType::F32, sum),
+            Some(Wire::F16) => (DType::F16, sum.compress(Compression::F16)),
+            Some(Wire::Bf16) => (DType::BF16, sum.compress(Compression::BF16)),
+        };
+        let mut gradients = Vec::new();
+        for Tensor { name, count, .. } in tensors.iter().rev() {
+            gradients.push((name.as_str(), Aligned::new(*count, ALIGNMENT_BYTES)?));
+        }
+        Ok(Steps {
+            wire,
+            reduction,
+            pattern: Pattern::sum_as(wire, world.rank(), world.size()),
+            gradients,
+            backward: Backward::default(),
+            taken: 0,
+        })
+    }
+}
+
+// Each tensor starts at its own place in the pattern, so that two cannot be swapped unnoticed.
+impl Workload for Steps<'_> {
+    fn max_burst(&self) -> usize {
+        self.pattern.max_calls()
+    }
+
+    fn fill(&mut self) {
+        for (index, (_, gradient)) in self.gradients.iter_mut().enumerate() {
+            self.pattern.fill(gradient, index);
+        }
+    }
+
+    fn run(&mut self, world: &World, calls: usize) -> halay::Result<()> {
+        self.taken += calls;
+        for _ in 0..calls {
+            let gradients = self.backward.pace(self.gradients.iter_mut());
+            // The scope waits for them all.
+            world.scope(|scope| {
+                for (name, gradient) in gradients {
+                    scope.submit(*name).allreduce(&mut gradient[..], self.reduction)?;
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn count_wrong(&self, calls: usize) -> u64 {
+        let gradients = self.gradients.iter().enumerate();
+        gradients.map(|(index, (_, data))| self.pattern.count_wrong(data, index, calls)).sum()
+    }
+}
+
+impl Training for Steps<'_> {
+    fn set_backward(&mut self, backward: Backward) {
+        self.backward = backward;
+    }
+}
