@@ -234,6 +234,7 @@ impl Job {
                 .collect(),
             sends_output: handles_output || !site.is_local,
             takes_input: !site.is_local,
+            outlives_losses: self.max_losses > 0,
         }
     }
 }

@@ -100,6 +100,8 @@ pub struct Assignment {
     pub sends_output: bool,
     /// Whether rank 0 reads [`Order::Input`], or else the agent's own stdin.
     pub takes_input: bool,
+    /// Whether ranks are still started after one has failed.
+    pub outlives_losses: bool,
 }
 
 /// A text that one rank leaves for the others. It replaces that rank's last on the topic.

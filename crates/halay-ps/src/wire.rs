@@ -120,7 +120,8 @@ impl Port for Wire {
                     return &[];
                 }
                 WORD_BYTES.. if self.split_word.is_empty() => {
-                    // Lending again gives the same bytes.
+                    // Should the link now lend less, the next pass finds the rest.
+                    self.lacks.bytes = true;
                     let link = self.channel.link(self.peer).ok().flatten();
                     let lent = link.and_then(|link| link.lend(wanted).ok()).unwrap_or_default();
                     return lent[..lent.len().min(wanted)].as_chunks().0;

@@ -189,7 +189,7 @@ impl Agent {
         let Some(ended) = self.ranks.get_mut(&rank).filter(|rank| rank.running) else { return };
         ended.running = false;
         self.tell(Report::Ended { rank, status: status.into_raw(), at_ns: clock_ns() });
-        if !status.success() {
+        if !status.success() && !self.duty.iter().any(|(duty, _)| duty.outlives_losses) {
             self.cancel_waiting();
         }
     }

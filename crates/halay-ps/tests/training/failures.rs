@@ -2,11 +2,12 @@
 
 use std::sync::Barrier;
 
-use halay::{Builder, ErrorKind};
+use halay::{Builder, ErrorKind, Loss};
 use halay_ps::{Mode, Plan, Role, Servers};
 use rustix::process::Signal;
 
 use crate::processes::{Rank, as_rank, pause, start};
+use crate::rough::Rough;
 use crate::{filled, job};
 
 const TCP: (&str, &str) = ("HALAY_TRANSPORT", "tcp");
@@ -147,5 +148,19 @@ fn a_stalled_worker_fails_a_synchronous_job_and_is_left_out_of_a_bounded_one() {
             served[0].clone().ok().map(|report| report.lost),
             (!is_synchronous).then(|| vec![1])
         );
+    }
+}
+
+#[test]
+fn data_that_never_arrives_fails_both_ends_though_heartbeats_do() {
+    let lossy = Builder::new().transport(Rough::BlackHole).set("HALAY_PEER_TIMEOUT", 3);
+    let errors = halay::testing::run_with(&lossy, 2, |world| {
+        match Plan::new(1.0).servers(Servers::Dedicated(1)).start(world, &mut filled(0.0)) {
+            Ok(Role::Server(server)) => server.wait().unwrap_err(),
+            started => started.unwrap_err(),
+        }
+    });
+    for error in errors {
+        assert_eq!((error.loss(), error.ends()), (Some(Loss::NoProgress), Some([0, 1])), "{error}");
     }
 }

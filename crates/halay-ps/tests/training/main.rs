@@ -4,6 +4,7 @@ mod failures;
 mod modes;
 mod processes;
 mod refusals;
+mod rough;
 
 use halay::{Builder, World};
 use halay_ps::{Plan, Report, Role, Worker};
@@ -45,10 +46,11 @@ fn job<T: Send>(
     (trained, served)
 }
 
-/// Shared memory, TCP, and TCP striped over several connections.
-fn links() -> [Builder; 3] {
+/// Shared memory, TCP, TCP striped over several connections, and links that cut numbers in two.
+fn links() -> [Builder; 4] {
     let tcp = Builder::new().set("HALAY_TRANSPORT", "tcp");
-    [Builder::new(), tcp.clone(), tcp.set("HALAY_TCP_STREAMS", 3)]
+    let choppy = Builder::new().transport(rough::Rough::Choppy);
+    [Builder::new(), tcp.clone(), tcp.set("HALAY_TCP_STREAMS", 3), choppy]
 }
 
 fn noise(seed: usize) -> Variables {

@@ -39,7 +39,7 @@ fn trained_by_allreduce(momentum: f32) -> Vec<f32> {
 
 #[test]
 fn synchronous_training_matches_allreduce_with_the_same_bits_in_every_layout() {
-    let [shm, tcp, striped] = links();
+    let [shm, tcp, striped, choppy] = links();
     for momentum in [0.0, 0.9] {
         let mut models = Vec::new();
         for (links, size, servers) in [
@@ -47,6 +47,7 @@ fn synchronous_training_matches_allreduce_with_the_same_bits_in_every_layout() {
             (&shm, 3, Servers::Auto),
             (&tcp, 3, Servers::Shared(2)),
             (&striped, 4, Servers::Dedicated(1)),
+            (&choppy, 3, Servers::Shared(1)),
         ] {
             let plan = Plan::new(RATE).momentum(momentum).servers(servers);
             let (trained, served) = job((links, size), plan, noise, |_, mut worker, mut values| {
@@ -64,7 +65,7 @@ fn synchronous_training_matches_allreduce_with_the_same_bits_in_every_layout() {
             assert!(served.into_iter().all(|report| report.unwrap().updates == STEPS as u64));
             models.extend(trained);
         }
-        assert!(models.len() == 12 && models.iter().all(|model| *model == models[0]));
+        assert!(models.len() == 15 && models.iter().all(|model| *model == models[0]));
         let errors = trained_by_allreduce(momentum).into_iter().zip(&models[0]);
         assert!(errors.map(|(theirs, ours)| (theirs - ours).abs()).all(|error| error < 1e-6));
     }
@@ -117,7 +118,7 @@ fn asynchronous_workers_wait_for_nobody_and_every_push_counts_once() {
 fn fast_workers_run_ahead_of_a_slow_one_by_the_bound_and_no_more() {
     const PUSHES: usize = 6;
     const SLOW_PUSH: f32 = 1000.0;
-    for (links, bound) in links().iter().zip([2, 0, 1]) {
+    for (links, bound) in links().iter().zip([2, 0, 1, 3]) {
         let plan = Plan::new(1.0).mode(Mode::Bounded(bound as u32)).servers(Servers::Dedicated(2));
         let fast_steps = [(); 2].map(|()| AtomicUsize::new(0));
         job(
