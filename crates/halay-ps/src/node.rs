@@ -9,8 +9,10 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use halay::{Error, ErrorKind, Result, World};
+use halay_bootstrap::Topology;
 use halay_engine::Pulse;
-use halay_transport::{Doorbell, sleep};
+use halay_schedule::Fabric;
+use halay_transport::{Doorbell, Pacer, Patience, sleep};
 
 use crate::Report;
 use crate::connection::Connection;
@@ -128,7 +130,7 @@ impl Node {
     }
 
     fn run(&mut self) -> Result<()> {
-        let mut pacer = self.world.foundations().0.topology().pacer();
+        let mut pacer = pacer(self.world.foundations().0.topology());
         let mut next_tick = Instant::now();
         loop {
             if next_tick <= Instant::now() {
@@ -213,6 +215,14 @@ impl Node {
         let to_workers = self.service.iter_mut().flat_map(|service| &mut service.connections);
         let to_servers = self.client.iter_mut().flat_map(|client| &mut client.connections);
         to_workers.chain(to_servers).flatten()
+    }
+}
+
+/// A socket holds enough to cover a wake-up, and polling one takes the core from a server beside it.
+fn pacer(topology: &Topology) -> Pacer {
+    match topology.fabric() {
+        Fabric::Loopback | Fabric::Network { .. } => Pacer::new(Patience::Sleep, None),
+        _ => topology.pacer(),
     }
 }
 
