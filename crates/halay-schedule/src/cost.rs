@@ -7,7 +7,11 @@ use halay_core::{Algorithm, DType, Op};
 
 use crate::algorithms::doublings;
 use crate::algorithms::star::GROUP;
-use crate::{Broadcast, Scatter};
+use crate::algorithms::two_level::sides;
+use crate::{Broadcast, Scatter, Schedule};
+
+/// However many blocks a step has, each moves at least this much.
+pub const LEAST_CHUNK_BYTES: usize = 4 << 10;
 
 /// The slowest kind of link in a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,14 +63,15 @@ pub struct CostModel {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Estimates(Vec<(Algorithm, f64)>);
 
+/// What one kind of link costs.
 #[derive(Clone, Copy, Debug)]
-struct LinkCosts {
+pub struct LinkCosts {
     /// For a message to cross, beyond the work at its ends.
-    latency_us: f64,
+    pub latency_us: f64,
     /// The work of sending one message and receiving one.
-    message_us: f64,
+    pub message_us: f64,
     /// To send a byte and receive one.
-    byte_us: f64,
+    pub byte_us: f64,
     /// The most that one step should move.
     step_bytes: usize,
 }
@@ -185,6 +190,13 @@ impl CostModel {
         }
     }
 
+    /// The algorithm of an allreduce of `bytes`. That of a `fused` one must not depend on those.
+    #[inline]
+    pub fn choose(&self, dtype: DType, op: Op, bytes: usize, fused: bool) -> Algorithm {
+        let fixed = fused.then(|| self.named_allreduce(dtype, op)).flatten();
+        fixed.unwrap_or_else(|| self.allreduce(dtype, op, bytes))
+    }
+
     /// The faster shape for a broadcast of `bytes`.
     #[inline]
     pub fn broadcast(&self, bytes: usize) -> Broadcast {
@@ -200,6 +212,16 @@ impl CostModel {
     /// enough to be in cache for the next step.
     pub fn step_bytes(&self) -> usize {
         self.link.step_bytes
+    }
+
+    /// The bytes of each block that go through `schedule` together.
+    pub fn chunk_bytes(&self, schedule: &Schedule) -> usize {
+        LEAST_CHUNK_BYTES.max(self.link.step_bytes / schedule.blocks_per_step)
+    }
+
+    /// The constants behind its choices.
+    pub fn link(&self) -> LinkCosts {
+        self.link
     }
 
     /// The bytes that a staged call holds at a time. Its pipeline drains after each such window,
@@ -268,7 +290,8 @@ impl CostModel {
             Algorithm::Ring => even(2.0 * (size - 1.0)),
             Algorithm::TwoLevel => {
                 let (hosts, local) = (self.hosts as f64, size / self.hosts as f64);
-                let rounds = 2.0 * (hosts - 1.0 + WITHIN_HOST * (local - 1.0));
+                let between: usize = sides(self.hosts).map(|side| side - 1).sum();
+                let rounds = 2.0 * (between as f64 + WITHIN_HOST * (local - 1.0));
                 let traffic = 2.0 * ((hosts - 1.0) / hosts + WITHIN_HOST * (local - 1.0) / local);
                 Load { traffic, mean_traffic: traffic / local, ..even(rounds) }
             }
@@ -366,6 +389,12 @@ mod tests {
         assert_eq!(model.allreduce(DType::F32, Op::Sum, 64 << 20), Algorithm::TwoLevel);
         assert_eq!(model.named_allreduce(DType::F32, Op::Sum), Some(Algorithm::TwoLevel));
         assert_eq!(model.named_allreduce(DType::BF16, Op::Average), Some(Algorithm::Circulant));
+    }
+
+    #[test]
+    fn named_calls_take_two_levels_on_thousands_of_hosts() {
+        let model = CostModel::new(16_384, Fabric::Network { hosts: 2048 }, 1.0);
+        assert_eq!(model.named_allreduce(DType::F32, Op::Sum), Some(Algorithm::TwoLevel));
     }
 
     #[test]

@@ -13,5 +13,5 @@ mod cost;
 mod schedule;
 
 pub use algorithms::{Broadcast, Pattern, Scatter};
-pub use cost::{CostModel, Estimates, Fabric};
+pub use cost::{CostModel, Estimates, Fabric, LEAST_CHUNK_BYTES, LinkCosts};
 pub use schedule::{Blocks, Cursor, Operands, Receive, Schedule, Send, Source, Step};

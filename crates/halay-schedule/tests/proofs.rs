@@ -1,5 +1,7 @@
 //! The checker proves every schedule, and rejects each kind of broken one.
 
+use std::collections::HashSet;
+
 use halay_core::Algorithm;
 use halay_schedule::check::{Flaw, check};
 use halay_schedule::{Broadcast, Pattern, Scatter, Schedule, Source, Step};
@@ -10,7 +12,7 @@ const CHUNKS: [usize; 3] = [1, 2, 14];
 const ALLREDUCE: Pattern = Pattern::Allreduce(Algorithm::Ring);
 
 fn all_ranks(pattern: Pattern, hosts: &[usize]) -> Vec<Schedule> {
-    (0..hosts.len()).map(|rank| pattern.schedule(rank, hosts)).collect()
+    pattern.schedules(hosts).collect()
 }
 
 fn prove(pattern: Pattern, size: usize) {
@@ -37,12 +39,16 @@ fn every_allreduce_is_right_for_1_to_64_ranks() {
 
 #[test]
 fn two_levels_are_right_and_thrifty_on_any_layout() {
-    let layouts: [fn(usize) -> usize; 5] = [
+    let layouts: [fn(usize) -> usize; 8] = [
         |rank| rank,
         |rank| rank / 4,
         |rank| rank % 3,
         |rank| rank.isqrt(),
         |rank| rank * rank % 7,
+        // These reach grids of hosts, with several lanes and with unlike hosts.
+        |rank| rank % 18,
+        |rank| rank * 2 / 5,
+        |rank| rank * rank % 43,
     ];
     for (size, host_of) in (1..=64).flat_map(|size| layouts.map(|layout| (size, layout))) {
         let hosts: Vec<_> = (0..size).map(host_of).collect();
@@ -56,7 +62,7 @@ fn two_levels_are_right_and_thrifty_on_any_layout() {
                 .map(|send| send.blocks.count)
                 .sum::<usize>()
         };
-        let host_count = hosts.iter().collect::<std::collections::HashSet<_>>().len();
+        let host_count = hosts.iter().collect::<HashSet<_>>().len();
         let crossings: usize = schedules.iter().enumerate().map(leaving).sum();
         assert_eq!(crossings, 2 * (host_count - 1) * schedules[0].blocks, "{hosts:?}");
     }
@@ -104,6 +110,28 @@ fn the_circulant_schedule_sends_the_least_possible_to_few_peers() {
         assert_eq!(sends.iter().map(|send| send.blocks.count).sum::<usize>(), 2 * (size - 1));
         sends.dedup_by_key(|send| send.peer);
         assert!(sends.len() <= 2 * size.next_power_of_two().ilog2() as usize, "{size} ranks");
+    }
+}
+
+#[test]
+fn a_rank_has_logarithmically_many_peers_in_any_allreduce() {
+    for size in [256usize, 1000, 4096, 16_384, 65_536] {
+        let hosts = Vec::from_iter((0..size).map(|rank| rank / 8));
+        let doublings = size.next_power_of_two().ilog2() as usize;
+        for (&algorithm, rank) in Algorithm::ALL.iter().flat_map(|a| [(a, 0), (a, size / 3)]) {
+            let steps = Pattern::Allreduce(algorithm).schedule(rank, &hosts).steps;
+            let ends = |step: &Step| [step.send.map(|to| to.peer), step.receive.map(|of| of.peer)];
+            let peers: HashSet<_> = steps.iter().flat_map(ends).flatten().collect();
+            // The star's hub has 7 spokes for each 3 doublings.
+            let most = if algorithm == Algorithm::Star {
+                7 * doublings.div_ceil(3)
+            } else {
+                2 * doublings
+            };
+            assert!(peers.len() <= most, "{algorithm}, {size} ranks: {} peers", peers.len());
+            let is_short = steps.len() <= 14 + 6 * doublings;
+            assert!(is_short || algorithm == Algorithm::Ring, "{algorithm}: {} steps", steps.len());
+        }
     }
 }
 

@@ -159,9 +159,7 @@ impl Context {
     /// The algorithm of an allreduce of `bytes`. That of a `fused` one must not depend on those.
     #[inline]
     pub fn algorithm(&self, dtype: DType, op: Op, bytes: usize, fused: bool) -> Algorithm {
-        let fixed = || fused.then(|| self.model.named_allreduce(dtype, op)).flatten();
-        let fixed = self.job.settings.algorithm.or_else(fixed);
-        fixed.unwrap_or_else(|| self.model.allreduce(dtype, op, bytes))
+        self.job.settings.algorithm.unwrap_or_else(|| self.model.choose(dtype, op, bytes, fused))
     }
 
     /// Whether a call may begin.

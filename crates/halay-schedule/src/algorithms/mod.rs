@@ -9,10 +9,11 @@ mod reduce;
 mod ring;
 pub(crate) mod star;
 mod tree;
-mod two_level;
+pub(crate) mod two_level;
 
 pub use broadcast::Broadcast;
 use halay_core::Algorithm;
+use two_level::Hosts;
 
 use crate::{Blocks, Schedule};
 
@@ -54,7 +55,9 @@ impl Pattern {
             Pattern::Allreduce(Algorithm::Ring) => ring::allreduce(rank, size),
             Pattern::Allreduce(Algorithm::Tree) => tree::allreduce(rank, size),
             Pattern::Allreduce(Algorithm::Star) => star::allreduce(rank, size),
-            Pattern::Allreduce(Algorithm::TwoLevel) => two_level::allreduce(rank, hosts),
+            Pattern::Allreduce(Algorithm::TwoLevel) => {
+                Hosts::new(hosts).allreduce(rank, hosts[rank])
+            }
             Pattern::Broadcast { shape, root } => broadcast::broadcast(shape, root, rank, size),
             Pattern::Barrier => barrier::barrier(rank, size),
             Pattern::Allgather => circulant::allgather(rank, size),
@@ -65,6 +68,16 @@ impl Pattern {
             Pattern::Gather { root } => pairwise::gather(root, rank, size),
             Pattern::Scatter { root } => pairwise::scatter(root, rank, size),
         }
+    }
+
+    /// The part of each rank in turn, for one who simulates or checks them all.
+    pub fn schedules(self, hosts: &[usize]) -> impl Iterator<Item = Schedule> {
+        let has_levels = self == Pattern::Allreduce(Algorithm::TwoLevel) && hosts.len() > 1;
+        let grouped = has_levels.then(|| Hosts::new(hosts));
+        (0..hosts.len()).map(move |rank| match &grouped {
+            Some(grouped) => grouped.allreduce(rank, hosts[rank]),
+            None => self.schedule(rank, hosts),
+        })
     }
 
     /// Whether some of `size` ranks write to parts of an output that hold no result of theirs.

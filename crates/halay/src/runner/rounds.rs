@@ -10,8 +10,6 @@ use crate::context::{Context, Traffic};
 
 /// Schedules kept at once. Only calls with many roots need more.
 const PLANS_KEPT: usize = 32;
-/// However many blocks a step has, each moves at least this much.
-pub const LEAST_CHUNK_BYTES: usize = 4 << 10;
 /// More than any buffer holds.
 pub const UNLIMITED_BYTES: usize = usize::MAX / 4;
 
@@ -105,7 +103,7 @@ impl Rounds {
         let chunk_bytes = match context.size() {
             // One copy is all there is, and threads can share a large one.
             1 => UNLIMITED_BYTES,
-            _ => LEAST_CHUNK_BYTES.max(context.model.step_bytes() / schedule.blocks_per_step),
+            _ => context.model.chunk_bytes(&schedule),
         };
         let previous = (context.rank + context.size() - 1) % context.size();
         let may_run_ahead = matches!(pattern, Pattern::Broadcast { .. })

@@ -9,10 +9,11 @@ use std::ops::Range;
 
 use halay_core::Region;
 use halay_schedule::Blocks;
+use halay_schedule::LEAST_CHUNK_BYTES;
 use halay_transport::{Fault, Layout, Piece, Progress};
 
 use super::codec::Codec;
-use super::rounds::{LEAST_CHUNK_BYTES, Rounds};
+use super::rounds::Rounds;
 use super::scratch::Scratch;
 use crate::call::Tensor;
 use crate::context::Context;
