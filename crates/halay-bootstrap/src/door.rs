@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use halay_core::Log;
@@ -14,7 +14,8 @@ use tokio::time::{sleep, timeout};
 use crate::handshake::{self, Credentials, Purpose, Refusal};
 use crate::socket::{Listener, Socket};
 
-/// Unfinished handshakes on one listener. Past this, the oldest is dropped; a member dials again.
+/// Unfinished handshakes on one listener, beyond one for each member. Past this, the oldest is
+/// dropped; a member dials again.
 const MAX_HANDSHAKES: usize = 256;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 /// An accept that fails, as it does with no descriptor free, would fail again at once.
@@ -31,16 +32,28 @@ pub struct Visitor {
 pub struct Door {
     visitors: mpsc::UnboundedReceiver<Visitor>,
     listening: JoinSet<()>,
+    members: Arc<AtomicUsize>,
 }
 
 impl Door {
     pub fn open(listeners: Vec<Listener>, credentials: &Credentials, log: Log) -> Self {
         let (admit, visitors) = mpsc::unbounded_channel();
-        let porter =
-            Arc::new(Porter { credentials: credentials.clone(), admit, log, warned: false.into() });
+        let (credentials, members) = (credentials.clone(), Arc::<AtomicUsize>::default());
+        let porter = Arc::new(Porter {
+            credentials,
+            admit,
+            members: members.clone(),
+            log,
+            warned: false.into(),
+        });
         let listening =
             listeners.into_iter().map(|listener| porter.clone().serve(listener)).collect();
-        Door { visitors, listening }
+        Door { visitors, listening, members }
+    }
+
+    /// Makes room for this many `members` to come at once.
+    pub fn expect(&self, members: usize) {
+        self.members.store(members, Ordering::Relaxed);
     }
 
     pub async fn next(&mut self) -> Visitor {
@@ -59,6 +72,7 @@ impl Door {
 struct Porter {
     credentials: Credentials,
     admit: mpsc::UnboundedSender<Visitor>,
+    members: Arc<AtomicUsize>,
     log: Log,
     /// One warning is enough, however often somebody knocks.
     warned: AtomicBool,
@@ -72,8 +86,11 @@ impl Porter {
             match listener.accept().await {
                 Ok(socket) => {
                     while handshakes.try_join_next().is_some() {}
-                    oldest_first.retain(|handshake| !handshake.is_finished());
-                    if oldest_first.len() == MAX_HANDSHAKES {
+                    let room = MAX_HANDSHAKES + self.members.load(Ordering::Relaxed);
+                    if oldest_first.len() >= room {
+                        oldest_first.retain(|handshake| !handshake.is_finished());
+                    }
+                    if oldest_first.len() >= room {
                         oldest_first.pop_front().inspect(AbortHandle::abort);
                     }
                     oldest_first.push_back(handshakes.spawn(self.clone().examine(socket)));
@@ -111,6 +128,35 @@ impl Porter {
     fn warn_once(&self, message: String) {
         if !self.warned.swap(true, Ordering::Relaxed) {
             self.log.warn(format_args!("rank {} {message}", self.credentials.rank));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use halay_core::settings::LogLevel;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn no_member_is_dropped_when_all_come_at_once() {
+        const MEMBERS: usize = MAX_HANDSHAKES + 40;
+        let name = format!("halay-test-{}", hex::encode(handshake::random::<8>().unwrap()));
+        let of = |rank| Credentials { secret: b"sesame"[..].into(), generation: 0, rank };
+        let listeners = vec![Listener::bind_local(&name).unwrap()];
+        let mut door = Door::open(listeners, &of(0), Log(LogLevel::Off));
+        door.expect(MEMBERS);
+        let mut sockets = Vec::new();
+        for rank in 1..=MEMBERS {
+            sockets.push((rank, Socket::connect_local(&name).await.unwrap()));
+            // An old kernel's queue is short.
+            tokio::task::yield_now().await;
+        }
+        // Once the last is answered, all have been accepted.
+        for (rank, mut socket) in sockets.into_iter().rev() {
+            let dialled = handshake::dial(socket.stream(), &of(rank), 0, Purpose::Rendezvous).await;
+            assert!(dialled.is_ok(), "rank {rank} was dropped");
+            assert_eq!(door.next().await.rank, rank);
         }
     }
 }

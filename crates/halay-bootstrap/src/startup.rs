@@ -63,6 +63,7 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
     let Roster { generation, cards } = role.exchange_cards(size, settings.agreed(), card).await?;
     credentials.generation = generation;
     let mut door = Door::open(listeners, &credentials, log);
+    door.expect(size);
     let mut switchboard =
         Switchboard::new(Dialler::new(credentials, network), cards.into(), Lanes::new(settings));
 

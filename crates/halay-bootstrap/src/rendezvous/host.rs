@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Application, Findings, QUIET_WAIT, Reply, Report, Roster, expiry};
+use super::{Application, Findings, QUIET_WAIT, Reply, Report, Roster, descriptors, expiry};
 use crate::card::Card;
 use crate::door::{Door, Visitor};
 use crate::frame;
@@ -120,6 +120,8 @@ impl Host {
 
     async fn gather_cards(&mut self, own: Application) -> Result<Roster> {
         let size = own.size;
+        descriptors::reserve(size)?;
+        self.door.expect(size);
         let mut applications = BTreeMap::from([(0, own)]);
         let mut warn_at = Some(Instant::now() + QUIET_WAIT);
         while applications.len() < size {

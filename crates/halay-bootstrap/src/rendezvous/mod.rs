@@ -6,6 +6,7 @@
 //! Until then any failure goes through rank 0 to all. Afterwards the control tree takes over, and
 //! the coordinator's address is free.
 
+mod descriptors;
 mod guest;
 mod host;
 mod meet;
