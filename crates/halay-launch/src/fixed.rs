@@ -85,7 +85,8 @@ impl<'a> Inquest<'a> {
             self.failed_at_ns = Some(at_ns);
         }
         // The others may have ended well without it, and it never will.
-        if let Some((frozen, said)) = suspect(&self.complaints, |_| false)
+        if supervisor.running.len() == 1
+            && let Some((frozen, said)) = suspect(&self.complaints, |_| false)
             && !self.complaints.contains_key(&frozen)
             && supervisor.running.iter().eq([&frozen])
         {
@@ -94,7 +95,11 @@ impl<'a> Inquest<'a> {
         if supervisor.result.is_some() || supervisor.running.is_empty() {
             supervisor.settle();
         }
-        supervisor.crew.order_all(&Order::Silence(rank));
+        // Only rank 0 waits for other ranks' notes. Telling every host would be quadratic.
+        match rank {
+            0 => supervisor.crew.order_all(&Order::Silence(rank)),
+            _ => supervisor.order_for(0, Order::Silence(rank)),
+        }
     }
 
     fn lose_host(&mut self, ranks: &[usize], fault: HostFault) {

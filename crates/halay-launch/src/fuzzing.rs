@@ -48,7 +48,7 @@ pub fn frames(bytes: &[u8]) -> bool {
 /// As a call to the courier of ranks 2 and 3, whose pass is `pass`.
 pub fn courier_call(bytes: &[u8]) -> bool {
     let (report, mut reports) = unbounded_channel();
-    let desk = Desk::new(PASS.into(), 2..4, report);
+    let desk = Desk::new(PASS.into(), 2..4, 2, report);
     let _ = run(desk.attend(tokio::io::join(Cursor::new(bytes), tokio::io::sink()), ()));
     let is_heard = !reports.is_empty();
     assert!(!is_heard || bytes.starts_with(format!("{PASS} 1 ").as_bytes()), "a stranger is heard");

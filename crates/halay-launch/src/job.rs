@@ -12,7 +12,7 @@ use crate::output::Style;
 use crate::plan::{self, Site};
 use crate::protocol::Assignment;
 use crate::remote::{self, Patience};
-use crate::system::{self, DESCRIPTORS_A_RANK};
+use crate::system::{self, DESCRIPTORS_A_RANK, LEAST_DESCRIPTORS_A_RANK};
 use crate::{
     Delivery, Elastic, Error, Host, HostFault, Outcome, RemoteShell, attempts, environment,
 };
@@ -184,7 +184,10 @@ impl Job {
         let children: usize =
             sites.iter().map(|site| if site.is_local { site.ranks.len() } else { 1 }).sum();
         let logs = if self.style.log_directory.is_some() { 2 * size } else { 0 };
-        system::reserve_descriptors(children as u64 * DESCRIPTORS_A_RANK + logs as u64, size)?;
+        // Ranks on one host meet without the courier, which then takes calls as far as room is left.
+        let is_plain = sites.len() == 1 && logs == 0;
+        let each = if is_plain { LEAST_DESCRIPTORS_A_RANK } else { DESCRIPTORS_A_RANK };
+        system::reserve_descriptors(children as u64 * each + logs as u64, size)?;
         Ok(sites)
     }
 

@@ -7,11 +7,13 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::Error;
 
-/// An agent's descriptors for one rank: its keeper, two pipes, and a call to the courier.
-pub const DESCRIPTORS_A_RANK: u64 = 4;
+/// The descriptors that an agent always holds for a rank: its keeper, and two pipes.
+pub const LEAST_DESCRIPTORS_A_RANK: u64 = 3;
+/// Those, and a call to the courier.
+pub const DESCRIPTORS_A_RANK: u64 = LEAST_DESCRIPTORS_A_RANK + 1;
 
-/// Makes room for `held` descriptors of our own in a job of `ranks`.
-pub fn reserve_descriptors(held: u64, ranks: usize) -> Result<(), Error> {
+/// Makes room for `held` descriptors of our own in a job of `ranks`. Returns how many more fit.
+pub fn reserve_descriptors(held: u64, ranks: usize) -> Result<u64, Error> {
     let needed = 32 + held;
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let limit = maximum.unwrap_or(u64::MAX);
@@ -24,7 +26,7 @@ pub fn reserve_descriptors(held: u64, ranks: usize) -> Result<(), Error> {
         setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum })
             .map_err(|cause| Error::system("raise its limit on open files")(cause.into()))?;
     }
-    Ok(())
+    Ok(current.unwrap_or(u64::MAX).max(wanted) - needed)
 }
 
 pub fn cores() -> usize {

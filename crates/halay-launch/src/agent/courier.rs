@@ -11,7 +11,7 @@
 //! ```
 //!
 //! The 1 is the version. `get` waits for a note that this rank has not had before, so a rank may
-//! run one program after another.
+//! run one program after another. Rank 0 may wait for any author, and the others only for rank 0.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
@@ -26,7 +26,7 @@ use tokio::io::{
 };
 use tokio::net::UnixListener;
 use tokio::sync::mpsc::UnboundedSender;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::{AbortHandle, JoinSet, yield_now};
 use tokio::time::{sleep, timeout};
 
@@ -63,6 +63,8 @@ pub struct Desk {
     report: UnboundedSender<Report>,
     board: watch::Sender<Board>,
     hotlines: Hotlines,
+    /// For calls that stay open. Were they to take the last descriptor, none could bring a note.
+    room: Semaphore,
 }
 
 #[derive(Default)]
@@ -73,10 +75,15 @@ struct Board {
 }
 
 impl Courier {
-    pub fn open(ranks: Range<usize>, report: UnboundedSender<Report>) -> io::Result<Self> {
+    /// `room` is the number of descriptors that it may hold.
+    pub fn open(
+        ranks: Range<usize>,
+        room: u64,
+        report: UnboundedSender<Report>,
+    ) -> io::Result<Self> {
         let name = format!("halay-courier-{}", random_hex::<12>()?);
         let listener = UnixListener::bind(format!("\0{name}"))?;
-        let desk = Arc::new(Desk::new(random_hex::<16>()?, ranks, report));
+        let desk = Arc::new(Desk::new(random_hex::<16>()?, ranks, room, report));
         let serving = JoinSet::from_iter([desk.clone().serve(listener)]);
         Ok(Courier { name, desk, _serving: serving })
     }
@@ -104,8 +111,14 @@ impl Courier {
 }
 
 impl Desk {
-    pub fn new(pass: String, ranks: Range<usize>, report: UnboundedSender<Report>) -> Self {
-        Desk { pass, ranks, report, board: <_>::default(), hotlines: <_>::default() }
+    pub fn new(
+        pass: String,
+        ranks: Range<usize>,
+        room: u64,
+        report: UnboundedSender<Report>,
+    ) -> Self {
+        let room = Semaphore::new(room.min(Semaphore::MAX_PERMITS as u64) as usize);
+        Desk { pass, ranks, report, room, board: <_>::default(), hotlines: <_>::default() }
     }
 
     async fn serve(self: Arc<Self>, listener: UnixListener) {
@@ -139,6 +152,7 @@ impl Desk {
         drop(unproven);
         let (pass, request) = request.split_once(' ').unwrap_or_default();
         let own = |rank: &str| rank.parse().ok().filter(|rank| self.ranks.contains(rank));
+        let seat = self.room.try_acquire();
         let answer = match request.split(' ').collect::<Vec<_>>()[..] {
             // Comparing digests tells nothing by the time that it takes.
             _ if Sha256::digest(pass) != Sha256::digest(&self.pass) => {
@@ -149,6 +163,9 @@ impl Desk {
                     timeout(REQUEST_TIMEOUT, read_line(&mut caller, MAX_TEXT_BYTES)).await??;
                 let _ = self.report.send(Report::Post(Note { author, topic: topic.into(), text }));
                 "ok".into()
+            }
+            ["1", _, "get" | "hotline", ..] if seat.is_err() => {
+                "no the launcher has no descriptor left for this rank; raise `ulimit -Hn`".into()
             }
             ["1", rank, "get", topic, author]
                 if let (Some(rank), Ok(author)) = (own(rank), author.parse()) =>
@@ -226,7 +243,7 @@ mod tests {
     #[tokio::test]
     async fn each_rank_gets_each_note_once() {
         let (report, mut reports) = unbounded_channel();
-        let courier = Courier::open(0..3, report).unwrap();
+        let courier = Courier::open(0..3, 8, report).unwrap();
         let mut publish = async |text| {
             assert_eq!(ask(&courier, &format!("PASS 1 0 put port\n{text}\n")).await, "ok\n");
             let Some(Report::Post(note)) = reports.recv().await else { panic!("no note") };
@@ -244,7 +261,7 @@ mod tests {
     #[tokio::test]
     async fn only_this_hosts_ranks_are_heard() {
         let (report, mut reports) = unbounded_channel();
-        let courier = Courier::open(2..4, report).unwrap();
+        let courier = Courier::open(2..4, 8, report).unwrap();
         let _silent = UnixStream::connect(format!("\0{}", courier.name)).await.unwrap();
         assert!(ask(&courier, "guess 1 2 put port\nx\n").await.contains("not of this job"));
         assert!(ask(&courier, "PASS 1 0 put port\nx\n").await.contains("HALAY_RANK"));
@@ -254,8 +271,18 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_call_that_would_take_the_last_descriptor_is_refused() {
+        let courier = Courier::open(0..3, 1, unbounded_channel().0).unwrap();
+        let mut hotline = UnixStream::connect(format!("\0{}", courier.name)).await.unwrap();
+        hotline.write_all(format!("{} 1 2 hotline\n", courier.desk.pass).as_bytes()).await.unwrap();
+        assert_eq!(hotline.read_u8().await.unwrap(), b'o');
+        assert!(ask(&courier, "PASS 1 1 get port 0\n").await.contains("ulimit -Hn"));
+        assert_eq!(ask(&courier, "PASS 1 0 put port\nx\n").await, "ok\n");
+    }
+
+    #[tokio::test]
     async fn silent_callers_make_way() {
-        let courier = Courier::open(0..1, unbounded_channel().0).unwrap();
+        let courier = Courier::open(0..1, 8, unbounded_channel().0).unwrap();
         let mut silent = Vec::new();
         for _ in 0..4 * MAX_STRANGERS {
             silent.push(UnixStream::connect(format!("\0{}", courier.name)).await.unwrap());

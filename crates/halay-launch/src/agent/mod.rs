@@ -23,7 +23,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::yield_now;
 
 use crate::protocol::{Assignment, GREETING, Order, Report, VERSION, clock_ns};
-use crate::system::{self, DESCRIPTORS_A_RANK};
+use crate::system::{self, LEAST_DESCRIPTORS_A_RANK};
 use crate::{Error, link};
 use courier::Courier;
 use pipes::Pipes;
@@ -134,7 +134,8 @@ impl Agent {
     /// Adds to `assignment` what only this host knows.
     fn prepare(&self, assignment: &mut Assignment) -> Result<Courier, Error> {
         let (count, size) = (assignment.ranks.len(), assignment.size);
-        system::reserve_descriptors(count as u64 * DESCRIPTORS_A_RANK, size.unwrap_or(count))?;
+        let held = count as u64 * LEAST_DESCRIPTORS_A_RANK;
+        let spare = system::reserve_descriptors(held, size.unwrap_or(count))?;
         fs::metadata("/proc/self/fd")
             .map_err(Error::system("read /proc, which must be mounted"))?;
         if assignment.program.is_none() {
@@ -147,7 +148,7 @@ impl Agent {
                 assignment.variables.insert(0, (name.into(), Some(value.to_string().into())));
             }
         }
-        Courier::open(assignment.ranks.clone(), self.report.clone())
+        Courier::open(assignment.ranks.clone(), spare, self.report.clone())
             .map_err(Error::system("open a Unix socket for its ranks"))
     }
 
