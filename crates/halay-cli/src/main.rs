@@ -8,6 +8,7 @@ mod info;
 mod launch;
 mod rdma;
 mod run;
+mod simulate;
 mod status;
 mod terminal;
 mod text_file;
@@ -27,6 +28,9 @@ enum Command {
     /// Time a collective, and check every result
     #[command(subcommand)]
     Bench(Box<bench::Benchmark>),
+    /// Predict times on a cluster that you describe, without running on it
+    #[command(subcommand)]
+    Simulate(Box<simulate::Simulation>),
     /// Check that a job can run on some hosts, and say what to fix
     Doctor(Box<doctor::Arguments>),
     /// Show what your running jobs wait for, and on which ranks
@@ -43,6 +47,7 @@ fn main() -> ExitCode {
     let result = match Command::parse_from(words.iter().map(arguments::spell_out)) {
         Command::Run(arguments) => run::run(&arguments, &words),
         Command::Bench(benchmark) => bench::run(&benchmark, &words),
+        Command::Simulate(simulation) => simulate::run(&simulation),
         Command::Doctor(arguments) => doctor::run(&arguments, &words),
         Command::Status(arguments) => status::run(&arguments),
         Command::Agent { patience_ms } => launch::serve_as_agent(patience_ms),

@@ -8,15 +8,15 @@ mod links;
 mod memory;
 mod options;
 mod pattern;
-mod plot;
+pub mod plot;
 mod reductions;
 mod resnet;
-mod row;
+pub mod row;
 mod session;
-mod sizes;
+pub mod sizes;
 mod step;
 mod sweep;
-mod tensors;
+pub mod tensors;
 mod timing;
 mod tuning;
 mod types;
@@ -26,6 +26,7 @@ use std::ffi::OsString;
 use crate::failure::Failure;
 use options::Options;
 use session::Session;
+pub use step::Model;
 
 #[derive(clap::Subcommand)]
 pub enum Benchmark {

@@ -1,4 +1,4 @@
-//! Draws a sweep as SVG: bandwidth and time against size, on logarithmic axes.
+//! Draws a sweep as SVG: two quantities side by side, such as bandwidth and time against size.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -10,8 +10,9 @@ use super::row::{Row, Speed};
 use super::sizes::readable;
 use crate::failure::Failure;
 
+pub const MAX_CURVES: usize = 7;
 /// Okabe and Ito's palette, which colour-blind readers can tell apart, less its pale yellow.
-const COLOURS: [RGBColor; 7] = [
+const COLOURS: [RGBColor; MAX_CURVES] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 159, 0),
     RGBColor(0, 158, 115),
@@ -24,15 +25,34 @@ const FONT: &str = "sans-serif";
 
 type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
 
+/// What runs from left to right, on a logarithmic axis.
+#[derive(Clone, Copy)]
+pub enum Across {
+    Bytes,
+    Ranks,
+}
+
+pub struct Panel {
+    quantity: &'static str,
+    curves: Vec<Curve>,
+    is_linear: bool,
+}
+
+pub struct Curve {
+    pub name: String,
+    pub points: Vec<(f64, f64)>,
+}
+
 /// Refuses, before the sweep, a plot that could not be made after it. Leaves the path as it was.
 pub fn check(path: &Path, curves: usize) -> Result<(), Failure> {
     let refuse = |why| Failure::usage(format!("--plot {}: {why}", path.display()));
     if path.extension().is_some_and(|extension| !extension.eq_ignore_ascii_case("svg")) {
         return Err(refuse("the plot is SVG, so end the name with .svg".to_owned()));
     }
-    if curves > COLOURS.len() {
-        let most = COLOURS.len();
-        return Err(refuse(format!("-d, -o and -r give {curves} curves, and a plot holds {most}")));
+    if curves > MAX_CURVES {
+        return Err(refuse(format!(
+            "-d, -o and -r give {curves} curves, and a plot holds {MAX_CURVES}"
+        )));
     }
     let writable = match File::create_new(path) {
         Ok(_) => fs::remove_file(path),
@@ -41,67 +61,86 @@ pub fn check(path: &Path, curves: usize) -> Result<(), Failure> {
     writable.map_err(|cause| refuse(format!("cannot write the file: {cause}")))
 }
 
+/// Draws a benchmark's rows.
 pub fn write(path: &Path, collective: &str, rows: &[Row]) -> Result<(), Failure> {
+    let ranks = rows.first().map_or(1, |row| row.ranks);
+    let title = format!("Halay {collective}, {ranks} rank{}", if ranks == 1 { "" } else { "s" });
+    let bandwidth = match ranks {
+        // Bus bandwidth is zero, which has no logarithm.
+        1 => Panel::new("algorithm bandwidth (GB/s)", curves(rows, |speed| speed.algbw_gbytes_s)),
+        _ => Panel::new("bus bandwidth (GB/s)", curves(rows, |speed| speed.busbw_gbytes_s)),
+    };
+    let time = Panel::new("time (µs)", curves(rows, |speed| speed.time_us));
+    write_panels(path, &title, Across::Bytes, [bandwidth, time])
+}
+
+pub fn write_panels(
+    path: &Path,
+    title: &str,
+    across: Across,
+    panels: [Panel; 2],
+) -> Result<(), Failure> {
     let fail = |why: String| Failure::failed(format!("--plot {}: {why}", path.display()));
     let mut svg = String::new();
-    draw(&mut svg, collective, rows).map_err(|cause| fail(cause.to_string()))?;
+    draw(&mut svg, title, across, panels).map_err(|cause| fail(cause.to_string()))?;
     fs::write(path, svg).map_err(|cause| fail(format!("cannot write the file: {cause}")))
 }
 
-struct Curve<'a> {
-    name: String,
-    points: Vec<(usize, &'a Speed)>,
+impl Panel {
+    pub fn new(quantity: &'static str, mut curves: Vec<Curve>) -> Self {
+        curves.iter_mut().for_each(|curve| curve.points.sort_by(|a, b| a.0.total_cmp(&b.0)));
+        Panel { quantity, curves, is_linear: false }
+    }
+
+    /// One whose upright axis is linear, and starts at zero.
+    pub fn linear(quantity: &'static str, curves: Vec<Curve>) -> Self {
+        Panel { is_linear: true, ..Panel::new(quantity, curves) }
+    }
 }
 
-fn draw(svg: &mut String, collective: &str, rows: &[Row]) -> Drawn {
-    let ranks = rows.first().map_or(1, |row| row.ranks);
-    let title = format!("Halay {collective}, {ranks} rank{}", if ranks == 1 { "" } else { "s" });
+fn draw(svg: &mut String, title: &str, across: Across, panels: [Panel; 2]) -> Drawn {
     let page = SVGBackend::with_string(svg, (1200, 520)).into_drawing_area();
     page.fill(&WHITE)?;
-    let (left, right) =
-        page.margin(12, 0, 0, 0).titled(&title, (FONT, 26))?.split_horizontally(600);
-
-    let curves = curves(rows);
-    if ranks == 1 {
-        // Bus bandwidth is zero, which has no logarithm.
-        panel(&left, "algorithm bandwidth (GB/s)", &curves, |speed| speed.algbw_gbytes_s)?;
-    } else {
-        panel(&left, "bus bandwidth (GB/s)", &curves, |speed| speed.busbw_gbytes_s)?;
-    }
-    panel(&right, "time (µs)", &curves, |speed| speed.time_us)?;
+    let (left, right) = page.margin(12, 0, 0, 0).titled(title, (FONT, 26))?.split_horizontally(600);
+    draw_panel(&left, across, &panels[0])?;
+    draw_panel(&right, across, &panels[1])?;
     page.present()
 }
 
 /// One curve for each type, operation and root. A lone one gets its second pass as well.
-fn curves(rows: &[Row]) -> Vec<Curve<'_>> {
+fn curves(rows: &[Row], value: fn(&Speed) -> f64) -> Vec<Curve> {
     let series = rows.chunk_by(|a, b| a.series == b.series);
     let mut curves: Vec<_> = series
         .map(|rows| Curve {
             name: format!("{}, {}", rows[0].series, rows[0].placement.replace('-', " ")),
-            points: rows.iter().map(|row| (row.bytes, &row.speed)).collect(),
+            points: rows.iter().map(|row| (row.bytes as f64, value(&row.speed))).collect(),
         })
         .collect();
     let points: Vec<_> = rows
         .iter()
-        .filter_map(|row| Some((row.bytes, &row.out_of_place.as_ref()?.speed)))
+        .filter_map(|row| Some((row.bytes as f64, value(&row.out_of_place.as_ref()?.speed))))
         .collect();
     if curves.len() == 1 && !points.is_empty() {
         curves.push(Curve { name: format!("{}, out of place", rows[0].series), points });
     }
-    curves.iter_mut().for_each(|curve| curve.points.sort_by_key(|&(bytes, _)| bytes));
     curves
 }
 
-fn panel(
-    area: &DrawingArea<SVGBackend, Shift>,
-    quantity: &str,
-    curves: &[Curve],
-    value: fn(&Speed) -> f64,
-) -> Drawn {
+fn draw_panel(area: &DrawingArea<SVGBackend, Shift>, across: Across, panel: &Panel) -> Drawn {
+    let Panel { quantity, ref curves, is_linear } = *panel;
     // The axes are linear in the logarithms, so that ticks fall on powers of 2 and of 10.
-    let place = |&(bytes, speed): &(usize, &Speed)| ((bytes as f64).log2(), value(speed).log10());
-    let (xs, ys): (Vec<_>, Vec<_>) = curves.iter().flat_map(|c| &c.points).map(place).unzip();
+    let place = |&(x, y): &(f64, f64)| (x.log2(), if is_linear { y } else { y.log10() });
+    let (xs, mut ys): (Vec<_>, Vec<_>) = curves.iter().flat_map(|c| &c.points).map(place).unzip();
+    ys.extend(is_linear.then_some(0.0));
     let (x_axis, y_axis) = (Axis::around(&xs), Axis::around(&ys));
+    let (x_name, x_label): (_, fn(&f64) -> String) = match across {
+        Across::Bytes => ("size", |power| readable(power.exp2())),
+        Across::Ranks => ("ranks", |power| format!("{:.0}", power.exp2())),
+    };
+    let y_label = |&y: &f64| match is_linear {
+        true => format!("{y:.0}"),
+        false => format!("{:.*}", -y as usize, 10_f64.powf(y)),
+    };
     let mut chart = ChartBuilder::on(area)
         .margin(16)
         .margin_right(36)
@@ -112,9 +151,9 @@ fn panel(
         .configure_mesh()
         .x_labels(x_axis.labels(7))
         .y_labels(y_axis.labels(10))
-        .x_label_formatter(&|power| readable(power.exp2()))
-        .y_label_formatter(&|power| format!("{:.*}", -power as usize, 10_f64.powf(*power)))
-        .x_desc("size")
+        .x_label_formatter(&x_label)
+        .y_label_formatter(&y_label)
+        .x_desc(x_name)
         .y_desc(quantity)
         .label_style((FONT, 16))
         .axis_desc_style((FONT, 18))
@@ -129,7 +168,9 @@ fn panel(
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
     }
     let mut legend = chart.configure_series_labels();
-    legend.position(SeriesLabelPosition::UpperLeft).label_font((FONT, 16));
+    let corner =
+        if is_linear { SeriesLabelPosition::LowerRight } else { SeriesLabelPosition::UpperLeft };
+    legend.position(corner).label_font((FONT, 16));
     legend.background_style(WHITE.mix(0.8)).draw()
 }
 

@@ -52,8 +52,16 @@ pub struct Arguments {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Model {
+pub enum Model {
     Resnet50,
+}
+
+impl Model {
+    pub fn tensors(self) -> Vec<Tensor> {
+        match self {
+            Model::Resnet50 => resnet::resnet50(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

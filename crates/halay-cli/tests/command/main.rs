@@ -10,6 +10,8 @@ mod horovodrun;
 mod hosts;
 mod lost_rank;
 mod run;
+mod scale;
+mod simulate;
 mod status;
 mod step;
 mod stopping;
