@@ -12,7 +12,7 @@ use crate::{Cluster, Error};
 
 /// Of all ranks together. They take about 700 MB.
 const MAX_STEPS: usize = 8 << 20;
-/// Of all ranks and chunks together, in one call. They take about a minute.
+/// Of all ranks and chunks together, in one call. They take about two minutes.
 const MAX_STEPS_RUN: usize = 128 << 20;
 const MAX_BYTES: u64 = 1 << 40;
 

@@ -4,6 +4,8 @@
 //! direction of a link, or the same data with one writing it, and on the very same data the later
 //! trails the earlier. A transfer is *settled* once its times are known, which may be long before
 //! they come.
+//!
+//! Thousands of runners take turns, so each keeps what it looks at most in few cache lines.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -22,42 +24,33 @@ pub struct Runner {
     rank: usize,
     call: Option<Rc<Call>>,
     cursor: Cursor,
-    window: [Transfer; WIDTH],
     /// Places are filled in rotation.
     next: usize,
     unsettled: Places,
-    /// Those of them that are sends, and have been handed out.
-    launched: Places,
+    /// Those of them that wait for no other transfer, less the sends that have been launched.
+    ready: Places,
     admitted_us: f64,
     finished_us: f64,
     /// What has been sent to this rank and not yet taken, and by whom.
     inbox: VecDeque<(usize, Span)>,
+    /// For each transfer, the unsettled ones that must end before it starts, and those it trails.
+    follows: [Places; WIDTH],
+    trails: [Places; WIDTH],
+    transfers: [Transfer; WIDTH],
+    /// The earliest that each can run, given what is settled.
+    spans: [Span; WIDTH],
 }
 
-#[derive(Clone, Copy)]
-pub struct Transfer {
-    pub peer: usize,
-    pub bytes: usize,
-    /// The earliest that it can run, given what is settled.
-    pub span: Span,
+/// The limits on ranks and on bytes keep its numbers small.
+#[derive(Clone, Copy, Default)]
+struct Transfer {
+    first_block: u32,
+    block_count: u32,
+    chunk: u32,
+    peer: u16,
     is_send: bool,
-    blocks: Blocks,
-    chunk: usize,
-    /// The unsettled transfers that must end before it starts, and those that it trails.
-    follows: Places,
-    trails: Places,
+    is_empty: bool,
 }
-
-const IDLE: Transfer = Transfer {
-    peer: usize::MAX,
-    bytes: 0,
-    span: Span { first_us: 0.0, last_us: 0.0 },
-    is_send: false,
-    blocks: Blocks::one(0),
-    chunk: 0,
-    follows: 0,
-    trails: 0,
-};
 
 impl Runner {
     pub fn new(rank: usize) -> Self {
@@ -65,13 +58,16 @@ impl Runner {
             rank,
             call: None,
             cursor: Cursor::new(0),
-            window: [IDLE; WIDTH],
             next: 0,
             unsettled: 0,
-            launched: 0,
+            ready: 0,
             admitted_us: 0.0,
             finished_us: 0.0,
             inbox: VecDeque::new(),
+            follows: [0; WIDTH],
+            trails: [0; WIDTH],
+            transfers: Default::default(),
+            spans: Default::default(),
         }
     }
 
@@ -80,8 +76,11 @@ impl Runner {
         (self.call, self.admitted_us, self.finished_us) = (Some(call), now_us, now_us);
     }
 
-    pub fn transfer(&self, place: usize) -> &Transfer {
-        &self.window[place]
+    /// The peer and the bytes of the send at `place`, and when those come to hand.
+    pub fn send(&self, place: usize) -> (usize, usize, Span) {
+        let transfer = self.transfers[place];
+        let bytes = |call: &Rc<Call>| call.bytes(transfer.blocks(), transfer.chunk as usize);
+        (transfer.peer.into(), self.call.as_ref().map_or(0, bytes), self.spans[place])
     }
 
     pub fn deliver(&mut self, from: usize, arrival: Span) {
@@ -95,16 +94,13 @@ impl Runner {
         loop {
             let is_exhausted = self.fill_window(&call);
             let before = self.unsettled;
-            for place in places(self.unsettled & !self.launched) {
-                let Transfer { peer, span, is_send, follows, trails, .. } = self.window[place];
-                if follows | trails != 0 {
-                    continue;
-                }
+            for place in places(self.ready) {
+                let Transfer { peer, is_send, .. } = self.transfers[place];
                 if is_send {
-                    self.launched |= 1 << place;
-                    launch(place, span.first_us);
-                } else if let Some(arrival) = self.take_arrival(peer) {
-                    self.settle(place, span.max(arrival));
+                    self.ready &= !(1 << place);
+                    launch(place, self.spans[place].first_us);
+                } else if let Some(arrival) = self.take_arrival(peer.into()) {
+                    self.settle(place, self.spans[place].max(arrival));
                 }
             }
             if is_exhausted && self.unsettled == 0 {
@@ -119,12 +115,14 @@ impl Runner {
 
     pub fn settle(&mut self, place: usize, span: Span) {
         let bit = 1 << place;
-        self.window[place].span = span;
+        self.spans[place] = span;
         self.finished_us = self.finished_us.max(span.last_us);
         self.unsettled &= !bit;
-        self.launched &= !bit;
+        self.ready &= !bit;
         for other in places(self.unsettled) {
-            self.window[other].heed(bit, span);
+            if (self.follows[other] | self.trails[other]) & bit != 0 {
+                self.heed(other, bit);
+            }
         }
     }
 
@@ -138,65 +136,72 @@ impl Runner {
 
     /// Admits steps while both halves of one fit. Returns whether none is left.
     fn fill_window(&mut self, call: &Call) -> bool {
-        let schedule = &call.plan.schedules[self.rank];
         while self.unsettled.rotate_right(self.next as u32) & 0b11 == 0 {
+            let schedule = &call.plan.schedules[self.rank];
             let Some((step, chunk)) = self.cursor.next(schedule) else { return true };
             for place in [self.next, (self.next + 1) % WIDTH] {
-                self.admitted_us = self.admitted_us.max(self.window[place].span.last_us);
+                self.admitted_us = self.admitted_us.max(self.spans[place].last_us);
             }
             let send = step.send.map(|send| (true, send.peer, send.blocks));
             let receive = step.receive.map(|receive| (false, receive.peer, receive.blocks));
             for (is_send, peer, blocks) in send.into_iter().chain(receive) {
-                let (bytes, span) = (call.bytes(blocks, chunk), Span::at(self.admitted_us));
-                let new = Transfer { peer, bytes, span, is_send, blocks, chunk, ..IDLE };
+                let new = Transfer {
+                    first_block: blocks.first as u32,
+                    block_count: blocks.count as u32,
+                    chunk: chunk as u32,
+                    peer: peer as u16,
+                    is_send,
+                    is_empty: call.bytes(blocks, chunk) == 0,
+                };
                 self.admit(new, schedule.blocks);
             }
         }
         false
     }
 
-    fn admit(&mut self, mut new: Transfer, total_blocks: usize) {
-        for (place, old) in self.window.iter().enumerate() {
-            let (bit, is_settled) = (1 << place, self.unsettled >> place & 1 == 0);
-            if is_settled && old.span.last_us <= self.admitted_us {
-                continue;
-            }
+    /// Transfers that have ended by now are compared too, and hold nothing up.
+    fn admit(&mut self, new: Transfer, total_blocks: usize) {
+        let (place, mut follows, mut trails) = (self.next, 0, 0);
+        for (other, old) in self.transfers.iter().enumerate().filter(|&(other, _)| other != place) {
             let same_data = old.chunk == new.chunk
-                && old.bytes > 0
+                && !old.is_empty
                 && !(old.is_send && new.is_send)
-                && old.blocks.overlaps(new.blocks, total_blocks);
+                && old.blocks().overlaps(new.blocks(), total_blocks);
             let same_stream = (old.peer, old.is_send) == (new.peer, new.is_send);
-            if same_stream || same_data && old.blocks != new.blocks {
-                new.follows |= bit;
+            if same_stream || same_data && old.blocks() != new.blocks() {
+                follows |= 1 << other;
             } else if same_data {
-                new.trails |= bit;
-            }
-            if is_settled {
-                new.heed(bit, old.span);
+                trails |= 1 << other;
             }
         }
-        self.window[self.next] = new;
-        self.unsettled |= 1 << self.next;
-        self.next = (self.next + 1) % WIDTH;
+        (self.follows[place], self.trails[place]) = (follows, trails);
+        (self.transfers[place], self.spans[place]) = (new, Span::at(self.admitted_us));
+        self.unsettled |= 1 << place;
+        self.next = (place + 1) % WIDTH;
+        self.heed(place, !self.unsettled);
+    }
+
+    /// Has the transfer at `place` take account of some that are `settled`.
+    fn heed(&mut self, place: usize, settled: Places) {
+        let followed = places(self.follows[place] & settled);
+        let ends = followed.map(|other| Span::at(self.spans[other].last_us));
+        let trailed = places(self.trails[place] & settled).map(|other| self.spans[other]);
+        self.spans[place] = ends.chain(trailed).fold(self.spans[place], Span::max);
+        self.follows[place] &= !settled;
+        self.trails[place] &= !settled;
+        self.ready |= Places::from(self.follows[place] | self.trails[place] == 0) << place;
     }
 }
 
 impl Transfer {
-    /// Notes that the transfer at `bit` runs over `span`.
-    fn heed(&mut self, bit: Places, span: Span) {
-        if self.follows & bit != 0 {
-            self.span = self.span.max(Span::at(span.last_us));
-        } else if self.trails & bit != 0 {
-            self.span = self.span.max(span);
-        }
-        self.follows &= !bit;
-        self.trails &= !bit;
+    fn blocks(&self) -> Blocks {
+        Blocks { first: self.first_block as usize, count: self.block_count as usize }
     }
 }
 
 fn places(mut set: Places) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
-        let place = (set != 0).then(|| set.trailing_zeros() as usize)?;
+        let place = (set != 0).then(|| set.trailing_zeros() as usize % WIDTH)?;
         set &= set - 1;
         Some(place)
     })

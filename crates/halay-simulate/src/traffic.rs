@@ -8,7 +8,7 @@ use crate::Cluster;
 use crate::agenda::Agenda;
 use crate::network::{Network, Sent, Span};
 use crate::planner::Call;
-use crate::runner::{Runner, Transfer};
+use crate::runner::Runner;
 
 /// It moves the data by itself, and hands back its user's own events `E` when they are due.
 pub struct Traffic<E> {
@@ -78,7 +78,7 @@ impl<E> Traffic<E> {
     }
 
     fn send(&mut self, rank: usize, place: usize, sent_bytes: usize) {
-        let Transfer { peer, bytes, span, .. } = *self.runners[rank].transfer(place);
+        let (peer, bytes, span) = self.runners[rank].send(place);
         match self.network.send([rank, peer], bytes, sent_bytes, span.max(Span::at(self.now_us))) {
             Sent::Part { sent_bytes, next_us } => {
                 self.agenda.add(next_us, Event::Send { rank, place, sent_bytes })
