@@ -75,6 +75,8 @@ def test_scaling_compression_and_adasum(hvd):
     assert_same(
         hvd.allreduce(own, op=hvd.Sum, prescale_factor=2, postscale_factor=0.25), of_rank(1) * 1.5
     )
+    many = np.linspace(1, 2, 100, dtype=np.float32)
+    assert_same(hvd.allreduce(many, op=hvd.Max, prescale_factor=0.1), many * np.float32(0.1))
     third = np.float32([1 / 3])
     rounded = hvd.allreduce(third, op=hvd.Max, compression=hvd.Compression.fp16)
     assert_same(rounded, third.astype(np.float16).astype(np.float32))
@@ -113,6 +115,18 @@ def test_arrays_that_are_not_plain(hvd):
         with pytest.raises(ValueError, match="type is not supported"):
             hvd.allreduce(array)
     assert hvd.allreduce(np.zeros((0, 3))).shape == (0, 3)
+
+
+def test_allocated_arrays_are_reduced_in_place_and_outlive_the_world(hvd):
+    array = hvd.alloc((100, 300), np.int64)
+    assert_same(array, np.zeros((100, 300), np.int64))
+    array += hvd.rank()
+    hvd.allreduce_(array, op=hvd.Sum)
+    assert hvd.alloc(0).shape == (0,)
+    with pytest.raises(ValueError, match="negative"):
+        hvd.alloc(-1)
+    hvd.shutdown()
+    assert (array == 3).all()
 
 
 def test_dlpack_crosses_with_no_copy(hvd):
