@@ -100,7 +100,8 @@ impl<'a> Inquest<'a> {
         // The others may have ended well without it, and it never will.
         if supervisor.running.len() <= self.spare && supervisor.running.is_subset(&self.given_up) {
             supervisor.settle();
-        } else if let Some((frozen, said)) = suspect(&self.complaints, |_| false)
+        } else if supervisor.running.len() == 1
+            && let Some((frozen, said)) = suspect(&self.complaints, |_| false)
             && !self.complaints.contains_key(&frozen)
             && supervisor.running.iter().eq([&frozen])
         {
@@ -109,7 +110,11 @@ impl<'a> Inquest<'a> {
         if supervisor.result.is_some() || supervisor.running.is_empty() {
             supervisor.settle();
         }
-        supervisor.crew.order_all(&Order::Silence(rank));
+        // Only rank 0 waits for other ranks' notes. Telling every host would be quadratic.
+        match rank {
+            0 => supervisor.crew.order_all(&Order::Silence(rank)),
+            _ => supervisor.order_for(0, Order::Silence(rank)),
+        }
     }
 
     /// Returns whether the job can spare `ranks`, and says so if it can.

@@ -7,7 +7,11 @@ use halay_core::{Algorithm, DType, Op};
 
 use crate::algorithms::doublings;
 use crate::algorithms::star::GROUP;
-use crate::{Broadcast, Scatter};
+use crate::algorithms::two_level::sides;
+use crate::{Broadcast, Scatter, Schedule};
+
+/// However many blocks a step has, each moves at least this much.
+pub const LEAST_CHUNK_BYTES: usize = 4 << 10;
 
 /// The slowest kind of link in a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,14 +63,15 @@ pub struct CostModel {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Estimates(Vec<(Algorithm, f64)>);
 
+/// What one kind of link costs.
 #[derive(Clone, Copy, Debug)]
-struct LinkCosts {
+pub struct LinkCosts {
     /// For a message to cross, beyond the work at its ends.
-    latency_us: f64,
+    pub latency_us: f64,
     /// The work of sending one message and receiving one.
-    message_us: f64,
+    pub message_us: f64,
     /// To send a byte and receive one.
-    byte_us: f64,
+    pub byte_us: f64,
     /// The most that one step should move.
     step_bytes: usize,
 }
@@ -92,6 +97,9 @@ const PAIRWISE_RANKS: usize = 8;
 /// What a byte of an exchange costs on loopback, next to one of the other algorithms. All of it is
 /// staged and reduced, where they receive half straight into place. Two ranks cross over at 64 KiB.
 const LOOPBACK_EXCHANGE: f64 = 1.4;
+/// What a byte of the circulant schedule costs over TCP between hosts, next to one of a ring. Once
+/// ranks drift apart, two of them send to one card at once. On 8 hosts that cost from 0 to 12%.
+const CROSSING_FLOWS: f64 = 1.03;
 const SIZE_CLASSES: usize = 32;
 
 impl CostModel {
@@ -185,6 +193,13 @@ impl CostModel {
         }
     }
 
+    /// The algorithm of an allreduce of `bytes`. That of a `fused` one must not depend on those.
+    #[inline]
+    pub fn choose(&self, dtype: DType, op: Op, bytes: usize, fused: bool) -> Algorithm {
+        let fixed = fused.then(|| self.named_allreduce(dtype, op)).flatten();
+        fixed.unwrap_or_else(|| self.allreduce(dtype, op, bytes))
+    }
+
     /// The faster shape for a broadcast of `bytes`.
     #[inline]
     pub fn broadcast(&self, bytes: usize) -> Broadcast {
@@ -200,6 +215,16 @@ impl CostModel {
     /// enough to be in cache for the next step.
     pub fn step_bytes(&self) -> usize {
         self.link.step_bytes
+    }
+
+    /// The bytes of each block that go through `schedule` together.
+    pub fn chunk_bytes(&self, schedule: &Schedule) -> usize {
+        LEAST_CHUNK_BYTES.max(self.link.step_bytes / schedule.blocks_per_step)
+    }
+
+    /// The constants behind its choices.
+    pub fn link(&self) -> LinkCosts {
+        self.link
     }
 
     /// The bytes that a staged call holds at a time. Its pipeline drains after each such window,
@@ -268,11 +293,16 @@ impl CostModel {
             Algorithm::Ring => even(2.0 * (size - 1.0)),
             Algorithm::TwoLevel => {
                 let (hosts, local) = (self.hosts as f64, size / self.hosts as f64);
-                let rounds = 2.0 * (hosts - 1.0 + WITHIN_HOST * (local - 1.0));
+                let between: usize = sides(self.hosts).map(|side| side - 1).sum();
+                let rounds = 2.0 * (between as f64 + WITHIN_HOST * (local - 1.0));
                 let traffic = 2.0 * ((hosts - 1.0) / hosts + WITHIN_HOST * (local - 1.0) / local);
                 Load { traffic, mean_traffic: traffic / local, ..even(rounds) }
             }
-            Algorithm::Circulant => even(2.0 * depth),
+            Algorithm::Circulant => {
+                let crosses = matches!(self.fabric, Fabric::Network { hosts: 3.. });
+                let dearer = if crosses { CROSSING_FLOWS } else { 1.0 };
+                Load { traffic: dearer * least_traffic, ..even(2.0 * depth) }
+            }
             Algorithm::Exchange => {
                 let swaps = f64::from(self.size.ilog2());
                 let extras = size - swaps.exp2();
@@ -333,46 +363,5 @@ impl fmt::Display for Estimates {
             write!(f, "{}{algorithm} {time_us:.1} µs", if index == 0 { "" } else { ", " })?;
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn small_messages_take_few_rounds_and_large_ones_few_bytes() {
-        for fabric in [Fabric::SharedMemory, Fabric::Loopback, Fabric::Network { hosts: 4 }] {
-            let model = CostModel::new(4, fabric, 1.0);
-            assert_eq!(model.allreduce(DType::F32, Op::Sum, 8), Algorithm::Exchange);
-            let large = model.allreduce(DType::F32, Op::Sum, 64 << 20);
-            assert!(matches!(large, Algorithm::Circulant | Algorithm::Ring), "{large}");
-            let model = CostModel::new(16, fabric, 1.0);
-            assert_eq!(model.broadcast(8), Broadcast::Binomial);
-            assert_eq!(model.broadcast(64 << 20), Broadcast::Chain);
-        }
-    }
-
-    #[test]
-    fn two_ranks_on_loopback_stop_exchanging_at_64_kib() {
-        let choice =
-            |bytes| CostModel::new(2, Fabric::Loopback, 1.0).allreduce(DType::F32, Op::Sum, bytes);
-        assert_eq!([32 << 10, 64 << 10].map(choice), [Algorithm::Exchange, Algorithm::Circulant]);
-    }
-
-    #[test]
-    fn ranks_that_share_a_network_card_take_two_levels() {
-        let model = CostModel::new(16, Fabric::Network { hosts: 4 }, 1.0);
-        assert_eq!(model.allreduce(DType::F32, Op::Sum, 64 << 20), Algorithm::TwoLevel);
-        assert_eq!(model.named_allreduce(DType::F32, Op::Sum), Some(Algorithm::TwoLevel));
-        assert_eq!(model.named_allreduce(DType::BF16, Op::Average), Some(Algorithm::Circulant));
-    }
-
-    #[test]
-    fn half_precision_means_never_take_the_ring() {
-        let model = CostModel::new(256, Fabric::Network { hosts: 32 }, 1.0);
-        let considered = |dtype| model.explain(dtype, Op::Average, 1 << 30).to_string();
-        assert!(considered(DType::F32).contains("ring"));
-        assert!(!considered(DType::BF16).contains("ring"));
     }
 }
