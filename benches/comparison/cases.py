@@ -30,14 +30,33 @@ class Case:
     measure: Callable[[Contender], readings.Reading]
 
 
-def shm() -> Case:
-    return _sweep(
-        "Shared memory, 2 ranks",
-        Target(each_row=1.0, geometric_mean=1.3),
+def shm(fresh: bool = False) -> Case:
+    case = _sweep(
+        f"Shared memory, 2 ranks{', rewritten before each call' * fresh}",
+        Target(each_row=1.2, geometric_mean=1.6),
         peers.every_mpi(2, list(SIZES), "shm"),
         ranks=2,
         transport="shm",
         repeats=3,
+        flags=["--fresh"] * fresh,
+    )
+    settings = {"FRESH": str(int(fresh))}
+    return replace(
+        case, peers=[replace(p, settings={**p.settings, **settings}) for p in case.peers]
+    )
+
+
+def shared_buffer() -> Case:
+    sizes = ["64K", "1M", "16M"]
+    return _sweep(
+        "Shared buffers, 2 ranks",
+        Target(each_row=3.0),
+        peers.every_mpi(2, sizes, "shm"),
+        ranks=2,
+        transport="shm",
+        repeats=3,
+        flags=["--shared-buffer"],
+        sizes=sizes,
     )
 
 
@@ -213,6 +232,8 @@ TORCH_CASES: dict[str, Callable[[], Case]] = {
 }
 CASES: dict[str, Callable[[], Case]] = {
     **{make.__name__: make for make in (shm, tcp, step, oversubscribed, mnist)},
+    "shm-fresh": partial(shm, fresh=True),
+    "shared-buffer": shared_buffer,
     "small-default": partial(small_named, tuned=False),
     "small-tuned": partial(small_named, tuned=True),
     "many": many_named,
@@ -241,13 +262,17 @@ def _sweep(
     transport: str,
     repeats: int,
     name: str = "allreduce",
+    flags: Sequence[str] = (),
+    sizes: Sequence[str] = tuple(SIZES),
 ) -> Case:
-    arguments = [name, "--sizes", ",".join(SIZES), "--in-place-only", *SHORT_REPEATS]
+    arguments = [name, "--sizes", ",".join(sizes), "--in-place-only", *SHORT_REPEATS, *flags]
     if transport == "tcp":
         arguments += ["--transport", "tcp"]
     halay = _halay_bench(arguments, ranks, repeats)
-    measure = partial(_measure_benchmark, ranks=ranks, sizes=[*SIZES.values()], transport=transport)
-    return Case(title, SIZE_LABELS, target, halay, _repeating(mpis, repeats), measure)
+    counts = [SIZES[size] for size in sizes]
+    measure = partial(_measure_benchmark, ranks=ranks, sizes=counts, transport=transport)
+    labels = [label for size, label in zip(SIZES, SIZE_LABELS, strict=True) if size in sizes]
+    return Case(title, labels, target, halay, _repeating(mpis, repeats), measure)
 
 
 def _halay_bench(arguments: Sequence[str], ranks: int, repeats: int) -> Contender:

@@ -7,7 +7,8 @@
  * Sizes apply to the form named before them; see FORMS. As in nccl-tests, a size
  * covers the pieces of all ranks, where a collective has pieces.
  *
- * Environment: REPEATS (default 7) and REPEAT_MS (default 60).
+ * Environment: REPEATS (default 7) and REPEAT_MS (default 60). FRESH=1 rewrites
+ * the buffer before every call, as `halay bench --fresh` does.
  * time_us is the median over repeats of the slowest rank's mean time per call.
  *
  * An in-place sum multiplies the data by the rank count on each call, so calls
@@ -55,7 +56,7 @@ typedef struct {
     float *input, *output;
 } Work;
 
-static int rank, ranks;
+static int rank, ranks, is_fresh;
 
 static void die(const char *why) {
     fprintf(stderr, "mpi_collectives: rank %d: %s\n", rank, why);
@@ -204,12 +205,12 @@ static int ascending(const void *a, const void *b) {
 static double measure(const Work *work, int repeats, double repeat_seconds) {
     int bits = 1;
     while (1 << bits < ranks) bits++;
-    int max_burst = 200 / bits;
+    int max_burst = is_fresh ? 1 : 200 / bits;
 
     burst(work, 1);
     burst(work, 2); /* connections and page faults */
     double estimate = slowest(burst(work, 3)) / 3;
-    if (estimate < 1e-4) estimate = slowest(burst(work, max_burst)) / max_burst;
+    if (estimate < 1e-4 && !is_fresh) estimate = slowest(burst(work, max_burst)) / max_burst;
     int wanted = (int)(repeat_seconds / estimate);
     if (wanted < 3) wanted = 3;
     int calls = min(wanted, max_burst);
@@ -265,6 +266,7 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    is_fresh = env_int("FRESH", 0);
     int repeats = env_int("REPEATS", 7);
     double repeat_seconds = env_int("REPEAT_MS", 60) / 1e3;
     if (repeats < 1 || repeats > MAX_REPEATS) die("REPEATS must be 1 to 101");

@@ -38,6 +38,8 @@ pub struct Collective {
     /// Ignored unless the kind has one.
     pub root: usize,
     pub ranks: usize,
+    /// Whether an allreduce's buffers come from `World::alloc`.
+    pub is_shared: bool,
 }
 
 impl Kind {
@@ -82,7 +84,7 @@ impl Kind {
 
 impl Collective {
     pub fn f32_sum(kind: Kind, ranks: usize) -> Self {
-        Collective { kind, dtype: DType::F32, op: Op::Sum, root: 0, ranks }
+        Collective { kind, dtype: DType::F32, op: Op::Sum, root: 0, ranks, is_shared: false }
     }
 
     /// The elements in one piece of a buffer of `size` bytes: at least one.
@@ -133,7 +135,7 @@ impl Collective {
         let rank = world.rank();
         Ok(match (self.kind, self.dtype.size()) {
             (Kind::Allreduce, _) => {
-                with_type!(self.dtype, T => Box::new(Allreduce::<T>::new(self, rank, count, placement)?))
+                with_type!(self.dtype, T => Box::new(Allreduce::<T>::new(self, world, count, placement)?))
             }
             (Kind::Reduce, _) => {
                 with_type!(self.dtype, T => Box::new(Reduce::<T>::new(self, rank, count)?))

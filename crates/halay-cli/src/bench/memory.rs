@@ -4,6 +4,8 @@ use std::fs;
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
 
+use halay::{Allocation, Element, World};
+
 use super::sizes::readable;
 use crate::failure::Failure;
 
@@ -13,6 +15,45 @@ pub const PAGE_BYTES: usize = 4096;
 pub struct Aligned<T> {
     storage: Vec<T>,
     start: usize,
+}
+
+/// An allreduce's buffer: the one that `--shared-buffer` asks for, or an ordinary one.
+pub enum Storage<T> {
+    Heap(Aligned<T>),
+    Shared(Allocation<T>),
+}
+
+impl<T: Element + Default> Storage<T> {
+    pub fn new(
+        shared_in: Option<&World>,
+        count: usize,
+        alignment_bytes: usize,
+    ) -> Result<Self, Failure> {
+        Ok(match shared_in {
+            Some(world) => Storage::Shared(world.alloc(count)?),
+            None => Storage::Heap(Aligned::new(count, alignment_bytes)?),
+        })
+    }
+}
+
+impl<T: Element> Deref for Storage<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        match self {
+            Storage::Heap(elements) => elements,
+            Storage::Shared(elements) => elements,
+        }
+    }
+}
+
+impl<T: Element> DerefMut for Storage<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        match self {
+            Storage::Heap(elements) => elements,
+            Storage::Shared(elements) => elements,
+        }
+    }
 }
 
 impl<T: Copy + Default> Aligned<T> {

@@ -4,7 +4,7 @@ use halay::{Op, World};
 
 use super::collective::{Collective, Placement};
 use super::gpu::{Mirrored, bytes_of};
-use super::memory::{Aligned, PAGE_BYTES};
+use super::memory::{Aligned, PAGE_BYTES, Storage};
 use super::pattern::{Number, Pattern};
 use super::timing::Workload;
 use crate::failure::Failure;
@@ -15,22 +15,22 @@ const REDUCE_BURST_BYTES: usize = 256 << 10;
 pub struct Allreduce<T> {
     op: Op,
     pattern: Pattern<T>,
-    input: Aligned<T>,
+    input: Storage<T>,
     /// `None` in place.
-    output: Option<Aligned<T>>,
+    output: Option<Storage<T>>,
 }
 
 impl<T: Number> Allreduce<T> {
     pub fn new(
-        &Collective { op, ranks, .. }: &Collective,
-        rank: usize,
+        &Collective { op, ranks, is_shared, .. }: &Collective,
+        world: &World,
         count: usize,
         placement: Placement,
     ) -> Result<Self, Failure> {
-        let buffer = || Aligned::new(count, PAGE_BYTES);
+        let buffer = || Storage::new(is_shared.then_some(world), count, PAGE_BYTES);
         Ok(Allreduce {
             op,
-            pattern: Pattern::new(op, rank, ranks),
+            pattern: Pattern::new(op, world.rank(), ranks),
             input: buffer()?,
             output: (placement == Placement::OutOfPlace).then(buffer).transpose()?,
         })

@@ -50,6 +50,13 @@ pub struct Speed {
 }
 
 impl Row {
+    /// A route cannot know where the buffers are, so the counter says what ran.
+    pub fn note_sharing(&mut self, shared_bytes: u64) {
+        if shared_bytes > 0 {
+            self.algo = "shared".into();
+        }
+    }
+
     pub fn new(
         collective: &Collective,
         count: usize,

@@ -59,6 +59,10 @@ pub struct Arguments {
     #[arg(long, value_enum, ignore_case = true, default_value = "cpu")]
     device: Device,
 
+    /// Take an allreduce's buffers from `alloc`, which ranks on one host reduce with no copy
+    #[arg(long, conflicts_with = "device")]
+    shared_buffer: bool,
+
     /// Skip an allreduce's out-of-place pass
     #[arg(long)]
     in_place_only: bool,
@@ -109,7 +113,11 @@ impl Sweep {
 fn sweep(session: &Session, kind: Kind, arguments: &Arguments) -> Result<(), Failure> {
     let world = &session.world;
     let two_passes = kind == Kind::Allreduce && !arguments.in_place_only;
-    let collectives = session.together(arguments.operands.collectives(kind, world.size()))?;
+    let is_misplaced = arguments.shared_buffer && kind != Kind::Allreduce;
+    let refusal = Failure::usage("only an allreduce takes --shared-buffer");
+    session.together(if is_misplaced { Err(refusal) } else { Ok(()) })?;
+    let mut collectives = session.together(arguments.operands.collectives(kind, world.size()))?;
+    collectives.iter_mut().for_each(|collective| collective.is_shared = arguments.shared_buffer);
     let sizes = session.together(checked_sizes(world, arguments, &collectives, two_passes))?;
     if let Some(path) = &arguments.plot {
         session.on_rank_0(|| plot::check(path, collectives.len()))?;
@@ -165,6 +173,7 @@ fn measure(
         Ok(session.measure(label, workload.as_mut())?)
     };
     let out_of_place = two_passes.then(|| pass(Placement::OutOfPlace)).transpose()?;
+    let shared_before = world.counters().shared_bytes;
     let measured = pass(collective.kind.placement())?;
     let route = match stream {
         None => world.route(collective.dtype, collective.op, count),
@@ -173,6 +182,7 @@ fn measure(
         Some(_) => world.gpu().route(DType::U8, Op::Sum),
     };
     let mut row = Row::new(collective, count, &route, &measured, out_of_place.as_ref());
+    row.note_sharing(world.counters().shared_bytes - shared_before);
     row.device = stream.map_or("cpu", |_| "cuda");
     session.print_row(&row.line(), &row)?;
     Ok(row)

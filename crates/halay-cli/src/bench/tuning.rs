@@ -125,7 +125,7 @@ fn trial(session: &Session, work: Work) -> Result<f64, Failure> {
         }
         Work::Step => {
             let tensors = Model::Resnet50.tensors();
-            time(&mut session.together(Steps::new(world, &tensors, None))?, 2)
+            time(&mut session.together(Steps::new(world, &tensors, None, false))?, 2)
         }
     }
 }

@@ -50,6 +50,7 @@ impl Operands {
         for dtype in self.datatype.concat() {
             for &op in &ops {
                 collectives.extend(roots.clone().map(|root| Collective {
+                    is_shared: false,
                     kind,
                     dtype,
                     op,

@@ -158,3 +158,15 @@ fn a_terminal_gets_a_progress_bar() {
     rustix::io::write(&terminal, b"\n").unwrap();
     assert!(shown.next().unwrap().contains("% 8 B f32 sum"));
 }
+
+#[test]
+fn a_row_says_whether_its_buffers_were_reduced_where_they_lie() {
+    let shared =
+        |how: &str| bench_rows(&format!("bench {how} -np 3 --shared-buffer -n 2 --repeats 1"));
+    let rows = shared("allreduce --sizes 8,1M -d half -o avg");
+    assert_eq!((&rows[0]["algo"] == "shared", &rows[1]["algo"]), (false, &json!("shared")));
+    assert_eq!(column(&rows, "wrong"), json!([0, 0]));
+    assert_ne!(shared("allreduce --sizes 1M --transport tcp")[0]["algo"], "shared");
+    assert_eq!(shared("step --count 9 --size 100K")[0]["algo"], "shared");
+    finish(&mut halay("bench broadcast -np 2 --shared-buffer")).failed(2, "only an allreduce");
+}

@@ -4,7 +4,7 @@ use halay::{Compression, DType, Op, Reduction, World};
 
 use super::backward::{Backward, Training};
 use super::{ALIGNMENT_BYTES, Wire};
-use crate::bench::memory::Aligned;
+use crate::bench::memory::Storage;
 use crate::bench::pattern::Pattern;
 use crate::bench::tensors::Tensor;
 use crate::bench::timing::Workload;
@@ -15,7 +15,7 @@ pub struct Steps<'a> {
     reduction: Reduction,
     pattern: Pattern<f32>,
     /// In the order of a backward pass.
-    gradients: Vec<(&'a str, Aligned<f32>)>,
+    gradients: Vec<(&'a str, Storage<f32>)>,
     backward: Backward,
     pub taken: usize,
 }
@@ -25,6 +25,7 @@ impl<'a> Steps<'a> {
         world: &World,
         tensors: &'a [Tensor],
         compress: Option<Wire>,
+        is_shared: bool,
     ) -> Result<Self, Failure> {
         let sum = Reduction::new(Op::Sum);
         let (wire, reduction) = match compress {
@@ -34,7 +35,10 @@ impl<'a> Steps<'a> {
         };
         let mut gradients = Vec::new();
         for Tensor { name, count, .. } in tensors.iter().rev() {
-            gradients.push((name.as_str(), Aligned::new(*count, ALIGNMENT_BYTES)?));
+            gradients.push((
+                name.as_str(),
+                Storage::new(is_shared.then_some(world), *count, ALIGNMENT_BYTES)?,
+            ));
         }
         Ok(Steps {
             wire,

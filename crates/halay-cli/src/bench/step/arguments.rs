@@ -39,6 +39,10 @@ pub struct Arguments {
     #[arg(long, value_enum, value_name = "TYPE", ignore_case = true)]
     pub compress: Option<Wire>,
 
+    /// Take the gradients from `alloc`, which ranks on one host reduce with no copy
+    #[arg(long)]
+    pub shared_buffer: bool,
+
     /// Stand in for a backward pass this long, and report how much communication it hides
     #[arg(long, value_name = "MS", value_parser = milliseconds)]
     pub compute_ms: Option<Duration>,
@@ -96,6 +100,9 @@ impl Arguments {
             }
             Update::ParameterServer if self.compress.is_some() || self.options.algo.is_some() => {
                 "--compress and --algo need --update allreduce"
+            }
+            Update::ParameterServer if self.shared_buffer => {
+                "--shared-buffer needs --update allreduce"
             }
             _ if self.staleness.is_some() && self.mode == Some(Waiting::Synchronous) => {
                 "synchronous workers are never stale: leave out --staleness or --mode"

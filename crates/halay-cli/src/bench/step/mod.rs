@@ -108,12 +108,15 @@ impl Case<'_> {
     fn allreduce(&self) -> Result<StepRow<'_>, Failure> {
         let (world, compress) = (&self.session.world, self.arguments.compress);
         self.check_room(1)?;
-        let mut steps = self.session.together(Steps::new(world, &self.tensors, compress))?;
+        let steps = Steps::new(world, &self.tensors, compress, self.arguments.shared_buffer);
+        let mut steps = self.session.together(steps)?;
         let sent_as = compress.map(|_| format!(" sent as {}", steps.wire)).unwrap_or_default();
         let measured = self.measure(&mut steps, &sent_as, "batches")?;
         // These steps are all the named calls that the world has made.
         let batches = rounded(world.counters().named_batches as f64 / steps.taken as f64);
-        Ok(self.row(measured, steps.wire, Way::Allreduce { batches }))
+        let mut result = self.row(measured, steps.wire, Way::Allreduce { batches });
+        result.row.note_sharing(world.counters().shared_bytes);
+        Ok(result)
     }
 
     fn push_pull(&self) -> Result<StepRow<'_>, Failure> {
