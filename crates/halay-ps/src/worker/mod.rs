@@ -91,7 +91,8 @@ impl Worker {
     ///     Ok::<_, halay::Error>(())
     /// })?;
     /// assert_eq!(values.map(|value| value[0]), [1.0, 0.5, 0.0]);
-    /// worker.finish()
+    /// worker.finish()?;
+    /// # Ok::<(), halay::Error>(())
     /// ```
     pub fn step_with<'buffers, T, E: From<Error>>(
         &mut self,
