@@ -14,10 +14,9 @@ import tempfile
 import time
 
 import resnet50
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-
-import torch
 
 WARM_STEPS, STEPS = 3, 11
 COUNTS = [count for _, count in resnet50.parameters()]

@@ -12,9 +12,8 @@ import statistics
 import sys
 import time
 
-import torch.distributed as group
-
 import torch
+import torch.distributed as group
 
 CALLS = 3
 

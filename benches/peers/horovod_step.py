@@ -17,7 +17,6 @@ import time
 import horovod
 import horovod.torch as hvd
 import resnet50
-
 import torch
 
 TINY = 2.0**-100  # far above the denormals; leaves 2^200 of headroom

@@ -6,10 +6,9 @@ import argparse
 import gzip
 from pathlib import Path
 
-from torch.utils.data import TensorDataset
-
 import torch
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 SIDE, CLASSES = 28, 10
 

@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 torch_ddp.py --data data, or halay run -np 2 python 
 
 import os
 
+import torch
 import torch.distributed as dist
 import torch_data
 from torch.nn.functional import cross_entropy
@@ -12,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import halay.torch  # noqa: F401  (it registers the back end)
-import torch
 
 
 def main() -> None:

@@ -3,12 +3,12 @@
 halay run -np 3 --min-np 2 python torch_elastic.py --data data
 """
 
+import torch
 import torch_data
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 import halay.torch as hvd
-import torch
 
 STEPS_PER_COMMIT = 20
 

@@ -3,12 +3,12 @@
 halay run -np 2 python torch_mnist.py --data data
 """
 
+import torch
 import torch_data
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, DistributedSampler
 
 import halay.torch as hvd
-import torch
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import horovod.torch as hvd
-
 import torch
 from torch import nn
 

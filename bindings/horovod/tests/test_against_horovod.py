@@ -5,9 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from torch.testing import assert_close
-
 import torch
+from torch.testing import assert_close
 
 SCRIPT = Path(__file__).with_name("same_results.py")
 

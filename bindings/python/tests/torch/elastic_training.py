@@ -3,9 +3,10 @@
 import os
 import signal
 
-import halay.torch as hvd
 import torch
 from torch import nn
+
+import halay.torch as hvd
 
 STEPS, FATAL_STEP, BATCH = 8, 5, 6
 IMAGES = torch.randn(STEPS * BATCH, 4, generator=torch.Generator().manual_seed(0)).double()

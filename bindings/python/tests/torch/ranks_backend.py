@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 import pytest
+import torch
 import torch.distributed as dist
 from replicas import (
     RANK,
@@ -17,14 +18,13 @@ from replicas import (
     noise,
     train,
 )
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD
 from torch.testing import assert_close
 
 import halay
-import torch
-from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE

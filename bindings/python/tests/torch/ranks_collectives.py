@@ -4,11 +4,11 @@ import inspect
 import json
 
 import pytest
+import torch
 from replicas import RANK, RANKS, SIZE, TOTAL, assert_values, mine, noise, process_set
 from torch.testing import assert_close
 
 import halay.torch as hvd
-import torch
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 NUMBERS = [*FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]

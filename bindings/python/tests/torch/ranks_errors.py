@@ -1,10 +1,10 @@
 """What halay.torch refuses, and with which exception. After each, the job goes on."""
 
 import pytest
+import torch
 from replicas import RANK, SIZE, assert_values, mine, process_set
 
 import halay.torch as hvd
-import torch
 
 ODD = RANK == 1
 

@@ -1,12 +1,12 @@
 """The gradients of collectives, and SyncBatchNorm."""
 
 import pytest
+import torch
 from replicas import RANK, RANKS, SIZE, TOTAL, assert_values, mine, noise, process_set
+from torch import nn
 from torch.testing import assert_close
 
 import halay.torch as hvd
-import torch
-from torch import nn
 
 
 def gradient(call, *shape, upstream=None):

@@ -4,6 +4,7 @@ import time
 import warnings
 
 import pytest
+import torch
 from replicas import (
     RANK,
     RANKS,
@@ -17,12 +18,11 @@ from replicas import (
     process_set,
     train,
 )
+from torch import nn
 from torch.optim import LBFGS, SGD, Adam
 from torch.testing import assert_close
 
 import halay.torch as hvd
-import torch
-from torch import nn
 
 
 def test_it_is_a_new_object_of_a_subclass_with_the_same_name_and_state():

@@ -4,6 +4,7 @@ import copy
 import random
 
 import pytest
+import torch
 from replicas import (
     RANK,
     SIZE,
@@ -15,14 +16,13 @@ from replicas import (
     network,
     train,
 )
+from torch import nn
 from torch.optim import LBFGS, SGD, Adam
 from torch.testing import assert_close
 
 import halay.torch as hvd
-import torch
 from halay.exceptions import HostsUpdatedInterrupt
 from halay.torch.elastic import ElasticSampler, TorchState, state
-from torch import nn
 
 
 @pytest.mark.parametrize(

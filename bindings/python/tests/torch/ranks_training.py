@@ -5,16 +5,16 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 import torch_data
 from replicas import RANK, SIZE, assert_same_weights
+from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Subset
 
 import halay.torch as hvd
-import torch
-from torch import nn
 
 BATCH, PASSES, STEPS, OVERFLOWING_STEP = 64, 2, 12, 4
 IMAGES, LABELS = torch_data.load(Path(os.environ["FASHION_MNIST"]), "t10k").tensors

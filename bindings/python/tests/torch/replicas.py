@@ -2,11 +2,11 @@
 
 import contextlib
 
+import torch
+from torch import nn
 from torch.testing import assert_close
 
 import halay.torch as hvd
-import torch
-from torch import nn
 
 hvd.init()
 RANK, SIZE = hvd.rank(), hvd.size()

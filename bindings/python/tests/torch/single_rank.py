@@ -1,10 +1,10 @@
 """What holds before `init`, after `shutdown`, and on a single rank."""
 
 import pytest
-
-import halay.torch as hvd
 import torch
 from torch import nn
+
+import halay.torch as hvd
 
 for _ in range(2):
     with pytest.raises(hvd.HorovodInternalError, match="not initialized"):

@@ -3,10 +3,10 @@
 import os
 import sys
 
+import torch
 import torch.distributed as dist
 
 import halay.torch  # noqa: F401
-import torch
 
 
 def total(group=None):

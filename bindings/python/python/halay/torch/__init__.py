@@ -10,6 +10,7 @@ Importing it also registers the `torch.distributed` back end named "halay".
 """
 
 import torch as _torch
+
 from halay import _basics
 from halay._basics import *  # noqa: F403
 from halay._eager import poll, synchronize

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
+from torch import Tensor
+
 from halay._arguments import split_sizes
 from halay._basics import Average, Sum
 from halay._eager import Flight, Scales
 from halay._native import Output
 from halay._process_sets import ProcessSet, channel_of
 from halay.torch._tensors import Tensors
-from torch import Tensor
 
 # From the gradients of a call's results to those of its inputs.
 Backward = Callable[[Sequence[Tensor]], Sequence[Tensor]]

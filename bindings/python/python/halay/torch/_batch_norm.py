@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 
-import torch
 from halay._basics import Sum, size
 from halay._process_sets import global_process_set
 from halay.torch._tensors import TENSORS
-from torch import Tensor
 
 
 class SyncBatchNorm(_BatchNorm):

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Callable
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-import torch
 from halay._objects import broadcast_object
 from halay._process_sets import ProcessSet, channel_of, global_process_set
 from halay.torch._names import wire_names
 from halay.torch._optimizer import Distributed
 from halay.torch._tensors import TENSORS, wait_for_all
-from torch import Tensor
 
 
 def broadcast_parameters(

@@ -8,16 +8,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Callable
 
+import torch
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-import torch
 from halay._compression import Compressor
 from halay._eager import Scales
 from halay._process_sets import ProcessSet
 from halay.torch._names import wire_names
 from halay.torch._sparse import start_sparse
 from halay.torch._tensors import TENSORS
-from torch import Tensor
 
 
 @dataclass

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from halay._process_sets import ProcessSet
-from torch import Tensor
 
 
 class WireNames:

@@ -8,9 +8,10 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-import torch
 from halay import _job
 from halay._basics import Adasum, Average
 from halay._compression import Compressor, NoneCompressor
@@ -19,7 +20,6 @@ from halay.torch._gradients import Options
 from halay.torch._names import given_names, wire_names
 from halay.torch._reducers import GradientReducer, Groups, combine_steps, share_overflow
 from halay.torch._tensors import TENSORS
-from torch import Tensor
 
 
 def DistributedOptimizer(

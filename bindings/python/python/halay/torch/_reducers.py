@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Callable, TypeVar, Union
 
 import numpy as np
-
 import torch
+from torch import Tensor
+
 from halay import _job
 from halay._basics import Adasum, Max
 from halay._objects import broadcast_object
@@ -17,7 +18,6 @@ from halay.exceptions import HalayError
 from halay.torch._gradients import Bundle, Hook, Options
 from halay.torch._names import wire_names
 from halay.torch._tensors import TENSORS, wait_for_all
-from torch import Tensor
 
 Groups = Union[int, Sequence[Sequence[Tensor]], None]
 Result = TypeVar("Result")

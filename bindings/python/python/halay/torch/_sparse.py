@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Callable
 
 import torch
+from torch import Tensor
+
 from halay._basics import Average, Sum
 from halay._eager import Flight
 from halay._native import Output
 from halay._process_sets import ProcessSet, channel_of, global_process_set
 from halay.torch._tensors import TENSORS
-from torch import Tensor
 
 
 def sparse_allreduce_async(

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Callable
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-import torch
 from halay import _job
 from halay._compression import NoneCompressor
 from halay._eager import Framework
 from halay._native import Output
 from halay.exceptions import HalayError
-from torch import Tensor
 
 
 class Tensors(Framework[Tensor]):

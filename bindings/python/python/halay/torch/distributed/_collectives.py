@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
+from torch import Tensor
+
 from halay._basics import Average, Max, Min, Product, Sum
 from halay._eager import Flight
 from halay._native import Group
 from halay._process_sets import Channel, ProcessSet
 from halay.torch._sparse import start_sparse
 from halay.torch._tensors import TENSORS
-from torch import Tensor
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}

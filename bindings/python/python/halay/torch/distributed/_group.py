@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Callable, NoReturn
 
 import torch.distributed as dist
+from torch import Tensor
 
 from halay._eager import Flight
 from halay._native import Group, Member, World
@@ -15,7 +16,6 @@ from halay.torch._tensors import TENSORS
 from halay.torch.distributed._collectives import Collectives
 from halay.torch.distributed._messages import Messages
 from halay.torch.distributed._work import Call, Lane, Unclaimed
-from torch import Tensor
 
 NAME = "halay"
 Tensors = Sequence[Tensor]

@@ -7,12 +7,12 @@ from concurrent.futures import Future
 from typing import Any, Callable
 
 import numpy as np
-
 import torch
+from torch import Tensor
+
 from halay._native import Group
 from halay.torch._tensors import TENSORS
 from halay.torch.distributed._work import Lane
-from torch import Tensor
 
 
 class Messages:

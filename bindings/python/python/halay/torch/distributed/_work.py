@@ -10,11 +10,10 @@ import weakref
 from datetime import timedelta
 from typing import Any, Callable
 
-from torch._C._distributed_c10d import Work
-from torch.futures import Future
-
 import torch
 from torch import Tensor
+from torch._C._distributed_c10d import Work
+from torch.futures import Future
 
 _POLL_S = 0.001
 # Beyond this many, finished calls that nobody waits for are let go.

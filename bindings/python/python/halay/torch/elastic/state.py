@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 from typing import Any, Callable
 
+import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-import torch
 from halay._objects import broadcast_object
 from halay.elastic import ObjectState
 from halay.torch._broadcasts import broadcast_optimizer_state, broadcast_parameters
