@@ -113,11 +113,10 @@ def combine(
 
 
 def divided(value: Any, count: tf.Tensor) -> Any:
-    """A tensor or `IndexedSlices` over a number, in the same type."""
+    """A tensor or `IndexedSlices` over a number. Integers become floats."""
     if isinstance(value, tf.IndexedSlices):
         return tf.IndexedSlices(divided(value.values, count), value.indices, value.dense_shape)
-    divide = tf.truncatediv if value.dtype.is_integer else tf.truediv
-    return divide(value, tf.cast(count, value.dtype))
+    return value / tf.cast(count, value.dtype)
 
 
 def _gather_slices(call: Call, slices: Sequence[tf.IndexedSlices], op: int) -> list[Any]:

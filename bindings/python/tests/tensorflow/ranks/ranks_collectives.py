@@ -123,6 +123,11 @@ def test_indexed_slices_are_gathered(run, op):
         assert_allclose(result[:, 0] * divisor, [SIZE] + [1] * SIZE + [0] * (8 - SIZE), rtol=1e-6)
 
 
+def test_the_average_of_integer_slices_has_fractions():
+    mean = hvd.allreduce(tf.IndexedSlices(tf.constant([1]), tf.constant([0])))
+    assert_allclose(mean.values, [1 / SIZE] * SIZE)
+
+
 @pytest.mark.parametrize("how", [{"op": hvd.Max}, {"op": hvd.Adasum}, {"prescale_factor": 2.0}])
 def test_indexed_slices_refuse_other_reductions(how):
     with pytest.raises(NotImplementedError, match="IndexedSlices takes Sum or Average"):
