@@ -12,7 +12,7 @@ use crate::output::Style;
 use crate::plan::{self, Site};
 use crate::protocol::Assignment;
 use crate::remote::{self, Patience};
-use crate::system::{self, DESCRIPTORS_A_RANK};
+use crate::system::{self, DESCRIPTORS_A_RANK, LEAST_DESCRIPTORS_A_RANK};
 use crate::{
     Delivery, Elastic, Error, Host, HostFault, Outcome, RemoteShell, attempts, environment,
 };
@@ -29,6 +29,7 @@ pub struct Job {
     pub(crate) hosts: Vec<Host>,
     pub(crate) elastic: Option<Elastic>,
     pub(crate) max_restarts: usize,
+    pub(crate) max_losses: usize,
     pub(crate) shell: Option<RemoteShell>,
     pub(crate) style: Style,
 }
@@ -100,6 +101,12 @@ impl Job {
     /// signal, a stop request, a mismatch that failed its world, or a start that failed.
     pub fn max_restarts(self, max_restarts: usize) -> Self {
         Job { max_restarts, ..self }
+    }
+
+    /// Lets this many ranks of a job of fixed size fail, but never all, while the rest run on. It is
+    /// for programs that outlive a loss, as an asynchronous parameter server does.
+    pub fn max_losses(self, max_losses: usize) -> Self {
+        Job { max_losses, ..self }
     }
 
     /// Sets what becomes of the ranks' output.
@@ -184,7 +191,10 @@ impl Job {
         let children: usize =
             sites.iter().map(|site| if site.is_local { site.ranks.len() } else { 1 }).sum();
         let logs = if self.style.log_directory.is_some() { 2 * size } else { 0 };
-        system::reserve_descriptors(children as u64 * DESCRIPTORS_A_RANK + logs as u64, size)?;
+        // Ranks on one host meet without the courier, which then takes calls as far as room is left.
+        let is_plain = sites.len() == 1 && logs == 0;
+        let each = if is_plain { LEAST_DESCRIPTORS_A_RANK } else { DESCRIPTORS_A_RANK };
+        system::reserve_descriptors(children as u64 * each + logs as u64, size)?;
         Ok(sites)
     }
 
@@ -227,6 +237,7 @@ impl Job {
                 .collect(),
             sends_output: handles_output || !site.is_local,
             takes_input: !site.is_local,
+            outlives_losses: self.max_losses > 0,
         }
     }
 }

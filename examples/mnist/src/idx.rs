@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
 
+pub const SIDE: usize = 28;
 pub const PIXELS: usize = SIDE * SIDE;
 pub const CLASSES: usize = 10;
 
-const SIDE: usize = 28;
 /// Bounds the memory that a small gzip file can make us fill. MNIST has 60,000.
 const MOST_ITEMS: usize = 1_000_000;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];

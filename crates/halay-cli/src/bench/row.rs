@@ -50,6 +50,13 @@ pub struct Speed {
 }
 
 impl Row {
+    /// A route cannot know where the buffers are, so the counter says what ran.
+    pub fn note_sharing(&mut self, shared_bytes: u64) {
+        if shared_bytes > 0 {
+            self.algo = "shared".into();
+        }
+    }
+
     pub fn new(
         collective: &Collective,
         count: usize,
@@ -85,6 +92,14 @@ impl Row {
             wrong: measured.wrong + out_of_place.map_or(0, |pass| pass.wrong),
             out_of_place: out_of_place.map(|pass| Pass { speed: speed(pass), wrong: pass.wrong }),
         }
+    }
+
+    /// The same measurement, as that of a parameter server. A worker's link carries the bytes once
+    /// each way.
+    pub fn pushed_and_pulled(self) -> Self {
+        let busbw_gbytes_s = if self.ranks > 1 { self.speed.algbw_gbytes_s } else { 0.0 };
+        let (name, speed) = ("push-pull", Speed { busbw_gbytes_s, ..self.speed });
+        Row { collective: name, algo: name.into(), speed, ..self }
     }
 
     pub fn line(&self) -> String {

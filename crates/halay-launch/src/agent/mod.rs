@@ -23,7 +23,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::yield_now;
 
 use crate::protocol::{Assignment, GREETING, Order, Report, VERSION, clock_ns};
-use crate::system::{self, DESCRIPTORS_A_RANK};
+use crate::system::{self, LEAST_DESCRIPTORS_A_RANK};
 use crate::{Error, link};
 use courier::Courier;
 use pipes::Pipes;
@@ -134,7 +134,8 @@ impl Agent {
     /// Adds to `assignment` what only this host knows.
     fn prepare(&self, assignment: &mut Assignment) -> Result<Courier, Error> {
         let (count, size) = (assignment.ranks.len(), assignment.size);
-        system::reserve_descriptors(count as u64 * DESCRIPTORS_A_RANK, size.unwrap_or(count))?;
+        let held = count as u64 * LEAST_DESCRIPTORS_A_RANK;
+        let spare = system::reserve_descriptors(held, size.unwrap_or(count))?;
         fs::metadata("/proc/self/fd")
             .map_err(Error::system("read /proc, which must be mounted"))?;
         if assignment.program.is_none() {
@@ -142,12 +143,13 @@ impl Agent {
             assignment.program = Some(own.into());
         }
         let threads = (system::cores() / assignment.local_size.max(1)).max(1);
-        for (name, value) in [("PYTHONUNBUFFERED", 1), ("OMP_NUM_THREADS", threads)] {
+        let pools = [("OMP_NUM_THREADS", threads), ("RAYON_NUM_THREADS", threads)];
+        for (name, value) in [("PYTHONUNBUFFERED", 1)].into_iter().chain(pools) {
             if env::var_os(name).is_none() {
                 assignment.variables.insert(0, (name.into(), Some(value.to_string().into())));
             }
         }
-        Courier::open(assignment.ranks.clone(), self.report.clone())
+        Courier::open(assignment.ranks.clone(), spare, self.report.clone())
             .map_err(Error::system("open a Unix socket for its ranks"))
     }
 
@@ -189,7 +191,7 @@ impl Agent {
         let Some(ended) = self.ranks.get_mut(&rank).filter(|rank| rank.running) else { return };
         ended.running = false;
         self.tell(Report::Ended { rank, status: status.into_raw(), at_ns: clock_ns() });
-        if !status.success() {
+        if !status.success() && !self.duty.iter().any(|(duty, _)| duty.outlives_losses) {
             self.cancel_waiting();
         }
     }

@@ -10,6 +10,7 @@ Importing it also registers the `torch.distributed` back end named "halay".
 """
 
 import torch as _torch
+
 from halay import _basics
 from halay._basics import *  # noqa: F403
 from halay._eager import poll, synchronize
@@ -22,7 +23,7 @@ from halay.torch._batch_norm import SyncBatchNorm
 from halay.torch._broadcasts import broadcast_optimizer_state, broadcast_parameters
 from halay.torch._optimizer import DistributedOptimizer
 from halay.torch._sparse import sparse_allreduce_async
-from halay.torch._tensors import TENSORS, Compression
+from halay.torch._tensors import TENSORS, Compression, alloc
 
 __all__ = [
     "Compression",
@@ -31,6 +32,7 @@ __all__ = [
     "allgather",
     "allgather_async",
     "allgather_object",
+    "alloc",
     "allreduce",
     "allreduce_",
     "allreduce_async",
