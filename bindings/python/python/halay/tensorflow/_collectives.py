@@ -90,7 +90,7 @@ def alltoall(call: Call, value: Any, splits: Any) -> list[tf.Tensor]:
 
     def backward(gradients: Tensors, results: Tensors) -> Tensors:
         returned, _ = alltoall(call.backward("alltoall"), gradients[0], results[1])
-        unsent = tf.zeros_like(tensor[tf.shape(returned)[0] :])
+        unsent = tf.zeros_like(tensor[tf.shape(returned)[0] :], returned.dtype)
         return [tf.concat([returned, unsent], 0), None][: len(inputs)]
 
     (tensor,) = _with_rows(call, [value])

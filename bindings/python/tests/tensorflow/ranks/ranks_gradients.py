@@ -68,6 +68,13 @@ def test_rows_that_alltoall_did_not_send_have_no_gradient(run):
     assert_allclose(gradient[:, 0], [SIZE, SIZE, 0])
 
 
+def test_alltoall_takes_a_gradient_of_another_type():
+    x = tf.Variable(tf.ones([SIZE], tf.float64))
+    with tf.GradientTape() as tape:
+        result = hvd.alltoall(x)
+    assert_allclose(tape.gradient(result, x, tf.ones([SIZE], tf.float32)), 1)
+
+
 def test_a_gradient_has_a_gradient():
     x = tf.Variable(1.0)
     with tf.GradientTape() as outer:

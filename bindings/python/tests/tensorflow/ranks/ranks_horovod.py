@@ -32,7 +32,7 @@ def test_the_modules_that_scripts_import():
     assert hvd.keras.callbacks.MetricAverageCallback is MetricAverageCallback
     assert hvd.keras.elastic.KerasState is KerasState
     assert hvd.SyncBatchNormalization is SyncBatchNormalization
-    assert hvd.util._executing_eagerly()
+    assert hvd.util._executing_eagerly() and hvd._executing_eagerly()
     assert hvd.compression.FP16Compressor is hvd.Compression.fp16
     assert hvd.functions.broadcast_object(hvd.mpi_ops.rank(), 1) == 1
     assert not hasattr(hvd, "barrier") and not hasattr(hvd, "synchronize")
