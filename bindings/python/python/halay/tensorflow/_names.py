@@ -57,7 +57,8 @@ def new_call(
 def _repeat(operation: str, name: str, process_set: ProcessSet) -> str:
     """What sets a name apart from its earlier uses in this graph."""
     number = _count(tf.compat.v1.get_default_graph(), operation, name, process_set)
-    return f"#{number}" if number else ""
+    # The extension has # for the types within one call.
+    return f"~{number}" if number else ""
 
 
 def _count(graph: tf.Graph, *key: object) -> int:

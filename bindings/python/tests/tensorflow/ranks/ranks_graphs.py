@@ -75,7 +75,10 @@ def test_one_rank_may_trace_again():
 
 @graph_modes
 def test_a_name_may_be_used_twice(run):
-    assert run(lambda: [hvd.allreduce(x, name="twice") for x in (1.0, 2.0)]) == [1, 2]
+    def calls():
+        return [hvd.grouped_allreduce(xs, name="twice") for xs in ([1.0, 2], [3.0, 4])]
+
+    assert run(calls) == [[1, 2], [3, 4]]
 
 
 @pytest.mark.parametrize(("ignore", "name"), [(False, "outer/x"), (True, "x")])
