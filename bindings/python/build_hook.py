@@ -33,7 +33,10 @@ class CargoHook(BuildHookInterface):  # type: ignore[misc]
         linker = os.environ.get("WHEEL_LINKER")
         cargo = ["cargo", "rustc", "--release", "--message-format=json-render-diagnostics"]
         flags = ["-Cstrip=debuginfo", *([f"-Clinker={linker}"] if linker else [])]
-        report = subprocess.check_output([*cargo, *selection, "--", *flags], cwd=self.root)
+        # The stable ABI needs no interpreter, and finding another would build PyO3 again.
+        environment = {**os.environ, "PYO3_NO_PYTHON": "1"}
+        command = [*cargo, *selection, "--", *flags]
+        report = subprocess.check_output(command, cwd=self.root, env=environment)
         messages = map(json.loads, report.splitlines())
         built = [message for message in messages if message.get("target", {}).get("name") == name]
         return str(built[-1]["filenames"][0])
