@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from jobs import LAUNCHERS, launch, launch_code
 
 import halay
+from jobs import LAUNCHERS, launch, launch_code
 
 HERE = Path(__file__).parent
 
@@ -123,7 +123,8 @@ def test_mpi4py_communicators():
         hvd.shutdown()
         half = hvd.ProcessSet(half)
         hvd.init(MPI.COMM_WORLD, [half])
-        assert hvd.allgather([rank], process_set=half).tolist() == half.ranks == [[0, 2], [1]][rank % 2]
+        assert half.ranks == [[0, 2], [1]][rank % 2]
+        assert hvd.allgather([rank], process_set=half).tolist() == half.ranks
     """
     launch_code(3, code, launcher="mpirun")
 
@@ -164,7 +165,8 @@ def test_an_elastic_job_does_not_retry_a_mismatch():
     code = """
         import halay.numpy as hvd
         hvd.init()
-        hvd.elastic.run(lambda state: hvd.allreduce([1.0] * (1 + hvd.rank())))(hvd.elastic.ObjectState())
+        train = hvd.elastic.run(lambda state: hvd.allreduce([1.0] * (1 + hvd.rank())))
+        train(hvd.elastic.ObjectState())
     """
     job = launch_code(2, code, flags=["--min-np", "1", "-H", "localhost:2"], status=1, timeout=60)
     assert "disagree on the length" in job.stderr
