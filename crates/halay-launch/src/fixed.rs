@@ -158,7 +158,10 @@ impl<'a> Inquest<'a> {
     fn close(mut self, size: usize) -> Supervisor<'a> {
         if let Some((rank, outcome)) = self.behind_first_failure() {
             self.supervisor.result = Some(Ok(outcome));
-            self.supervisor.culprit = Some((rank, label(rank, &None)));
+            // Python can take longer to exit than the ranks that hear of its exception.
+            if self.supervisor.has_traceback(rank) {
+                self.supervisor.culprit = Some((rank, label(rank, &None)));
+            }
         }
         if let (Some(Ok(Outcome::Failed { rank, host, .. })), 2..) = (&self.supervisor.result, size)
         {

@@ -72,9 +72,13 @@ impl Tail {
     /// The last few lines, or more if they are the end of a Python traceback.
     pub fn last_words(&self) -> Vec<String> {
         let mut lines = self.lines();
-        let heading = |line: &String| line.ends_with("Traceback (most recent call last):");
         let last_few = lines.len().saturating_sub(LAST_LINES);
-        lines.split_off(lines.iter().rposition(heading).map_or(last_few, |at| at.min(last_few)))
+        lines.split_off(self.traceback().map_or(last_few, |at| at.min(last_few)))
+    }
+
+    /// Where among its [`lines`](Self::lines) the last Python traceback starts.
+    pub fn traceback(&self) -> Option<usize> {
+        self.lines().iter().rposition(|line| line.ends_with("Traceback (most recent call last):"))
     }
 }
 

@@ -107,6 +107,10 @@ impl<'a> Supervisor<'a> {
         Some(self.sites.get(self.present.get(&rank)?)?.host.as_ref()?.name.clone())
     }
 
+    pub fn has_traceback(&self, rank: usize) -> bool {
+        self.stderr.get(&rank).is_some_and(|tail| tail.traceback().is_some())
+    }
+
     pub fn tell(&self, rank: usize, notice: Notice) {
         self.order_for(rank, Order::Tell(rank, notice));
     }
