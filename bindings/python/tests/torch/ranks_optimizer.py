@@ -207,14 +207,12 @@ def test_gradients_can_be_slices_of_one_shared_buffer():
     assert model[0].weight.grad.data_ptr() == slices[0].data_ptr()
 
 
-if hasattr(torch._C, "_storage_Use_Count"):
-
-    def test_memory_that_the_backward_pass_shares_is_not_reduced_in_place():
-        weights = [nn.Parameter(torch.zeros(2)) for _ in range(2)]
-        optimizer = hvd.DistributedOptimizer(SGD(weights, lr=1), op=hvd.Sum)
-        (weights[0].view(1, 2) + weights[1].view(1, 2)).exp().sum().backward()
-        optimizer.step()
-        assert_values(torch.cat(weights), -SIZE)
+def test_memory_that_the_backward_pass_shares_is_not_reduced_in_place():
+    weights = [nn.Parameter(torch.zeros(2)) for _ in range(2)]
+    optimizer = hvd.DistributedOptimizer(SGD(weights, lr=1), op=hvd.Sum)
+    (weights[0].view(1, 2) + weights[1].view(1, 2)).exp().sum().backward()
+    optimizer.step()
+    assert_values(torch.cat(weights), -SIZE)
 
 
 def test_two_models_with_the_same_names_do_not_mix():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import weakref
 from collections.abc import Iterable, Mapping
@@ -174,12 +175,19 @@ def _is_aliased(gradient: Tensor) -> bool:
 
     The rest of the backward pass has yet to read it. A view is the program's own doing.
     """
-    count_users = getattr(torch._C, "_storage_Use_Count", None)
-    if count_users is None or gradient.is_sparse or gradient._is_view():
+    if gradient.is_sparse or gradient._is_view():
         return False
     storage = gradient.untyped_storage()
     # The gradient and `storage` are two of them.
-    return bool(count_users(storage._cdata) > 2)
+    return bool(_count_users(storage._cdata) > 2)
+
+
+def _read_use_count(storage: int) -> int:
+    """For old releases, which have no call for it. Their count follows the vtable's pointer."""
+    return ctypes.c_uint32.from_address(storage + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+_count_users = getattr(torch._C, "_storage_Use_Count", _read_use_count)
 
 
 def _has_changed(gradient: Tensor, version: int) -> bool:
