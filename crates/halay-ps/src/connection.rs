@@ -4,10 +4,12 @@
 //! the cause of a failure, have a link of their own. After a worker's last answer it closes both,
 //! and the server never closes first. Any other end of a link is a loss.
 
+use std::time::{Duration, Instant};
+
 use halay::{Error, ErrorKind, Loss, World};
 use halay_core::hotline::abridged;
 use halay_engine::Pulse;
-use halay_transport::{Channel, Fault};
+use halay_transport::{Channel, Fault, sleep};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::Wire;
@@ -15,6 +17,8 @@ use crate::wire::Wire;
 const MAX_SIGNAL_BYTES: usize = 128 << 10;
 /// More would fill the link to a frozen peer, and leave no room to say why it was given up.
 const UNANSWERED_BEATS: u32 = 3;
+/// For the cause of a failure to leave, or to follow the end of the data link.
+const CAUSE_TIMEOUT: Duration = Duration::from_millis(500);
 /// The low bits of a channel's number that no process set uses.
 const TRAFFIC: u64 = 3;
 /// The bits of a channel's number that tell two starts on one world apart.
@@ -116,7 +120,7 @@ impl Connection {
     /// Why this connection is of no more use, if it is not.
     pub fn trouble(&mut self) -> Option<Error> {
         if self.data.fault.is_some() {
-            self.listen();
+            self.listen_until(|connection| connection.cause.is_some());
         }
         self.cause.clone().or_else(|| {
             Some(match self.data.fault.as_ref().or(self.signals.fault.as_ref())? {
@@ -139,6 +143,12 @@ impl Connection {
         }));
     }
 
+    /// Gives the cause, and closes once the link has taken all of it.
+    pub fn close_over(mut self, error: &Error) {
+        self.give_cause(error);
+        self.listen_until(|connection| !connection.signals.has_backlog());
+    }
+
     /// What a sleep must watch.
     pub fn watched(&mut self) -> [&mut Channel; 2] {
         [self.data.watched(), self.signals.watched()]
@@ -146,6 +156,20 @@ impl Connection {
 
     pub fn watched_signals(&mut self) -> &mut Channel {
         self.signals.watched()
+    }
+
+    /// It also ends with the link of signals, which a peer closes along with the other.
+    fn listen_until(&mut self, is_enough: fn(&Self) -> bool) {
+        let deadline = Instant::now() + CAUSE_TIMEOUT;
+        self.listen();
+        while !is_enough(self)
+            && self.signals.fault.is_none()
+            && let Some(left) = deadline.checked_duration_since(Instant::now())
+            && let Ok(doorbell) = self.world.foundations().0.doorbell()
+        {
+            sleep(&mut [self.signals.watched()], &doorbell, left);
+            self.listen();
+        }
     }
 
     fn signal(&mut self, signal: &Signal) {

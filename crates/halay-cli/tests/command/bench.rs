@@ -161,8 +161,7 @@ fn a_terminal_gets_a_progress_bar() {
 
 #[test]
 fn a_row_says_whether_its_buffers_were_reduced_where_they_lie() {
-    let shared =
-        |how: &str| bench_rows(&format!("bench {how} -np 3 --shared-buffer -n 2 --repeats 1"));
+    let shared = |how: &str| bench_rows(&format!("bench {how} -np 3 --shared-buffer -n 2"));
     let rows = shared("allreduce --sizes 8,1M -d half -o avg");
     assert_eq!((&rows[0]["algo"] == "shared", &rows[1]["algo"]), (false, &json!("shared")));
     assert_eq!(column(&rows, "wrong"), json!([0, 0]));

@@ -94,9 +94,9 @@ impl Service {
     /// Closes the connection to a worker. Unless that one had finished, `error` says why.
     fn part(&mut self, seat: usize, error: Error) -> Result<()> {
         let (rank, has_finished) = (self.shard.seats[seat].rank, self.shard.seats[seat].has_left);
-        if let Some(mut connection) = self.connections[seat].take().filter(|_| !has_finished) {
+        if let Some(connection) = self.connections[seat].take().filter(|_| !has_finished) {
             // It may be only slow.
-            connection.give_cause(&error);
+            connection.close_over(&error);
         }
         if !has_finished {
             self.lost.push(rank);
