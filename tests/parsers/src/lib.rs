@@ -66,7 +66,7 @@ pub const PARSERS: &[Parser] = &[
     Parser {
         name: "status",
         parse: status,
-        samples: &[include_bytes!("../../../crates/halay/tests/fixtures/record-1.json")],
+        samples: &[include_bytes!("../samples/record-1.json")],
     },
     Parser {
         name: "hosts",
@@ -97,7 +97,7 @@ pub const PARSERS: &[Parser] = &[
     Parser {
         name: "checkpoint",
         parse: halay::checkpoint::fuzz,
-        samples: &[include_bytes!("../../../crates/halay/src/checkpoint/version-1.halay")],
+        samples: &[include_bytes!("../samples/version-1.halay")],
     },
     Parser {
         name: "settings",
@@ -114,7 +114,7 @@ pub const PARSERS: &[Parser] = &[
     Parser {
         name: "tuning",
         parse: tuning,
-        samples: &[include_bytes!("../../../crates/halay-core/tests/fixtures/version-1.tuning")],
+        samples: &[include_bytes!("../samples/version-1.tuning")],
     },
     Parser {
         name: "filters",
