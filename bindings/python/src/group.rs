@@ -1,6 +1,6 @@
 //! A process set's calls.
 
-use halay::{Compression, Op, ProcessSet, Reduction, Submission};
+use halay::{Op, ProcessSet, Reduction, Submission};
 use halay_core::with_element;
 use pyo3::prelude::*;
 
@@ -35,7 +35,7 @@ impl Group {
         self.0.ranks().to_vec()
     }
 
-    #[pyo3(signature = (name, tensors, outputs, op, prescale=1.0, postscale=1.0, stream=0, wire=None))]
+    #[pyo3(signature = (name, tensors, outputs, op, prescale=1.0, postscale=1.0, stream=0))]
     #[expect(clippy::too_many_arguments, reason = "an object to hold them would slow every call")]
     fn allreduce(
         &self,
@@ -46,17 +46,8 @@ impl Group {
         prescale: f64,
         postscale: f64,
         stream: usize,
-        wire: Option<String>,
     ) -> PyResult<Handle> {
         let how = reduction(op, prescale, postscale)?;
-        let how = match wire.as_deref() {
-            None => how,
-            Some("f16") => how.compress(Compression::F16),
-            Some("bf16") => how.compress(Compression::BF16),
-            Some(other) => {
-                return refuse(format!("floats travel as f16 or bf16, not as {other:?}"));
-            }
-        };
         let (inputs, outputs) = match outputs {
             None => (borrow_to_write(&tensors, stream)?, Vec::new()),
             Some(outputs) if outputs.len() == tensors.len() => {

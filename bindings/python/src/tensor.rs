@@ -72,7 +72,7 @@ impl Kind {
     /// Its name in NumPy's array interface, which has no bfloat16.
     pub fn typestr(self) -> String {
         let letter = if self == Kind::Number(DType::BF16) { 'i' } else { self.letter() };
-        format!("={letter}{}", self.dtype().size()).replace('=', NATIVE_ORDER)
+        format!("{NATIVE_ORDER}{letter}{}", self.dtype().size())
     }
 }
 

@@ -47,7 +47,6 @@ class Group:
         prescale: float = 1.0,
         postscale: float = 1.0,
         stream: int = 0,
-        wire: str | None = None,  # "f16" or "bf16" casts floats on the way
     ) -> Handle: ...
     def reduce_scatter(
         self,

@@ -1,11 +1,11 @@
 //! The collectives that can be swept, and what nccl-tests mean by the size and bandwidth of each.
 
 use halay::{DType, Op, World};
+use halay_core::with_element;
 
 use super::exchanges::Exchange;
 use super::gpu::Mirrored;
 use super::reductions::{Allreduce, Reduce, ReduceScatter};
-use super::types::with_type;
 use crate::failure::Failure;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -135,13 +135,13 @@ impl Collective {
         let rank = world.rank();
         Ok(match (self.kind, self.dtype.size()) {
             (Kind::Allreduce, _) => {
-                with_type!(self.dtype, T => Box::new(Allreduce::<T>::new(self, world, count, placement)?))
+                with_element!(self.dtype, T => Box::new(Allreduce::<T>::new(self, world, count, placement)?))
             }
             (Kind::Reduce, _) => {
-                with_type!(self.dtype, T => Box::new(Reduce::<T>::new(self, rank, count)?))
+                with_element!(self.dtype, T => Box::new(Reduce::<T>::new(self, rank, count)?))
             }
             (Kind::ReduceScatter, _) => {
-                with_type!(self.dtype, T => Box::new(ReduceScatter::<T>::new(self, rank, count)?))
+                with_element!(self.dtype, T => Box::new(ReduceScatter::<T>::new(self, rank, count)?))
             }
             // Elements that are only moved differ in nothing but width, and each type is slow to
             // compile.

@@ -103,25 +103,6 @@ fn select<T: Copy>(
     })
 }
 
-/// Evaluates `$body` with `$type` standing for the Rust type of `$dtype`.
-macro_rules! with_type {
-    ($dtype:expr, $type:ident => $body:expr) => {
-        $crate::bench::types::with_type!($dtype, $type => $body;
-            F16 halay::f16, BF16 halay::bf16, F32 f32, F64 f64,
-            I8 i8, U8 u8, I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64)
-    };
-    ($dtype:expr, $type:ident => $body:expr; $($variant:ident $rust:ty),*) => {
-        match $dtype {
-            $(halay::DType::$variant => {
-                type $type = $rust;
-                $body
-            })*
-            other => unreachable!("{other} is missing from with_type"),
-        }
-    };
-}
-pub(super) use with_type;
-
 #[cfg(test)]
 mod tests {
     use super::*;

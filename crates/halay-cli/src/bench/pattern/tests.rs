@@ -5,7 +5,6 @@ use std::ops::{Add, Mul};
 use halay::DType;
 
 use super::*;
-use crate::bench::types::with_type;
 
 const COUNT: usize = 2 * PERIOD + 3;
 const OFFSET: usize = 5;
@@ -104,7 +103,7 @@ fn right_results_pass_and_wrong_ones_do_not() {
     for &dtype in DType::ALL {
         for &op in Op::ELEMENTWISE {
             for ranks in [2, 3, 5, 8, 17, 64] {
-                with_type!(dtype, T => follow::<T>(op, ranks));
+                halay_core::with_element!(dtype, T => follow::<T>(op, ranks));
             }
         }
     }
