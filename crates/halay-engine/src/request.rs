@@ -160,6 +160,13 @@ impl Shapes {
         self.0.extend(dimensions.map(|length| length as u64));
     }
 
+    /// Adds a tensor of one dimension.
+    #[inline(always)]
+    pub fn push_flat(&mut self, length: usize) {
+        self.0.push(1);
+        self.0.push(length as u64);
+    }
+
     /// Each tensor's dimensions.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = &[u64]> {

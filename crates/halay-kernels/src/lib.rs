@@ -17,6 +17,7 @@ mod integer_mean;
 mod isa;
 mod loops;
 mod number;
+mod operands;
 mod prefetch;
 mod reduce;
 mod scale;
@@ -28,13 +29,13 @@ use halay_core::{DType, Op};
 
 pub use integer_mean::lanes_per_element;
 pub use isa::Isa;
-pub use prefetch::prefetch;
+pub use prefetch::{prefetch, prefetch_to_write};
 pub use reduce::Weights;
 pub use whole_tensor::Products;
 pub use workers::PARALLEL_FROM_BYTES;
 
 use isa::Cpu;
-use loops::Operands;
+use operands::Operands;
 use workers::Workers;
 
 /// The kernels for one instruction set, and the threads that share large work.
@@ -91,6 +92,30 @@ impl Kernels {
             let incoming = &incoming[offset..][..out.len()];
             reduce::reduce(self.cpu, dtype, op, weights, Operands { out, own, incoming });
         });
+    }
+
+    /// As [`reduce`](Self::reduce), and leaves the result in `incoming` too.
+    pub fn reduce_and_echo(
+        &self,
+        dtype: DType,
+        op: Op,
+        weights: Weights,
+        out: &mut [u8],
+        own: Option<&[u8]>,
+        incoming: &mut [u8],
+    ) {
+        assert_eq!(out.len(), incoming.len());
+        assert_eq!(out.len(), own.map_or(out.len(), <[u8]>::len));
+        float_mode::in_default(|| {
+            let operands = Operands { out: &mut *out, own, incoming: &mut *incoming };
+            reduce::reduce_and_echo(self.cpu, dtype, op, weights, operands);
+        });
+    }
+
+    /// Copies `incoming` to `out`, and `next` to `incoming`.
+    pub fn copy_and_refill(&self, out: &mut [u8], incoming: &mut [u8], next: &[u8]) {
+        assert_eq!([out.len(); 2], [incoming.len(), next.len()]);
+        self.cpu.copy_and_refill(out, incoming, next);
     }
 
     /// Copies `from` to `out`.

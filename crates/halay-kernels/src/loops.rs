@@ -1,33 +1,16 @@
-//! The three loops that every kernel is made of, written for the compiler to vectorise.
+//! The loops that every kernel is made of, written for the compiler to vectorise.
 //!
 //! It cannot find the `f16` conversion instructions by itself, so a loop that touches `f16` first
 //! goes through whole blocks with an [`F16Converter`], and takes only the rest by the element.
 //!
 //! Everything here must be inlined into its caller in `isa` to get that instruction set.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::isa::{BLOCK, F16Converter};
 use crate::number::{Number, block_of};
-
-/// The slices of one reduction. `own` is `out` itself when `None`.
-pub(crate) struct Operands<'a> {
-    pub out: &'a mut [u8],
-    pub own: Option<&'a [u8]>,
-    pub incoming: &'a [u8],
-}
-
-impl Operands<'_> {
-    pub(crate) fn split_at(self, bytes: usize) -> (Self, Self) {
-        let out = self.out.split_at_mut(bytes);
-        let own = self.own.map(|own| own.split_at(bytes)).unzip();
-        let incoming = self.incoming.split_at(bytes);
-        (
-            Self { out: out.0, own: own.0, incoming: incoming.0 },
-            Self { out: out.1, own: own.1, incoming: incoming.1 },
-        )
-    }
-}
 
 /// `out[i] = kernel(own[i], incoming[i])`
 #[inline(always)]
@@ -65,6 +48,53 @@ pub(crate) fn combine<T: Number>(
         #[inline(always)]
         |a, b| T::store(kernel(T::load(a), T::load(b))),
     );
+}
+
+/// As [`combine`], and `incoming[i] = out[i]`.
+#[inline(always)]
+pub(crate) fn combine_and_echo<T: Number>(
+    converter: Option<impl F16Converter>,
+    out: &mut [u8],
+    own: Option<&[u8]>,
+    incoming: &mut [u8],
+    kernel: impl Fn(T::Value, T::Value) -> T::Value,
+) {
+    if T::PREFERS_BLOCKS {
+        combine::<T>(converter, out, own, incoming, kernel);
+        return incoming.copy_from_slice(out);
+    }
+    let out: &mut [T::Bytes] = cast_slice_mut(out);
+    let (count, incoming): (_, &mut [T::Bytes]) = (out.len(), cast_slice_mut(incoming));
+    let incoming = &mut incoming[..count];
+    let step = |a, b| T::store(kernel(T::load(a), T::load(b)));
+    match own.map(|own| &cast_slice::<_, T::Bytes>(own)[..count]) {
+        None => {
+            for index in 0..count {
+                let result = step(out[index], incoming[index]);
+                (out[index], incoming[index]) = (result, result);
+            }
+        }
+        Some(own) => {
+            for index in 0..count {
+                let result = step(own[index], incoming[index]);
+                (out[index], incoming[index]) = (result, result);
+            }
+        }
+    }
+}
+
+/// `out[i] = incoming[i]`, and then `incoming[i] = next[i]`.
+#[inline(always)]
+pub(crate) fn copy_and_refill(out: &mut [u8], incoming: &mut [u8], next: &[u8]) {
+    // Without the fence, the optimiser may make two calls of `memcpy` out of this.
+    let ((out, out_rest), (next, next_rest)) = (out.as_chunks_mut::<32>(), next.as_chunks());
+    let (incoming, incoming_rest) = incoming.as_chunks_mut();
+    for ((out, incoming), next) in out.iter_mut().zip(incoming).zip(next) {
+        *out = std::mem::replace(incoming, *next);
+        compiler_fence(Ordering::SeqCst);
+    }
+    out_rest.copy_from_slice(incoming_rest);
+    incoming_rest.copy_from_slice(next_rest);
 }
 
 /// `out[i] = kernel(input[i])`

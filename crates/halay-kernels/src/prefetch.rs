@@ -19,3 +19,18 @@ pub fn prefetch(data: &[u8]) {
         let _ = line;
     }
 }
+
+/// As [`prefetch`] for the `bytes` at `start`, and takes them away from other cores' caches.
+#[inline]
+pub fn prefetch_to_write(start: *const u8, bytes: usize) {
+    for offset in (0..bytes.min(HEAD_BYTES)).step_by(LINE_BYTES) {
+        let line = start.wrapping_add(offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch faults on no address, and processors that lack this one skip it. The
+        // intrinsic would need a target feature.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+        let _ = line;
+    }
+}

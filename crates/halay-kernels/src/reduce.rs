@@ -4,8 +4,8 @@ use halay_core::{DType, Op, bf16, f16};
 
 use crate::halves::{BF16_INFINITY, BF16_NAN, F16_INFINITY, F16_NAN};
 use crate::isa::Cpu;
-use crate::loops::Operands;
 use crate::number::{F32_NAN, F64_NAN, Number, with_type};
+use crate::operands::{Incoming, Operands};
 
 /// How many ranks' contributions each operand holds, and how many there are in all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,18 +29,42 @@ const CACHE_LINE_BYTES: usize = 64;
 const ALIGN_FROM_BYTES: usize = 4096;
 
 #[inline]
-pub(crate) fn reduce(cpu: Cpu, dtype: DType, op: Op, weights: Weights, mut operands: Operands) {
-    // Allocators align to 16 bytes, which would have wide stores straddle cache lines.
+pub(crate) fn reduce(cpu: Cpu, dtype: DType, op: Op, weights: Weights, operands: Operands<&[u8]>) {
+    aligned(dtype, operands, |part| apply(cpu, dtype, op, weights, part));
+}
+
+/// Only what gradients use is compiled a second time, to do both in one pass.
+pub(crate) fn reduce_and_echo(
+    cpu: Cpu,
+    dtype: DType,
+    op: Op,
+    weights: Weights,
+    operands: Operands<&mut [u8]>,
+) {
+    aligned(dtype, operands, |part| match op {
+        Op::Sum => sum(cpu, dtype, part),
+        Op::Average => average(cpu, dtype, weights, part),
+        _ => {
+            let Operands { out, own, incoming } = part;
+            apply(cpu, dtype, op, weights, Operands { out, own, incoming });
+            incoming.copy_from_slice(out);
+        }
+    });
+}
+
+/// Allocators align to 16 bytes, which would have wide stores straddle cache lines.
+#[inline(always)]
+fn aligned<I: Incoming>(dtype: DType, mut operands: Operands<I>, work: impl Fn(Operands<I>)) {
     let head_bytes = operands.out.as_ptr().addr().wrapping_neg() % CACHE_LINE_BYTES;
     if operands.out.len() >= ALIGN_FROM_BYTES && head_bytes.is_multiple_of(dtype.size()) {
         let head;
         (head, operands) = operands.split_at(head_bytes);
-        apply(cpu, dtype, op, weights, head);
+        work(head);
     }
-    apply(cpu, dtype, op, weights, operands);
+    work(operands);
 }
 
-fn apply(cpu: Cpu, dtype: DType, op: Op, weights: Weights, operands: Operands) {
+fn apply(cpu: Cpu, dtype: DType, op: Op, weights: Weights, operands: Operands<&[u8]>) {
     match op {
         Op::Sum => sum(cpu, dtype, operands),
         Op::Product => product(cpu, dtype, operands),
@@ -54,13 +78,13 @@ fn apply(cpu: Cpu, dtype: DType, op: Op, weights: Weights, operands: Operands) {
 macro_rules! arithmetic {
     ($name:ident, $operator:tt, $wrapping:ident) => {
         #[inline]
-        fn $name(cpu: Cpu, dtype: DType, operands: Operands) {
+        fn $name(cpu: Cpu, dtype: DType, operands: Operands<impl Incoming>) {
             match dtype {
-                DType::F16 => cpu.combine::<f16>(operands, |a, b| a $operator b),
-                DType::BF16 => cpu.combine::<bf16>(operands, |a, b| a $operator b),
-                DType::F32 => cpu.combine::<f32>(operands, |a, b| a $operator b),
-                DType::F64 => cpu.combine::<f64>(operands, |a, b| a $operator b),
-                _ => with_type!(integer T = dtype => cpu.combine::<T>(operands, T::$wrapping)),
+                DType::F16 => operands.combine::<f16>(cpu, |a, b| a $operator b),
+                DType::BF16 => operands.combine::<bf16>(cpu, |a, b| a $operator b),
+                DType::F32 => operands.combine::<f32>(cpu, |a, b| a $operator b),
+                DType::F64 => operands.combine::<f64>(cpu, |a, b| a $operator b),
+                _ => with_type!(integer T = dtype => operands.combine::<T>(cpu, T::$wrapping)),
             }
         }
     };
@@ -69,12 +93,12 @@ arithmetic!(sum, +, wrapping_add);
 arithmetic!(product, *, wrapping_mul);
 
 /// The maximum if `GREATEST`, else the minimum.
-fn extreme<const GREATEST: bool>(cpu: Cpu, dtype: DType, operands: Operands) {
+fn extreme<const GREATEST: bool>(cpu: Cpu, dtype: DType, operands: Operands<impl Incoming>) {
     // Floats are compared as signed integers, which puts -0 below +0 and spares halves their
     // conversions. That order is right unless both are negative, when it is reversed.
     macro_rules! by_bits {
         ($bits:ty, $infinity:expr, $nan:expr) => {
-            cpu.combine::<$bits>(operands, |a, b| {
+            operands.combine::<$bits>(cpu, |a, b| {
                 let is_nan = (a & <$bits>::MAX).max(b & <$bits>::MAX) > $infinity as $bits;
                 let number = if (a & b < 0) == GREATEST { a.min(b) } else { a.max(b) };
                 if is_nan { $nan as $bits } else { number }
@@ -87,22 +111,22 @@ fn extreme<const GREATEST: bool>(cpu: Cpu, dtype: DType, operands: Operands) {
         DType::F32 => by_bits!(i32, f32::INFINITY.to_bits(), F32_NAN),
         DType::F64 => by_bits!(i64, f64::INFINITY.to_bits(), F64_NAN),
         _ => with_type!(integer T = dtype => {
-            cpu.combine::<T>(operands, |a, b| if GREATEST { a.max(b) } else { a.min(b) })
+            operands.combine::<T>(cpu, |a, b| if GREATEST { a.max(b) } else { a.min(b) })
         }),
     }
 }
 
 #[inline]
-fn average(cpu: Cpu, dtype: DType, weights: Weights, operands: Operands) {
+fn average(cpu: Cpu, dtype: DType, weights: Weights, operands: Operands<impl Incoming>) {
     macro_rules! sum_and_divide {
         ($float:ty) => {{
             let total = weights.total as $float;
             if weights.total.is_power_of_two() {
                 // The reciprocal is exact, so multiplying gives the same bits, sooner.
                 let reciprocal = 1.0 / total;
-                cpu.combine::<$float>(operands, move |a, b| (a + b) * reciprocal);
+                operands.combine::<$float>(cpu, move |a, b| (a + b) * reciprocal);
             } else {
-                cpu.combine::<$float>(operands, move |a, b| (a + b) / total);
+                operands.combine::<$float>(cpu, move |a, b| (a + b) / total);
             }
         }};
     }
@@ -116,9 +140,13 @@ fn average(cpu: Cpu, dtype: DType, weights: Weights, operands: Operands) {
     }
 }
 
-fn running_mean<T: Number<Value = f32>>(cpu: Cpu, weights: Weights, operands: Operands) {
+fn running_mean<T: Number<Value = f32>>(
+    cpu: Cpu,
+    weights: Weights,
+    operands: Operands<impl Incoming>,
+) {
     // Neither share is derived from the other, so that swapping the operands changes no bit.
     let own_share = weights.own as f32 / weights.combined() as f32;
     let incoming_share = weights.incoming as f32 / weights.combined() as f32;
-    cpu.combine::<T>(operands, move |own, incoming| own_share * own + incoming_share * incoming);
+    operands.combine::<T>(cpu, move |own, incoming| own_share * own + incoming_share * incoming);
 }

@@ -66,6 +66,20 @@ impl Metered {
         count(&self.gauge.received_bytes, bytes);
     }
 
+    /// See [`Link::lend_to_refill`].
+    #[inline]
+    pub fn lend_to_refill(&mut self) -> io::Result<Option<&mut [u8]>> {
+        self.link.lend_to_refill()
+    }
+
+    /// See [`Link::send_refilled`]. Of the bytes that were `lent`, `sent` go back.
+    #[inline]
+    pub fn send_refilled(&mut self, lent: usize, sent: usize) {
+        self.link.send_refilled(sent);
+        count(&self.gauge.received_bytes, lent);
+        count(&self.gauge.sent_bytes, sent);
+    }
+
     /// See [`Link::receive`].
     #[inline]
     pub fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {

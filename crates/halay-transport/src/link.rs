@@ -26,6 +26,18 @@ pub trait Link: Send {
         receive_lent(self, into)
     }
 
+    /// As [`lend`](Self::lend), if the bytes lie in memory that can go straight back to the other
+    /// end with new bytes in their place.
+    fn lend_to_refill(&mut self) -> io::Result<Option<&mut [u8]>> {
+        Ok(None)
+    }
+
+    /// Releases all that [`lend_to_refill`](Self::lend_to_refill) has just lent, and sends its first
+    /// `bytes`, which are at least one.
+    fn send_refilled(&mut self, bytes: usize) {
+        let _ = bytes;
+    }
+
     /// Prepares for a sleep: returns a descriptor that becomes ready when `interest` is met or the
     /// link fails, or `None` if that has already happened.
     fn arm(&mut self, interest: Interest) -> Option<PollFd<'_>>;

@@ -173,7 +173,7 @@ impl Context {
     /// The algorithm of an allreduce of `bytes`. That of a `fused` one must not depend on those.
     #[inline]
     pub fn algorithm(&self, dtype: DType, op: Op, bytes: usize, fused: bool) -> Algorithm {
-        self.job.settings.algorithm.unwrap_or_else(|| self.model.choose(dtype, op, bytes, fused))
+        self.job.settings.algorithm.unwrap_or(self.model.choose(dtype, op, bytes, fused))
     }
 
     /// Whether a call may begin.

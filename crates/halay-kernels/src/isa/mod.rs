@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use crate::loops::Operands;
 use crate::number::Number;
 
 /// An instruction set that the kernels are compiled for. All give the same bits.
@@ -53,6 +52,21 @@ macro_rules! compile_loops {
             kernel: impl Fn(T::Value, T::Value) -> T::Value,
         ) {
             loops::combine::<T>($converter, out, own, incoming, kernel);
+        }
+
+        #[$attribute]
+        pub(super) fn combine_and_echo<T: Number>(
+            out: &mut [u8],
+            own: Option<&[u8]>,
+            incoming: &mut [u8],
+            kernel: impl Fn(T::Value, T::Value) -> T::Value,
+        ) {
+            loops::combine_and_echo::<T>($converter, out, own, incoming, kernel);
+        }
+
+        #[$attribute]
+        pub(super) fn copy_and_refill(out: &mut [u8], incoming: &mut [u8], next: &[u8]) {
+            loops::copy_and_refill(out, incoming, next);
         }
 
         #[$attribute]
@@ -119,10 +133,29 @@ impl Cpu {
     #[inline(always)]
     pub(crate) fn combine<T: Number>(
         self,
-        Operands { out, own, incoming }: Operands,
+        out: &mut [u8],
+        own: Option<&[u8]>,
+        incoming: &[u8],
         kernel: impl Fn(T::Value, T::Value) -> T::Value,
     ) {
         dispatch!(self, combine::<T>(out, own, incoming, kernel));
+    }
+
+    /// As [`combine`](Self::combine), and `incoming[i] = out[i]`.
+    #[inline(always)]
+    pub(crate) fn combine_and_echo<T: Number>(
+        self,
+        out: &mut [u8],
+        own: Option<&[u8]>,
+        incoming: &mut [u8],
+        kernel: impl Fn(T::Value, T::Value) -> T::Value,
+    ) {
+        dispatch!(self, combine_and_echo::<T>(out, own, incoming, kernel));
+    }
+
+    /// `out[i] = incoming[i]`, and then `incoming[i] = next[i]`.
+    pub(crate) fn copy_and_refill(self, out: &mut [u8], incoming: &mut [u8], next: &[u8]) {
+        dispatch!(self, copy_and_refill(out, incoming, next));
     }
 
     /// `out[i] = kernel(input[i])`

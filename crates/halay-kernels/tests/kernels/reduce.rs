@@ -11,6 +11,7 @@ crate::tests![
     every_half_value,
     the_mean_of_equal_halves_is_that_half,
     random_cases,
+    a_refill_moves_both_ways,
 ];
 
 /// A step on the way, then last steps over a power of two and over other counts.
@@ -21,7 +22,7 @@ pub const WEIGHTS: [Weights; 4] = [
     Weights { own: 48, incoming: 1, total: 49 },
 ];
 
-/// Checks a reduction in place, out of place, and with its operands swapped.
+/// Checks a reduction in place, out of place, with its operands swapped, and with an echo.
 pub fn check(
     kernels: &Kernels,
     (dtype, op, weights): (DType, Op, Weights),
@@ -41,6 +42,13 @@ pub fn check(
     let swapped = Weights { own: weights.incoming, incoming: weights.own, ..weights };
     kernels.reduce(dtype, op, swapped, out.bytes_mut(), Some(incoming.bytes()), own.bytes());
     out.assert_holds(&expected, case("swapped"));
+
+    for (first, own) in [(a, None), (b, Some(own.bytes()))] {
+        let (mut out, mut echo) = (Buffer::new(dtype, first, offset), Buffer::new(dtype, b, 0));
+        kernels.reduce_and_echo(dtype, op, weights, out.bytes_mut(), own, echo.bytes_mut());
+        out.assert_holds(&expected, case("echoed"));
+        echo.assert_holds(&expected, case("the echo"));
+    }
 
     kernels.reduce(dtype, op, weights, own.bytes_mut(), None, incoming.bytes());
     own.assert_holds(&expected, case("in place"));
@@ -73,6 +81,16 @@ fn any_length_at_any_address(kernels: &Kernels) {
                 OFFSETS.iter().for_each(|&offset| check(kernels, reduction, (&a, &b), offset));
             }
         }
+    }
+}
+
+fn a_refill_moves_both_ways(kernels: &Kernels) {
+    for &count in LENGTHS {
+        let [arrived, next] =
+            [1, 2].map(|seed| Vec::from_iter((0..count).map(|at| (at % 251 + seed) as u8)));
+        let (mut out, mut slot) = (vec![0; count], arrived.clone());
+        kernels.copy_and_refill(&mut out, &mut slot, &next);
+        assert!((out, slot) == (arrived, next), "{count} bytes");
     }
 }
 

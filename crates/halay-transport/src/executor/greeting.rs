@@ -1,8 +1,6 @@
 //! The signature that opens each direction of each link that a call uses.
 
-use std::io;
-
-use crate::Metered;
+use crate::{Fault, Metered};
 
 const BYTES: usize = size_of::<u128>();
 
@@ -20,14 +18,6 @@ struct Peer {
     sent: usize,
     heard: usize,
     theirs: [u8; BYTES],
-}
-
-/// What came of listening for a peer's signature.
-pub enum Heard {
-    Nothing,
-    Part,
-    Same,
-    Other(u128),
 }
 
 impl Greetings {
@@ -70,18 +60,35 @@ impl Greetings {
         (if outgoing { peer.sent } else { peer.heard }) < BYTES
     }
 
-    /// Reads on in `peer`'s signature. `following` is how much data to fetch along with it.
+    /// The signature, if none of it has come from `peer`.
     #[inline]
-    pub fn listen(
+    pub fn wholly_unheard(&self, peer: usize) -> Option<&[u8; BYTES]> {
+        (self.peers[peer].heard == 0).then_some(&self.signature)
+    }
+
+    /// Notes that the right signature has come from `peer`.
+    #[inline]
+    pub fn note_heard(&mut self, peer: usize) {
+        self.peers[peer].heard = BYTES;
+    }
+
+    /// Reads on in `peer`'s signature if need be, and returns whether all of it has come.
+    /// `following` is how much data to fetch along with it.
+    #[inline]
+    pub fn hear(
         &mut self,
         peer: usize,
         link: &mut Metered,
         following: usize,
-    ) -> io::Result<Heard> {
+        moved: &mut bool,
+    ) -> Result<bool, Fault> {
         let Peer { heard, theirs, .. } = &mut self.peers[peer];
-        let lent = link.lend(BYTES + following)?;
+        if *heard == BYTES {
+            return Ok(true);
+        }
+        let lent = link.lend(BYTES + following).map_err(|cause| Fault::Broken { peer, cause })?;
         if lent.is_empty() {
-            return Ok(Heard::Nothing);
+            return Ok(false);
         }
         let bytes = lent.len().min(BYTES - *heard);
         match lent.first_chunk() {
@@ -89,13 +96,11 @@ impl Greetings {
             _ => theirs[*heard..][..bytes].copy_from_slice(&lent[..bytes]),
         }
         link.release(bytes);
-        *heard += bytes;
-        Ok(if *heard < BYTES {
-            Heard::Part
-        } else if *theirs == self.signature {
-            Heard::Same
-        } else {
-            Heard::Other(u128::from_le_bytes(*theirs))
-        })
+        (*heard, *moved) = (*heard + bytes, true);
+        if *heard == BYTES && *theirs != self.signature {
+            let [own, theirs] = [self.signature, *theirs].map(u128::from_le_bytes);
+            return Err(Fault::Mismatch { peer, own, theirs });
+        }
+        Ok(*heard == BYTES)
     }
 }

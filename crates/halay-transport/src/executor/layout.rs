@@ -6,14 +6,15 @@
 
 use std::ops::Range;
 
-use halay_schedule::Blocks;
+use halay_core::Region;
+use halay_schedule::{Blocks, Source};
 
 /// Blocks and chunks start at multiples of a cache line from the start of their tensor, or else of
 /// their block, so that no cut splits an element.
 pub const GRAIN_BYTES: usize = 64;
 
 /// A contiguous part of one tensor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Piece {
     /// The tensor's place in its call.
     pub tensor: usize,
@@ -59,6 +60,15 @@ impl Piece {
         Piece { input: self.input + start, output: self.output + start, bytes, ..self }
     }
 
+    /// What there is to send of it.
+    #[inline]
+    pub(super) fn within<'r>(&self, region: &'r Region, source: Source) -> &'r [u8] {
+        match source {
+            Source::Input => region.input(self.inputs()),
+            Source::Output => region.output(self.outputs()),
+        }
+    }
+
     /// Its bytes in the input.
     #[inline]
     pub fn inputs(&self) -> Range<usize> {
@@ -75,7 +85,7 @@ impl Piece {
 impl Layout {
     /// Lays out what `place` gives for each tensor and block, and returns how many chunks the
     /// longest block has.
-    #[inline]
+    #[inline(never)]
     pub fn cut(
         &mut self,
         tensors: usize,

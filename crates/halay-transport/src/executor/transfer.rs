@@ -6,7 +6,7 @@ use std::io::{self, IoSlice};
 use arrayvec::ArrayVec;
 use halay_core::{DType, Op, Region};
 use halay_kernels::{Kernels, Weights};
-use halay_schedule::{Blocks, Source};
+use halay_schedule::{Blocks, Operands, Source};
 
 use super::layout::Piece;
 use crate::Metered;
@@ -75,6 +75,25 @@ impl Transfer {
         matches!(self.action, Action::Send(_))
     }
 
+    /// Where a send reads.
+    #[inline]
+    pub fn source(&self) -> Option<Source> {
+        if let Action::Send(source) = self.action { Some(source) } else { None }
+    }
+
+    /// What is left of the first unfinished piece, up to `most` bytes.
+    #[inline]
+    pub fn next_piece(&self, most: usize) -> Piece {
+        self.pieces[self.next_piece].slice(0, most)
+    }
+
+    /// Whether the next `bytes` to arrive would be cut in no element that has to be reduced.
+    #[inline]
+    pub fn takes_whole(&self, bytes: usize) -> bool {
+        let Action::Reduce(reduction) = self.action else { return true };
+        self.partial.is_empty() && bytes & (reduction.dtype.size() - 1) == 0
+    }
+
     /// How much to ask of a link along with a signature that comes first.
     #[inline]
     pub fn worth_staging(&self) -> usize {
@@ -103,10 +122,7 @@ impl Transfer {
             }
             let (piece, region) = (piece.slice(0, allowed), regions[piece.tensor].borrow());
             allowed -= piece.bytes;
-            parts.push(IoSlice::new(match source {
-                Source::Input => region.input(piece.inputs()),
-                Source::Output => region.output(piece.outputs()),
-            }));
+            parts.push(IoSlice::new(piece.within(region, source)));
         }
         let taken = link.send(&parts)?;
         let mut data = taken.saturating_sub(header.len());
@@ -128,7 +144,7 @@ impl Transfer {
         limit: usize,
     ) -> io::Result<bool> {
         let allowed = limit - self.done;
-        let piece = self.pieces[self.next_piece].slice(0, allowed);
+        let piece = self.next_piece(allowed);
         if matches!(self.action, Action::Copy) && piece.bytes >= DIRECT_BYTES {
             let (output, _) = regions[piece.tensor].borrow_mut().split();
             let bytes = link.receive(&mut output[piece.outputs()])?;
@@ -161,7 +177,7 @@ impl Transfer {
     ) {
         let limit = if alone { limit } else { limit.min(self.done + KEEP_BYTES) };
         while self.done < limit {
-            let piece = self.pieces[self.next_piece].slice(0, limit - self.done);
+            let piece = self.next_piece(limit - self.done);
             if let (output, Some(input)) = regions[piece.tensor].borrow_mut().split() {
                 kernels.copy(&mut output[piece.outputs()], &input[piece.inputs()]);
             }
@@ -171,13 +187,13 @@ impl Transfer {
 
     /// Applies some leading bytes of `arrived` to the next piece, and returns how many.
     #[inline]
-    fn absorb<'a>(
+    pub fn absorb<'a>(
         &mut self,
         arrived: &[u8],
         kernels: &Kernels,
         regions: &mut [impl BorrowMut<Region<'a>>],
     ) -> usize {
-        let piece = self.pieces[self.next_piece].slice(0, arrived.len());
+        let piece = self.next_piece(arrived.len());
         let (region, bytes) = (regions[piece.tensor].borrow_mut(), piece.bytes);
         let Action::Reduce(reduction) = self.action else {
             kernels.copy(&mut region.split().0[piece.outputs()], &arrived[..bytes]);
@@ -203,7 +219,7 @@ impl Transfer {
 
     /// Moves on by `bytes` within the next piece.
     #[inline]
-    fn pass(&mut self, bytes: usize) {
+    pub fn pass(&mut self, bytes: usize) {
         let piece = &mut self.pieces[self.next_piece];
         *piece = piece.slice(bytes, piece.bytes);
         self.next_piece += usize::from(piece.bytes == 0);
@@ -212,11 +228,29 @@ impl Transfer {
 }
 
 impl Reduction {
+    /// What a receive does on one of `size` ranks.
     #[inline]
-    fn apply(self, kernels: &Kernels, region: &mut Region, from: Piece, incoming: &[u8]) {
-        let (piece, (output, input)) = (Piece { bytes: incoming.len(), ..from }, region.split());
-        let own = input.filter(|_| Source::holding(self.weights.own as usize) == Source::Input);
-        let (output, own) = (&mut output[piece.outputs()], own.map(|own| &own[piece.inputs()]));
+    pub fn new((dtype, op): (DType, Op), operands: Operands, size: usize) -> Self {
+        let (own, incoming) = (operands.own as u32, operands.incoming as u32);
+        Reduction { dtype, op, weights: Weights { own, incoming, total: size as u32 } }
+    }
+
+    /// Folds `incoming` into the start of `from`.
+    #[inline]
+    pub fn apply(self, kernels: &Kernels, region: &mut Region, from: Piece, incoming: &[u8]) {
+        let (output, own) = self.operands(region, Piece { bytes: incoming.len(), ..from });
         kernels.reduce(self.dtype, self.op, self.weights, output, own, incoming);
+    }
+
+    /// The output of `piece`, and this rank's operand if that lies elsewhere.
+    #[inline]
+    pub fn operands<'r>(
+        self,
+        region: &'r mut Region,
+        piece: Piece,
+    ) -> (&'r mut [u8], Option<&'r [u8]>) {
+        let (output, input) = region.split();
+        let own = input.filter(|_| Source::holding(self.weights.own as usize) == Source::Input);
+        (&mut output[piece.outputs()], own.map(|own| &own[piece.inputs()]))
     }
 }

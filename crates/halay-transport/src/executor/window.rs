@@ -7,15 +7,18 @@
 
 use std::ops::{Index, IndexMut};
 
+use halay_schedule::Source;
+
 use super::layout::GRAIN_BYTES;
-use super::transfer::Transfer;
+use super::refill::Refill;
+use super::transfer::{Action, Transfer};
 
 const WIDTH: usize = 16;
 /// A send that trails a receive waits for this much, so that it does not dribble.
 const FORWARD_BYTES: usize = 16 << 10;
 
 /// One bit for each place in the window.
-type Places = u16;
+pub type Places = u16;
 
 pub struct Window {
     transfers: [Transfer; WIDTH],
@@ -98,6 +101,30 @@ impl Window {
         let limit = ahead - ahead % GRAIN_BYTES;
         let dribble = transfer.is_send() && limit < transfer.done + FORWARD_BYTES;
         Some(if dribble { transfer.done } else { limit })
+    }
+
+    /// The receive at `place`, which may go up to `limit`, with the place of a send that can share
+    /// its pass. That send returns just what the receive reduces, or is any beside a plain copy.
+    pub fn refill(&mut self, place: usize, limit: usize) -> Option<(Refill<'_>, usize)> {
+        let receive = &self.transfers[place];
+        let other = self.in_flight().find(|&other| {
+            self.transfers[other].is_send() && self.transfers[other].peer == receive.peer
+        })?;
+        let send = &self.transfers[other];
+        let send_limit = match receive.action {
+            Action::Copy => self.limit(other)?,
+            _ if self.follows[other] == 0
+                && self.trails[other] == 1 << place
+                && send.done == receive.done
+                && send.source() == Some(Source::Output) =>
+            {
+                limit
+            }
+            _ => return None,
+        };
+        let (receivable, sendable) = (limit - receive.done, send_limit.saturating_sub(send.done));
+        let [receive, send] = self.transfers.get_disjoint_mut([place, other]).ok()?;
+        (sendable > 0).then_some((Refill { receive, send, receivable, sendable }, other))
     }
 
     #[inline]

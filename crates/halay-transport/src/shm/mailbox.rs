@@ -8,7 +8,10 @@
 //! just pulled those lines into the reader's cache, so refilling them costs no second trip between
 //! cores. An end that receives more than it sends puts its surplus in a common pool.
 //!
-//! `tests/loom` compiles this file too, and gives it models of what it takes from `super`.
+//! Two further envelopes, the shuttles, pass from end to end in the same way, and a message takes
+//! one if its sender has one. Ends that answer each other then need no ring.
+//!
+//! `tests/loom` compiles this file and `header` too, with models of what they take from `super`.
 #![allow(unsafe_code)]
 
 use std::io::{self, IoSlice};
@@ -16,70 +19,18 @@ use std::slice;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use arrayvec::ArrayVec;
+use halay_kernels::prefetch_to_write;
 
-use super::{AtomicU32, Segment, UnsafeCell};
+use super::Segment;
+use super::header::{
+    DEPTH, End, Envelope, HEADER_BYTES, Header, INLINE_BYTES, KEPT, Letter, SLOT_BYTES, SLOTS,
+    Summary,
+};
 use crate::Interest;
 
-const SLOT_BYTES: usize = 64 << 10;
-const INLINE_BYTES: usize = 48;
-/// Unread messages in one direction.
-const DEPTH: u32 = 8;
-/// Spare slots above which an end returns them to the pool.
-const KEPT: usize = 4;
-const HEADER_BYTES: usize = 4096;
-pub const SEGMENT_BYTES: usize = HEADER_BYTES + SLOTS * SLOT_BYTES;
-
-// Both ends can fill their rings and hold their spares at once, so the pool never runs dry. It
-// hands out its lowest slot, so the pages of the high ones are rarely touched.
-const SLOTS: usize = 2 * (DEPTH as usize + KEPT);
-const _: () = assert!(SLOTS <= u32::BITS as usize);
-const _: () = assert!(size_of::<Header>() <= HEADER_BYTES && size_of::<Envelope>() == 64);
-
-/// The start of a segment. Zeros are its initial state.
-#[repr(C)]
-struct Header {
-    ends: [End; 2],
-    /// One bit for each slot that is in use or is some end's spare. The rest are the pool.
-    taken: Line,
-}
-
-/// What one end publishes.
-#[repr(C)]
-struct End {
-    envelopes: [Envelope; DEPTH as usize],
-    /// How many messages this end has read to their last byte, or up to three fewer.
-    consumed: Line,
-    /// What this end is asleep for, as `bits` has it; 0 while it is awake.
-    asleep_for: Line,
-}
-
-/// Processors fetch lines in pairs, so unrelated words keep 128 bytes apart.
-#[repr(C, align(128))]
-struct Line(AtomicU32);
-
-#[repr(C, align(64))]
-struct Envelope {
-    /// The message's number, from 1. Storing it passes the letter and its slot to the reader.
-    stamp: AtomicU32,
-    letter: UnsafeCell<Letter>,
-}
-
-#[repr(C)]
-struct Letter {
-    summary: Summary,
-    inline: [u8; INLINE_BYTES],
-}
-
-/// A message is its inline bytes, followed by its slot's.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Summary {
-    /// A copy of the sender's `consumed`, which saves the reader a cache miss.
-    consumed: u32,
-    slot_bytes: u32,
-    slot: u16,
-    inline_bytes: u16,
-}
+/// The ring is written once in so many messages, or else a stamp there could grow so old that it
+/// passed for a new one.
+const REFRESH_PERIOD: u32 = 1 << 16;
 
 /// One end of the protocol.
 pub struct Mailbox {
@@ -88,16 +39,34 @@ pub struct Mailbox {
     /// How many of the posted messages are known to be read.
     acknowledged: u32,
     consumed: u32,
-    /// The message being read, and how far.
-    open: Option<(Summary, usize)>,
+    /// Counts of the messages that went in a shuttle.
+    shuttles_sent: u32,
+    shuttles_read: u32,
+    open: Option<Open>,
     /// Slots that this end may fill, the most recently read last.
     spare: ArrayVec<u16, KEPT>,
 }
 
+/// The message being read.
+#[derive(Clone, Copy)]
+struct Open {
+    summary: Summary,
+    is_in_shuttle: bool,
+    read: usize,
+}
+
 impl Mailbox {
     pub fn new(segment: Segment) -> Self {
-        let spare = ArrayVec::new();
-        Mailbox { segment, posted: 0, acknowledged: 0, consumed: 0, open: None, spare }
+        Mailbox {
+            segment,
+            posted: 0,
+            acknowledged: 0,
+            consumed: 0,
+            shuttles_sent: 0,
+            shuttles_read: 0,
+            open: None,
+            spare: ArrayVec::new(),
+        }
     }
 
     /// Sends one message made of the leading bytes of `parts`, and returns its length.
@@ -123,34 +92,16 @@ impl Mailbox {
         } else if inline_bytes == 0 {
             return 0;
         }
-
-        let envelope = &self.mine().envelopes[(self.posted % DEPTH) as usize];
-        // SAFETY: `has_room` saw that the peer has finished with this envelope's last message, and
-        // it reads no further than the stamp until that changes.
-        let letter = unsafe { &mut *envelope.letter.get() };
-        gather(&mut letter.inline, inline);
-        letter.summary = Summary {
-            consumed: self.consumed,
-            slot_bytes: slot_bytes as u32,
-            slot,
-            inline_bytes: inline_bytes as u16,
-        };
-        envelope.stamp.store(self.posted.wrapping_add(1), SeqCst);
-        self.posted = self.posted.wrapping_add(1);
-        inline_bytes + slot_bytes
+        self.seal(inline, slot, slot_bytes)
     }
 
     /// The next run of unread bytes, which is empty if there are none.
     #[inline]
     pub fn unread(&mut self) -> io::Result<&[u8]> {
-        let (summary, read) = match self.open {
-            Some(open) => open,
-            None if self.has_mail() => (self.open_next()?, 0),
-            None => return Ok(&[]),
-        };
+        let Some(Open { summary, is_in_shuttle, read }) = self.open()? else { return Ok(&[]) };
         Ok(match read.checked_sub(summary.inline_bytes.into()) {
-            None => &self.next_letter().inline[read..summary.inline_bytes.into()],
-            // SAFETY: `open_next` checked the slot and its length, and posting it made it ours.
+            None => &self.next_letter(is_in_shuttle).inline[read..summary.inline_bytes.into()],
+            // SAFETY: `open` checked the slot and its length, and posting it made it ours.
             Some(read) => unsafe {
                 &slice::from_raw_parts(self.slot(summary.slot), summary.slot_bytes as usize)[read..]
             },
@@ -160,24 +111,36 @@ impl Mailbox {
     /// Marks `bytes` as read, and returns whether that gave the peer room.
     #[inline]
     pub fn consume(&mut self, bytes: usize) -> bool {
-        let Some((summary, read)) = &mut self.open else { return false };
+        let Some(Open { summary, read, .. }) = &mut self.open else { return false };
         *read += bytes;
         if *read < usize::from(summary.inline_bytes) + summary.slot_bytes as usize {
             return false;
         }
         let (slot, had_slot) = (summary.slot, summary.slot_bytes > 0);
-        self.open = None;
         if had_slot {
             self.keep(slot);
         }
-        self.consumed = self.consumed.wrapping_add(1);
-        // Publishing costs a fence, so small messages share one. A writer with no room has a whole
-        // ring unacknowledged, so reading on always reaches the next.
-        let publish = had_slot || self.consumed.is_multiple_of(DEPTH / 2);
-        if publish {
-            self.mine().consumed.0.store(self.consumed, SeqCst);
-        }
-        publish
+        self.close(had_slot)
+    }
+
+    /// The next run of unread bytes, if that is a whole slot and a message can be posted.
+    #[inline]
+    pub fn unread_slot(&mut self) -> io::Result<Option<&mut [u8]>> {
+        let Some(Open { summary, read, .. }) = self.open()? else { return Ok(None) };
+        let is_whole = read == summary.inline_bytes.into() && summary.slot_bytes > 0;
+        // SAFETY: as in `unread`.
+        Ok((is_whole && self.has_room()).then(|| unsafe {
+            slice::from_raw_parts_mut(self.slot(summary.slot), summary.slot_bytes as usize)
+        }))
+    }
+
+    /// Marks what [`unread_slot`](Self::unread_slot) gave as read, and posts its first `bytes`.
+    #[inline]
+    pub fn post_unread_slot(&mut self, bytes: usize) {
+        let Some(Open { summary, .. }) = self.open else { return };
+        assert!((1..=summary.slot_bytes as usize).contains(&bytes) && self.has_room());
+        self.close(true);
+        self.seal(&[], summary.slot, bytes);
     }
 
     /// Asks the peer for a wake-up, and returns false if `interest` is met already.
@@ -186,7 +149,7 @@ impl Mailbox {
     /// the flag. All four accesses are sequentially consistent, so at least one sees the other.
     pub fn announce_sleep(&mut self, interest: Interest) -> bool {
         self.mine().asleep_for.0.store(bits(interest), SeqCst);
-        !(interest.bytes && self.has_mail() || interest.room && self.has_room())
+        !(interest.bytes && self.find_mail().is_some() || interest.room && self.has_room())
     }
 
     pub fn announce_awake(&self) {
@@ -200,10 +163,39 @@ impl Mailbox {
         flag.load(SeqCst) & bits(gained) != 0 && flag.swap(0, SeqCst) != 0
     }
 
+    /// Posts a message, for which there must be room, and returns its length.
     #[inline]
-    fn has_mail(&self) -> bool {
-        let envelope = &self.theirs().envelopes[(self.consumed % DEPTH) as usize];
-        envelope.stamp.load(SeqCst) == self.consumed.wrapping_add(1)
+    fn seal(&mut self, inline: &[IoSlice<'_>], slot: u16, slot_bytes: usize) -> usize {
+        let holds_shuttle = self.shuttles_sent != self.shuttles_read.wrapping_add(1);
+        let by_shuttle = holds_shuttle && self.posted % REFRESH_PERIOD < REFRESH_PERIOD - DEPTH;
+        let side = self.segment.side();
+        let envelope = match by_shuttle {
+            true => self.shuttle(side, self.shuttles_sent),
+            false => &self.mine().envelopes[(self.posted % DEPTH) as usize],
+        };
+        // SAFETY: the peer has finished with this envelope's last message, since there is room or the
+        // shuttle came from it. It reads no further than the stamp until that changes.
+        let letter = unsafe { &mut *envelope.letter.get() };
+        let inline_bytes = gather(&mut letter.inline, inline);
+        letter.summary = Summary {
+            consumed: self.consumed,
+            slot_bytes: slot_bytes as u32,
+            slot,
+            inline_bytes: inline_bytes as u16,
+        };
+        envelope.stamp.store(stamp(self.posted, side), SeqCst);
+        self.posted = self.posted.wrapping_add(1);
+        self.shuttles_sent = self.shuttles_sent.wrapping_add(by_shuttle.into());
+        inline_bytes + slot_bytes
+    }
+
+    /// If the next message has come, whether it is in a shuttle.
+    #[inline]
+    fn find_mail(&self) -> Option<bool> {
+        let awaited = stamp(self.consumed, 1 - self.segment.side());
+        let holds_both = self.shuttles_read == self.shuttles_sent.wrapping_add(1);
+        let has_come = |shuttle| self.next_envelope(shuttle).stamp.load(SeqCst) == awaited;
+        if !holds_both && has_come(true) { Some(true) } else { has_come(false).then_some(false) }
     }
 
     /// Whether an envelope is free. The peer's count is read only when need be.
@@ -239,26 +231,64 @@ impl Mailbox {
         self.spare.push(slot);
     }
 
+    /// The message being read, or else the next if it has come.
     #[inline]
-    fn open_next(&mut self) -> io::Result<Summary> {
-        let summary = self.next_letter().summary;
+    fn open(&mut self) -> io::Result<Option<Open>> {
+        if self.open.is_some() {
+            return Ok(self.open);
+        }
+        let Some(is_in_shuttle) = self.find_mail() else { return Ok(None) };
+        let summary = self.next_letter(is_in_shuttle).summary;
         if usize::from(summary.slot) >= SLOTS
             || summary.slot_bytes as usize > SLOT_BYTES
             || usize::from(summary.inline_bytes) > INLINE_BYTES
         {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the shared memory is corrupt"));
         }
+        // This end is the next to write there.
+        if summary.slot_bytes > 0 {
+            prefetch_to_write(self.slot(summary.slot), summary.slot_bytes as usize);
+        }
         self.acknowledge(summary.consumed);
-        self.open = Some((summary, 0));
-        Ok(summary)
+        self.open = Some(Open { summary, is_in_shuttle, read: 0 });
+        Ok(self.open)
     }
 
-    /// Only for use once `has_mail` has returned true.
+    /// Ends the open message, and returns whether that gave the peer room.
     #[inline]
-    fn next_letter(&self) -> &Letter {
+    fn close(&mut self, had_slot: bool) -> bool {
+        let was_in_shuttle = self.open.take().is_some_and(|open| open.is_in_shuttle);
+        self.shuttles_read = self.shuttles_read.wrapping_add(was_in_shuttle.into());
+        self.consumed = self.consumed.wrapping_add(1);
+        // Publishing costs a fence, so small messages share one. A writer with no room has a whole
+        // ring unacknowledged, so reading on always reaches the next.
+        let publish = had_slot || self.consumed.is_multiple_of(DEPTH / 2);
+        if publish {
+            self.mine().consumed.0.store(self.consumed, SeqCst);
+        }
+        publish
+    }
+
+    /// Only for use once `find_mail` has found it.
+    #[inline]
+    fn next_letter(&self, is_in_shuttle: bool) -> &Letter {
         // SAFETY: the stamp showed that the letter is written, and the peer leaves it alone until
-        // `consumed` passes it.
-        unsafe { &*self.theirs().envelopes[(self.consumed % DEPTH) as usize].letter.get() }
+        // `consumed` passes it, or the shuttle comes back.
+        unsafe { &*self.next_envelope(is_in_shuttle).letter.get() }
+    }
+
+    #[inline]
+    fn next_envelope(&self, is_shuttle: bool) -> &Envelope {
+        match is_shuttle {
+            true => self.shuttle(1 - self.segment.side(), self.shuttles_read),
+            false => &self.theirs().envelopes[(self.consumed % DEPTH) as usize],
+        }
+    }
+
+    /// The one that `side` takes after it has sent so many.
+    #[inline]
+    fn shuttle(&self, side: usize, sent: u32) -> &Envelope {
+        &self.header().shuttles[(side ^ sent as usize) % 2].0
     }
 
     #[inline]
@@ -282,6 +312,12 @@ impl Mailbox {
     fn slot(&self, slot: u16) -> *mut u8 {
         self.segment.at(HEADER_BYTES + usize::from(slot) * SLOT_BYTES)
     }
+}
+
+/// That of the message which `side` posts after so many.
+#[inline]
+fn stamp(posted: u32, side: usize) -> u32 {
+    posted.wrapping_add(1) << 1 | side as u32
 }
 
 #[inline]

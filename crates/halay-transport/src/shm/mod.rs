@@ -5,6 +5,7 @@
 //! it wakes a sleeping peer, and its end tells that the peer is gone.
 
 mod arena;
+mod header;
 mod mailbox;
 mod mapping;
 mod segment;
@@ -71,6 +72,15 @@ impl Link for ShmLink {
         if self.mailbox.consume(bytes) {
             self.wake_peer(Interest::ROOM);
         }
+    }
+
+    fn lend_to_refill(&mut self) -> io::Result<Option<&mut [u8]>> {
+        self.mailbox.unread_slot()
+    }
+
+    fn send_refilled(&mut self, bytes: usize) {
+        self.mailbox.post_unread_slot(bytes);
+        self.wake_peer(Interest { bytes: true, room: true });
     }
 
     fn arm(&mut self, interest: Interest) -> Option<PollFd<'_>> {

@@ -10,7 +10,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 
-use super::mailbox::SEGMENT_BYTES;
+use super::header::SEGMENT_BYTES;
 use super::mapping::Mapping;
 use crate::link::closed;
 

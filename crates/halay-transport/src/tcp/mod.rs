@@ -17,6 +17,8 @@ use crate::link::{Interest, Link, closed, receive_lent};
 const STAGING_BYTES: usize = 256 << 10;
 /// The least that is asked of the kernel, so that small messages share a system call.
 const READ_AHEAD_BYTES: usize = 4 << 10;
+/// Within one host, what is on its way then stays in cache. That takes a tenth off 1 MiB.
+const LOOPBACK_SEND_BYTES: usize = 256 << 10;
 /// A longer round trip is not within a cluster.
 const NEARBY_US: u32 = 5_000;
 
@@ -88,6 +90,11 @@ pub(crate) fn prepare(stream: &TcpStream) -> io::Result<()> {
     if is_paced && statistics(stream).tcpi_min_rtt < NEARBY_US {
         let choose = |name| sockopt::set_tcp_congestion(stream, name);
         let _ = choose("cubic").or_else(|_| choose("reno"));
+    }
+    if let (Ok(own), Ok(peer)) = (stream.local_addr(), stream.peer_addr())
+        && own.ip() == peer.ip()
+    {
+        let _ = sockopt::set_socket_send_buffer_size(stream, LOOPBACK_SEND_BYTES);
     }
     stream.set_nonblocking(true)?;
     stream.set_nodelay(true)

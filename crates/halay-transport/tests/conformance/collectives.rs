@@ -77,7 +77,7 @@ fn run(
             Progress::Moved => {}
             Progress::Blocked => {
                 let start = Instant::now();
-                sleep(&mut [executor.blocked_on()], &doorbell, DEADLINE);
+                sleep(&mut [executor.blocked_on(Some(&schedule))], &doorbell, DEADLINE);
                 assert!(start.elapsed() < DEADLINE, "deadlock");
             }
         }
@@ -88,7 +88,7 @@ pub fn every_algorithm_sums_every_length(connect: Connect) {
     for size in [2, 3, 5, 8, 11] {
         on_ranks(connect, size, |rank, executor| {
             for (&algorithm, length) in
-                Algorithm::ALL.iter().flat_map(|a| [0, 1, 3, 777, 30_001].map(|l| (a, l)))
+                Algorithm::ALL.iter().flat_map(|a| [0, 1, 3, 512, 777, 30_001].map(|l| (a, l)))
             {
                 let schedule = Pattern::Allreduce(algorithm).schedule(rank, &HOSTS[..size]);
                 let mut input: Vec<f64> = (0..length).map(|at| (at * size + rank) as f64).collect();
@@ -125,6 +125,30 @@ pub fn fusion_and_chunking_leave_the_bits_alone(connect: Connect) {
                 fused.iter_mut().rev().map(|tensor| Region::in_place(tensor)).collect();
             run(executor, Call { chunk_bytes: 7000, ..SUM }, &schedule, &mut regions).unwrap();
             assert!(alone == fused && alone != tensors, "{algorithm}");
+        }
+    });
+}
+
+/// Where a link allows it, nearly all of these bytes are answered in the pass that reads them.
+pub fn two_ranks_reduce_ragged_batches(connect: Connect) {
+    on_ranks(connect, 2, |rank, executor| {
+        let schedule = Pattern::Allreduce(Algorithm::Circulant).schedule(rank, &[0; 2]);
+        let mut random = fastrand::Rng::with_seed(7);
+        for round in 0..12 {
+            let lengths =
+                Vec::from_iter((0..20).map(|_| random.usize(..40_000) >> random.u8(..14)));
+            let tensors = |value: &dyn Fn(usize) -> usize| {
+                let tensor = |&length| (0..length).map(|at| value(at + length) as f64).collect();
+                lengths.iter().map(tensor).collect::<Vec<Vec<_>>>()
+            };
+            let (mut inputs, mut outputs) = (tensors(&|at| at + rank), tensors(&|_| 0));
+            let call = Call { chunk_bytes: [128 << 10, 70_000, 3000][round % 3], ..SUM };
+            let apart = inputs.iter().zip(&mut outputs).map(|(from, to)| Region::apart(from, to));
+            run(executor, call, &schedule, &mut Vec::from_iter(apart)).unwrap();
+            let in_place = inputs.iter_mut().map(|tensor| Region::in_place(tensor));
+            run(executor, Call { op: Op::Max, ..call }, &schedule, &mut Vec::from_iter(in_place))
+                .unwrap();
+            assert!(outputs == tensors(&|at| 2 * at + 1) && inputs == tensors(&|at| at + 1));
         }
     });
 }

@@ -17,6 +17,7 @@ macro_rules! conform {
             conform!($transport:
                 every_algorithm_sums_every_length,
                 fusion_and_chunking_leave_the_bits_alone,
+                two_ranks_reduce_ragged_batches,
                 broadcasts_reach_everyone,
                 ranks_whose_schedules_never_meet_still_notice
             );
@@ -28,6 +29,26 @@ macro_rules! conform {
             crate::collectives::$case(&crate::pairs::$transport);
         })*
     };
+}
+
+#[test]
+fn shared_memory_keeps_its_order_through_any_mix_of_sends_and_answers() {
+    let (near, far) = pairs::shm();
+    let (mut ends, mut sent, mut read) = ([near, far], [0u32; 2], [0u32; 2]);
+    let mut random = fastrand::Rng::with_seed(1);
+    // Enough to pass the point at which the shuttles pause for the ring.
+    while read.iter().any(|&count| count < 140_000) {
+        let side = random.usize(0..2);
+        let mut number = sent[side].to_le_bytes();
+        if random.u8(0..5) < 2 {
+            sent[side] += ends[side].send(&[std::io::IoSlice::new(&number)]).unwrap() as u32 / 4;
+        } else if ends[side].receive(&mut number).unwrap() > 0 {
+            assert_eq!(u32::from_le_bytes(number), read[side]);
+            read[side] += 1;
+        } else {
+            assert_eq!(read[side], sent[1 - side], "a message is lost");
+        }
+    }
 }
 
 conform!(shm);

@@ -3,6 +3,8 @@
 //! Loom tries the interleavings of two ends, and the values that each load may see. It fails on a
 //! letter or slot that both could touch at once, and on a sleep from which nobody wakes.
 
+#[path = "../../src/shm/header.rs"]
+mod header;
 #[path = "../../src/shm/mailbox.rs"]
 mod mailbox;
 mod model;
@@ -90,6 +92,53 @@ fn explore(
     }
 }
 
+/// The writer gives its shuttle away first, and hears that all so far is read.
+fn fill_ring(writer: &mut End, reader: &mut End, bytes: usize) {
+    for _ in 0..RING / 2 {
+        writer.send(0, bytes);
+        reader.receive(0, bytes);
+    }
+    (0..RING).for_each(|number| writer.send(number, bytes));
+}
+
+#[test]
+fn shuttles_change_hands_and_keep_their_place_among_the_ring() {
+    explore(
+        |_, _, _| (),
+        |end, bytes| {
+            end.send(1, bytes);
+            end.send(2, bytes);
+            end.receive(9, bytes);
+            end.send(3, bytes);
+        },
+        |end, bytes| {
+            end.send(9, bytes);
+            (1..=3).for_each(|number| end.receive(number, bytes));
+        },
+    );
+}
+
+#[test]
+fn a_slot_that_is_refilled_in_place_goes_back() {
+    explore(
+        |_, _, _| (),
+        |end, _| {
+            end.send(1, 100);
+            end.receive(2, 60);
+        },
+        |end, _| {
+            loop {
+                match end.mailbox.unread_slot().unwrap() {
+                    None => end.sleep(Interest::BYTES),
+                    Some(slot) => break slot.iter_mut().for_each(|byte| *byte += 1),
+                }
+            }
+            end.mailbox.post_unread_slot(60);
+            end.wake_peer(Interest { bytes: true, room: true });
+        },
+    );
+}
+
 #[test]
 fn a_slot_goes_there_and_back_and_no_wake_up_is_lost() {
     explore(
@@ -117,7 +166,7 @@ fn two_ends_that_send_at_once_take_different_slots() {
 #[test]
 fn a_full_ring_is_not_overwritten_and_its_writer_is_woken() {
     explore(
-        |writer, _, bytes| (0..RING).for_each(|number| writer.send(number, bytes)),
+        fill_ring,
         |writer, bytes| writer.send(RING, bytes),
         |reader, bytes| (0..=RING).for_each(|number| reader.receive(number, bytes)),
     );
@@ -135,7 +184,7 @@ fn a_slot_that_the_reader_gives_back_is_reused_safely() {
 #[test]
 fn a_reply_makes_room_in_a_full_ring() {
     explore(
-        |writer, _, bytes| (0..RING).for_each(|number| writer.send(number, bytes)),
+        fill_ring,
         |writer, bytes| {
             writer.receive(9, bytes);
             writer.send(RING, bytes);

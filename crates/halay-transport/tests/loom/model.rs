@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 
 use loom::sync::atomic::{self, fence};
 
-use crate::mailbox::SEGMENT_BYTES;
+use crate::header::SEGMENT_BYTES;
 
 const PAGE_BYTES: usize = 4096;
 const LINE_BYTES: usize = 64;
@@ -80,8 +80,10 @@ impl AtomicU32 {
 
     /// Loom takes a sequentially consistent store for a mere release, but does model such a fence.
     /// The fence also orders the relaxed stores after it, so a missing release there can go unseen.
+    ///
+    /// It is a swap, because loom would let another thread's earlier swap land after a plain store.
     pub fn store(&self, value: u32, order: Ordering) {
-        shadow().words[line_of(self)].store(value, order);
+        shadow().words[line_of(self)].swap(value, order);
         if order == Ordering::SeqCst {
             fence(order);
         }

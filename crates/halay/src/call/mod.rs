@@ -111,7 +111,7 @@ impl<'a> Call<'a> {
                 check_length(name, found, length.saturating_mul(pieces))
             })?;
         }
-        self.shapes.push([length].into_iter());
+        self.shapes.push_flat(length);
         self.add(Region::apart(input, output), (length, size_of::<T>()))
     }
 
@@ -123,7 +123,7 @@ impl<'a> Call<'a> {
         pieces: usize,
     ) -> Result<()> {
         let length = piece_length(buffer.len(), pieces)?;
-        self.shapes.push([length].into_iter());
+        self.shapes.push_flat(length);
         self.add(Region::in_place(buffer), (length, size_of::<T>()))
     }
 
@@ -184,7 +184,10 @@ impl<'a> Call<'a> {
     #[inline]
     fn measure<B: Buffer + ?Sized>(&mut self, buffer: &B) -> Result<(usize, usize)> {
         let size = rows_of(buffer)?;
-        self.shapes.push(buffer.shape().unwrap_or(&[size.0]).iter().copied());
+        match buffer.shape() {
+            Some(shape) => self.shapes.push(shape.iter().copied()),
+            None => self.shapes.push_flat(size.0),
+        }
         Ok(size)
     }
 

@@ -106,17 +106,24 @@ impl InPlace {
                 }
             });
         }
+        let Some((last, earlier)) = self.folds.split_last() else { return Ok(()) };
+        let kernels = &context.job.kernels;
         for start in (0..range.len()).step_by(TILE_BYTES) {
             let tile = start..range.len().min(start + TILE_BYTES);
-            for &Fold { into, from, weights } in &self.folds {
+            for &Fold { into, from, weights } in earlier {
                 let [into, from] = buffers.get_disjoint_mut([into, from]).expect("two members");
                 let (into, from) = (&mut into[tile.clone()], &from[tile.clone()]);
-                context.job.kernels.reduce(codec.wire, codec.op, weights, into, None, from);
+                kernels.reduce(codec.wire, codec.op, weights, into, None, from);
             }
-            let (before, rest) = buffers.split_at_mut(context.rank);
-            let (result, after) = rest.split_at_mut(1);
-            for other in before.iter_mut().chain(after) {
-                other[tile.clone()].copy_from_slice(&result[0][tile.clone()]);
+            let [own, from] =
+                buffers.get_disjoint_mut([last.into, last.from]).expect("two members");
+            let (own, from) = (&mut own[tile.clone()], &mut from[tile.clone()]);
+            kernels.reduce_and_echo(codec.wire, codec.op, last.weights, own, None, from);
+            for other in (0..buffers.len()).filter(|other| ![last.into, last.from].contains(other))
+            {
+                let [own, other] =
+                    buffers.get_disjoint_mut([last.into, other]).expect("two members");
+                other[tile.clone()].copy_from_slice(&own[tile.clone()]);
             }
         }
         Ok(())

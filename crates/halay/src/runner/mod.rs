@@ -82,7 +82,7 @@ impl Runner {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn start(
         &mut self,
         context: &Context,
@@ -122,6 +122,8 @@ impl Runner {
                 self.rounds.start_whole(context, Pattern::Barrier, DType::U8, Op::Max, 1);
                 self.phase = Phase::Token;
             }
+            Kind::Allreduce
+                if self.start_plain_allreduce(context, operation, style, bytes, tensors) => {}
             Kind::Broadcast | Kind::Send => {
                 let (shape, root) = (context.model.broadcast(bytes), operation.root.into());
                 self.rounds.plan(context, Pattern::Broadcast { shape, root });
@@ -137,8 +139,19 @@ impl Runner {
     }
 
     /// `tensors` are those that [`start`](Self::start) was given.
-    #[inline]
+    #[inline(always)]
     pub fn advance(
+        &mut self,
+        context: &Context,
+        tensors: &mut [Tensor],
+    ) -> Result<Progress, Fault> {
+        match (&self.phase, &self.voyage) {
+            (Phase::Direct, None) => self.rounds.advance(tensors),
+            _ => self.advance_in_phases(context, tensors),
+        }
+    }
+
+    fn advance_in_phases(
         &mut self,
         context: &Context,
         tensors: &mut [Tensor],
@@ -207,7 +220,34 @@ impl Runner {
         progress
     }
 
-    #[inline]
+    /// The commonest call, kept apart so that it is inlined. Returns whether this is one.
+    #[inline(always)]
+    fn start_plain_allreduce(
+        &mut self,
+        context: &Context,
+        operation: &Operation,
+        style: Style,
+        bytes: usize,
+        tensors: &[Tensor],
+    ) -> bool {
+        let codec = Codec::new(operation);
+        let lacks_tensors = style == Style::Batch { has_absentees: true };
+        if !codec.is_identity() || codec.op == Op::Adasum || lacks_tensors {
+            return false;
+        }
+        if self.sharing.takes(context, &codec, style, bytes) {
+            self.phase = Phase::Shared(codec, style);
+            return true;
+        }
+        let algorithm = context.algorithm(codec.wire, codec.op, bytes, style != Style::Ordered);
+        let blocks = self.rounds.plan(context, Pattern::Allreduce(algorithm));
+        let place =
+            |index: usize, block| Piece::share(index, tensors[index].bytes(), block, blocks);
+        self.rounds.start(codec.wire, codec.op, tensors.len(), place);
+        true
+    }
+
+    #[inline(never)]
     fn start_reduction(
         &mut self,
         context: &Context,
@@ -220,10 +260,6 @@ impl Runner {
         if codec.op == Op::Adasum {
             self.phase = Phase::Adasum;
             return self.adasum.start(context, &mut self.rounds, &mut self.staging, codec, tensors);
-        }
-        if operation.kind == Kind::Allreduce && self.sharing.takes(context, &codec, style, bytes) {
-            self.phase = Phase::Shared(codec, style);
-            return Ok(());
         }
         let root = operation.root.into();
         let pattern = match operation.kind {

@@ -41,15 +41,16 @@ impl Rounds {
     }
 
     /// Chooses the schedule of the next rounds, and returns its number of blocks.
-    #[inline]
+    #[inline(always)]
     pub fn plan(&mut self, context: &Context, pattern: Pattern) -> usize {
-        let known = self.plans.iter().position(|plan| plan.pattern == pattern);
-        self.current = known.unwrap_or_else(|| self.add_plan(context, pattern));
+        if self.plans.get(self.current).is_none_or(|plan| plan.pattern != pattern) {
+            self.current = self.find_plan(context, pattern);
+        }
         self.plans[self.current].schedule.blocks
     }
 
     /// `place` says where a tensor's block lies.
-    #[inline]
+    #[inline(always)]
     pub fn start(
         &mut self,
         dtype: DType,
@@ -77,7 +78,7 @@ impl Rounds {
         self.start(dtype, op, 1, |_, _| Piece::at(0, 0..bytes));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn advance<'a>(
         &mut self,
         regions: &mut [impl BorrowMut<Region<'a>>],
@@ -86,7 +87,7 @@ impl Rounds {
     }
 
     pub fn blocked_on(&mut self) -> &mut Channel {
-        self.executor.blocked_on()
+        self.executor.blocked_on(self.plans.get(self.current).map(|plan| &plan.schedule))
     }
 
     pub fn catch_up(&mut self) -> Result<(), Fault> {
@@ -95,6 +96,11 @@ impl Rounds {
 
     pub fn close(&mut self) {
         self.executor.close();
+    }
+
+    fn find_plan(&mut self, context: &Context, pattern: Pattern) -> usize {
+        let known = self.plans.iter().position(|plan| plan.pattern == pattern);
+        known.unwrap_or_else(|| self.add_plan(context, pattern))
     }
 
     #[cold]

@@ -65,10 +65,10 @@ impl Sharing {
         }
     }
 
-    /// Whether an allreduce of `bytes` goes this way. If so, it has started.
-    #[inline]
+    /// Whether a plain allreduce of `bytes` goes this way. If so, it has started.
+    #[inline(always)]
     pub fn takes(&mut self, context: &Context, codec: &Codec, style: Style, bytes: usize) -> bool {
-        if bytes < LEAST_BYTES || !self.is_possible || !codec.is_identity() {
+        if bytes < LEAST_BYTES || !self.is_possible {
             return false;
         }
         // A named tensor must get the same bits as in a batch that goes through the links.
@@ -76,9 +76,7 @@ impl Sharing {
             context.size() == 2
                 || context.algorithm(codec.wire, codec.op, bytes, true) == Algorithm::Circulant
         };
-        if style != Style::Ordered
-            && (style == Style::Batch { has_absentees: true } || !sums_alike())
-        {
+        if style != Style::Ordered && !sums_alike() {
             return false;
         }
         let calls = self.calls_since_shared;
