@@ -49,7 +49,7 @@ pub struct CostModel {
     size: usize,
     fabric: Fabric,
     hosts: usize,
-    /// Ranks for each core on the most crowded host, and at least 1.
+    /// The ranks on the most crowded core.
     crowding: f64,
     link: LinkCosts,
     /// The choice for each `size_class`, with the rings and without them. A call looks it up, since
@@ -88,7 +88,7 @@ struct Load {
 }
 
 /// For a rank to hand its core to another.
-const SWITCH_US: f64 = 1.0;
+const SWITCH_US: f64 = 2.7;
 const TYPICAL_BATCH_BYTES: usize = 4 << 20;
 /// What a round or a byte costs within a host, next to one across the network.
 const WITHIN_HOST: f64 = 0.05;
@@ -97,6 +97,9 @@ const PAIRWISE_RANKS: usize = 8;
 /// What a byte of an exchange costs on loopback, next to one of the other algorithms. All of it is
 /// staged and reduced, where they receive half straight into place. Two ranks cross over at 64 KiB.
 const LOOPBACK_EXCHANGE: f64 = 1.4;
+/// The same over shared memory on two ranks, where the others answer each slot in the pass that
+/// reads it. They cross over at 64 KiB too.
+const PAIR_EXCHANGE: f64 = 1.08;
 /// What a byte of the circulant schedule costs over TCP between hosts, next to one of a ring. Once
 /// ranks drift apart, two of them send to one card at once. On 8 hosts that cost from 0 to 12%.
 const CROSSING_FLOWS: f64 = 1.03;
@@ -109,7 +112,7 @@ impl CostModel {
             Fabric::SharedMemory => LinkCosts {
                 latency_us: 0.2,
                 message_us: 0.1,
-                byte_us: 1.0 / 9_000.0,
+                byte_us: 1.0 / 11_000.0,
                 step_bytes: 128 << 10,
             },
             Fabric::Loopback => LinkCosts {
@@ -158,7 +161,7 @@ impl CostModel {
             size,
             fabric,
             hosts,
-            crowding: crowding.max(1.0),
+            crowding: crowding.ceil().max(1.0),
             link,
             fastest,
             broadcasts,
@@ -254,6 +257,8 @@ impl CostModel {
             .iter()
             .filter(|&&algorithm| match algorithm {
                 Algorithm::Ring => !shallow,
+                // On fewer ranks its trees are mere chains.
+                Algorithm::Tree => self.size >= 4,
                 Algorithm::TwoLevel => !shallow && self.has_two_levels(),
                 _ => true,
             })
@@ -306,10 +311,17 @@ impl CostModel {
             Algorithm::Exchange => {
                 let swaps = f64::from(self.size.ilog2());
                 let extras = size - swaps.exp2();
-                let rounds = if extras > 0.0 { swaps + 2.0 } else { swaps };
+                let hops = if extras > 0.0 { swaps + 2.0 } else { swaps };
+                // Nobody waits for a partner that had no extra rank to hear from first.
+                let between_extras = 2.0 + doublings(extras as usize) as f64;
+                let rounds = hops.min(between_extras.max(swaps + 1.0));
                 let mean = (swaps * swaps.exp2() + 2.0 * extras) / size;
-                let dearer = if self.fabric == Fabric::Loopback { LOOPBACK_EXCHANGE } else { 1.0 };
-                let (traffic, mean_traffic) = (dearer * rounds, dearer * mean);
+                let dearer = match (self.fabric, self.size) {
+                    (Fabric::Loopback, _) => LOOPBACK_EXCHANGE,
+                    (Fabric::SharedMemory, 2) => PAIR_EXCHANGE,
+                    _ => 1.0,
+                };
+                let (traffic, mean_traffic) = (dearer * hops, dearer * mean);
                 Load { traffic, mean_traffic, mean_messages: mean, ..even(rounds) }
             }
             Algorithm::Tree => Load {

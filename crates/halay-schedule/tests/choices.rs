@@ -24,6 +24,21 @@ fn two_ranks_on_loopback_stop_exchanging_at_64_kib() {
 }
 
 #[test]
+fn ranks_on_two_cores_take_what_measured_fastest() {
+    use Algorithm::*;
+    for (ranks, expected) in [
+        (2, [Exchange, Exchange, Circulant, Circulant]),
+        (3, [Exchange, Exchange, Exchange, Circulant]),
+        (4, [Exchange, Exchange, Exchange, Tree]),
+        (8, [Star, Star, Star, Tree]),
+    ] {
+        let model = CostModel::new(ranks, Fabric::SharedMemory, ranks as f64 / 2.0);
+        let choice = |bytes| model.allreduce(DType::F32, Op::Sum, bytes);
+        assert_eq!([8, 1 << 10, 64 << 10, 16 << 20].map(choice), expected, "{ranks} ranks");
+    }
+}
+
+#[test]
 fn ranks_that_share_a_network_card_take_two_levels() {
     let model = CostModel::new(16, Fabric::Network { hosts: 4 }, 1.0);
     assert_eq!(model.allreduce(DType::F32, Op::Sum, 64 << 20), Algorithm::TwoLevel);
