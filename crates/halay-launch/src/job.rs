@@ -59,6 +59,7 @@ impl Job {
 
     /// A job that runs this very executable, or on other hosts their copy of Halay. It does not
     /// mind a host that lacks the working directory.
+    #[doc(hidden)]
     pub fn of_halay() -> Self {
         Job::default()
     }
@@ -154,6 +155,7 @@ impl Job {
     }
 
     /// Logs in to each host that the job would use, and starts Halay there, but no rank.
+    #[doc(hidden)]
     pub fn try_hosts(&self) -> Result<Vec<Reach>, Error> {
         let sites = self.sites()?;
         system::block_on(async || {

@@ -36,10 +36,12 @@ mod signals;
 mod supervisor;
 mod system;
 
-pub use agent::serve_as_agent;
 pub use elastic::Elastic;
 pub use error::{Error, HostFault};
 pub use hosts::Host;
 pub use job::{Job, Output};
 pub use outcome::Outcome;
-pub use remote::{Delivery, RemoteShell};
+pub use remote::RemoteShell;
+// For the `halay` command alone.
+#[doc(hidden)]
+pub use {agent::serve_as_agent, remote::Delivery};

@@ -20,7 +20,8 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use halay::checkpoint::Checkpoints;
-use halay::elastic::{Batch, Member};
+use halay::elastic::Member;
+use halay::training::Batch;
 use halay::{Builder, Op, World};
 
 use idx::Dataset;

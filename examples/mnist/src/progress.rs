@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use halay::checkpoint::{Snapshot, State};
-use halay::elastic::Sampler;
+use halay::training::Sampler;
 
 use crate::idx::{CLASSES, PIXELS};
 use crate::network::Network;

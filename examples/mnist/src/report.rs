@@ -3,7 +3,7 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
-use halay::elastic::{Batch, Sampler};
+use halay::training::{Batch, Sampler};
 use halay::{Op, World};
 
 use crate::Outcome;

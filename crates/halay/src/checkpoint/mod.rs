@@ -49,7 +49,7 @@ pub(crate) use snapshot::unlike;
 use crate::Result;
 
 /// All that a run needs in order to go on: weights, the optimizer's moments, the
-/// [`Sampler`](crate::elastic::Sampler), the step.
+/// [`Sampler`](crate::training::Sampler), the step.
 ///
 /// It must be the same on every rank, since one rank's copy stands for all.
 pub trait State {

@@ -8,7 +8,8 @@
 //! ```
 //! use halay::Op;
 //! use halay::checkpoint::{Snapshot, State};
-//! use halay::elastic::{Member, Sampler};
+//! use halay::elastic::Member;
+//! use halay::training::Sampler;
 //!
 //! struct Training {
 //!     sampler: Sampler,
@@ -43,7 +44,5 @@
 
 mod launcher;
 mod member;
-mod sampler;
 
 pub use member::Member;
-pub use sampler::{Batch, Sampler};

@@ -23,9 +23,9 @@ pub mod adapter;
 mod learning_rate;
 mod metrics;
 mod replicas;
+mod sampler;
 
 pub use learning_rate::LearningRate;
 pub use metrics::Metrics;
 pub use replicas::{broadcast, check_replicas};
-
-pub use crate::elastic::{Batch, Sampler};
+pub use sampler::{Batch, Sampler};

@@ -7,7 +7,8 @@ use std::time::Duration;
 use std::{env, process, thread};
 
 use halay::checkpoint::{Checkpoints, Snapshot, State};
-use halay::elastic::{Member, Sampler};
+use halay::elastic::Member;
+use halay::training::Sampler;
 use halay::{Builder, Op};
 
 const EXAMPLES: usize = 101;
