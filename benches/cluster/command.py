@@ -1,4 +1,4 @@
-"""Times a 64 MiB allreduce across hosts of 1 Gbit/s, beside iperf3, Open MPI and Gloo."""
+"""Times allreduces across hosts of 1 Gbit/s, beside iperf3, Open MPI and Gloo."""
 
 import argparse
 import os
@@ -17,7 +17,7 @@ from comparison.programs import ROOT
 from comparison.readings import from_json_lines
 from comparison.running import run
 
-from .contenders import BYTES, Entry, gloo, halay, open_mpi
+from .contenders import FORCED, SIZES, Entry, forced, gloo, halay, open_mpi
 from .lab import Lab
 
 IPERF3 = "iperf3, one card"
@@ -32,22 +32,31 @@ class Case:
     lab: Lab
     others: Callable[[Lab], Sequence[Entry]]
     targets: Mapping[str, float]
-    """The least ratio of Halay's rate to that of the fastest whose name starts so."""
+    """The least ratio, at 64 MiB, of Halay's rate to that of the fastest whose name starts so."""
+    at_every_size: Sequence[str] = ()
+    """The targets that hold at the other sizes too."""
 
 
 @dataclass(frozen=True)
 class Result:
-    mbits_s: float
+    mbits_s: Sequence[float]
+    """At each size."""
     sent: Sequence[float] = ()
     """By each card of one host, in buffers for each call."""
 
 
+def one_card(hosts: int) -> Case:
+    return Case(
+        Lab(hosts, 1, [1000]),
+        lambda lab: [*open_mpi(lab), *gloo(lab), *forced(lab)],
+        {IPERF3: 0.97, "Open MPI": 1.0, "Gloo": 1.0, FORCED: 1 / 1.1},
+        at_every_size=["Open MPI", "Gloo", FORCED],
+    )
+
+
 CASES = {
-    "one-card": Case(
-        Lab(4, 1, [1000]),
-        lambda lab: [*open_mpi(lab), *gloo(lab)],
-        {IPERF3: 0.95, "Open MPI": 1.0, "Gloo": 1.0},
-    ),
+    "four-hosts": one_card(4),
+    "eight-hosts": one_card(8),
     "two-cards": Case(
         Lab(4, 1, [1000, 1000]), lambda lab: [*open_mpi(lab), *gloo(lab)], {IPERF3: 1.8}
     ),
@@ -91,7 +100,7 @@ def measure(case: Case, rounds: int, only: re.Pattern[str]) -> dict[str, list[Re
     with lab.running():
         for _ in range(rounds):
             if IPERF3 in case.targets:
-                results.setdefault(IPERF3, []).append(Result(lab.iperf3_mbits_s()))
+                results.setdefault(IPERF3, []).append(Result([lab.iperf3_mbits_s()] * len(SIZES)))
             for entry in random.sample(entries, len(entries)):
                 try:
                     results[entry.contender.name].append(time(lab, entry))
@@ -107,30 +116,34 @@ def time(lab: Lab, entry: Entry) -> Result:
     before = lab.sent_bytes()
     output = run(entry.contender, TIMEOUT_S)
     counts = zip(before, lab.sent_bytes(), strict=True)
-    sent = [(after - before) / BYTES / entry.calls for before, after in counts]
+    sent = [(after - before) / sum(SIZES.values()) / entry.calls for before, after in counts]
     sleep(entry.settle_s)
     if sum(sent) < 2 * (lab.hosts - 1) / lab.hosts:
         raise ComparisonError(f"a host sent only {sum(sent):.2f} buffers a call over the network")
     transport = "tcp" if lab.ranks_per_host == 1 else "shm+tcp"
-    [time_us] = from_json_lines(output, lab.ranks, [BYTES], transport).times_us
-    return Result(8 * BYTES / time_us * 2 * (lab.ranks - 1) / lab.ranks, sent)
+    sizes, bus_bits = list(SIZES.values()), 8 * 2 * (lab.ranks - 1) / lab.ranks
+    times_us = from_json_lines(output, lab.ranks, sizes, transport).times_us
+    return Result([bus_bits * size / us for size, us in zip(sizes, times_us, strict=True)], sent)
 
 
 def report(title: str, case: Case, results: Mapping[str, Sequence[Result]]) -> bool:
     """Prints a Markdown table, and returns whether every target that was measured is met."""
-    rates = {name: [result.mbits_s for result in runs] for name, runs in results.items()}
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    print(f"\n## {title}\n\n| | Bus bandwidth (Mbit/s) | Spread | Sent by each card |")
-    print("|---|--:|--:|--:|")
-    for name, values in rates.items():
-        sent = " + ".join(f"{buffers:.2f}" for buffers in results[name][-1].sent)
-        print(f"| {name} | {medians[name]:.0f} | {min(values):.0f} to {max(values):.0f} | {sent} |")
+    print(f"\n## {title}\n\n| Bus bandwidth (Mbit/s) | {' | '.join(SIZES)} | Sent by each card |")
+    print(f"|---|{'--:|' * (len(SIZES) + 1)}")
+    medians = {}
+    for name, runs in results.items():
+        by_size = list(zip(*(result.mbits_s for result in runs), strict=True))
+        medians[name] = dict(zip(SIZES, map(statistics.median, by_size), strict=True))
+        cells = [f"{statistics.median(r):.0f} ({min(r):.0f} to {max(r):.0f})" for r in by_size]
+        sent = " + ".join(f"{buffers:.2f}" for buffers in runs[-1].sent)
+        print(f"| {name} | {' | '.join(cells)} | {sent} |")
     print()
     all_met = True
     for rival, least in case.targets.items():
-        if theirs := [rate for name, rate in medians.items() if name.startswith(rival)]:
-            ratio = medians["Halay"] / max(theirs)
-            all_met &= ratio >= least
-            verdict = "met" if ratio >= least else "MISSED"
-            print(f"- Against {rival}: {ratio:.3f}, for a target of {least}: {verdict}", flush=True)
+        for size in list(SIZES)[0 if rival in case.at_every_size else -1 :]:
+            if theirs := [rates[size] for name, rates in medians.items() if name.startswith(rival)]:
+                ratio = medians["Halay"][size] / max(theirs)
+                all_met &= ratio >= least
+                verdict = f"for a target of {least:.2f}: {'met' if ratio >= least else 'MISSED'}"
+                print(f"- Against {rival} at {size}: {ratio:.3f}, {verdict}", flush=True)
     return all_met

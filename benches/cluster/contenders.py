@@ -9,9 +9,11 @@ from comparison.running import Contender
 
 from .lab import NAME, NETLAB, Lab, on
 
-BYTES = 64 << 20
+SIZES = {"1 MiB": 1 << 20, "16 MiB": 16 << 20, "64 MiB": 64 << 20}
+WORDS = [str(size) for size in SIZES.values()]
 # Whatever runs this soon after PyTorch has exited is some 3% slower.
 AFTER_PYTORCH_S = 15
+FORCED = "Halay, forced to"
 PLAIN_RING = (*SEGMENTED_RING[:3], "--mca", "coll_tuned_allreduce_algorithm", "4")
 
 
@@ -19,7 +21,7 @@ PLAIN_RING = (*SEGMENTED_RING[:3], "--mca", "coll_tuned_allreduce_algorithm", "4
 class Entry:
     contender: Contender
     calls: int
-    """All that it makes, timed or not."""
+    """All that it makes at each size, timed or not."""
     reno: bool = False
     """Whether the hosts' TCP is switched to Reno for it. Halay does as much for itself."""
     settle_s: float = 0
@@ -27,9 +29,15 @@ class Entry:
 
 
 def halay(lab: Lab, name: str = "Halay", **settings: str) -> Entry:
-    program = [rust_programs()["halay"], "bench", "allreduce", "--sizes", str(BYTES), "--json"]
+    program = [rust_programs()["halay"], "bench", "allreduce", "--sizes", ",".join(WORDS), "--json"]
     program += ["--in-place-only", "-w", "2", "-n", "3", "--repeats", "1"]
     return Entry(_launched(name, lab, "mpiexec.openmpi", program, settings), calls=6)
+
+
+def forced(lab: Lab) -> Iterator[Entry]:
+    """The other algorithms send each byte several times."""
+    for name in ("circulant", "ring", "tree"):
+        yield halay(lab, f"{FORCED} {name}", HALAY_ALGO=name)
 
 
 def open_mpi(lab: Lab) -> Iterator[Entry]:
@@ -39,16 +47,16 @@ def open_mpi(lab: Lab) -> Iterator[Entry]:
         launcher = "mpiexec.openmpi" if version == 4 else str(peer / "bin/mpiexec")
         for label, tuning in (("default", ()), ("ring", PLAIN_RING), ("segmented", SEGMENTED_RING)):
             name = f"Open MPI {version}, {label}"
-            program = [f"{peer}/bin/mpi_allreduce", str(BYTES)]
+            program = [f"{peer}/bin/mpi_collectives", *WORDS]
             contender = _launched(name, lab, launcher, [*cards, *tuning, *program], MALLOC)
-            yield from _either_way(contender, calls=8)
+            yield from _either_way(contender, calls=9)
 
 
 def gloo(lab: Lab) -> Iterator[Entry]:
     python = peer_directory("pytorch") / "bin/python"
     settings = {"MASTER_ADDR": f"{NAME}1", "MASTER_PORT": "29500", **MALLOC}
     settings["GLOO_SOCKET_IFNAME"] = ",".join(lab.cards)
-    program = [str(python), str(ROOT / "benches/peers/gloo_allreduce.py"), str(BYTES)]
+    program = [str(python), str(ROOT / "benches/peers/gloo_allreduce.py"), *WORDS]
     for entry in _either_way(_launched("Gloo", lab, "mpiexec.openmpi", program, settings), calls=5):
         yield replace(entry, settle_s=AFTER_PYTORCH_S)
 
@@ -64,6 +72,7 @@ def _launched(
 ) -> Contender:
     hosts = ",".join(f"{NAME}{host + 1}:{lab.ranks_per_host}" for host in range(lab.hosts))
     flags = ["-np", str(lab.ranks), "-H", hosts, "--mca", "plm_rsh_agent", f"{NETLAB} rsh"]
-    for variable, value in {"REPEATS": "1", **settings}.items():
+    # So short a repeat is the least, three calls, at every size.
+    for variable, value in {"REPEATS": "1", "REPEAT_MS": "1", **settings}.items():
         flags += ["-x", f"{variable}={value}"]
     return Contender(name, on(1, launcher, *flags, *YIELDING, *program), AS_ROOT)

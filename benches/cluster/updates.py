@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from comparison import ComparisonError
+from comparison.chart import line_chart
 from comparison.programs import rust_programs
 from comparison.running import Contender, run
 
-from .chart import line_chart
 from .lab import NAME, NETLAB, Lab, on
 
 MBITS_S = 1000

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import random
 import signal
 import sys
 import time
@@ -10,8 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from . import ComparisonError, machine, programs, ratios, report
-from .cases import CASES, GROUPS, Case
+from .case import TIMEOUT_S, Case
+from .cases import CASES, GROUPS
 from .readings import Reading
+from .rounds import run_round
+from .running import Contender, run
 
 Results = dict[str, list[Reading]]
 """One case's readings, by contender and then by round."""
@@ -30,18 +32,6 @@ def main() -> int:
         return 1
 
 
-def run_round(case: Case, results: Results) -> None:
-    """Runs every contender once, in a fresh order, so that none always follows the same one."""
-    contenders = [case.halay, *case.peers]
-    random.shuffle(contenders)
-    for contender in contenders:
-        try:
-            results.setdefault(contender.name, []).append(case.measure(contender))
-        except ComparisonError as error:
-            where = f"{case.title}: {contender.name} failed\n$ {contender.shell_line()}"
-            raise ComparisonError(f"{where}\n{error}") from error
-
-
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description="Builds Halay, installs its peers, runs them interleaved, and prints the "
@@ -52,6 +42,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("cases", nargs="*", metavar="CASE", help=f"any of {choices} (default: all)")
     add("--rounds", type=int, default=9, metavar="N", help="runs of each contender (default: 9)")
     add("--json", type=Path, metavar="FILE", help="keep every command and every round's times")
+    add("--plots", type=Path, metavar="DIR", help="draw the ratios by size, as SVG files")
     add("--host-network", action="store_true", help="do without a private network namespace")
     options = parser.parse_args()
     options.cases = [name for word in options.cases for name in GROUPS.get(word, [word])]
@@ -61,6 +52,8 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("--rounds must be at least 1")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no directory {options.json.parent}")
+    if options.plots and not options.plots.is_dir():
+        parser.error(f"--plots: there is no directory {options.plots}")
     return options
 
 
@@ -75,7 +68,8 @@ def _compare(options: argparse.Namespace) -> bool:
     for number in range(1, options.rounds + 1):
         for name, case in cases.items():
             start = time.monotonic()
-            run_round(case, results[name])
+            for contender, reading in run_round(case, _core_distance_ns).items():
+                results[name].setdefault(contender, []).append(reading)
             seconds = time.monotonic() - start
             print(f"round {number} of {options.rounds}: {name}, {seconds:.0f} s", file=sys.stderr)
         if options.json:
@@ -84,14 +78,25 @@ def _compare(options: argparse.Namespace) -> bool:
     libraries = {runs[0].library for case in results.values() for runs in case.values()} - {""}
     versions = [halay_version, *sorted(libraries)]
     print(report.preamble(machine.description(), versions, options.rounds))
-    all_met = True
+    rows = {name: _against_fastest(case, results[name]) for name, case in cases.items()}
     for name, case in cases.items():
-        times = {who: [run.times_us for run in runs] for who, runs in results[name].items()}
-        halay_times = times.pop(case.halay.name)
-        rows = ratios.against_fastest(halay_times, times)
-        print(f"\n{report.table(case.title, case.rows, rows, case.target)}")
-        all_met &= case.target.is_met(rows)
-    return all_met
+        print(f"\n{report.table(case.title, case.rows, rows[name], case.target)}")
+    if options.plots:
+        for group in ("allreduce", "collectives"):
+            if chart := report.plot({name: rows[name] for name in GROUPS[group] if name in rows}):
+                (options.plots / f"{group}.svg").write_text(chart)
+    return all(case.target.is_met(rows[name]) for name, case in cases.items())
+
+
+def _core_distance_ns() -> float:
+    cores = machine.two_cores().split(",")
+    return float(run(Contender("the probe", [programs.core_distance(), *cores]), TIMEOUT_S))
+
+
+def _against_fastest(case: Case, results: Results) -> list[ratios.Row]:
+    times = {who: [run.times_us for run in runs] for who, runs in results.items()}
+    halay_times = times.pop(case.halay.name)
+    return ratios.against_fastest(halay_times, times)
 
 
 def _raw_json(halay_version: str, cases: Mapping[str, Case], results: Mapping[str, Results]) -> str:
@@ -104,7 +109,8 @@ def _raw_json(halay_version: str, cases: Mapping[str, Case], results: Mapping[st
             }
             for contender in (case.halay, *case.peers)
         }
-        return {"rows": case.rows, "contenders": contenders}
+        distances_ns = [run.distance_ns for run in runs[case.halay.name]]
+        return {"rows": case.rows, "core_distances_ns": distances_ns, "contenders": contenders}
 
     described = {name: describe(case, results[name]) for name, case in cases.items()}
     return json.dumps({"machine": machine.description(), "cases": described}, indent=1) + "\n"

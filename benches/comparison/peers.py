@@ -30,6 +30,7 @@ NO_CMA = {4: ("--mca", "btl_vader_single_copy_mechanism", "none"), 5: ("--mca", 
 BOUND = ("-bind-to", "core")  # for MPICH; the others bind by default
 UNBOUND = ("--bind-to", "none")  # as horovodrun has Open MPI
 YIELDING = ("--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1")
+INTEL_MPI_YIELDING = {"I_MPI_PIN": "0", "I_MPI_THREAD_YIELD": "2"}
 
 OPEN_MPI_TCP = (
     *("--mca", "pml", "ob1"),
@@ -54,6 +55,12 @@ def every_mpi(ranks: int, sizes: Sequence[str], transport: str) -> Iterator[Cont
         count, settings = ["-np", str(ranks)], forcing if tcp else {}
         yield mpi(peer, "default", count, settings, sizes)
         yield mpi(peer, "tuned", [*count, *tuning], settings | MALLOC, sizes)
+
+
+def crowded_mpis(ranks: int, sizes: Sequence[str]) -> Iterator[Contender]:
+    """Those that can be told to yield. MPICH spins, and takes milliseconds for 8 B."""
+    yield from open_mpi(ranks, sizes, YIELDING, shared_memory=True)
+    yield mpi("impi", "yielding", ["-np", str(ranks)], INTEL_MPI_YIELDING | MALLOC, sizes)
 
 
 def open_mpi(

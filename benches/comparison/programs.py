@@ -27,6 +27,15 @@ def peer_directory(name: str) -> Path:
 
 
 @cache
+def core_distance() -> str:
+    """Builds peers/core_distance.c, and returns its path."""
+    program = ROOT / "target/core_distance"
+    program.parent.mkdir(exist_ok=True)
+    _output_of("cc", "-O2", "-pthread", "benches/peers/core_distance.c", "-o", program)
+    return str(program)
+
+
+@cache
 def wheel() -> str:
     """Builds Halay's wheel, unless $WHEEL names one, and returns its path."""
     return os.environ.get("WHEEL") or _output_of(ROOT / "bindings/python/build-wheel").strip()

@@ -23,6 +23,8 @@ class Reading:
     """One for each row of the case."""
     library: str = ""
     """A peer's own account of its name and version."""
+    distance_ns: float | None = None
+    """Between the cores, if it was the same for the whole round."""
 
 
 def from_json_lines(output: str, ranks: int, sizes: Sequence[int], transport: str) -> Reading:

@@ -1,7 +1,9 @@
-"""Writes results as Markdown."""
+"""Writes results as Markdown, and draws them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from .case import SIZE_LABELS
+from .chart import line_chart
 from .ratios import Ratio, Row, Target, mean_ratio, meets
 
 ROUNDS_TO_TRUST = 9
@@ -36,6 +38,17 @@ def table(title: str, labels: Sequence[str], rows: Sequence[Row], target: Target
             *(f"| {' | '.join(line)} |" for line in cells),
         ]
     )
+
+
+def plot(cases: Mapping[str, Sequence[Row]]) -> str | None:
+    """The ratios of those cases that cover every size, if any does."""
+    lines = {
+        name: [row.ratio.of_medians for row in rows]
+        for name, rows in cases.items()
+        if len(rows) == len(SIZE_LABELS)
+    }
+    title, labels = "Halay against the fastest peer at each size", ("size", "times as fast")
+    return line_chart(title, labels, SIZE_LABELS, lines, par=1) if lines else None
 
 
 def _ratio_cells(ratio: Ratio, least: float | None) -> list[str]:

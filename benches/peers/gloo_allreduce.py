@@ -1,8 +1,8 @@
-"""Times PyTorch's Gloo back end summing one float32 buffer in place, and prints one JSON line.
+"""Times PyTorch's Gloo back end summing a float32 buffer in place; one JSON line per size.
 
-    MASTER_ADDR=node1 MASTER_PORT=29500 mpirun -x MASTER_ADDR ... python gloo_allreduce.py BYTES
+    MASTER_ADDR=node1 MASTER_PORT=29500 mpirun -x MASTER_ADDR ... python gloo_allreduce.py BYTES...
 
-Open MPI only starts the ranks. The timing method and REPEATS are those of mpi_allreduce.c, for
+Open MPI only starts the ranks. The timing method and REPEATS are those of mpi_collectives.c, for
 buffers so large that a repeat is its least, three calls.
 """
 
@@ -39,23 +39,28 @@ def burst(pattern: torch.Tensor, data: torch.Tensor, calls: int) -> float:
     return seconds / calls
 
 
-def main() -> None:
-    rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
-    group.init_process_group("gloo", rank=rank, world_size=ranks)
-    torch.set_num_threads(1)
-    pattern = (torch.arange(int(sys.argv[1]) // 4) % 61).float()
+def measure(size: int) -> None:
+    pattern = (torch.arange(size // 4) % 61).float()
     data = torch.empty_like(pattern)
     burst(pattern, data, 2)  # connections and page faults
     repeats = range(int(os.getenv("REPEATS", "7")))
     seconds = statistics.median_high(burst(pattern, data, CALLS) for _ in repeats)
-    if rank == 0:
+    if group.get_rank() == 0:
         row = {
             "library": f"Gloo in PyTorch {torch.__version__}",
-            "ranks": ranks,
+            "ranks": group.get_world_size(),
             "bytes": 4 * len(data),
             "time_us": round(seconds * 1e6, 3),
         }
         print(json.dumps(row), flush=True)
+
+
+def main() -> None:
+    rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
+    group.init_process_group("gloo", rank=rank, world_size=ranks)
+    torch.set_num_threads(1)
+    for size in sys.argv[1:]:
+        measure(int(size))
     group.destroy_process_group()
 
 

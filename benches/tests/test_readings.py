@@ -4,7 +4,7 @@ import json
 import unittest
 
 from comparison import ComparisonError
-from comparison.cases import RESNET50_BYTES
+from comparison.case import RESNET50_BYTES
 from comparison.readings import Reading, check_tcp, from_json_lines, from_training_log
 from peers import resnet50
 
