@@ -17,7 +17,17 @@ from comparison.programs import ROOT
 from comparison.readings import from_json_lines
 from comparison.running import run
 
-from .contenders import FORCED, SIZES, Entry, forced, gloo, halay, open_mpi
+from .contenders import (
+    FEWEST_TIMED_CALLS,
+    FORCED,
+    REPEAT_MS,
+    SIZES,
+    Entry,
+    forced,
+    gloo,
+    halay,
+    open_mpi,
+)
 from .lab import Lab
 
 IPERF3 = "iperf3, one card"
@@ -116,13 +126,16 @@ def time(lab: Lab, entry: Entry) -> Result:
     before = lab.sent_bytes()
     output = run(entry.contender, TIMEOUT_S)
     counts = zip(before, lab.sent_bytes(), strict=True)
-    sent = [(after - before) / sum(SIZES.values()) / entry.calls for before, after in counts]
     sleep(entry.settle_s)
-    if sum(sent) < 2 * (lab.hosts - 1) / lab.hosts:
-        raise ComparisonError(f"a host sent only {sum(sent):.2f} buffers a call over the network")
     transport = "tcp" if lab.ranks_per_host == 1 else "shm+tcp"
     sizes, bus_bits = list(SIZES.values()), 8 * 2 * (lab.ranks - 1) / lab.ranks
     times_us = from_json_lines(output, lab.ranks, sizes, transport).times_us
+    # The calls that fill a repeat are estimated, to about 1% of all bytes.
+    further = [max(0, 1e3 * REPEAT_MS // us - FEWEST_TIMED_CALLS) for us in times_us]
+    reduced = sum(size * (entry.calls + more) for size, more in zip(sizes, further, strict=True))
+    sent = [(after - before) / reduced for before, after in counts]
+    if sum(sent) < 0.97 * 2 * (lab.hosts - 1) / lab.hosts:
+        raise ComparisonError(f"a host sent only {sum(sent):.2f} buffers a call over the network")
     return Result([bus_bits * size / us for size, us in zip(sizes, times_us, strict=True)], sent)
 
 

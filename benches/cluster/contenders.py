@@ -11,6 +11,9 @@ from .lab import NAME, NETLAB, Lab, on
 
 SIZES = {"1 MiB": 1 << 20, "16 MiB": 16 << 20, "64 MiB": 64 << 20}
 WORDS = [str(size) for size in SIZES.values()]
+# Long enough that the limiter's burst of 256 KiB adds under 1% to a rate.
+REPEAT_MS = 400
+FEWEST_TIMED_CALLS = 3
 # Whatever runs this soon after PyTorch has exited is some 3% slower.
 AFTER_PYTORCH_S = 15
 FORCED = "Halay, forced to"
@@ -21,7 +24,7 @@ PLAIN_RING = (*SEGMENTED_RING[:3], "--mca", "coll_tuned_allreduce_algorithm", "4
 class Entry:
     contender: Contender
     calls: int
-    """All that it makes at each size, timed or not."""
+    """All that it makes at a size, timed or not, if it times the fewest."""
     reno: bool = False
     """Whether the hosts' TCP is switched to Reno for it. Halay does as much for itself."""
     settle_s: float = 0
@@ -30,13 +33,13 @@ class Entry:
 
 def halay(lab: Lab, name: str = "Halay", **settings: str) -> Entry:
     program = [rust_programs()["halay"], "bench", "allreduce", "--sizes", ",".join(WORDS), "--json"]
-    program += ["--in-place-only", "-w", "2", "-n", "3", "--repeats", "1"]
-    return Entry(_launched(name, lab, "mpiexec.openmpi", program, settings), calls=6)
+    program += ["--in-place-only", "-w", "2", "--repeats", "1", "--repeat-ms", str(REPEAT_MS)]
+    return Entry(_launched(name, lab, "mpiexec.openmpi", program, settings), calls=9)
 
 
 def forced(lab: Lab) -> Iterator[Entry]:
-    """The other algorithms send each byte several times."""
-    for name in ("circulant", "ring", "tree"):
+    """The other algorithms put more bytes through the busiest card."""
+    for name in ("circulant", "ring"):
         yield halay(lab, f"{FORCED} {name}", HALAY_ALGO=name)
 
 
@@ -72,7 +75,6 @@ def _launched(
 ) -> Contender:
     hosts = ",".join(f"{NAME}{host + 1}:{lab.ranks_per_host}" for host in range(lab.hosts))
     flags = ["-np", str(lab.ranks), "-H", hosts, "--mca", "plm_rsh_agent", f"{NETLAB} rsh"]
-    # So short a repeat is the least, three calls, at every size.
-    for variable, value in {"REPEATS": "1", "REPEAT_MS": "1", **settings}.items():
+    for variable, value in {"REPEATS": "1", "REPEAT_MS": str(REPEAT_MS), **settings}.items():
         flags += ["-x", f"{variable}={value}"]
     return Contender(name, on(1, launcher, *flags, *YIELDING, *program), AS_ROOT)

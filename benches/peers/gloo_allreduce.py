@@ -2,8 +2,8 @@
 
     MASTER_ADDR=node1 MASTER_PORT=29500 mpirun -x MASTER_ADDR ... python gloo_allreduce.py BYTES...
 
-Open MPI only starts the ranks. The timing method and REPEATS are those of mpi_collectives.c, for
-buffers so large that a repeat is its least, three calls.
+Open MPI only starts the ranks. The timing method and REPEATS are those of mpi_collectives.c,
+but a repeat's length is set in bytes.
 """
 
 import json
@@ -15,7 +15,10 @@ import time
 import torch
 import torch.distributed as group
 
-CALLS = 3
+FEWEST_CALLS = 3
+# Each call multiplies the data by the rank count.
+MOST_CALLS = 28
+REPEAT_BYTES = 28 << 20
 
 
 def slowest(seconds: float) -> float:
@@ -34,7 +37,7 @@ def burst(pattern: torch.Tensor, data: torch.Tensor, calls: int) -> float:
     for _ in range(calls):
         group.all_reduce(data)
     seconds = slowest(time.perf_counter() - start)
-    if not torch.allclose(data, (pattern + (ranks + 1) / 2) * ranks**calls):
+    if not torch.allclose(data, (pattern + (ranks + 1) / 2) * float(ranks**calls)):
         raise SystemExit(f"gloo_allreduce: rank {rank}: wrong result")
     return seconds / calls
 
@@ -44,7 +47,8 @@ def measure(size: int) -> None:
     data = torch.empty_like(pattern)
     burst(pattern, data, 2)  # connections and page faults
     repeats = range(int(os.getenv("REPEATS", "7")))
-    seconds = statistics.median_high(burst(pattern, data, CALLS) for _ in repeats)
+    calls = max(FEWEST_CALLS, min(REPEAT_BYTES // size, MOST_CALLS))
+    seconds = statistics.median_high(burst(pattern, data, calls) for _ in repeats)
     if group.get_rank() == 0:
         row = {
             "library": f"Gloo in PyTorch {torch.__version__}",

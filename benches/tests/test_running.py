@@ -5,10 +5,10 @@ import unittest
 from unittest import mock
 
 from comparison import ComparisonError
-from comparison.cases import Case
-from comparison.command import run_round
+from comparison.case import Case
 from comparison.ratios import Target
 from comparison.readings import Reading
+from comparison.rounds import run_round
 from comparison.running import Contender, run
 
 
@@ -39,7 +39,7 @@ class Running(unittest.TestCase):
         with self.assertRaisesRegex(
             ComparisonError, r"Some MPI failed\n\$ sh -c .*\nexit status 3\nno fabric"
         ):
-            run_round(case, {})
+            run_round(case, lambda: 30)
 
     def test_rounds_run_everyone_once_in_changing_order(self):
         def measure(contender):
@@ -47,11 +47,10 @@ class Running(unittest.TestCase):
             return Reading([1.0])
 
         case = case_of([shell("true", name) for name in "abc"], measure)
-        orders, results = set(), {}
+        orders = set()
         for _ in range(20):
             order = []
-            run_round(case, results)
+            self.assertEqual(sorted(run_round(case, lambda: 30)), ["Halay", "a", "b", "c"])
             self.assertEqual(sorted(order), ["Halay", "a", "b", "c"])
             orders.add(tuple(order))
         self.assertGreater(len(orders), 1)
-        self.assertEqual([len(readings) for readings in results.values()], [20] * 4)

@@ -77,7 +77,7 @@ fn run(
             Progress::Moved => {}
             Progress::Blocked => {
                 let start = Instant::now();
-                sleep(&mut [executor.blocked_on(Some(&schedule))], &doorbell, DEADLINE);
+                sleep(&mut [executor.blocked_on(Some(schedule))], &doorbell, DEADLINE);
                 assert!(start.elapsed() < DEADLINE, "deadlock");
             }
         }
