@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::future;
+use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
 use halay_core::hotline::Notice;
@@ -49,8 +50,7 @@ impl Supervisor<'_> {
 
     pub(super) fn handle_signal(&mut self, signal: i32) {
         self.is_final = true;
-        let is_request = matches!(signal, libc::SIGTERM | libc::SIGUSR1);
-        if is_request && !self.catchers.is_empty() && self.stage <= Stage::Stopping {
+        if is_stop_request(signal) && !self.catchers.is_empty() && self.may_stop() {
             return self.begin_stopping(format_args!("got {}", signal_name(signal)));
         }
         self.result.get_or_insert(Ok(Outcome::Interrupted { signal }));
@@ -71,7 +71,8 @@ impl Supervisor<'_> {
     }
 
     pub(super) fn begin_stopping(&mut self, why: impl Display) {
-        if self.stage == Stage::Running {
+        if self.stage != Stage::Stopping && self.may_stop() {
+            self.stage = Stage::Running;
             let grace = self.job.patience().stop;
             let limit = grace.map(|grace| format!(", and have {} s", grace.as_secs_f64()));
             let limit = limit.unwrap_or_default();
@@ -89,6 +90,16 @@ impl Supervisor<'_> {
             self.result.get_or_insert(Ok(overdue));
         }
         self.escalate();
+    }
+
+    /// When a signal goes to a whole group, the news of a wrapper's death can come before the signal
+    /// does. So a stop may still begin while that death settles.
+    fn may_stop(&self) -> bool {
+        let died_of_request = matches!(
+            &self.result,
+            Some(Ok(Outcome::Failed { status, .. })) if status.signal().is_some_and(is_stop_request)
+        );
+        self.stage <= Stage::Stopping || self.stage == Stage::Settling && died_of_request
     }
 
     fn escalate(&mut self) {
@@ -121,6 +132,10 @@ impl Supervisor<'_> {
         };
         (self.stage, self.deadline) = (stage, wait.map(|wait| Instant::now() + wait));
     }
+}
+
+fn is_stop_request(signal: i32) -> bool {
+    matches!(signal, libc::SIGTERM | libc::SIGUSR1)
 }
 
 /// Never returns if there is no deadline.

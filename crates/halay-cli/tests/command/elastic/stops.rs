@@ -95,6 +95,22 @@ fn a_wrapper_that_dies_of_the_signal_does_not_cut_the_save_short() {
     assert_all_saved(&job.finish(), 2, 14);
 }
 
+/// The wrapper's death always comes first here: what it leaves behind waits for that, and then asks.
+#[test]
+fn a_request_that_a_wrappers_death_overtakes_still_gets_its_grace() {
+    as_saver();
+    let site = Site::offering("");
+    let ask = "read -r _ <go; kill $$; while kill -0 $$; do :; done; kill $!";
+    let wrapper = format!("\"$@\" & if [ $HALAY_RANK = 1 ]; then ({ask}) 2>&- & fi; wait");
+    let go = site.path("go");
+    assert!(process::Command::new("mkfifo").arg(&go).status().unwrap().success());
+    std::fs::write(site.path("wrapper"), wrapper).unwrap();
+    let job = site.start("-np 2 -x SAVING_S=7 sh wrapper");
+    Group::of(2, &job);
+    std::fs::write(go, "\n").unwrap();
+    assert_all_saved(&job.finish(), 2, 14);
+}
+
 #[test]
 fn the_grace_is_a_limit_and_no_restart_follows() {
     as_saver();
