@@ -23,7 +23,7 @@ def shm(fresh: bool = False) -> Case:
         repeats=3,
         flags=["--fresh"] * fresh,
     )
-    return replace(case, peers=[_with(peer, FRESH=str(int(fresh))) for peer in case.peers])
+    return replace(case, peers=[peer.with_settings(FRESH=str(int(fresh))) for peer in case.peers])
 
 
 def shared_buffer() -> Case:
@@ -67,7 +67,7 @@ def automatic(ranks: int, transport: str) -> Case:
     """Halay against itself, with each algorithm forced."""
     title = f"The automatic algorithm, {ranks} ranks over {transport}"
     case = sweep(title, Target(each_row=1 / 1.1), [], ranks, transport, repeats=1)
-    forced = [replace(_with(case.halay, HALAY_ALGO=name), name=name) for name in ALGORITHMS]
+    forced = [replace(case.halay.with_settings(HALAY_ALGO=name), name=name) for name in ALGORITHMS]
     return _on_two_cores(replace(case, peers=forced))
 
 
@@ -104,10 +104,6 @@ OWN_CASES: dict[str, Callable[[], Case]] = {
     **{f"auto-{ranks}": partial(automatic, ranks, "shm") for ranks in CROWDS},
     "huge": huge,
 }
-
-
-def _with(contender: Contender, **settings: str) -> Contender:
-    return replace(contender, settings={**contender.settings, **settings})
 
 
 def _on_two_cores(case: Case) -> Case:

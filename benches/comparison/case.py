@@ -1,7 +1,7 @@
 """What a case is, and the parts that most are made of."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from . import machine, readings
@@ -60,7 +60,7 @@ def halay_bench(arguments: Sequence[str], ranks: int, repeats: int) -> Contender
 
 def repeating(contenders: Iterable[Contender], repeats: int) -> list[Contender]:
     timing = {"REPEATS": str(repeats), "REPEAT_MS": str(REPEAT_MS)}
-    return [replace(peer, settings={**peer.settings, **timing}) for peer in contenders]
+    return [peer.with_settings(**timing) for peer in contenders]
 
 
 def measure_benchmark(

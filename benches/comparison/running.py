@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from . import ComparisonError
 
@@ -26,6 +26,9 @@ class Contender:
     name: str
     command: Sequence[str]
     settings: Mapping[str, str] = field(default_factory=dict)
+
+    def with_settings(self, **settings: str) -> "Contender":
+        return replace(self, settings={**self.settings, **settings})
 
     def shell_line(self) -> str:
         """What to type to run it by hand."""
