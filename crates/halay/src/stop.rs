@@ -4,7 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Once};
 use std::thread;
 use std::time::Duration;
@@ -21,14 +21,19 @@ use crate::World;
 use crate::hotline::Hotline;
 
 static CATCHER: Mutex<Option<Arc<Catcher>>> = Mutex::new(None);
+/// How many [`SaveGuard`]s this process holds.
+static SAVES: AtomicUsize = AtomicUsize::new(0);
+
+/// The grace is counted in these, so that a suspension uses up only one.
+const TICK: Duration = Duration::from_millis(50);
 
 impl World {
     /// Makes SIGTERM and SIGUSR1 a request to stop, for the rest of this process's life, in place
     /// of its end. [`stop_requested`](Self::stop_requested) has an example.
     ///
     /// From the request on, the process has `HALAY_STOP_GRACE` to end, and then dies as by SIGTERM.
-    /// `halay run` passes its own SIGTERM and SIGUSR1 on as such a request. A forked child dies of
-    /// these signals as usual.
+    /// The time that it spends saving a checkpoint does not count. `halay run` passes its own
+    /// SIGTERM and SIGUSR1 on as such a request. A forked child dies of these signals as usual.
     pub fn catch_stop_requests(&self) -> Result<()> {
         let mut catcher = CATCHER.lock();
         if catcher.is_none() {
@@ -68,6 +73,23 @@ impl World {
     }
 }
 
+/// Marks a save as under way. No grace period runs until it is dropped.
+#[must_use]
+pub(crate) struct SaveGuard(());
+
+impl SaveGuard {
+    pub(crate) fn new() -> Self {
+        SAVES.fetch_add(1, SeqCst);
+        SaveGuard(())
+    }
+}
+
+impl Drop for SaveGuard {
+    fn drop(&mut self) {
+        SAVES.fetch_sub(1, SeqCst);
+    }
+}
+
 struct Catcher {
     is_requested: AtomicBool,
     /// Wakes the thread that times the grace.
@@ -83,10 +105,8 @@ impl Catcher {
         let catcher =
             Arc::new(Catcher { is_requested: false.into(), bell, hotline, told: Once::new() });
 
-        let (timed, grace, log) = (catcher.clone(), settings.stop_grace, Log(settings.log));
-        thread::Builder::new()
-            .name("halay-stop".into())
-            .spawn(move || timed.time(ear, grace, log))?;
+        let (timed, limits) = (catcher.clone(), settings.clone());
+        thread::Builder::new().name("halay-stop".into()).spawn(move || timed.time(ear, &limits))?;
         let owner = rustix::process::getpid();
         for signal in [SIGTERM, SIGUSR1] {
             let catcher = catcher.clone();
@@ -123,17 +143,36 @@ impl Catcher {
         notices.filter(|notice| *notice == Notice::Stop).for_each(|_| self.request());
     }
 
-    fn time(&self, mut ear: PipeReader, grace: Option<Duration>, log: Log) {
+    fn time(&self, mut ear: PipeReader, settings: &Settings) {
         if ear.read_exact(&mut [0]).is_err() {
             return;
         }
         self.tell_launcher();
-        let Some(grace) = grace else { return };
-        thread::sleep(grace);
-        log.warn(
-            "this process did not end within HALAY_STOP_GRACE of a stop request, so it is ended \
-             now; raise the setting, or call stop_requested more often",
-        );
+        let Some(grace) = settings.stop_grace else { return };
+        let (log, save_limit) =
+            (Log(settings.log), settings.stall_timeout.unwrap_or(Duration::MAX));
+        let (mut used, mut saving, mut has_warned) = (Duration::ZERO, Duration::ZERO, false);
+        while used < grace {
+            thread::sleep(TICK);
+            if SAVES.load(SeqCst) == 0 || saving >= save_limit {
+                used += TICK;
+                continue;
+            }
+            saving += TICK;
+            if used + saving >= grace && !std::mem::replace(&mut has_warned, true) {
+                log.warn("this process outlasts HALAY_STOP_GRACE, since it is saving a checkpoint");
+            }
+        }
+        log.warn(match saving >= save_limit {
+            true => {
+                "this process's save did not finish within HALAY_STALL_TIMEOUT of a stop request, \
+                 so it is ended now; check its disk, or raise the setting"
+            }
+            false => {
+                "this process did not end within HALAY_STOP_GRACE of a stop request, so it is \
+                 ended now; raise the setting, or call stop_requested more often"
+            }
+        });
         let _ = emulate_default_handler(SIGTERM);
     }
 }
