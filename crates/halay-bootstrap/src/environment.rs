@@ -21,6 +21,10 @@ impl Environment {
         Some(value.as_str()).filter(|value| !value.is_empty())
     }
 
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.get(name).is_some()
+    }
+
     /// The value of `name`, if it is a number.
     pub fn number(&self, name: &str) -> Option<usize> {
         self.get(name)?.trim().parse().ok()

@@ -7,7 +7,7 @@ use halay_core::{Error, ErrorKind, Result};
 use tokio::sync::watch;
 
 use crate::Environment;
-use crate::launchers::{self, Agent, Courier, Launch, Means, Share, key_file};
+use crate::launchers::{self, Agent, BY_HAND, Courier, Launch, Means, Share, key_file};
 
 /// A process's place in a job of two ranks or more.
 pub struct Identity {
@@ -60,13 +60,16 @@ impl Identity {
         Some(Box::new(move || _ = is_called_off.send_replace(true)))
     }
 
-    /// Gives `None` for a process that runs alone. `settings` came from `environment`.
-    pub fn detect(settings: &Settings, environment: Environment) -> Result<Option<Self>> {
-        let settings = &match launchers::is_outermost(&environment) {
-            true => Settings { rank: None, size: None, coordinator: None, ..settings.clone() },
-            false => settings.clone(),
-        };
-        let launch = match (settings.rank, settings.size) {
+    /// Gives `None` for a process that runs alone. `settings` came from `environment`, and the rank
+    /// and size in them beat every launcher's if they are `from_code`.
+    pub fn detect(
+        settings: &Settings,
+        from_code: bool,
+        environment: Environment,
+    ) -> Result<Option<Self>> {
+        let is_overruled = !from_code && launchers::has_inner_launcher(&environment);
+        let given = if is_overruled { (None, None) } else { (settings.rank, settings.size) };
+        let launch = match given {
             (Some(rank), Some(size)) if rank >= size => {
                 return Err(unusable(format!(
                     "HALAY_RANK={rank} is not below HALAY_SIZE={size}; ranks count from 0"
@@ -74,10 +77,11 @@ impl Identity {
             }
             (_, Some(1)) => return Ok(None),
             (Some(rank), Some(size)) => {
-                let agent =
-                    Agent::of(&environment, rank).filter(|_| settings.coordinator.is_none());
+                let agent = Agent::of(&environment, rank);
+                let on_one_host =
+                    agent.is_some() && environment.number("HALAY_LOCAL_SIZE") == Some(size);
                 let means = agent.map(|agent| Means::Courier(Courier::Agent(agent)));
-                Launch { launcher: "halay run", rank, size, on_one_host: false, means }
+                Launch { launcher: "halay run", rank, size, on_one_host, means }
             }
             (None, Some(_)) => return Err(missing("HALAY_RANK")),
             (Some(_), None) => return Err(missing("HALAY_SIZE")),
@@ -92,7 +96,9 @@ impl Identity {
             // Several copies that each took themselves for rank 0 of 1 would train apart unnoticed.
             (None, None) => match launchers::detect(&environment).map_err(unusable)? {
                 Some(launch) => launch,
-                None if settings.coordinator.is_some() => return Err(missing("HALAY_RANK")),
+                None if settings.coordinator.is_some() && !is_overruled => {
+                    return Err(missing("HALAY_RANK"));
+                }
                 None => return Ok(None),
             },
         };
@@ -180,11 +186,8 @@ pub(crate) fn stays_on_host(coordinator: &Address) -> bool {
     }
 }
 
-pub(crate) fn missing(name: &str) -> Error {
-    unusable(format!(
-        "{name} is not set; start the ranks with a launcher such as `halay run`, or give each one \
-         HALAY_RANK, HALAY_SIZE, HALAY_COORDINATOR and HALAY_SECRET (HALAY_SIZE=1 runs alone)"
-    ))
+fn missing(name: &str) -> Error {
+    unusable(format!("{name} is not set; {BY_HAND}"))
 }
 
 fn unusable(message: String) -> Error {
@@ -199,7 +202,7 @@ mod tests {
 
     fn detect(line: &str) -> Result<Option<Identity>> {
         let environment = Environment::of(line);
-        Identity::detect(&Settings::parse(environment.0.clone())?, environment)
+        Identity::detect(&Settings::parse(environment.0.clone())?, false, environment)
     }
 
     #[test]
@@ -234,13 +237,55 @@ mod tests {
         }
     }
 
+    fn under_halay_run(size: usize, local_size: usize) -> String {
+        format!(
+            "HALAY_RANK=0 HALAY_SIZE={size} HALAY_LOCAL_SIZE={local_size} HALAY_COURIER=name:pass \
+             RANK=0 WORLD_SIZE={size} LOCAL_WORLD_SIZE={local_size} MASTER_ADDR=localhost \
+             MASTER_PORT=1 TORCHELASTIC_RUN_ID=halay-run-7 HALAY_SECRET=s"
+        )
+    }
+
     #[test]
-    fn a_launcher_inside_halay_run_wins() {
-        let outer = format!("{RANK_1_OF_2} HALAY_SECRET=s HALAY_COURIER=name:pass");
-        let place = |line: &str| detect(line).unwrap().map(|own| (own.rank, own.size));
-        assert_eq!(place(&outer), Some((1, 2)));
-        let inner = "OMPI_COMM_WORLD_RANK=4 OMPI_COMM_WORLD_SIZE=6";
-        assert_eq!(place(&format!("{outer} {inner}")), Some((4, 6)));
+    fn halay_run_tells_whether_a_job_is_on_one_host() {
+        for (local_size, on_one_host) in [(4, true), (2, false)] {
+            let identity = detect(&under_halay_run(4, local_size)).unwrap().unwrap();
+            assert_eq!(identity.on_one_host, on_one_host);
+            assert!(matches!(identity.meeting, Meeting::Through { launcher: "halay run", .. }));
+        }
+    }
+
+    #[test]
+    fn only_a_launcher_inside_halay_run_wins() {
+        let outer_step = "SLURM_STEP_ID=0 SLURM_PROCID=8 SLURM_STEP_NUM_TASKS=9";
+        for (size, inside, expected) in [
+            (1, "", None),
+            (1, outer_step, None),
+            (4, outer_step, Some((0, 4))),
+            (4, "WORLD_SIZE=1", Some((0, 4))),
+            (4, "PMIX_RANK=0 OMPI_MCA_ess=singleton", Some((0, 4))),
+            (4, "HALAY_SIZE=1", None),
+            (4, "HALAY_RANK=5 HALAY_SIZE=6 HALAY_COORDINATOR=@job", Some((5, 6))),
+            (4, "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2", Some((1, 2))),
+            (4, "TORCHELASTIC_RUN_ID=x RANK=1 WORLD_SIZE=2", Some((1, 2))),
+            (4, "RANK=3", Some((3, 4))),
+            (4, &format!("{outer_step} HOROVOD_SIZE=4 RANK=7 WORLD_SIZE=8"), Some((7, 8))),
+            (1, "WORLD_SIZE=2", Some((0, 2))),
+            (1, "TORCHELASTIC_RUN_ID=x", None),
+        ] {
+            let found = detect(&format!("{} {inside}", under_halay_run(size, size))).unwrap();
+            assert_eq!(found.map(|own| (own.rank, own.size)), expected, "{size}: {inside}");
+        }
+        for inside in ["PMIX_RANK=0", "TORCHELASTIC_RUN_ID=x WORLD_SIZE=1"] {
+            assert!(detect(&format!("{} {inside}", under_halay_run(4, 4))).is_err(), "{inside}");
+        }
+    }
+
+    #[test]
+    fn a_rank_from_code_beats_every_launcher() {
+        let line = format!("{} TORCHELASTIC_RUN_ID=x HALAY_SIZE=1", under_halay_run(4, 4));
+        let environment = Environment::of(&line);
+        let settings = Settings::parse(environment.0.clone()).unwrap();
+        assert!(Identity::detect(&settings, true, environment).unwrap().is_none());
     }
 
     #[test]

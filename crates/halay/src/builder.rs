@@ -102,13 +102,14 @@ impl Builder {
         let (mut settings, environment) = self.read_settings()?;
         settings.own_transport = self.transport.as_ref().map(|transport| transport.name().into());
         settings.warnings.iter().for_each(|warning| Log(settings.log).warn(warning));
+        let gives_place = self.gives_place();
         let identity = match self.rendezvous {
             Some(own) => {
                 let (place, on_one_host) = (own.place(), own.is_on_one_host());
                 let share = Arc::new(move |ticket: Option<&str>| own.share(ticket));
                 Identity::given(place, on_one_host, share, environment)?
             }
-            None => Identity::detect(&settings, environment)?,
+            None => Identity::detect(&settings, gives_place, environment)?,
         };
         if let Some(identity) = &identity {
             watch(identity);

@@ -6,6 +6,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::Duration;
 
+use super::has_inner_launcher;
 use crate::Environment;
 
 const MAX_ANSWER_BYTES: u64 = 16 << 20;
@@ -18,19 +19,11 @@ pub struct Agent {
     rank: usize,
 }
 
-/// Whether `halay run` started another launcher, which started this process. It passes on none of
-/// these marks, so they cannot come from further out.
-pub fn is_outermost(environment: &Environment) -> bool {
-    let has = |name| environment.get(name).is_some();
-    has("HALAY_COURIER")
-        && ["TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().any(has)
-}
-
 impl Agent {
     /// Gives `None` unless `halay run` itself started this process.
     pub fn of(environment: &Environment, rank: usize) -> Option<Self> {
         let (socket, pass) = environment.get("HALAY_COURIER")?.split_once(':')?;
-        (!is_outermost(environment)).then(|| Agent {
+        (!has_inner_launcher(environment)).then(|| Agent {
             socket: socket.into(),
             pass: pass.into(),
             rank,

@@ -1,18 +1,25 @@
 //! Recognising a launcher by its variables.
 //!
-//! An outer launcher's variables are inherited by an inner one's ranks, so they are tried from the
-//! one that is usually innermost.
+//! An inner launcher's ranks inherit an outer one's variables, and nothing says which is which. So
+//! they are tried from the one that is usually innermost. A process that any of them makes one of
+//! several is never taken to be alone: such copies would train apart unnoticed.
 
 use halay_core::settings::{Address, MAX_RANKS};
 
-use super::{Courier, tf_config};
+use super::{Courier, mpi, pmix, slurm, tf_config};
 use crate::Environment;
-use crate::identity::missing;
 
 /// Where a launcher with no channel gets its port: below the kernel's own range.
 const DERIVED_PORTS: std::ops::Range<usize> = 15_000..30_000;
-/// Slurm numbers an interactive shell's or a batch script's step from here up.
-const FIRST_PSEUDO_STEP: usize = 0xffff_fff0;
+/// Keeps the derived port away from `MASTER_PORT`, which is for the program's own process group,
+/// and from its neighbours, which people give to their other jobs.
+const MASTER_PORT_OFFSET: usize = 7_001;
+/// How `halay run` begins the `TORCHELASTIC_RUN_ID` that it sets.
+const OWN_RUN_ID: &str = "halay-run-";
+/// PMIx, PMI, HPE's PALS and Cray's ALPS may give a rank and no size.
+const LONE_RANKS: [&str; 4] = ["PMIX_RANK", "PMI_RANK", "PALS_RANKID", "ALPS_APP_PE"];
+pub const BY_HAND: &str = "start the ranks with a launcher such as `halay run`, or give each one \
+    HALAY_RANK, HALAY_SIZE, HALAY_COORDINATOR and HALAY_SECRET (HALAY_SIZE=1 runs alone)";
 
 /// What a launcher told this process.
 #[derive(Debug, PartialEq, Eq)]
@@ -36,171 +43,243 @@ pub enum Means {
     },
 }
 
-/// The error names variables that are incomplete or make no sense.
-pub fn detect(environment: &Environment) -> Result<Option<Launch>, String> {
-    let has = |name| environment.get(name).is_some();
-    let in_step = environment.number("SLURM_STEP_ID").is_some_and(|step| step < FIRST_PSEUDO_STEP);
-    let in_one_slurm_node = in_step && environment.number("SLURM_STEP_NUM_NODES") == Some(1);
-    let pmi = environment
-        .get("PMI_FD")
-        .and_then(|text| text.parse().ok())
-        .filter(|&descriptor| descriptor >= 0);
-    let pmi = pmi.map(|descriptor| Means::Courier(Courier::Pmi { descriptor }));
-    let pmix = Some(Means::Courier(Courier::Pmix));
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Launcher {
+    Torchrun,
+    OpenMpi,
+    Hydra,
+    Mvapich,
+    Horovodrun,
+    Pmi,
+    Jsrun,
+    Flux,
+    Srun,
+    /// Anything but torchrun that sets `RANK` and `WORLD_SIZE`.
+    PyTorch,
+}
 
-    let torch = ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"];
-    let (launcher, [rank, size, local_size], means) = if has("TORCHELASTIC_RUN_ID") {
-        ("torchrun", torch, torch_means(environment))
-    } else if has("OMPI_COMM_WORLD_SIZE") {
-        (
-            "mpirun",
-            ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
-            pmix,
-        )
-    } else if has("PMI_SIZE") || has("PMI_PORT") {
-        (
-            if has("MPI_LOCALNRANKS") { "mpiexec" } else { "srun" },
-            ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"],
-            pmi,
-        )
-    } else if has("HOROVOD_SIZE") {
-        // Its store is Horovod's own, so it serves only with HALAY_COORDINATOR and a secret.
-        ("horovodrun", ["HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"], None)
-    } else if in_step
-        && (environment.number("SLURM_STEP_NUM_TASKS") != Some(1)
-            || !has("WORLD_SIZE") && !has(tf_config::VARIABLE))
-    {
-        let means = if has("PMIX_RANK") { pmix } else { slurm_means(environment) };
-        ("srun", ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""], means)
-    } else if has("WORLD_SIZE") {
-        ("a PyTorch launcher", torch, torch_means(environment))
-    } else {
-        return tf_config::detect(environment);
-    };
+use Launcher::*;
 
-    match (environment.number(rank), environment.number(size)) {
-        (_, Some(1)) => Ok(None),
-        (Some(rank), Some(size @ 2..=MAX_RANKS)) if rank < size => {
-            let on_one_host = environment.number(local_size) == Some(size)
-                || launcher == "srun" && in_one_slurm_node;
-            Ok(Some(Launch { launcher, rank, size, on_one_host, means }))
+impl Launcher {
+    const INNERMOST_FIRST: [Launcher; 9] =
+        [Torchrun, OpenMpi, Hydra, Mvapich, Horovodrun, Pmi, Jsrun, Flux, Srun];
+
+    /// Its name, and its variables for the rank, the size and the size on this host.
+    fn variables(self) -> (&'static str, [&'static str; 3]) {
+        match self {
+            Torchrun => ("torchrun", ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"]),
+            OpenMpi => (
+                "mpirun",
+                ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
+            ),
+            Hydra => ("mpiexec", ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"]),
+            Mvapich => (
+                "mpirun_rsh",
+                ["MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"],
+            ),
+            Horovodrun => ("horovodrun", ["HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"]),
+            Pmi => ("a PMI launcher", ["PMI_RANK", "PMI_SIZE", "PMI_LOCAL_SIZE"]),
+            Jsrun => {
+                ("jsrun", ["JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_SIZE"])
+            }
+            Flux => ("Flux", ["FLUX_TASK_RANK", "FLUX_JOB_SIZE", ""]),
+            Srun => ("srun", ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""]),
+            PyTorch => ("a PyTorch launcher", Torchrun.variables().1),
         }
-        _ => {
-            let show = |name| {
-                environment
-                    .get(name)
-                    .map_or(format!("no {name}"), |value| format!("{name}={value:?}"))
-            };
-            Err(format!(
-                "{launcher} seems to have started this process, but with {} and {}: {}",
-                show(rank),
-                show(size),
-                missing("HALAY_RANK"),
-            ))
+    }
+
+    fn rank(self, environment: &Environment) -> Option<usize> {
+        environment.number(self.variables().1[0])
+    }
+
+    fn size(self, environment: &Environment) -> Option<usize> {
+        environment.number(self.variables().1[1])
+    }
+
+    /// A scheduler starts other launchers, and its steps of one task often do nothing else.
+    fn is_scheduler(self) -> bool {
+        matches!(self, Pmi | Jsrun | Flux | Srun)
+    }
+
+    /// Under `halay run`, only if it is known to be inside that job.
+    fn is_present(self, environment: &Environment) -> bool {
+        let has = |name| environment.has(name);
+        let (has_pmi, in_halay_run) = (has("PMI_SIZE") || has("PMI_PORT"), has("HALAY_COURIER"));
+        let in_step = slurm::is_in_step(environment);
+        // `halay run` passes on no variable of torchrun, Open MPI, PMI or PMIx from further out.
+        match self {
+            Torchrun => {
+                environment.get("TORCHELASTIC_RUN_ID").is_some_and(|id| !id.starts_with(OWN_RUN_ID))
+            }
+            OpenMpi => has("OMPI_COMM_WORLD_SIZE"),
+            Hydra => has_pmi && has("MPI_LOCALNRANKS"),
+            Pmi => has_pmi && !(in_step && Pmi.size(environment) == Srun.size(environment)),
+            Srun => {
+                in_step && (!in_halay_run || has_pmi || has_lone_rank(environment, "PMIX_RANK"))
+            }
+            Mvapich | Horovodrun | Jsrun | Flux => !in_halay_run && has(self.variables().1[1]),
+            // Scripts and images set WORLD_SIZE=1 as a default, so it shows no launcher.
+            PyTorch => {
+                has("WORLD_SIZE")
+                    && self.size(environment) != Some(1)
+                    && !Torchrun.is_present(environment)
+                    && (!in_halay_run || has_another_torch_rank(environment))
+            }
+        }
+    }
+
+    fn launch(self, environment: &Environment) -> Result<Launch, String> {
+        let (launcher, [rank_name, size_name, local_size]) = self.variables();
+        match (self.rank(environment), self.size(environment)) {
+            (Some(rank), Some(size @ 2..=MAX_RANKS)) if rank < size => {
+                let on_one_host = environment.number(local_size) == Some(size)
+                    || self == Srun && environment.number("SLURM_STEP_NUM_NODES") == Some(1);
+                Ok(Launch { launcher, rank, size, on_one_host, means: self.means(environment) })
+            }
+            _ => Err(format!(
+                "{launcher} seems to have started this process, but with {} and {}: {BY_HAND}",
+                show(environment, rank_name),
+                show(environment, size_name),
+            )),
+        }
+    }
+
+    fn means(self, environment: &Environment) -> Option<Means> {
+        let pmi = || {
+            let descriptor = environment.number("PMI_FD")?.try_into().ok()?;
+            // An outer step's descriptor may be left over.
+            (Pmi.size(environment) == self.size(environment)).then_some(Courier::Pmi { descriptor })
+        };
+        // A container may have the variables and neither library.
+        let pmix = || {
+            (environment.has("PMIX_RANK") && (pmix::is_loadable() || mpi::is_loadable()))
+                .then_some(Courier::Pmix)
+        };
+        let channel = || pmi().or_else(pmix).map(Means::Courier);
+        match self {
+            Torchrun | PyTorch => torch_store(environment).or_else(|| master(environment)),
+            OpenMpi => Some(Means::Courier(Courier::Pmix)),
+            // Its store is Horovod's own.
+            Horovodrun => None,
+            Srun => channel().or_else(|| slurm::first_node(environment)),
+            Hydra | Mvapich | Pmi | Jsrun | Flux => channel().or_else(|| master(environment)),
         }
     }
 }
 
-fn torch_means(environment: &Environment) -> Option<Means> {
-    let host = environment.get("MASTER_ADDR")?.trim_matches(['[', ']']).to_owned();
-    let port: u16 = environment.get("MASTER_PORT")?.parse().ok()?;
+/// Whether `halay run` started another launcher, which started this process.
+pub fn has_inner_launcher(environment: &Environment) -> bool {
+    let is_alone = environment.number("HALAY_SIZE") == Some(1);
+    environment.has("HALAY_COURIER")
+        && (Launcher::INNERMOST_FIRST.iter().any(|launcher| launcher.is_present(environment))
+            || PyTorch.is_present(environment)
+            || has_lone_rank(environment, "PMIX_RANK")
+            || is_alone && matches!(tf_config::detect(environment), Ok(Some(_))))
+}
+
+/// `halay run` makes `RANK` and `WORLD_SIZE` equal to its own variables. A script may have changed
+/// those instead, to start ranks by hand or to run a program alone.
+fn has_another_torch_rank(environment: &Environment) -> bool {
+    let number = |name| environment.number(name);
+    let Some((rank, size)) = number("HALAY_RANK").zip(number("HALAY_SIZE")) else { return false };
+    let is_by_hand =
+        size > 1 && environment.has("HALAY_COORDINATOR") || number("HALAY_LOCAL_SIZE") > Some(size);
+    !is_by_hand && (number("RANK").unwrap_or(rank), number("WORLD_SIZE")) != (rank, Some(size))
+}
+
+/// Open MPI 4 sets `PMIX_RANK` in a program that initialises it with no launcher.
+fn has_lone_rank(environment: &Environment, name: &str) -> bool {
+    environment.has(name) && environment.get("OMPI_MCA_ess") != Some("singleton")
+}
+
+/// Gives `None` for a process that is alone. The error names variables that are incomplete or at
+/// odds.
+pub fn detect(environment: &Environment) -> Result<Option<Launch>, String> {
+    let present = Launcher::INNERMOST_FIRST.into_iter().filter(|one| one.is_present(environment));
+    let (of_one, of_several): (Vec<_>, Vec<_>) =
+        present.clone().partition(|launcher| launcher.size(environment) == Some(1));
+    // More ranks than a launcher has come from inside it. A PyTorchJob's pod, in which mpirun may
+    // run, has them from outside, and has no LOCAL_RANK.
+    let is_inside = |outer: &Launcher| {
+        environment.has("RANK")
+            && PyTorch.size(environment) > outer.size(environment)
+            && (outer.is_scheduler() || environment.has("LOCAL_RANK"))
+    };
+    if PyTorch.is_present(environment) && of_several.first().is_none_or(is_inside) {
+        return PyTorch.launch(environment).map(Some);
+    }
+
+    // It may have started the other launcher, or be one of that launcher's many jobs.
+    let innermost = present.clone().next();
+    if let Some(single) = innermost.filter(|one| of_one.contains(one) && !one.is_scheduler()) {
+        let own = environment.has("HALAY_COURIER") && environment.number("HALAY_SIZE") > Some(1);
+        let other = of_several.first().map(|other| (other.variables().0, other.variables().1[1]));
+        if let Some((other, size_name)) = other.or(own.then_some(("halay run", "HALAY_SIZE"))) {
+            let single = single.variables().0;
+            return Err(format!(
+                "{single} started this process as a job of one rank, but {other} set {}; give \
+                 {single} all the ranks or leave it out, or set HALAY_SIZE=1 to run alone",
+                show(environment, size_name),
+            ));
+        }
+    }
+    if let Some(launcher) = of_several.first() {
+        return launcher.launch(environment).map(Some);
+    }
+
+    let described = tf_config::detect(environment)?;
+    let is_unexplained = |name: &&str| {
+        has_lone_rank(environment, name)
+            && (of_one.is_empty() || environment.number(name) > Some(0))
+    };
+    match LONE_RANKS.into_iter().find(is_unexplained) {
+        Some(name) if described.is_none() => Err(format!(
+            "a launcher seems to have started this process, with {} but no number of ranks: \
+             {BY_HAND}",
+            show(environment, name),
+        )),
+        _ => Ok(described),
+    }
+}
+
+fn show(environment: &Environment, name: &str) -> String {
+    environment.get(name).map_or(format!("no {name}"), |value| format!("{name}={value:?}"))
+}
+
+fn master_address(environment: &Environment) -> Option<(String, u16)> {
+    let host = environment.get("MASTER_ADDR")?.trim_matches(['[', ']']);
+    Some((host.to_owned(), environment.get("MASTER_PORT")?.trim().parse().ok()?))
+}
+
+fn torch_store(environment: &Environment) -> Option<Means> {
+    let (host, port) = master_address(environment)?;
     let run = environment.get("TORCHELASTIC_RUN_ID").unwrap_or_default();
     let attempt =
         format!("{run}-{}", environment.number("TORCHELASTIC_RESTART_COUNT").unwrap_or(0));
-    Some(if environment.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True") {
-        Means::Courier(Courier::TorchStore { address: Address::Network(host, port), attempt })
-    } else {
-        // MASTER_PORT itself is for the program's own process group.
-        Means::Derived { host, port: derived_port(port.into()), job: format!("torch-{port}") }
+    let store = Courier::TorchStore { address: Address::Network(host, port), attempt };
+    (environment.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True"))
+        .then_some(Means::Courier(store))
+}
+
+fn master(environment: &Environment) -> Option<Means> {
+    let (host, port) = master_address(environment)?;
+    // Kubeflow before 1.4 tells the master's pod "localhost", and the others that pod's name.
+    let pod = environment.get("HOSTNAME").filter(|name| {
+        name.ends_with("-master-0")
+            && host == "localhost"
+            && environment.has("KUBERNETES_SERVICE_HOST")
+            && !environment.has("LOCAL_RANK")
+    });
+    Some(Means::Derived {
+        host: pod.map_or(host, str::to_owned),
+        port: derived_port(usize::from(port) + MASTER_PORT_OFFSET),
+        job: format!("torch-{port}"),
     })
 }
 
-fn slurm_means(environment: &Environment) -> Option<Means> {
-    let (job, step) = (environment.number("SLURM_JOB_ID")?, environment.number("SLURM_STEP_ID")?);
-    let host = first_host(environment.get("SLURM_STEP_NODELIST")?);
-    // A prime stride keeps neighbouring jobs, and a job's steps, on different ports.
-    let port = derived_port(job.wrapping_mul(101).wrapping_add(step));
-    Some(Means::Derived { host, port, job: format!("slurm-{job}-{step}") })
-}
-
-fn derived_port(seed: usize) -> u16 {
+pub(super) fn derived_port(seed: usize) -> u16 {
     (DERIVED_PORTS.start + seed % DERIVED_PORTS.len()) as u16
 }
 
-/// The first name in a list such as `r[1-2]n[03,07-09],gpu5`, found without expanding it.
-fn first_host(list: &str) -> String {
-    let (mut name, mut rest) = (String::new(), list);
-    while let Some((plain, bracketed)) =
-        rest.split_once('[').filter(|(plain, _)| !plain.contains(','))
-    {
-        let (ranges, after) = bracketed.split_once(']').unwrap_or((bracketed, ""));
-        name.extend([plain, ranges.split(['-', ',']).next().unwrap_or_default()]);
-        rest = after;
-    }
-    name + rest.split(',').next().unwrap_or_default()
-}
-
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const STEP: &str = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=n[08-09]";
-
-    fn place(line: &str) -> Result<Option<(&'static str, usize, usize)>, String> {
-        Ok(detect(&Environment::of(line))?
-            .map(|launch| (launch.launcher, launch.rank, launch.size)))
-    }
-
-    #[test]
-    fn the_innermost_launcher_wins() {
-        let open_mpi = "OMPI_COMM_WORLD_RANK=4 OMPI_COMM_WORLD_SIZE=6";
-        let torchrun = "TORCHELASTIC_RUN_ID=x RANK=7 WORLD_SIZE=8";
-        assert_eq!(place(STEP), Ok(Some(("srun", 1, 2))));
-        assert_eq!(place(&format!("{STEP} WORLD_SIZE=2")), Ok(Some(("srun", 1, 2))));
-        assert_eq!(
-            place(&format!("{STEP} PMI_RANK=2 PMI_SIZE=4 MPI_LOCALNRANKS=2")),
-            Ok(Some(("mpiexec", 2, 4)))
-        );
-        assert_eq!(
-            place(&format!("{STEP} PMI_RANK=1 PMI_SIZE=2 {open_mpi}")),
-            Ok(Some(("mpirun", 4, 6)))
-        );
-        assert_eq!(place(&format!("{STEP} {open_mpi} {torchrun}")), Ok(Some(("torchrun", 7, 8))));
-    }
-
-    #[test]
-    fn tf_config_counts_where_no_launcher_gives_ranks() {
-        let config =
-            r#"TF_CONFIG={"cluster":{"worker":["a:1","b:1","c:1"]},"task":{"type":"worker"}}"#;
-        assert_eq!(place(config), Ok(Some(("TF_CONFIG", 0, 3))));
-        assert_eq!(place(&format!("{config} {STEP}")), Ok(Some(("srun", 1, 2))));
-        let lone_step = format!("{config} {STEP} SLURM_STEP_NUM_TASKS=1");
-        assert_eq!(place(&lone_step), Ok(Some(("TF_CONFIG", 0, 3))));
-    }
-
-    #[test]
-    fn a_batch_script_or_an_interactive_shell_is_one_process() {
-        assert_eq!(place("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=4"), Ok(None));
-        assert_eq!(place(&format!("{STEP} SLURM_STEP_ID=4294967290")), Ok(None));
-    }
-
-    #[test]
-    fn a_size_with_no_rank_is_an_error() {
-        assert!(place("WORLD_SIZE=4").unwrap_err().contains("with no RANK and WORLD_SIZE=\"4\""));
-        assert!(place("PMI_PORT=host:1 PMI_ID=0").is_err());
-        assert!(place("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=2").is_err());
-    }
-
-    #[test]
-    fn the_first_host_of_a_slurm_list() {
-        for (list, first) in [
-            ("a", "a"),
-            ("a,b[1-2]", "a"),
-            ("n[08-11,7],gpu5", "n08"),
-            ("r[1-2]n[3,4]x,b", "r1n3x"),
-            ("n[", "n"),
-        ] {
-            assert_eq!(first_host(list), first);
-        }
-    }
-}
+mod tests;

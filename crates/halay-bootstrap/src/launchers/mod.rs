@@ -6,14 +6,15 @@ pub mod key_file;
 mod mpi;
 pub mod pmi;
 mod pmix;
+mod slurm;
 pub mod tf_config;
 pub mod torch_store;
 
 use std::io;
 use std::sync::Arc;
 
-pub use agent::{Agent, is_outermost};
-pub use detect::{Launch, Means, detect};
+pub use agent::Agent;
+pub use detect::{BY_HAND, Launch, Means, detect, has_inner_launcher};
 use halay_core::settings::Address;
 
 /// Ranks share one text under this key.
@@ -40,10 +41,13 @@ pub enum Courier {
 }
 
 impl Courier {
+    /// Whether a process can [`share`](Self::share) only once. It takes leave of PMI and PMIx at
+    /// once, so that exiting needs no hook.
+    pub fn serves_once(&self) -> bool {
+        !matches!(self, Courier::Agent(_))
+    }
+
     /// Blocks until every rank has the text that rank 0 gave. It is made of letters and digits.
-    ///
-    /// A process can do this only once: it takes leave of the launcher at once, so that exiting
-    /// needs no hook.
     pub fn share(&self, text: Option<&str>) -> io::Result<String> {
         match self {
             Courier::Agent(agent) => agent.share(KEY, text),

@@ -26,6 +26,10 @@ pub fn is_running() -> bool {
     running().is_some()
 }
 
+pub fn is_loadable() -> bool {
+    is_running() || open(OPEN_MPI, RTLD_GLOBAL).is_ok()
+}
+
 pub fn share(text: Option<&str>) -> io::Result<String> {
     let mut bytes = text.unwrap_or_default().as_bytes().to_vec();
     bytes.resize(TEXT_BYTES, 0);

@@ -45,13 +45,20 @@ unsafe extern "C" {
     fn free(memory: *mut c_void);
 }
 
-/// Gives `None` if there is no library that can reach the launcher.
-pub fn share(text: Option<&str>) -> Option<io::Result<String>> {
+pub fn is_loadable() -> bool {
+    open().is_some()
+}
+
+fn open() -> Option<ManuallyDrop<Library>> {
     // SAFETY: libpmix's initialisers are meant to run in any client. It has threads of its own, so
     // it is never unloaded, and its plug-ins need its symbols to be global.
-    let library = ManuallyDrop::new(
-        unsafe { Library::open(Some("libpmix.so.2"), RTLD_NOW | RTLD_GLOBAL) }.ok()?,
-    );
+    let library = unsafe { Library::open(Some("libpmix.so.2"), RTLD_NOW | RTLD_GLOBAL) };
+    library.ok().map(ManuallyDrop::new)
+}
+
+/// Gives `None` if there is no library that can reach the launcher.
+pub fn share(text: Option<&str>) -> Option<io::Result<String>> {
+    let library = open()?;
     let mut own = Process { namespace: [0; 256], rank: 0 };
     // SAFETY: the type is that of pmix.h, and `own` has room for what the call writes.
     let status = unsafe { library.get::<Init>("PMIx_Init").ok()?(&mut own, ptr::null(), 0) };

@@ -19,7 +19,7 @@ use crate::launchers::Share;
 use crate::listen::Premises;
 use crate::socket::Listener;
 
-/// A launcher's channel serves a process once, so a later `init` meets where the first did. This is
+/// Where a launcher's channel serves a process once, a later `init` meets where the first did. This is
 /// as process-wide as the launcher's variables are.
 static TICKET: Mutex<Option<Ticket>> = Mutex::new(None);
 
@@ -73,12 +73,15 @@ impl Role {
                 (listeners, secret, Whereabouts::Given(coordinator))
             }
             Meeting::Through { launcher, courier, secret } => {
-                let earlier = TICKET.lock().clone();
+                let is_kept = courier.serves_once();
+                let earlier = TICKET.lock().clone().filter(|_| is_kept);
                 let share: Share = Arc::new(move |text| courier.share(text));
                 let listens_already = earlier.is_none();
                 let (listeners, ticket) =
                     obtain_ticket(rank, (launcher, share), earlier, premises, deadline).await?;
-                *TICKET.lock() = Some(ticket.clone());
+                if is_kept {
+                    *TICKET.lock() = Some(ticket.clone());
+                }
                 let secret = secret.unwrap_or_else(|| ticket.secret.to_vec());
                 let card = Box::new(ticket.card);
                 (listeners, secret, Whereabouts::Announced { card, listens_already })
