@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import weakref
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, Callable
+from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 from torch.distributed.rendezvous import _rendezvous_handlers
 
 from halay._native import Member
 from halay.torch.distributed._group import NAME, HalayGroup, OwnedWorld
+from halay.torch.distributed._store import LazyStore
 
 # Where one of these is set, Halay can tell the ranks of a launcher that PyTorch does not know.
-_LAUNCHERS = ("HALAY_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_STEP_NUM_TASKS")
+_MPI_LAUNCHERS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_LAUNCHERS = (*_MPI_LAUNCHERS, "HALAY_RANK", "PMIX_RANK", "SLURM_STEP_NUM_TASKS")
 
 _is_registered = False
 # The world that the rendezvous formed, on its way to the default group.
 _launched: OwnedWorld | None = None
+# A default group keeps the Python half of its store alive, which PyTorch's C++ does not.
+_stores: weakref.WeakKeyDictionary[Any, LazyStore] = weakref.WeakKeyDictionary()
+# Under `halay run`, the world beside a default group of another back end.
+_worlds: weakref.WeakKeyDictionary[Any, OwnedWorld] = weakref.WeakKeyDictionary()
 
 
 def register() -> None:
@@ -27,59 +37,107 @@ def register() -> None:
         return
     _is_registered = True
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
-    from_environment = _rendezvous_handlers["env"]
-
-    def meet(url: str, **kwargs: Any) -> Any:
-        # With no MASTER_ADDR, PyTorch's own way would only raise an error.
-        if os.environ.get("MASTER_ADDR") or not any(name in os.environ for name in _LAUNCHERS):
-            return from_environment(url, **kwargs)
-        return _meet_through_launcher()
-
-    _rendezvous_handlers["env"] = meet
+    _rendezvous_handlers["env"] = functools.partial(_rendezvous, _rendezvous_handlers["env"])
+    # Only here does PyTorch show a group's back end to all ranks, members or not.
+    helper = functools.partial(_prepare_group, distributed_c10d._new_process_group_helper)
+    distributed_c10d._new_process_group_helper = helper
 
 
-class _NoStore(dist.Store):
-    """PyTorch wants a store, where Halay needs none and so opens no port."""
-
-    def _refuse(self, *args: Any) -> NoReturn:
-        raise RuntimeError(
-            'without MASTER_ADDR, only the back end "halay" can start; for another, use torchrun, '
-            "or set MASTER_ADDR, MASTER_PORT, RANK and WORLD_SIZE"
-        )
-
-    def set(self, *args: Any) -> NoReturn:
-        self._refuse()
-
-    def get(self, *args: Any) -> NoReturn:
-        self._refuse()
-
-    def add(self, *args: Any) -> NoReturn:
-        self._refuse()
-
-    def wait(self, *args: Any) -> NoReturn:
-        self._refuse()
+def _place(rank: str, size: str) -> tuple[str | None, str | None]:
+    return os.environ.get(rank), os.environ.get(size)
 
 
-# PyTorch's C++ does not keep the Python half of a store alive.
-_NO_STORE = _NoStore()
+def _has_variables_of_halay_run() -> bool:
+    """Whether RANK, MASTER_ADDR and the rest are still as `halay run` set them."""
+    return (
+        "HALAY_COURIER" in os.environ
+        and os.environ.get("TORCHELASTIC_RUN_ID", "").startswith("halay-run-")
+        and _place("RANK", "WORLD_SIZE") == _place("HALAY_RANK", "HALAY_SIZE")
+    )
 
 
-def _meet_through_launcher() -> Iterator[tuple[Any, int, int]]:
+def _is_job_of_halay_run(rank: object, size: object) -> bool:
+    return (
+        _has_variables_of_halay_run()
+        and not any(name in os.environ for name in _MPI_LAUNCHERS)
+        and (str(rank), str(size)) == _place("RANK", "WORLD_SIZE")
+    )
+
+
+def _rendezvous(
+    original: Callable[..., Iterator[tuple[Any, int, int]]], url: str, **kwargs: Any
+) -> Iterator[tuple[Any, int, int]]:
+    """PyTorch's `env://`, which is not told the back end, and so whether a store is needed."""
     global _launched
-    _launched = OwnedWorld(Member())
-    everyone, hosts = _launched.world.everyone(), _launched.world.hosts
-    # Scripts written for torchrun pick their GPU by it.
-    os.environ.setdefault("LOCAL_RANK", str(hosts[: everyone.rank].count(hosts[everyone.rank])))
-    yield _NO_STORE, everyone.rank, everyone.size
+    given = dict(parse_qsl(urlparse(url).query))
+    rank = given.get("rank", os.environ.get("RANK", ""))
+    size = given.get("world_size", os.environ.get("WORLD_SIZE", ""))
+    has_master = os.environ.get("MASTER_ADDR") and not (
+        _has_variables_of_halay_run() and any(name in os.environ for name in _MPI_LAUNCHERS)
+    )
+    if has_master and _is_job_of_halay_run(rank, size):
+        store = LazyStore(lambda: next(original(url, **kwargs))[0])
+        yield store, int(rank), int(size)
+    elif has_master or not any(name in os.environ for name in _LAUNCHERS):
+        yield from original(url, **kwargs)
+    else:
+        _launched, store = OwnedWorld(Member()), LazyStore(_lack_store)
+        everyone, hosts = _launched.world.everyone(), _launched.world.hosts
+        # Scripts written for torchrun pick their GPU by it.
+        local_rank = str(hosts[: everyone.rank].count(hosts[everyone.rank]))
+        if _has_variables_of_halay_run() or "LOCAL_RANK" not in os.environ:
+            os.environ["LOCAL_RANK"] = local_rank
+        yield store, everyone.rank, everyone.size
+
+
+def _lack_store() -> Any:
+    raise RuntimeError(
+        'without MASTER_ADDR, only the back end "halay" can start; for another, use `halay run` '
+        "or torchrun, or set MASTER_ADDR, MASTER_PORT, RANK and WORLD_SIZE"
+    )
+
+
+def _prepare_group(
+    original: Callable[..., Any],
+    size: int,
+    rank: int | None,
+    ranks: list[int],
+    backend: str,
+    store: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Does the part of making a group that needs ranks outside it."""
+    default = dist.group.WORLD
+    is_process_set = backend == NAME and list(ranks) == sorted(ranks)
+    lazy = LazyStore.under(store)
+    if lazy is not None and not is_process_set:
+        # Rank 0 serves it, and other back ends use it from threads that Python does not know.
+        store = dist.PrefixStore("default_pg", lazy.open())
+    if is_process_set and default is not None and not isinstance(default, HalayGroup):
+        # A group that only its members make is named by a hash.
+        all_are_here = (kwargs.get("group_name") or args[0]).isdigit()
+        is_launched = _is_job_of_halay_run(default.rank(), default.size())
+        if all_are_here and is_launched and default not in _worlds:
+            _worlds[default] = OwnedWorld(Member())
+    made = original(size, rank, ranks, backend, store, *args, **kwargs)
+    if lazy is not None and is_process_set and default is None:
+        _stores[made[0]] = lazy
+    return made
 
 
 def _create(options: Any, _: object) -> HalayGroup:
     global _launched
-    ranks = list(options.global_ranks_in_group)
-    parent = dist.group.WORLD if ranks else None
-    if isinstance(parent, HalayGroup) and ranks == sorted(ranks):
-        return HalayGroup(parent.owner, parent.owner.world.process_set(ranks), is_whole=False)
-    owner, _launched = _launched or OwnedWorld(_meet_through_store(options)), None
+    ranks, default = list(options.global_ranks_in_group), dist.group.WORLD
+    if default is None:
+        is_launched = _is_job_of_halay_run(options.group_rank, options.group_size)
+        owner = _launched or OwnedWorld(Member() if is_launched else _meet_through_store(options))
+        _launched = None
+    else:
+        parent = default.owner if isinstance(default, HalayGroup) else _worlds.get(default)
+        if parent is not None and ranks == sorted(ranks):
+            return HalayGroup(parent, parent.world.process_set(ranks), is_whole=False)
+        owner = OwnedWorld(_meet_through_store(options))
     return HalayGroup(owner, owner.world.everyone(), is_whole=True)
 
 
