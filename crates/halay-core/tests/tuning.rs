@@ -5,14 +5,15 @@ use std::fs;
 use halay_core::settings::{FabricKind, Settings, Tuning};
 use halay_core::{ErrorKind, Result};
 
+/// As `halay bench --save-tuning` of release 0.1.0 wrote it.
 const VERSION_1: &str = include_str!("fixtures/version-1.tuning");
 const EXPECTED: Tuning = Tuning {
     fabric: FabricKind::SharedMemory,
-    latency_us: 0.15,
-    message_us: 0.125,
-    gbytes_s: 11.5,
-    step_bytes: 256 << 10,
-    fusion_bytes: 16 << 20,
+    latency_us: 1.4,
+    message_us: 12.6,
+    gbytes_s: 0.295,
+    step_bytes: 512 << 10,
+    fusion_bytes: 64 << 20,
 };
 
 fn parse(variables: &[(&str, &str)]) -> Result<Settings> {
@@ -39,7 +40,7 @@ fn untidy_files_read_like_clean_ones() {
         VERSION_1.replace('\n', "\r").replace(" = ", "\t"),
         VERSION_1.to_uppercase().replace(" = ", ": ").replace('_', "-"),
         VERSION_1.replace('\n', "  # a remark\n\n  ").replace("shm", "\"shm\""),
-        VERSION_1.lines().rev().collect::<Vec<_>>().join("\n").replace("256K", "256 KiB"),
+        VERSION_1.lines().rev().collect::<Vec<_>>().join("\n").replace("512K", "512 KiB"),
     ];
     for bytes in texts.map(String::into_bytes).into_iter().chain([utf16]) {
         assert_eq!(load(bytes, &[]).unwrap().tuning, Some(EXPECTED));
@@ -53,17 +54,17 @@ fn a_bad_file_is_an_error_that_says_where() {
         ("version = 1", "version = 0", "expected 1"),
         (VERSION_1, "", "no tuning file"),
         (VERSION_1, "\u{7f}ELF\0\0", "no tuning file"),
-        ("fusion_bytes = 16M", "", "fusion_bytes is missing"),
+        ("fusion_bytes = 64M", "", "fusion_bytes is missing"),
         ("shm", "pigeon", "line 3: fabric is \"pigeon\": expected shm"),
         ("latency_us", "latency", "line 4: \"latency\" is not one of"),
         ("message_us", "latency_us", "line 5: latency_us is also on line 4"),
-        ("0.15", "NaN", "line 4: latency_us"),
-        ("0.15", "0,15", "such as 2.5"),
-        ("0.125", "-1", "line 5: message_us"),
-        ("11.5", "0", "line 6: gbytes_s"),
-        ("11.5", "1e30", "line 6: gbytes_s"),
-        ("256K", "256", "from 4K to 16M"),
-        ("16M", "1000G", "from 0 to 16G"),
+        ("1.4", "NaN", "line 4: latency_us"),
+        ("1.4", "1,4", "such as 2.5"),
+        ("12.6", "-1", "line 5: message_us"),
+        ("0.295", "0", "line 6: gbytes_s"),
+        ("0.295", "1e30", "line 6: gbytes_s"),
+        ("512K", "512", "from 4K to 16M"),
+        ("64M", "1000G", "from 0 to 16G"),
     ] {
         let error = load(VERSION_1.replace(from, to), &[]).unwrap_err();
         let text = error.to_string();
@@ -79,7 +80,7 @@ fn a_bad_file_is_an_error_that_says_where() {
 fn an_explicit_fusion_size_wins_and_need_not_be_agreed() {
     let plain = load(VERSION_1, &[]).unwrap();
     for (name, value, bytes) in [
-        ("HALAY_FUSION_BYTES", "64M", 64 << 20),
+        ("HALAY_FUSION_BYTES", "32M", 32 << 20),
         ("HOROVOD_FUSION_THRESHOLD", "0", 0),
         ("HALAY_FUSION_BYTES", " ", EXPECTED.fusion_bytes),
     ] {
@@ -87,5 +88,5 @@ fn an_explicit_fusion_size_wins_and_need_not_be_agreed() {
         assert_eq!(settings.tuning.unwrap().fusion_bytes, bytes);
         assert_eq!(settings.agreed(), plain.agreed());
     }
-    assert_ne!(load(VERSION_1.replace("0.15", "0.16"), &[]).unwrap().agreed(), plain.agreed());
+    assert_ne!(load(VERSION_1.replace("1.4", "1.5"), &[]).unwrap().agreed(), plain.agreed());
 }

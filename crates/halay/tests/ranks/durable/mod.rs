@@ -3,3 +3,4 @@
 mod checkpoints;
 mod groups;
 mod stops;
+mod stored;
