@@ -131,6 +131,12 @@ def drafts(directory):
     return set(directory.glob(".halay-draft-*"))
 
 
+def entries(path):
+    """A checkpoint's tensors and values. Its header is left out, since that names its run."""
+    file = path.read_bytes()
+    return file[8 + int.from_bytes(file[:8], "little") :]
+
+
 def checkpoints(options, dice, folder):
     launch = ["-np", 2]
     calm, seconds = undisturbed(options, launch, ["--checkpoint", folder / "calm"])
@@ -150,12 +156,12 @@ def checkpoints(options, dice, folder):
     with Job(options, launch, ["--checkpoint", directory]) as job:
         log = job.finish()
 
-    last = [max(run.glob("*.halay")).read_bytes() for run in (folder / "calm", directory)]
+    last = [entries(max(run.glob("*.halay"))) for run in (folder / "calm", directory)]
     sums = [re.search(r"CRC (\w+)", text)[1] for text in (calm, log)]
     print(
         f"checkpoints: {options.kills} kills, {in_saves} of them during a save; resumed at steps "
         f"{steps[1:]} of {options.epochs * STEPS_AN_EPOCH}; weights' CRC {sums[1]} against "
-        f"{sums[0]}; the last checkpoints are {'identical' if last[0] == last[1] else 'different'}"
+        f"{sums[0]}; the last saved states are {'identical' if last[0] == last[1] else 'different'}"
     )
     return sums[0] == sums[1] and last[0] == last[1] and in_saves > 0 and steps[-1] > 0
 

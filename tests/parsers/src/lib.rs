@@ -97,7 +97,7 @@ pub const PARSERS: &[Parser] = &[
     Parser {
         name: "checkpoint",
         parse: halay::checkpoint::fuzz,
-        samples: &[include_bytes!("../samples/version-1.halay")],
+        samples: &[include_bytes!("../samples/version-1.halay"), include_bytes!("../samples/version-2.halay")],
     },
     Parser {
         name: "settings",

@@ -37,12 +37,17 @@
 //! ```
 
 mod directory;
+mod draft;
 mod file;
+mod history;
+mod listing;
 mod snapshot;
+mod version1;
 
 pub use directory::Checkpoints;
 #[doc(hidden)]
 pub use file::fuzz;
+pub(crate) use history::{carry_over, share};
 pub use snapshot::Snapshot;
 pub(crate) use snapshot::unlike;
 
@@ -57,5 +62,25 @@ pub trait State {
     fn save(&self, to: &mut Snapshot) -> Result<()>;
 
     /// Takes each part from what [`save`](Self::save) made, here or in another process.
+    ///
+    /// It may fail halfway. Halay calls `save` first, and restores that copy after an error.
     fn restore(&mut self, from: &Snapshot) -> Result<()>;
+}
+
+/// Restores `state`, and puts it back as it was if `settle` makes an error of the outcome.
+pub(crate) fn restore_or_undo(
+    state: &mut (impl State + ?Sized),
+    from: &Snapshot,
+    settle: impl FnOnce(Result<()>) -> Result<()>,
+) -> Result<()> {
+    let mut before = Snapshot::default();
+    // A state that is yet to be filled may be unable to save itself, which is no reason to fail.
+    let saved = state.save(&mut before);
+    let Err(error) = settle(state.restore(from)) else { return Ok(()) };
+    Err(match saved.and_then(|()| state.restore(&before)) {
+        Ok(()) => error,
+        Err(cause) => error.during(format_args!(
+            "the state is now undefined, since it could not be put back ({cause}) after this"
+        )),
+    })
 }

@@ -110,7 +110,9 @@ impl Snapshot {
         let is_root = set.rank() == root;
         let mut headings = if is_root { self.headings() } else { Vec::new() };
         set.broadcast_value(&mut headings, root)?;
-        let mut received = if is_root { None } else { Some(Snapshot::with_room_for(headings)?) };
+        // The others would wait for ever for a rank that has no room.
+        let room = || Snapshot::with_room_for(headings).map_err(|why| set.context().spread(why));
+        let mut received = (!is_root).then(room).transpose()?;
         for bytes in received.as_mut().unwrap_or(self).contents_mut() {
             set.broadcast(bytes, root)?;
         }
@@ -215,7 +217,7 @@ impl Entry {
     }
 }
 
-fn kind(dtype: Option<DType>) -> &'static str {
+pub(super) fn kind(dtype: Option<DType>) -> &'static str {
     dtype.map_or(VALUE, DType::name)
 }
 

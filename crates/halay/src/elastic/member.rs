@@ -1,7 +1,7 @@
 //! One process's way through the groups of a job.
 
 use std::error::Error as StdError;
-use std::{fmt, iter};
+use std::{convert, fmt, iter, mem};
 
 use halay_bootstrap::Agent;
 use halay_core::hotline::Plea;
@@ -9,7 +9,7 @@ use halay_core::{Error, ErrorKind, Op, Result};
 
 use super::launcher::Launcher;
 use crate::call::invalid;
-use crate::checkpoint::{Checkpoints, Snapshot, State};
+use crate::checkpoint::{self, Checkpoints, Snapshot, State};
 use crate::{Builder, World};
 
 /// A process that keeps a job's state through failures and changes of size. The [module](super)
@@ -39,6 +39,8 @@ pub struct Member {
     commit: Snapshot,
     /// The number of that commit in the job's life, from 1. 0 if there is none.
     commits: u64,
+    /// Whether a commit has failed, and taken the one before with it.
+    has_lost_commit: bool,
     is_synced: bool,
 }
 
@@ -57,8 +59,17 @@ impl Member {
                 launcher.enter(&builder, false)?
             }
         };
-        let (commit, checkpoints) = Default::default();
-        Ok(Member { world, builder, launcher, checkpoints, commit, commits: 0, is_synced: false })
+        let (checkpoints, commit, commits, has_lost_commit, is_synced) = Default::default();
+        Ok(Member {
+            world,
+            builder,
+            launcher,
+            checkpoints,
+            commit,
+            commits,
+            has_lost_commit,
+            is_synced,
+        })
     }
 
     /// Has a job that starts afresh take its state from the newest of `checkpoints`, if there is
@@ -83,6 +94,8 @@ impl Member {
     ///
     /// An error of `work` counts as the Halay error among its sources, or else as the world's
     /// failure. Any other ends this process's part, and the job goes on without it.
+    ///
+    /// The error need not be `Send`, so `anyhow` takes it by `.map_err(|error| anyhow!("{error}"))`.
     pub fn run<S: State + ?Sized, T>(
         &mut self,
         state: &mut S,
@@ -105,11 +118,20 @@ impl Member {
 
     /// Gives every rank the highest commit that any holds. If none holds one, that is the newest
     /// checkpoint, or else rank 0's `state`. It is an ordered call, and the first in each group.
+    ///
+    /// It applies wholly or not at all: after an error, `state` is as it was, and this rank holds
+    /// either its former commit or the whole new one.
     pub fn sync(&mut self, state: &mut (impl State + ?Sized)) -> Result<()> {
-        let mut held = vec![0; self.world.size()];
-        self.world.allgather_into(&self.commits, &mut held)?;
-        let highest = held.iter().copied().max().unwrap_or(0);
-        let source = held.iter().position(|&commits| commits == highest).unwrap_or(0);
+        let held = self.world.allgather_values(&(self.commits, self.has_lost_commit))?;
+        let highest = held.iter().map(|&(commits, _)| commits).max().unwrap_or(0);
+        let source = held.iter().position(|&(commits, _)| commits == highest).unwrap_or(0);
+        if highest == 0 && held.iter().any(|&(_, has_lost_commit)| has_lost_commit) {
+            let message = "no rank has a commit to go back to, since the last one failed; restart \
+                           the job from a checkpoint";
+            return Err(Error::new(ErrorKind::Checkpoint, message));
+        }
+        // First, so that whoever gets the state can also go on with the run's checkpoints.
+        checkpoint::share(&self.world)?;
         let is_loaded = match &self.checkpoints {
             Some(checkpoints) if highest == 0 => checkpoints.load(&self.world, state)?,
             _ => false,
@@ -120,8 +142,10 @@ impl Member {
         if !is_loaded {
             self.commit.broadcast(&self.world, source)?;
         }
-        self.commits = highest.max(1);
-        self.restore(state)?;
+        (self.commits, self.has_lost_commit) = (highest.max(1), false);
+        if !is_loaded {
+            self.restore(state)?;
+        }
         self.is_synced = true;
         self.launcher.iter().for_each(|launcher| launcher.send(&Plea::Synced));
         Ok(())
@@ -130,6 +154,8 @@ impl Member {
     /// Keeps a copy of `state` to go back to, and then [checks the hosts](Self::check_hosts). All
     /// ranks call it at the same step.
     pub fn commit(&mut self, state: &(impl State + ?Sized)) -> Result<()> {
+        // A call that fails on the GPU after it has returned must not cost the last commit.
+        self.world.gpu().synchronize()?;
         self.keep(state)?;
         self.check_hosts()
     }
@@ -140,20 +166,22 @@ impl Member {
         let Some(launcher) = &self.launcher else { return Ok(()) };
         let mut must_regroup = u8::from(launcher.must_regroup());
         self.world.allreduce(&mut must_regroup, Op::Max)?;
-        match must_regroup {
-            0 => Ok(()),
-            _ => Err(Error::new(
-                ErrorKind::HostsUpdated,
-                "the job's hosts have changed; pass this error to Member::run or Member::regroup",
-            )),
+        if must_regroup == 0 {
+            return Ok(());
         }
+        // The state is about to be committed.
+        self.world.gpu().synchronize()?;
+        Err(Error::new(
+            ErrorKind::HostsUpdated,
+            "the job's hosts have changed; pass this error to Member::run or Member::regroup",
+        ))
     }
 
-    /// Rolls `state` back to this rank's last commit.
+    /// Rolls `state` back to this rank's last commit. After an error, it is as it was.
     pub fn restore(&self, state: &mut (impl State + ?Sized)) -> Result<()> {
         match self.commits {
             0 => Err(invalid("there is no commit to restore; call sync first")),
-            _ => state.restore(&self.commit),
+            _ => checkpoint::restore_or_undo(state, &self.commit, convert::identity),
         }
     }
 
@@ -183,8 +211,9 @@ impl Member {
         self.world.shutdown();
         self.is_synced = false;
         let entered = launcher.enter(&self.builder, self.commits > 0);
-        self.world =
-            entered.map_err(|error| if is_planned { error } else { error.during(cause) })?;
+        let next = entered.map_err(|error| if is_planned { error } else { error.during(cause) })?;
+        checkpoint::carry_over(&self.world, &next);
+        self.world = next;
         Ok(())
     }
 
@@ -201,10 +230,12 @@ impl Member {
             return Err(invalid("this group has no state to commit yet; call sync first"));
         }
         // The copy is made in place, so one that fails leaves no commit.
-        let number = std::mem::take(&mut self.commits) + 1;
-        self.is_synced = false;
+        let number = mem::take(&mut self.commits) + 1;
+        (self.has_lost_commit, self.is_synced) = (true, false);
         self.commit.refill(state)?;
-        (self.commits, self.is_synced) = (number, true);
+        // The copy has waited for the GPU calls of other process sets, and one may have failed.
+        self.world.gpu().synchronize()?;
+        (self.commits, self.has_lost_commit, self.is_synced) = (number, false, true);
         Ok(())
     }
 }

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use halay_core::{DType, Error, ErrorKind, Result};
 
 use crate::ProcessSet;
-use crate::checkpoint::{Snapshot, State};
+use crate::checkpoint::{Snapshot, State, restore_or_undo};
 
 /// Gives every rank the `state` of rank `root`, through a copy in host memory.
 ///
-/// It is an ordered call. If the state does not fit on some rank, all get that rank's error.
+/// It is an ordered call. If the state does not fit on some rank, all get that rank's error, and
+/// every state is as it was.
 ///
 /// ```
 /// use halay::training::{Sampler, broadcast};
@@ -25,7 +26,8 @@ pub fn broadcast(ranks: &ProcessSet, state: &mut (impl State + ?Sized), root: us
     let during = |error: Error| error.during("broadcast of a state");
     agree(ranks, if is_root { state.save(&mut snapshot) } else { Ok(()) }).map_err(during)?;
     snapshot.broadcast(ranks, root)?;
-    agree(ranks, if is_root { Ok(()) } else { state.restore(&snapshot) }).map_err(during)
+    let settle = |outcome| agree(ranks, outcome).map_err(during);
+    if is_root { settle(Ok(())) } else { restore_or_undo(state, &snapshot, settle) }
 }
 
 /// Fails on all ranks unless each has the `state` of rank 0, bit for bit.

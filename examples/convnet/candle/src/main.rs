@@ -70,6 +70,7 @@ fn run(Flags { options, device }: &Flags) -> Outcome {
             break;
         }
         if let Some(saves) = &saves {
+            world.gpu().synchronize()?; // A call on a GPU can fail after it has returned.
             saves.save(epoch + 1, |save| Ok(trainer.optimizer.state().save(save.join(SAVE))?))?;
         }
     }

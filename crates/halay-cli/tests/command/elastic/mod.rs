@@ -2,6 +2,7 @@
 //!
 //! Each test runs this very binary as the job's program. There, its first line never returns.
 
+mod checkpoints;
 mod hosts;
 mod losses;
 mod restarts;

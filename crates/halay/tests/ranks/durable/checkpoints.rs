@@ -11,7 +11,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use crate::job::{Job, as_rank, assert_says, given};
 
 #[derive(Debug, PartialEq)]
-struct Weights(Vec<f32>);
+pub struct Weights(pub Vec<f32>);
 
 impl State for Weights {
     fn save(&self, to: &mut Snapshot) -> halay::Result<()> {
@@ -23,7 +23,7 @@ impl State for Weights {
     }
 }
 
-fn names_in(directory: &Path) -> Vec<String> {
+pub fn names_in(directory: &Path) -> Vec<String> {
     let entries = fs::read_dir(directory).unwrap();
     let mut names =
         Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
@@ -34,6 +34,7 @@ fn names_in(directory: &Path) -> Vec<String> {
 fn save_all(directory: &Path, values: &[f32]) {
     run(2, |world| {
         let checkpoints = Checkpoints::new(directory);
+        checkpoints.load(world, &mut Snapshot::default()).unwrap();
         values
             .iter()
             .for_each(|&value| checkpoints.save(world, &Weights(vec![value; 1000])).unwrap());
@@ -56,7 +57,7 @@ fn the_newest_two_are_kept_and_any_number_of_ranks_resumes() {
     assert_eq!(load(&directory, 2, 1000), [Ok(None), Ok(None)]);
     save_all(&directory, &[1.0, 2.0]);
     for stray in [".halay-draft-abc", "notes.txt"] {
-        fs::write(directory.join(stray), "").unwrap();
+        fs::write(directory.join(stray), "some").unwrap();
     }
     save_all(&directory, &[3.0]);
     assert_eq!(
@@ -73,7 +74,10 @@ fn hosts_need_not_share_the_directory() {
     let folder = tempfile::tempdir().unwrap();
     let disk = |rank: usize| folder.path().join(rank.to_string());
     save_all(&disk(0), &[1.0]);
-    save_all(&disk(2), &[1.0, 2.0, 3.0]);
+    fs::create_dir(disk(2)).unwrap();
+    let first = |rank| disk(rank).join("checkpoint-000001.halay");
+    fs::copy(first(0), first(2)).unwrap();
+    save_all(&disk(2), &[2.0, 3.0]);
     run(3, |world| {
         let (checkpoints, mut weights) =
             (Checkpoints::new(disk(world.rank())), Weights(vec![0.0; 1000]));
@@ -89,12 +93,13 @@ fn a_damaged_or_unfit_file_is_one_error_on_all_ranks_and_nothing_is_lost() {
     save_all(folder.path(), &[1.0, 2.0]);
     let newest = folder.path().join("checkpoint-000002.halay");
     let good = fs::read(&newest).unwrap();
-    let changed = |at: usize| [&good[..at], &[good[at] ^ 2], &good[at + 1..]].concat();
+    let version = good.windows(10).position(|text| text == br#"version\":"#).unwrap() + 10;
+    let changed = |at: usize| [&good[..at], &[good[at] ^ 1], &good[at + 1..]].concat();
     for (bytes, count, expected) in [
         (changed(2000), 1000, "is damaged: its checksum is wrong; move it away"),
         (good[..3000].to_vec(), 1000, "is damaged: it has 3000 bytes"),
         (Vec::new(), 1000, "is damaged: it is cut short"),
-        (changed(8), 1000, "is of version 3"),
+        (changed(version), 1000, "is of version 3"),
         (good.clone(), 999, "does not fit: \"weights\" was saved with 1000 elements, and has 999"),
     ] {
         fs::write(&newest, &bytes).unwrap();
@@ -118,6 +123,7 @@ fn a_write_that_fails_keeps_the_earlier_ones_and_the_world() {
         )
         .unwrap();
         let (world, checkpoints) = (halay::init().unwrap(), Checkpoints::new(given("DIRECTORY")));
+        checkpoints.load(&world, &mut Snapshot::default()).unwrap();
         setrlimit(Resource::Fsize, Rlimit { current: Some(2000), maximum: None }).unwrap();
         let error = checkpoints.save(&world, &Weights(vec![3.0; 1000])).unwrap_err();
         assert_eq!((error.kind(), error.rank()), (ErrorKind::Checkpoint, Some(0)));

@@ -2,5 +2,7 @@
 
 mod checkpoints;
 mod groups;
+mod runs;
 mod stops;
 mod stored;
+mod torn;

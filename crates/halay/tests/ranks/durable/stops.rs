@@ -4,9 +4,10 @@
 use std::time::Duration;
 use std::{mem, thread};
 
+use halay::checkpoint::{Checkpoints, Snapshot, State};
 use rustix::process::Signal;
 
-use crate::job::{Job, as_rank};
+use crate::job::{Job, as_rank, given};
 
 #[test]
 fn one_ranks_signal_reaches_all_at_the_same_step() {
@@ -42,6 +43,36 @@ fn a_rank_that_only_heard_of_the_request_has_the_same_grace() {
     ranks.iter_mut().for_each(|rank| _ = rank.await_line("catching"));
     ranks[0].signal(Signal::TERM);
     ranks.iter_mut().for_each(|rank| _ = rank.await_line("within HALAY_STOP_GRACE"));
+}
+
+#[test]
+fn a_save_may_outlast_the_grace_on_every_rank() {
+    struct Slow;
+
+    impl State for Slow {
+        fn save(&self, to: &mut Snapshot) -> halay::Result<()> {
+            thread::sleep(Duration::from_secs(3));
+            to.put_value("step", &1)
+        }
+
+        fn restore(&mut self, _: &Snapshot) -> halay::Result<()> {
+            unreachable!()
+        }
+    }
+
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        world.catch_stop_requests().unwrap();
+        eprintln!("catching");
+        while !world.stop_requested().unwrap() {}
+        Checkpoints::new(given("DIRECTORY")).save(&world, &Slow).unwrap();
+    });
+    let folder = tempfile::tempdir().unwrap();
+    let job = Job::new(2).set("HALAY_STOP_GRACE", 2).set("DIRECTORY", folder.path().display());
+    let mut ranks = job.start();
+    ranks[0].await_line("catching");
+    ranks[0].signal(Signal::TERM);
+    ranks.into_iter().for_each(|rank| _ = rank.succeed());
 }
 
 #[test]

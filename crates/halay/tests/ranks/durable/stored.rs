@@ -6,9 +6,13 @@ use halay::checkpoint::{Checkpoints, Snapshot, State};
 use halay::testing::run;
 use halay::training::Sampler;
 use halay::{World, bf16, f16};
+use safetensors::{Dtype, SafeTensors};
+
+use crate::job::assert_says;
 
 /// As `Checkpoints::save` of release 0.1.0 wrote it.
 pub const VERSION_1: &[u8] = include_bytes!("../../fixtures/version-1.halay");
+const VERSION_2: &[u8] = include_bytes!("../../fixtures/version-2.halay");
 
 fn assert_is_whole(world: &World, snapshot: &Snapshot) {
     macro_rules! assert_tensors {
@@ -34,7 +38,7 @@ fn assert_is_whole(world: &World, snapshot: &Snapshot) {
 
 #[test]
 fn a_checkpoint_of_each_version_loads_with_every_type_and_value() {
-    for bytes in [VERSION_1] {
+    for bytes in [VERSION_1, VERSION_2] {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("checkpoint-000001.halay"), bytes).unwrap();
         run(2, |world| {
@@ -43,4 +47,25 @@ fn a_checkpoint_of_each_version_loads_with_every_type_and_value() {
             assert_is_whole(world, &snapshot);
         });
     }
+}
+
+#[test]
+fn other_readers_of_safetensors_open_what_is_written() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, mut snapshot) = (folder.path().join("state"), Snapshot::default());
+    snapshot.put("a", &[1u8, 2, 3]).unwrap();
+    snapshot.put("b", &[0.5f64, 2.0]).unwrap();
+    snapshot.put_value("step", &7).unwrap();
+    snapshot.write(&path).unwrap();
+    let bytes = fs::read(&path).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let [a, b, step] = ["a", "b", "step"].map(|name| file.tensor(name).unwrap());
+    assert_eq!((a.dtype(), a.data(), step.data()), (Dtype::U8, &[1, 2, 3][..], &[7][..]));
+    assert_eq!((b.dtype(), b.shape()), (Dtype::F64, &[2][..]));
+    assert_eq!(b.data(), [0.5f64, 2.0].map(f64::to_le_bytes).concat());
+    assert_eq!((b.data().as_ptr().addr() - bytes.as_ptr().addr()) % 8, 0);
+
+    snapshot.put("__metadata__", &[0u8]).unwrap();
+    assert_says(snapshot.write(&path).unwrap_err(), "cannot hold \"__metadata__\"");
+    assert_eq!(fs::read(&path).unwrap(), bytes);
 }
