@@ -57,7 +57,10 @@ class SshCluster(Cluster):
         return ["sh", "-ec", script, "sh", *command]
 
     def serve(self, host, *options, port=22, key="key", prepare=""):
-        """Starts sshd after the shell commands `prepare`, whose mounts its logins share."""
+        """Starts sshd after the shell commands `prepare`, whose mounts its logins share.
+
+        Returns the path of its log.
+        """
         log = self.ssh / f"sshd-{host}-{port}.log"
         options = [
             *options,
@@ -73,6 +76,7 @@ class SshCluster(Cluster):
         process = self.start(host, self.with_accounts(prepare, sshd))
         self.wait_until(lambda: "listening" in log.read_text() or process.poll() is not None)
         self.assertIsNone(process.poll(), log.read_text())
+        return log
 
     def hide(self, path):
         """For `prepare`: makes a directory look empty."""

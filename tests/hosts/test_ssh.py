@@ -20,6 +20,15 @@ FAMILY = """sh -c 'echo $$; exec sleep 600' &
     trap '' INT TERM
     (setsid sh -c 'echo $$; exec sleep 600' &)
     echo $$; exec sleep 600"""
+# It refuses the options that came with OpenSSH 7.6, as 7.4 does.
+OLD_SSH = """#!/bin/sh
+case "$*" in
+*RemoteCommand*) echo "command-line: line 0: Bad configuration option: remotecommand" >&2 ;;
+*accept-new*) echo 'command-line line 0: unsupported option "accept-new".' >&2 ;;
+*) exec /usr/bin/ssh "$@" ;;
+esac
+exit 255
+"""
 
 
 class Logins(SshCluster):
@@ -47,6 +56,29 @@ class Logins(SshCluster):
         end = self.halay(f"run -H {node(3)} --rsh 'ssh -J {node(2)}' true")
         self.assert_failed([end], f"halay: {node(3)}: the login failed")
 
+    def test_logins_that_a_busy_jump_host_drops_are_tried_again(self):
+        self.up(3)
+        gateway = self.serve(2, "MaxStartups=2")
+        self.serve(3)
+        jump = f"Host gpu*\nHostName {node(3)}\nProxyJump {node(2)}\n"
+        (self.ssh / "config").write_text(f"{jump}Host *\nStrictHostKeyChecking accept-new\n")
+        end = self.halay("run -H gpu[0-7] hostname")
+        self.assertEqual(self.lines(end), [f"[{rank}] {node(3)}" for rank in range(8)])
+        self.assertIn("MaxStartups", gateway.read_text())
+
+    def test_what_a_jump_host_refuses_for_good_is_tried_once(self):
+        self.up(3)
+        gateway = self.serve(2, "LogLevel=VERBOSE")
+        (self.ssh / "config").write_text("StrictHostKeyChecking accept-new\n")
+        cases = [
+            (f"stranger@{node(2)}", node(3), "Permission denied ("),
+            (node(2), node(3), "Connection refused"),
+            (node(2), "no..such", "the jump host knows this name"),
+        ]
+        for logins, (jump, host, text) in enumerate(cases, 1):
+            self.assert_failed([self.halay(f"run -H {host} --rsh 'ssh -J {jump}' true")], text)
+            self.assertEqual(gateway.read_text().count("Connection from"), logins)
+
     def test_login_shells_that_are_not_bash_and_that_print_things(self):
         self.up(2)
         self.serve(2)
@@ -62,13 +94,19 @@ class Logins(SshCluster):
     def test_a_new_host_key_is_accepted_unless_the_user_is_strict_and_a_changed_one_never(self):
         self.up(2)
         self.serve(2)
-        known_hosts, job = self.ssh / "known_hosts", f"run -H {node(2)} true"
-        (self.ssh / "config").write_text("StrictHostKeyChecking yes\n")
-        self.assert_failed([self.halay(job)], "Host key verification failed", "known_hosts")
-        (self.ssh / "config").unlink()
-        self.assertEqual((self.halay(job).status, known_hosts.exists()), (0, True))
-        known_hosts.write_text(f"{node(2)} {(self.home / 'key.pub').read_text()}")
-        self.assert_failed([self.halay(job)], "Host key verification failed", "ssh-keygen -R")
+        known_hosts, old_ssh = self.ssh / "known_hosts", self.work / "ssh"
+        old_ssh.write_text(OLD_SSH)
+        old_ssh.chmod(0o755)
+        for ssh in ("ssh", old_ssh):
+            job = f"run -H {node(2)} --rsh {ssh} true"
+            (self.ssh / "config").write_text("StrictHostKeyChecking yes\n")
+            self.assert_failed([self.halay(job)], "Host key verification failed", "known_hosts")
+            (self.ssh / "config").unlink()
+            for _new_and_then_known in range(2):
+                self.assertEqual((self.lines(self.halay(job)), known_hosts.exists()), ([], True))
+            known_hosts.write_text(f"{node(2)} {(self.home / 'key.pub').read_text()}")
+            self.assert_failed([self.halay(job)], "Host key verification failed", "ssh-keygen -R")
+            known_hosts.unlink()
 
     def test_hosts_as_people_write_them(self):
         self.up(4)

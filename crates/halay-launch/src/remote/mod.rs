@@ -1,24 +1,31 @@
 //! Logging in to other hosts, and starting an agent on each.
 
 mod executable;
+mod failure;
 mod session;
 mod shell;
 
+use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
+use tokio::time::sleep;
 
 use crate::plan::Site;
 use crate::{Error, Host, HostFault};
 pub use executable::Delivery;
 use executable::Executable;
+use failure::{Cause, Failure};
 pub use session::Session;
 pub use shell::{RemoteShell, detached};
 
 /// Logins in progress at one time.
 const MAX_LOGINS: usize = 64;
+/// The mean pauses before a dropped login is tried again, while no other login succeeds either.
+const PAUSES_MS: [u64; 8] = [100, 200, 400, 800, 1600, 2000, 2000, 2000];
 
 /// How long a host may take to start its agent and later stay silent, and how long the ranks may
 /// take to heed a stop request. `None` is for ever.
@@ -38,19 +45,49 @@ pub struct Keyring {
     executable: Executable,
     patience: Patience,
     turns: Semaphore,
+    successes: AtomicU64,
 }
 
 impl Keyring {
     pub fn new(shell: &RemoteShell, patience: Patience) -> Result<Arc<Self>, Error> {
         let executable = Executable::read(&shell.halay, patience.silence)
             .map_err(Error::system("read the halay executable, to offer it to other hosts"))?;
-        let turns = Semaphore::new(MAX_LOGINS);
-        Ok(Arc::new(Keyring { shell: shell.clone(), executable, patience, turns }))
+        let (turns, successes) = (Semaphore::new(MAX_LOGINS), AtomicU64::new(0));
+        Ok(Arc::new(Keyring { shell: shell.clone(), executable, patience, turns, successes }))
     }
 
     pub async fn log_in(self: Arc<Self>, host: Host) -> Result<Session, HostFault> {
         let _turn = self.turns.acquire().await;
-        Session::open(&host, &self.shell, &self.executable, self.patience).await
+        let mut words = self.shell.words(&host).await;
+        let (mut pauses_ms, mut successes) = (PAUSES_MS.iter(), self.successes.load(Relaxed));
+        loop {
+            let opened = Session::open(&host, &words, &self.executable, self.patience).await;
+            let Failure { fault, cause } = match opened {
+                Ok(session) => {
+                    self.successes.fetch_add(1, Relaxed);
+                    return Ok(session);
+                }
+                Err(failure) => failure,
+            };
+            match cause {
+                Cause::Dropped => {
+                    // While others get in, the sshd works, and is only busy.
+                    let now = self.successes.load(Relaxed);
+                    if mem::replace(&mut successes, now) != now {
+                        pauses_ms = PAUSES_MS.iter();
+                    }
+                    let Some(&pause_ms) = pauses_ms.next() else { return Err(fault) };
+                    sleep(Duration::from_millis(pause_ms / 2 + fastrand::u64(..pause_ms))).await;
+                }
+                Cause::NewHost => {
+                    let lenient = self.shell.words_for(&host, true).await;
+                    if mem::replace(&mut words, lenient) == words {
+                        return Err(fault);
+                    }
+                }
+                Cause::Other => return Err(fault),
+            }
+        }
     }
 }
 

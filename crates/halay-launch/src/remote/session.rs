@@ -1,5 +1,6 @@
 //! One login, from ssh's start to the agent's end.
 
+use std::ffi::OsString;
 use std::io;
 use std::process::Stdio;
 use std::time::Duration;
@@ -11,8 +12,9 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::executable::{Executable, MARK};
-use super::shell::{advice, detached};
-use super::{Delivery, Patience, RemoteShell};
+use super::failure::{Cause, Failure, advice};
+use super::shell::detached;
+use super::{Delivery, Patience};
 use crate::lines::Tail;
 use crate::protocol::{GREETING, Order, Report, VERSION};
 use crate::{Host, HostFault, link};
@@ -44,11 +46,10 @@ struct Mishap(String, Option<&'static str>);
 impl Session {
     pub(super) async fn open(
         host: &Host,
-        shell: &RemoteShell,
+        words: &[OsString],
         executable: &Executable,
         patience: Patience,
-    ) -> Result<Self, HostFault> {
-        let words = shell.words(host).await;
+    ) -> Result<Self, Failure> {
         let mut command = detached(&words[0]);
         command
             .args(&words[1..])
@@ -59,10 +60,13 @@ impl Session {
             let pipes = process.stdout.take().zip(process.stdin.take()).zip(process.stderr.take());
             Ok((pipes.ok_or(io::ErrorKind::BrokenPipe)?, process))
         });
-        let (((stdout, stdin), stderr), process) = started.map_err(|cause| HostFault {
-            host: host.name.clone(),
-            what: format!("cannot run {:?} to log in: {cause}", words[0]),
-            fix: "install it on the launch host, or name another with --rsh".into(),
+        let (((stdout, stdin), stderr), process) = started.map_err(|cause| Failure {
+            fault: HostFault {
+                host: host.name.clone(),
+                what: format!("cannot run {:?} to log in: {cause}", words[0]),
+                fix: "install it on the launch host, or name another with --rsh".into(),
+            },
+            cause: Cause::Other,
         })?;
         let login = Login { host: host.name.clone(), process, stderr: follow(stderr) };
         let mut streams = (BufReader::new(stdout), stdin);
@@ -112,7 +116,7 @@ impl Session {
                 ("the connection to it was lost".into(), "check the host, its sshd and its network")
             }
         };
-        Err(login.explain(Mishap(what, Some(fix))).await)
+        Err(login.explain(Mishap(what, Some(fix))).await.fault)
     }
 }
 
@@ -158,7 +162,7 @@ async fn summon(
 }
 
 impl Login {
-    async fn explain(mut self, Mishap(mut what, fix): Mishap) -> HostFault {
+    async fn explain(mut self, Mishap(mut what, fix): Mishap) -> Failure {
         let mut status = None;
         let parting = async {
             status = self.process.wait().await.ok();
@@ -167,13 +171,16 @@ impl Login {
         let _ = timeout(PARTING, parting).await;
         let mut said = self.stderr.borrow().lines();
         said.retain(|line| !line.starts_with("Warning: Permanently added"));
-        let fix = fix.unwrap_or_else(|| advice(&said.concat())).into();
+        let cause = if fix.is_none() { Cause::of(&said) } else { Cause::Other };
+        let fix = fix.unwrap_or_else(|| advice(&said)).into();
+        // Behind a jump host this comes last, and would crowd out the cause.
+        said.retain(|line| !line.starts_with("Connection closed by UNKNOWN"));
         match (&said[said.len().saturating_sub(3)..], status) {
             ([], Some(status)) if !status.success() => what += &format!(" ({status})"),
             ([], _) => {}
             (last, _) => what += &format!(": {}", last.join(" ").trim_end_matches('.')),
         }
-        HostFault { host: self.host, what, fix }
+        Failure { fault: HostFault { host: self.host, what, fix }, cause }
     }
 }
 

@@ -8,11 +8,12 @@ use tokio::process::Command;
 
 use crate::{Host, signals};
 
-/// Options that replace a default of ssh's, as `ssh -G` prints it, but never a user's choice.
-const BETTER_DEFAULTS: [(&str, &str); 2] = [
-    ("stricthostkeychecking ask", "-oStrictHostKeyChecking=accept-new"),
-    ("connecttimeout none", "-oConnectTimeout=15"),
-];
+// OpenSSH refuses these two before 7.6.
+const NO_REMOTE_COMMAND: &str = "-oRemoteCommand=none";
+const ACCEPT_NEW_KEYS: &str = "-oStrictHostKeyChecking=accept-new";
+// There a login is made with the first of these, and with the second only if no key is known.
+const REFUSE_NEW_KEYS: &str = "-oStrictHostKeyChecking=yes";
+const ACCEPT_ANY_KEY: &str = "-oStrictHostKeyChecking=no";
 
 /// How to reach other hosts, and what to send them.
 #[derive(Clone, Debug)]
@@ -55,6 +56,12 @@ impl RemoteShell {
 
     /// The words that open a shell on `host`. They hold nothing of the job.
     pub(crate) async fn words(&self, host: &Host) -> Vec<OsString> {
+        self.words_for(host, false).await
+    }
+
+    /// As [`words`](Self::words). If ssh has just said that it knows no key of the host, then it
+    /// `is_new_host`, and the words have an old ssh accept its key as a recent one does.
+    pub(super) async fn words_for(&self, host: &Host, is_new_host: bool) -> Vec<OsString> {
         let mut login: Vec<OsString> = Vec::new();
         if let Some(port) = host.port.or(self.port) {
             login.extend(["-p".into(), port.to_string().into()]);
@@ -74,47 +81,40 @@ impl RemoteShell {
         if Path::new(&self.program).file_name().is_none_or(|name| name != "ssh") {
             return [program, own, login, target, shell].concat();
         }
+        let probe = ["-F/dev/null", NO_REMOTE_COMMAND, ACCEPT_NEW_KEYS, "host"].map(OsString::from);
+        let is_recent = self.configuration(&probe).await.is_some();
         // For each option, ssh takes the first value that it meets.
-        let fixed = ["-T", "-oBatchMode=yes", "-oRemoteCommand=none"].map(OsString::from).into();
-        let chosen = [login, fixed, own, target].concat();
-        [program, self.defaults_under(&chosen).await, chosen, shell].concat()
+        let fixed =
+            ["-T", "-oBatchMode=yes"].into_iter().chain(is_recent.then_some(NO_REMOTE_COMMAND));
+        let chosen = [login, fixed.map(OsString::from).collect(), own, target].concat();
+
+        // These replace a default of ssh's, but never a user's choice.
+        let old_policy = if is_new_host { ACCEPT_ANY_KEY } else { REFUSE_NEW_KEYS };
+        let better_defaults = [
+            ("stricthostkeychecking ask", if is_recent { ACCEPT_NEW_KEYS } else { old_policy }),
+            ("connecttimeout none", "-oConnectTimeout=15"),
+        ];
+        let configuration = self.configuration(&chosen).await.unwrap_or_default();
+        let defaults = better_defaults
+            .iter()
+            .filter(|(default, _)| configuration.lines().any(|line| line == *default));
+        [program, defaults.map(|(_, option)| option.into()).collect(), chosen, shell].concat()
     }
 
-    async fn defaults_under(&self, chosen: &[OsString]) -> Vec<OsString> {
+    /// The options that ssh would use with `arguments`, if it accepts those.
+    async fn configuration(&self, arguments: &[OsString]) -> Option<String> {
         let mut query = detached(&self.program);
-        query.arg("-G").args(chosen).stdin(Stdio::null()).stderr(Stdio::null());
-        let answer = query.output().await.map(|output| output.stdout).unwrap_or_default();
-        let answer = String::from_utf8_lossy(&answer);
-        let apply = BETTER_DEFAULTS
-            .iter()
-            .filter(|(default, _)| answer.lines().any(|line| line == *default));
-        apply.map(|(_, option)| option.into()).collect()
+        query.arg("-G").args(arguments).stdin(Stdio::null()).stderr(Stdio::null());
+        let answer = query.output().await.ok().filter(|answer| answer.status.success())?;
+        Some(String::from_utf8_lossy(&answer.stdout).into())
     }
 }
 
 /// `program` with no way to prompt, which holds for the ssh to a jump host too.
 pub fn detached(program: &OsString) -> Command {
     let mut command = Command::new(program);
-    command.env("SSH_ASKPASS_REQUIRE", "never").kill_on_drop(true);
+    // OpenSSH before 8.4 heeds only the second.
+    command.env("SSH_ASKPASS_REQUIRE", "never").env("SSH_ASKPASS", "false").kill_on_drop(true);
     signals::detach(&mut command);
     command
-}
-
-/// What to do about a login that failed with the words `said`.
-pub fn advice(said: &str) -> &'static str {
-    const KNOWN: [(&str, &str); 7] = [
-        (
-            "Permission denied (",
-            "Halay never types a password: install a key with ssh-copy-id, or name the right \
-             one and its user, with key= and user= after the host",
-        ),
-        ("HAS CHANGED", "if the host was reinstalled, remove its old key with ssh-keygen -R"),
-        ("Host key verification failed", "add the host's key to known_hosts"),
-        ("Could not resolve", "correct the name, or give it a HostName in ~/.ssh/config"),
-        ("Connection refused", "start sshd there, or give its port with --ssh-port or port="),
-        ("timed out", "check that the host is up, and that no firewall blocks its ssh port"),
-        ("No route", "check that the host is up, and its address"),
-    ];
-    let known = KNOWN.iter().find(|(sign, _)| said.contains(sign));
-    known.map_or("try the login that `halay run --dry-run` prints", |(_, fix)| fix)
 }
