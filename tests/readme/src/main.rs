@@ -1,0 +1,3 @@
+//! The Rust program of the README.
+
+include!(concat!(env!("OUT_DIR"), "/main.rs"));
