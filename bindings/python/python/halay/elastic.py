@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from halay import _job
 from halay._objects import broadcast_object, gather_objects
 from halay._process_sets import channel_of, global_process_set
+from halay._rollback import Rollback
 from halay.exceptions import HalayError, HostsUpdatedInterrupt
 
 __all__ = ["ObjectState", "State", "run"]
@@ -65,6 +66,10 @@ class State:
     def reset(self) -> None:
         """Adapts to a change of ranks."""
 
+    def _holders(self) -> list[Any]:
+        """The objects that keep the saved copies."""
+        return [self]
+
 
 class ObjectState(State):
     """A state whose keyword arguments are its attributes. Each must be fit to pickle."""
@@ -104,41 +109,89 @@ def run(func: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.wraps(func)
     def wrapper(state: State, *args: Any, **kwargs: Any) -> Result:
-        job, is_new_group = _job.current(), False
+        job = _job.current()
+        attempts = _Attempts(job, state)
         while True:
             try:
-                if is_new_group:
-                    state.on_reset()
-                _sync(job, state)
+                attempts.sync()
                 result = func(state, *args, **kwargs)
                 job.member.finish()
                 return result
             except HostsUpdatedInterrupt:
-                state.save()
+                attempts.keep()
                 job.regroup(None)
             except Exception as error:
                 cause = _halay_error_in(error)
                 if cause is None or not job.member.is_elastic():
                     raise
-                state.restore()
+                attempts.go_back()
                 job.regroup(cause._failure)
-            is_new_group = True
 
     return wrapper
 
 
-def _sync(job: _job.Job, state: State) -> None:
-    """A newcomer can be rank 0, so the rank with the newest commit stands in for it meanwhile."""
-    everyone = channel_of(global_process_set)
-    commits = gather_objects(job.commits, everyone, "elastic.commits")
-    everyone.lead(commits.index(max(commits)))
-    try:
-        state.sync()
-    finally:
-        everyone.lead(0)
-    state.save()
-    job.commits = max(*commits, 1)
-    job.member.note_synced()
+class _Attempts:
+    """Takes a state from one group of ranks to the next. A sync applies wholly or not at all."""
+
+    def __init__(self, job: _job.Job, state: State) -> None:
+        self._job, self._state = job, state
+        self._is_first = self._is_intact = True
+        # Set while a sync is under way.
+        self._rollback: Rollback | None = None
+
+    def sync(self) -> None:
+        """A newcomer can be rank 0, so the rank with the newest commit stands in for it."""
+        job, state, everyone = self._job, self._state, channel_of(global_process_set)
+        is_first, self._is_first = self._is_first, False
+        if is_first and job.is_elastic:
+            # The program may have loaded a checkpoint since it made the state.
+            state.save()
+        own = job.commits
+        held = gather_objects((own, self._is_intact), everyone, "elastic.commits")
+        source = _source(held)
+        newest = held[source][0]
+        # Two copies of one commit cannot tear each other. Before the first, all differ.
+        has_other_commit = everyone.rank != source and (own < newest or not newest)
+        self._rollback = Rollback(state._holders(), job.is_elastic and has_other_commit)
+        try:
+            if not is_first:
+                state.on_reset()
+            everyone.lead(source)
+            state.sync()
+        finally:
+            everyone.lead(0)
+            job.commits = own
+        state.save()
+        job.commits, self._rollback, self._is_intact = max(newest, 1), None, True
+        job.member.note_synced()
+
+    def keep(self) -> None:
+        """Commits, since a rank that was lost meanwhile may have sent others back."""
+        if self._rollback is not None:
+            self.go_back()
+            return
+        self._state.save()
+        self._job.commits += 1
+
+    def go_back(self) -> None:
+        rollback, self._rollback = self._rollback, None
+        if rollback is not None:
+            rollback.put_back()
+        self._state.restore()
+        if rollback is not None and not rollback.is_intact():
+            self._is_intact = False
+
+
+def _source(held: list[tuple[int, bool]]) -> int:
+    """The first rank with the newest commit that is intact, from each rank's count and flag."""
+    counts = [commits if is_intact else -1 for commits, is_intact in held]
+    if max(counts) < min(1, max(commits for commits, _ in held)):
+        raise HalayError(
+            f"the state is lost: a rank died during state.sync(), and rank {counts.index(-1)} "
+            "could not go back to its own commit; have sync() leave the copy that save() keeps "
+            "alone, and keep only what can be pickled"
+        )
+    return counts.index(max(counts))
 
 
 def _halay_error_in(error: BaseException | None) -> HalayError | None:

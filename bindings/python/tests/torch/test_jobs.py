@@ -51,6 +51,12 @@ def test_a_newcomer_that_replaces_rank_0_takes_the_survivors_state():
     assert job.stdout.count("matches one process") == 2
 
 
+def test_a_second_death_during_the_sync_leaves_one_commit_whole():
+    flags = ["--min-np", "1", "-H", "localhost:3", "--blacklist-cooldown-range", "600", "600"]
+    job = jobs.launch(3, HERE / "interrupted_torch_sync.py", flags=flags)
+    assert "[1] step 6, weight 6.000, total 6" in job.stdout, job.stdout + job.stderr
+
+
 def test_the_back_end_starts_again_and_beside_gloo_with_no_launcher(tmp_path):
     python(HERE / "spawned_groups.py", tmp_path)
 

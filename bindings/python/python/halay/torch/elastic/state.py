@@ -27,7 +27,8 @@ __all__ = [
 class TorchState(ObjectState):
     """A state whose keyword arguments are its attributes.
 
-    Models, optimizers, schedulers and samplers are restored in place. Any other value is copied.
+    Models, optimizers, schedulers, loss scalers and samplers are restored in place. Any other value
+    is copied.
     """
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
@@ -55,8 +56,13 @@ class TorchState(ObjectState):
     def sync(self) -> None:
         for handler in self._handlers.values():
             handler.sync()
-            handler.save()
         super().sync()
+        # Only now, so that a failure on the way leaves the last commit whole.
+        for handler in self._handlers.values():
+            handler.save()
+
+    def _holders(self) -> list[Any]:
+        return [self, *self._handlers.values()]
 
 
 class StateHandler:
@@ -125,6 +131,13 @@ class SamplerStateHandler(_StateDictHandler):
     """For an `ElasticSampler`."""
 
 
+class _ScalerStateHandler(_StateDictHandler):
+    def restore(self) -> None:
+        super().restore()
+        # A step that failed never reached `update()`, which would have done this.
+        getattr(self.value, "_per_optimizer_states", {}).clear()
+
+
 Registry = list[tuple[type, Callable[[Any], StateHandler]]]
 
 _registry: Registry = [
@@ -133,6 +146,7 @@ _registry: Registry = [
     (ElasticSampler, SamplerStateHandler),
     (LRScheduler, _StateDictHandler),
     (ReduceLROnPlateau, _StateDictHandler),
+    (getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler), _ScalerStateHandler),
 ]
 
 
