@@ -1,6 +1,5 @@
 """DistributedOptimizer, against one process with the combined batch."""
 
-import time
 import warnings
 
 import pytest
@@ -66,17 +65,6 @@ def test_predividing_keeps_a_sum_from_overflowing(groups):
     assert_values(weight.grad, 3e38)
 
 
-def test_a_gradient_is_reduced_before_step_is_called():
-    weight = nn.Parameter(torch.zeros(1))
-    optimizer = hvd.DistributedOptimizer(SGD([weight], lr=1))
-    (weight * 3 * (RANK == 0)).backward()
-    deadline = time.monotonic() + 60
-    while weight.grad.item() != 1:
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
-    optimizer.step()
-
-
 @pytest.mark.parametrize("counted", [True, False])
 def test_groups_hold_whatever_order_a_rank_lists_parameters_in(counted):
     model = network()
@@ -125,17 +113,7 @@ def test_misuse_between_backward_and_step_is_an_assertion_error(misuse, words):
     assert_same_weights(train(model, optimizer), alone())
 
 
-def test_clipping_a_gradient_in_flight_is_an_error_and_not_a_race():
-    model = network()
-    optimizer = distributed(model)
-    loss(model).backward()
-    model[0].weight.grad.clamp_(-1, 1)
-    with pytest.raises(AssertionError, match=r"'0\.weight.*before clipping"):
-        optimizer.step()
-    assert_same_weights(train(model, optimizer), alone())
-
-
-def test_step_after_synchronize_reduces_again_unless_that_is_skipped():
+def test_step_after_synchronize_warns_unless_that_is_skipped_and_sums_once():
     weight = nn.Parameter(torch.zeros(1))
     optimizer = hvd.DistributedOptimizer(SGD([weight], lr=1), op=hvd.Sum)
     weight.backward()
@@ -148,7 +126,7 @@ def test_step_after_synchronize_reduces_again_unless_that_is_skipped():
     optimizer.synchronize()
     with pytest.warns(UserWarning, match="skip_synchronize"):
         optimizer.step()
-    assert_values(weight, -SIZE - SIZE**2)
+    assert_values(weight, -2 * SIZE)
 
 
 @pytest.mark.parametrize("groups", [None, 1])

@@ -12,6 +12,7 @@ from replicas import (
     assert_same_weights,
     assert_values,
     distributed,
+    loss,
     mine,
     network,
     train,
@@ -50,6 +51,23 @@ def test_broadcast_parameters_takes_buffers_and_tied_weights():
     assert all((tensor == 1).all() for tensor in model.state_dict().values())
 
 
+def test_broadcast_parameters_takes_views_that_overlap_on_some_ranks():
+    memory = torch.arange(4.0) + 10 * RANK
+    views = {"a": memory[:3], "b": memory[1:].clone() if RANK == 2 else memory[1:], "c": memory[:3]}
+    hvd.broadcast_parameters(views, 1)
+    assert [view.tolist() for view in views.values()] == [[10, 11, 12], [11, 12, 13], [10, 11, 12]]
+
+
+def test_optimizer_state_finds_its_parameter_by_name():
+    weights = {name: nn.Parameter(torch.zeros(1)) for name in "ab"}
+    plain = SGD([*weights.values()][:: -1 if RANK else 1], lr=1, momentum=0.9)
+    optimizer = hvd.DistributedOptimizer(plain, weights.items())
+    for value, weight in enumerate(weights.values(), start=10 * RANK):
+        optimizer.state[weight]["momentum_buffer"] = torch.tensor([float(value)])
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    assert [optimizer.state[w]["momentum_buffer"].item() for w in weights.values()] == [0, 1]
+
+
 def test_what_cannot_be_broadcast_is_a_value_error():
     with pytest.raises(ValueError, match="generator"):
         hvd.broadcast_parameters(network().parameters(), 0)
@@ -84,8 +102,7 @@ def test_with_no_state_only_dense_parameters_get_zero_gradients():
 
 
 def test_it_reconciles_ranks_that_have_made_different_numbers_of_models():
-    for _ in range(RANK):
-        distributed(network())
+    _older = [distributed(network(5)) for _ in range(RANK)]
     model = network()
     optimizer = distributed(model)
     hvd.broadcast_optimizer_state(optimizer, 0)
@@ -110,6 +127,18 @@ def test_state_syncs_from_rank_0_and_goes_back_to_its_commit_again_and_again():
         assert_close((model.state_dict(), optimizer.state_dict()["state"]), expected)
         assert (kept.seen, scheduler.last_epoch) == ([0], 0)
     assert kept.model is model and kept.scheduler is scheduler
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this scaler needs a GPU")
+def test_a_loss_scaler_is_synced_and_restored_in_place():
+    model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=2.0 + RANK)
+    kept, optimizer = TorchState(scaler=scaler), SGD(model.parameters(), lr=1)
+    kept.sync()
+    for _ in range(2):
+        scaler.scale(loss(model)).backward()
+        scaler.unscale_(optimizer)
+        kept.restore()
+    assert kept.scaler is scaler and scaler.get_scale() == 2
 
 
 def test_assigning_to_the_state_replaces_what_it_keeps():

@@ -148,3 +148,28 @@ if HAS_SCALER:
             scaler.step(optimizer)
             scaler.update()
         assert (weight.item(), scaler.get_scale()) == (-2 * (SIZE if op == hvd.Sum else 1), 512)
+
+    @pytest.mark.parametrize("passes", [1, 2])
+    def test_a_scaler_skips_alike_before_an_early_step_and_when_it_unscales_first(passes):
+        weight, scaler = nn.Parameter(torch.zeros(1)), make_scaler()
+        optimizer = torch.optim.SGD([weight], lr=1)
+        optimizer = hvd.DistributedOptimizer(optimizer, backward_passes_per_step=passes)
+        for factor in (1, torch.inf if RANK == 1 else 1, 1):
+            optimizer.zero_grad()
+            scaler.scale(weight * factor).backward()
+            if passes == 1:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+        assert (weight.item(), scaler.get_scale()) == (-2, 512)
+
+    @pytest.mark.parametrize("options", [{"backward_passes_per_step": 2}, {"op": hvd.Adasum}])
+    def test_an_overflow_that_arrives_after_unscaling_is_refused(options):
+        weight, scaler = nn.Parameter(torch.zeros(1)), make_scaler()
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), **options)
+        scaler.scale(weight * (torch.inf if RANK == 1 else 1)).backward()
+        scaler.unscale_(optimizer)
+        refusal = pytest.raises(AssertionError, match="another rank's gradients overflowed")
+        with contextlib.nullcontext() if RANK == 1 else refusal:
+            scaler.step(optimizer)
+        assert weight.item() == 0

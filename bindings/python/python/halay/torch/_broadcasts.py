@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halay._basics import rank
 from halay._objects import broadcast_object
 from halay._process_sets import ProcessSet, channel_of, global_process_set
+from halay.exceptions import HalayError
 from halay.torch._names import wire_names
 from halay.torch._optimizer import Distributed
+from halay.torch._overlaps import overlapping
 from halay.torch._tensors import TENSORS, wait_for_all
 
 
@@ -38,11 +41,21 @@ def broadcast_parameters(
                 f"params holds a {type(tensor).__name__} under {name!r}; send that with "
                 "broadcast_object"
             )
-    flights = [
-        TENSORS.broadcast(tensor, root_rank, name, process_set, in_place=True)
-        for name, tensor in pairs
-    ]
+    # Tied weights, and views of one buffer, travel as copies. Ranks need not tie the same ones.
+    tied = overlapping(enumerate(tensor for _, tensor in pairs))
+    copies = {index: pairs[index][1].detach().clone() for index in sorted(tied)}
+    flights = []
+    try:
+        for index, (name, tensor) in enumerate(pairs):
+            sent = copies.get(index, tensor)
+            flights.append(TENSORS.broadcast(sent, root_rank, name, process_set, in_place=True))
+    except HalayError:
+        # An elastic job is about to restore these tensors, so nothing may still write to them.
+        wait_for_all(flight.wait for flight in flights)
+        raise
     wait_for_all(flight.wait for flight in flights)
+    for index, copy in copies.items():
+        TENSORS.assign(pairs[index][1], copy)
 
 
 def broadcast_optimizer_state(
@@ -77,13 +90,16 @@ def broadcast_optimizer_state(
         return tensors[-1]
 
     state: Any = _replace(optimizer.state_dict(), Tensor, outline) if is_root else None
-    state = broadcast_object(state, root_rank, "optimizer.state", process_set)
+    names = _names_by_group(optimizer)
+    state, roots_names = broadcast_object((state, names), root_rank, "optimizer.state", process_set)
     if not is_root:
         state = _replace(state, _Outline, allocate)
     named = [(f"optimizer.state.{index}", tensor) for index, tensor in enumerate(tensors)]
     broadcast_parameters(named, root_rank, process_set)
     _share_names(optimizer, root_rank, process_set)
     if not is_root:
+        if names is not None and roots_names is not None:
+            _reorder(state, roots_names, names)
         optimizer.load_state_dict(state)
     if not state["state"] and not isinstance(optimizer, torch.optim.SparseAdam):
         _fill_gradients(parameters, model)
@@ -108,15 +124,36 @@ def _replace(tree: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
     return tree
 
 
+def _names_by_group(optimizer: Optimizer) -> list[list[str]] | None:
+    if not isinstance(optimizer, Distributed):
+        return None
+    optimizer._parameters()
+    return [[optimizer._parameter_names[p] for p in g["params"]] for g in optimizer.param_groups]
+
+
+def _reorder(state: Any, roots_names: list[list[str]], names: list[list[str]]) -> None:
+    """A state dict matches parameters by position, and this rank may list them in another order."""
+    if list(map(sorted, roots_names)) != list(map(sorted, names)):
+        raise ValueError(
+            f"the optimizer's param_groups hold other parameters on rank {rank()} than on the "
+            "root; put the same names in the same groups on all ranks"
+        )
+    for group, theirs, ours in zip(state["param_groups"], roots_names, names):
+        places = {name: place for place, name in enumerate(theirs)}
+        for key in group.keys() & {"params", "param_names"}:
+            group[key] = [group[key][places[name]] for name in ours]
+
+
 def _share_names(optimizer: Optimizer, root_rank: int, process_set: ProcessSet) -> None:
     """Ranks with different pasts, such as elastic newcomers, may number like names differently."""
     known, parameters = wire_names(process_set), {}
     if isinstance(optimizer, Distributed) and optimizer._options.process_set is process_set:
         optimizer._discard_gradients()
         parameters = {optimizer._parameter_names[p]: p for p in optimizer._parameters()}
-    mine = {name: known.of[parameter] for name, parameter in parameters.items()}, known.uses
-    roots, known.uses = broadcast_object(mine, root_rank, "optimizer.names", process_set)
-    known.of.update((parameters[name], roots[name]) for name in parameters if name in roots)
+    names = {name: known.of[parameter] for name, parameter in parameters.items()}
+    mine = names, set(known.of.values()), known.uses
+    roots, in_use, uses = broadcast_object(mine, root_rank, "optimizer.names", process_set)
+    known.adopt({p: roots[name] for name, p in parameters.items() if name in roots}, in_use, uses)
 
 
 def _fill_gradients(parameters: list[Tensor], model: torch.nn.Module | None) -> None:

@@ -1,11 +1,8 @@
-"""Reducing gradients while the backward pass goes on."""
+"""One parameter's gradient through a step, and the calls that reduce gradients."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Callable
 
@@ -16,9 +13,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from halay._compression import Compressor
 from halay._eager import Scales
 from halay._process_sets import ProcessSet
-from halay.torch._names import wire_names
+from halay.torch._names import digest
 from halay.torch._sparse import start_sparse
 from halay.torch._tensors import TENSORS
+
+# The layout of a gradient is its number of sparse dimensions, or one of these. The ranks take the
+# greatest, so that a rank with no gradient follows the others, and dense beats sparse.
+ABSENT, DENSE = 0, 255
 
 
 @dataclass
@@ -33,141 +34,143 @@ class Options:
     process_set: ProcessSet
 
 
-class Bundle:
-    """Parameters whose gradients travel as one call: a single one, or one of `groups`."""
+class Gradient:
+    """What has happened to a parameter's gradient since the last step."""
 
-    def __init__(self, parameters: Iterable[Tensor], options: Options) -> None:
-        self.parameters = list(parameters)
-        self.options = options
-        self.reset()
+    def __init__(self, parameter: Tensor, name: str) -> None:
+        self.parameter = parameter
+        self.rename(name)
+        self.passes = 0
+        self.is_reduced = False
+        # The tensor that a call is reducing. Meanwhile `grad` is None, so nothing can touch it.
+        self.in_flight: Tensor | None = None
+        # Who last took the reduced value, which must not be summed again for anybody else.
+        self.taken_by: object = None
+        self._before_pass: Tensor | None = None
+        self._has_late_pass = False
+        self._late_hook: Any = None
+        _note_private(parameter.grad)
+
+    def rename(self, name: str) -> None:
+        self.name, self.code = name, digest(name)
 
     def reset(self) -> None:
-        self._passes: dict[int, int] = {}
-        self._ready = 0
-        self._landings: list[Callable[[], None]] | None = None
-        self._channel = self.options.process_set._channel
+        self.passes, self.is_reduced = 0, False
+        self.forget_late_pass()
 
-    def has_gradients(self) -> bool:
-        """Whether a backward pass has come since the last step."""
-        self._forget_old_world()
-        return bool(self._passes)
+    def forget_late_pass(self) -> None:
+        if self._late_hook is not None:
+            self._late_hook.remove()
+            self._late_hook, self._before_pass, self._has_late_pass = None, None, False
 
-    def has_started(self) -> bool:
-        self._forget_old_world()
-        return self._landings is not None
+    def layout(self) -> int:
+        tensor = self.parameter.grad if self.in_flight is None else self.in_flight
+        if tensor is None:
+            return ABSENT
+        return int(tensor.sparse_dim()) if tensor.is_sparse else DENSE
 
-    def count_pass(self, parameter: Tensor) -> None:
-        self._forget_old_world()
-        passes = self._passes[id(parameter)] = self._passes.get(id(parameter), 0) + 1
-        if passes > self.options.passes_per_step:
-            raise AssertionError(
-                f"the gradient of {self._name(parameter)!r} was computed more than "
-                f"backward_passes_per_step={self.options.passes_per_step} times before step() or "
-                "synchronize(); raise that number to accumulate gradients"
+    def count_pass(self) -> None:
+        self.passes += 1
+        self.taken_by, self._has_late_pass = None, self._late_hook is not None
+
+    def expect_late_pass(self) -> None:
+        """A pass that adds to a reduced gradient must send only what it adds."""
+        if self._late_hook is None and self.parameter.requires_grad:
+            self._late_hook = self.parameter.register_hook(self._copy_before_pass)
+
+    def prepare(self, layout: int, is_tied: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The tensor that will be `grad`, the one to reduce, and what to add to the result."""
+        kept = self.parameter.grad
+        if kept is None:
+            kept = _zeros(self.parameter, layout)
+        elif kept.is_sparse:
+            kept = kept.to_dense() if layout == DENSE else kept
+        elif _is_aliased(kept) or (not self.passes and (is_tied or 0 in kept.stride())):
+            kept = kept.clone()
+        if not self.is_reduced and self._late_hook is None:
+            return kept, kept.clone() if is_tied else kept, None
+        if not self._has_late_pass:
+            return kept, _zeros(self.parameter, layout), kept.detach()
+        reduced, self._before_pass, self._has_late_pass = self._before_pass, None, False
+        return kept, kept.clone() if reduced is None else kept.detach() - reduced, reduced
+
+    def _copy_before_pass(self, _: Tensor) -> None:
+        if not self._has_late_pass:
+            tensor = self.parameter.grad
+            self._before_pass = None if tensor is None else tensor.detach().clone()
+
+
+class Reduction:
+    """A call under way, for dense gradients or for a single sparse one."""
+
+    def __init__(
+        self, layouts: Mapping[Gradient, int], tied: Container[Gradient], options: Options
+    ) -> None:
+        self._compression = options.compression
+        self._parts = [
+            (gradient, *gradient.prepare(layout, gradient in tied))
+            for gradient, layout in layouts.items()
+        ]
+        first, _, sent, _ = self._parts[0]
+        self._is_gathered = sent.is_sparse and not options.sparse_as_dense
+        if self._is_gathered:
+            self._flight = start_sparse(sent, first.name, options.op, options.process_set)
+        else:
+            compress: Callable[[Tensor], Any] = options.compression.compress
+            self._packed = [compress(_to_dense(sent)) for _, _, sent, _ in self._parts]
+            self._flight = TENSORS.allreduce(
+                [tensor for tensor, _ in self._packed],
+                first.name,
+                options.op,
+                options.scales,
+                options.process_set,
+                in_place=True,
             )
-        if passes == self.options.passes_per_step:
-            self._ready += 1
-            if self._ready == len(self.parameters):
-                self.start({})
+        for gradient, kept, _, _ in self._parts:
+            gradient.in_flight, gradient.parameter.grad = kept, None
 
-    def start(self, sparse_dims: Mapping[Tensor, int]) -> None:
-        """`sparse_dims` has the parameters whose gradient is sparse on some rank."""
-        dense, self._landings = [], []
-        for parameter in self.parameters:
-            if not parameter.requires_grad and id(parameter) not in self._passes:
-                continue
-            if parameter.grad is None:
-                parameter.grad = _zeros(parameter, sparse_dims.get(parameter, 0))
-            elif _is_aliased(parameter.grad):
-                parameter.grad = parameter.grad.clone()
-            if parameter.grad.is_sparse and not self.options.sparse_as_dense:
-                self._landings.append(self._start_sparse(parameter))
-            else:
-                dense.append(parameter)
-        if dense:
-            self._landings.append(self._start_dense(dense))
+    def wait(self) -> None:
+        """Puts the results in place. After a failure, the gradients are there but undefined."""
+        try:
+            outcome = self._flight.wait()
+        finally:
+            if self._flight.handle.is_done():
+                self._put_back()
+        if self._is_gathered:
+            results = [outcome]
+        else:
+            results = [self._compression.decompress(*packed) for packed in self._packed]
+        for (gradient, kept, _, reduced), result in zip(self._parts, results):
+            if kept.is_sparse and not result.is_sparse:
+                result = result.to_sparse(kept.sparse_dim())
+            if reduced is not None:
+                result = result.detach() + reduced
+            if kept.is_sparse:
+                gradient.parameter.grad = result
+            elif result is not kept:
+                TENSORS.assign(kept, result)
+            gradient.is_reduced, gradient.taken_by = True, None
 
-    def take_landings(self) -> list[Callable[[], None]]:
-        """Functions that wait for what has started, and put the results in place."""
-        landings = self._landings or []
-        self.reset()
-        return landings
+    def abandon(self) -> None:
+        """For a call that the other ranks will never make."""
+        for gradient, _, _, _ in self._parts:
+            gradient.in_flight = None
 
-    def _start_dense(self, parameters: list[Tensor]) -> Callable[[], None]:
-        options, name = self.options, self._name(parameters[0])
-        gradients = [parameter.grad for parameter in parameters]
-        versions = [gradient._version for gradient in gradients]
-        packed = [options.compression.compress(_to_dense(gradient)) for gradient in gradients]
-        tensors = [tensor for tensor, _ in packed]
-        flight = TENSORS.allreduce(
-            tensors, name, options.op, options.scales, options.process_set, in_place=True
-        )
-
-        def land() -> None:
-            outputs = flight.handle.wait()
-            if any(map(_has_changed, gradients, versions)):
-                raise AssertionError(
-                    f"the gradient of {name!r} was changed while it was being reduced; call "
-                    "optimizer.synchronize() before clipping or unscaling"
-                )
-            flight.finish(outputs)
-            for parameter, gradient, (tensor, context) in zip(parameters, gradients, packed):
-                result = options.compression.decompress(tensor, context)
-                if gradient.is_sparse:
-                    parameter.grad = result.to_sparse(gradient.sparse_dim())
-                elif result is not gradient:
-                    TENSORS.assign(gradient, result)
-
-        return land
-
-    def _start_sparse(self, parameter: Tensor) -> Callable[[], None]:
-        options = self.options
-        flight = start_sparse(
-            parameter.grad, self._name(parameter), options.op, options.process_set
-        )
-
-        def land() -> None:
-            parameter.grad = flight.wait()
-
-        return land
-
-    def _name(self, parameter: Tensor) -> str:
-        return str(wire_names(self.options.process_set).of[parameter])
-
-    def _forget_old_world(self) -> None:
-        if self._channel is not self.options.process_set._channel:
-            self.reset()
+    def _put_back(self) -> None:
+        for gradient, kept, _, _ in self._parts:
+            gradient.in_flight, gradient.parameter.grad = None, kept
+            _note_private(kept)
 
 
-class Hook:
-    """Tells a bundle of each backward pass through a parameter, while some optimizer holds this.
-
-    Optimizers that share a parameter share its hook, so a gradient is reduced once.
-    """
-
-    _of: Any = WeakIdKeyDictionary()
-
-    def __init__(self, parameter: Tensor, bundle: Bundle) -> None:
-        self.bundle = bundle
-        Hook._of[parameter] = weakref.ref(self)
-        call = functools.partial(_count_pass, weakref.ref(self))
-        weakref.finalize(self, parameter.register_post_accumulate_grad_hook(call).remove)
-
-    @staticmethod
-    def on(parameter: Tensor, bundle: Bundle) -> Hook:
-        """The newest optimizer's bundle takes the parameter over."""
-        hook: Hook | None = Hook._of[parameter]() if parameter in Hook._of else None
-        if hook is None:
-            return Hook(parameter, bundle)
-        old, hook.bundle = hook.bundle, bundle
-        old.parameters = [other for other in old.parameters if other is not parameter]
-        return hook
+# Old builds for the CPU cannot count a storage's users. There, a gradient is copied unless it is
+# known from before the backward pass.
+_count_users = getattr(torch._C, "_storage_Use_Count", None)
+_private: Any = WeakIdKeyDictionary()
 
 
-def _count_pass(reference: Callable[[], Hook | None], parameter: Tensor) -> None:
-    hook = reference()
-    if hook is not None and hook.bundle.options.process_set.included():
-        hook.bundle.count_pass(parameter)
+def _note_private(gradient: Tensor | None) -> None:
+    if _count_users is None and gradient is not None:
+        _private[gradient] = None
 
 
 def _is_aliased(gradient: Tensor) -> bool:
@@ -175,36 +178,22 @@ def _is_aliased(gradient: Tensor) -> bool:
 
     The rest of the backward pass has yet to read it. A view is the program's own doing.
     """
-    if gradient.is_sparse or gradient._is_view():
+    if gradient._is_view():
         return False
+    if _count_users is None:
+        return gradient not in _private
     storage = gradient.untyped_storage()
     # The gradient and `storage` are two of them.
     return bool(_count_users(storage._cdata) > 2)
-
-
-def _read_use_count(storage: int) -> int:
-    """For old releases, which have no call for it. Their count follows the vtable's pointer."""
-    return ctypes.c_uint32.from_address(storage + ctypes.sizeof(ctypes.c_void_p)).value
-
-
-_count_users = getattr(torch._C, "_storage_Use_Count", _read_use_count)
-
-
-def _has_changed(gradient: Tensor, version: int) -> bool:
-    """Slices of one buffer share their version, which then tells nothing."""
-    if gradient._version == version:
-        return False
-    length = gradient.numel() * gradient.element_size()
-    return bool(gradient.is_sparse or gradient.untyped_storage().nbytes() == length)
 
 
 def _to_dense(gradient: Tensor) -> Tensor:
     return gradient.to_dense() if gradient.is_sparse else gradient
 
 
-def _zeros(parameter: Tensor, sparse_dim: int) -> Tensor:
-    if not sparse_dim:
+def _zeros(parameter: Tensor, layout: int) -> Tensor:
+    if layout in (ABSENT, DENSE):
         return torch.zeros_like(parameter)
-    indices = parameter.new_empty((sparse_dim, 0), dtype=torch.int64)
-    values = parameter.new_empty((0, *parameter.shape[sparse_dim:]))
+    indices = parameter.new_empty((layout, 0), dtype=torch.int64)
+    values = parameter.new_empty((0, *parameter.shape[layout:]))
     return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)

@@ -16,9 +16,10 @@ from halay import _job
 from halay._basics import Adasum, Average
 from halay._compression import Compressor, NoneCompressor
 from halay._process_sets import ProcessSet, global_process_set
+from halay.torch._adasum import are_finite, combine_steps, share_overflow
 from halay.torch._gradients import Options
+from halay.torch._hooks import Groups, Hooks
 from halay.torch._names import given_names, wire_names
-from halay.torch._reducers import GradientReducer, Groups, combine_steps, share_overflow
 from halay.torch._tensors import TENSORS
 
 
@@ -37,10 +38,10 @@ def DistributedOptimizer(
     """Returns an optimizer like `optimizer`, whose `step` uses the gradients of all ranks.
 
     A gradient starts on its way as soon as the backward pass has made it for the
-    `backward_passes_per_step`th time; those passes are summed. `groups` is a number of calls to
-    make, or lists of parameters that travel together. An Average is scaled by
-    1 / `gradient_predivide_factor` before the sum, and back after it. With `op=Adasum`, each rank
-    takes a step of its own, and the steps are combined.
+    `backward_passes_per_step`th time; those passes are summed. That `backward()` returns with the
+    gradients reduced. `groups` is a number of calls to make, or lists of parameters that travel
+    together. An Average is scaled by 1 / `gradient_predivide_factor` before the sum, and back after
+    it. With `op=Adasum`, each rank takes a step of its own, and the steps are combined.
     """
     if isinstance(optimizer, Distributed):
         raise ValueError("the optimizer is distributed already; wrap it only once")
@@ -80,12 +81,13 @@ class Distributed(Optimizer):
             parameters = [p for group in self.param_groups for p in group["params"]]
             self._parameter_names = given_names(named_parameters, parameters)
         self._is_synchronized = self._is_ready_for_scaler = self._is_skipping = False
+        self._was_final = True
         parameters = self._parameters()
         has_company = process_set.included() and (process_set.size() != 1 or job.is_elastic)
         self._combines_steps = has_company and options.op == Adasum
-        self._reducer = None
+        self._hooks = None
         if has_company and options.op != Adasum:
-            self._reducer = GradientReducer(parameters, groups, options)
+            self._hooks = Hooks(parameters, groups, options)
 
     @property
     def backward_passes_per_step(self) -> int:
@@ -96,11 +98,21 @@ class Distributed(Optimizer):
         _check_passes(passes)
         self._options.passes_per_step = passes
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if self._hooks is not None:
+            self._hooks.watch(self._parameters())
+
     def synchronize(self) -> None:
-        """Waits until each `grad` holds the combination of all ranks'."""
-        if self._reducer is not None:
-            self._reducer.watch(self._parameters())
-            self._reducer.reduce()
+        """Reduces what the backward passes have not, so each `grad` is the same on all ranks."""
+        self._synchronize()
+        if self._hooks is not None:
+            self._hooks.expect_passes()
+
+    def _synchronize(self) -> None:
+        if self._hooks is not None:
+            self._hooks.watch(self._parameters())
+            self._was_final = self._hooks.synchronize()
         self._is_synchronized = not self._combines_steps
 
     @contextlib.contextmanager
@@ -118,6 +130,9 @@ class Distributed(Optimizer):
         """Synchronizes, after `closure` if there is one, and takes the wrapped optimizer's step."""
         arguments = [] if closure is None else [closure]
         if self._combines_steps:
+            if self._is_ready_for_scaler:
+                self._is_ready_for_scaler = False
+                self._check_scaler("with Adasum, leave that call to scaler.step()")
             step = functools.partial(super().step, *arguments, **kwargs)
             return combine_steps(self._parameters(), step, self._options)
         if self._is_skipping:
@@ -126,9 +141,13 @@ class Distributed(Optimizer):
             arguments = [functools.partial(self._evaluate, closure)]
         elif not self._is_ready_for_scaler or self._has_gradients():
             self._synchronize_for_step()
+        elif not self._was_final:
+            self._check_scaler("call optimizer.synchronize() before it")
         try:
             return super().step(*arguments, **kwargs)
         finally:
+            if self._hooks is not None:
+                self._hooks.release(has_stepped=True)
             self._is_synchronized = self._is_ready_for_scaler = False
 
     # The wrapped `step` runs the hooks of `register_step_pre_hook`. PyTorch would add them here.
@@ -137,9 +156,11 @@ class Distributed(Optimizer):
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         if self._has_gradients():
             raise AssertionError(
-                "zero_grad() was called between backward() and step(), while gradients are being "
-                "reduced; to drop them, call optimizer.synchronize() first"
+                "zero_grad() was called between backward() and step(), when other ranks may have "
+                "gradients yet to send; to drop them, call optimizer.synchronize() first"
             )
+        if self._hooks is not None:
+            self._hooks.release(has_stepped=False)
         self._is_synchronized = self._is_ready_for_scaler = False
         super().zero_grad(*args, **kwargs)
 
@@ -153,14 +174,19 @@ class Distributed(Optimizer):
             group.update(loaded)
         self.param_groups = groups
 
+    def __dir__(self) -> list[str]:
+        # A debugger reads every attribute that is listed, and this one makes a collective call.
+        return [name for name in super().__dir__() if name != "_step_supports_amp_scaling"]
+
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """`GradScaler.step` reads this just before it unscales, and decides whether to skip.
 
-        Only on reduced gradients do all ranks decide alike.
+        Only on reduced gradients do all ranks decide alike. The backward pass leaves them unreduced
+        under Adasum and before an early step, and the scaler offers no other hook.
         """
         if self._combines_steps:
-            share_overflow(self._parameters(), self._options)
+            self._is_ready_for_scaler = share_overflow(self._parameters(), self._options)
         elif not self._is_skipping:
             self._synchronize_for_step()
             self._is_synchronized, self._is_ready_for_scaler = False, True
@@ -171,19 +197,27 @@ class Distributed(Optimizer):
     def _step_supports_amp_scaling(self, value: bool) -> None:
         self.__dict__["_step_supports_amp_scaling"] = value
 
+    def _check_scaler(self, fix: str) -> None:
+        """A scaler that unscaled this rank's own gradients knows nothing of another's overflow."""
+        if not getattr(self, "found_inf", False) and not are_finite(self._parameters()):
+            raise AssertionError(
+                "another rank's gradients overflowed, and scaler.unscale_() ran before they had "
+                f"arrived; {fix}"
+            )
+
     def _synchronize_for_step(self) -> None:
         if self._is_synchronized and not self._has_gradients():
             warnings.warn(
                 "optimizer.step() called without optimizer.skip_synchronize() after "
-                "optimizer.synchronize(), so the gradients are reduced a second time",
+                "optimizer.synchronize(), so the gradients are averaged a second time",
                 stacklevel=3,
             )
-        self.synchronize()
+        self._synchronize()
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         loss = closure()
-        self.synchronize()
-        if self._reducer is None or not isinstance(self, torch.optim.LBFGS):
+        self._synchronize()
+        if self._hooks is None or not isinstance(self, torch.optim.LBFGS):
             return loss
         # Its search depends on the loss, and must take the same turns on every rank.
         losses, options = [torch.as_tensor(loss).detach()], self._options
@@ -192,11 +226,11 @@ class Distributed(Optimizer):
         ).wait()[0]
 
     def _has_gradients(self) -> bool:
-        return self._reducer is not None and self._reducer.has_gradients()
+        return self._hooks is not None and self._hooks.has_gradients()
 
     def _discard_gradients(self) -> None:
-        if self._reducer is not None:
-            self._reducer.discard()
+        if self._hooks is not None:
+            self._hooks.discard()
         self._is_synchronized = self._is_ready_for_scaler = False
 
     def _parameters(self) -> list[Tensor]:

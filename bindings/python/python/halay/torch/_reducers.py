@@ -1,139 +1,212 @@
-"""What the ranks of an optimizer combine: its gradients, or under Adasum its steps."""
+"""The gradients that travel under one optimizer's options, and when each of them starts."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from typing import Callable, TypeVar, Union
+from collections.abc import Container, Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from halay import _job
-from halay._basics import Adasum, Max
-from halay._objects import broadcast_object
+from halay._basics import Average, Max, Sum
+from halay._compression import NoneCompressor
 from halay._process_sets import channel_of
 from halay.exceptions import HalayError
-from halay.torch._gradients import Bundle, Hook, Options
-from halay.torch._names import wire_names
-from halay.torch._tensors import TENSORS, wait_for_all
+from halay.torch._gradients import ABSENT, DENSE, Gradient, Options, Reduction
+from halay.torch._names import digest, wire_names
+from halay.torch._overlaps import overlapping
+from halay.torch._tensors import wait_for_all
 
-Groups = Union[int, Sequence[Sequence[Tensor]], None]
-Result = TypeVar("Result")
+# The gradients that all ranks are to reduce, each with its layout.
+Plan = dict[Gradient, int]
 
 
-class GradientReducer:
-    """The hooks and bundles of one optimizer."""
+class Bundle:
+    """Gradients that travel as one call: a single one, or one of `groups`."""
 
-    def __init__(self, parameters: list[Tensor], groups: Groups, options: Options) -> None:
-        self._options, self._names = options, wire_names(options.process_set).of
-        self._hooks: dict[Tensor, Hook] = {}
-        for group in self._form([p for p in parameters if p.requires_grad], groups):
-            self._hook(group)
-        self.watch(parameters)
+    def __init__(self, gradients: Iterable[Gradient]) -> None:
+        self.gradients = list(gradients)
+        self.ready: set[Gradient] = set()
 
-    def watch(self, parameters: list[Tensor]) -> None:
-        """Takes in those that are new, or no longer frozen."""
-        for parameter in parameters:
-            if parameter.requires_grad and parameter not in self._hooks:
-                self._hook([parameter])
+
+class Reducer:
+    """Starts a bundle once the backward pass has made all of it, and the rest when told to."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.bundles: dict[Gradient, Bundle] = {}
+        # Those with a pass that no finished call has carried, and those of them yet to start.
+        self.unreduced: dict[Gradient, None] = {}
+        self._unstarted: dict[Gradient, None] = {}
+        self._tied: set[Gradient] = set()
+        self._reductions: list[Reduction] = []
+        self._index: tuple[int, list[Gradient]] | None = None
+        self._channel, self._names = options.process_set._channel, wire_names(options.process_set)
+        self._names_version = self._names.version
+        # Once any gradient has left, every pass of the step ends with all of them reduced.
+        self.is_sending = False
+        # The ranks have agreed that no pass can follow, so the step has nothing to wait for.
+        self.is_complete = False
+        # The program may have changed the reduced gradients differently on each rank. A rank that
+        # got them only after its own passes has missed those changes.
+        self.is_uneven = self.has_missed_edits = False
+
+    def add(self, gradients: list[Gradient]) -> None:
+        self.bundles.update(dict.fromkeys(gradients, Bundle(gradients)))
+        self.is_complete = False
+        self._index = None
+
+    def remove(self, gradient: Gradient) -> None:
+        self.bundles.pop(gradient).gradients.remove(gradient)
+        self._index = None
+
+    def index(self) -> tuple[int, list[Gradient]]:
+        """A key by which other ranks find their twin of this, and its gradients in their order."""
+        self.refresh()
+        if self._index is None:
+            gradients = sorted(self.bundles, key=lambda gradient: gradient.name)
+            names = [[g.name for g in bundle.gradients] for bundle in set(self.bundles.values())]
+            self._index = digest(sorted(names)), gradients
+        return self._index
+
+    def count_pass(self, gradient: Gradient, is_last_hook: bool) -> None:
+        """The backward pass has added to `gradient`. A later hook may still change it."""
+        self.refresh()
+        if not self.unreduced:
+            self._tied = overlapping((each, each.parameter.grad) for each in self.bundles)
+        wanted = self.options.passes_per_step
+        if gradient.passes >= wanted:
+            raise AssertionError(
+                f"the gradient of {gradient.name!r} was computed more than "
+                f"backward_passes_per_step={wanted} times before step() or synchronize(); raise "
+                "that number to accumulate gradients"
+            )
+        gradient.count_pass()
+        self.unreduced[gradient] = self._unstarted[gradient] = None
+        if gradient.passes < wanted:
+            return
+        self.is_sending = True
+        # Whether a sparse gradient is gathered depends on the other ranks' layouts.
+        if is_last_hook and gradient not in self._tied and gradient.layout() == DENSE:
+            bundle = self.bundles[gradient]
+            bundle.ready.add(gradient)
+            if len(bundle.ready) == len(bundle.gradients):
+                self._start(dict.fromkeys(bundle.gradients, DENSE), (), self.options)
+                bundle.ready.clear()
+
+    def plan(self, more: Iterable[Gradient]) -> tuple[Plan, int]:
+        """What this rank would yet start, and a digest of that and of what it has started."""
+        plan = {gradient: gradient.layout() for gradient in (*self._unstarted, *more)}
+        codes = sum(gradient.code for gradient in self.unreduced if gradient not in plan)
+        codes += sum(gradient.code * (1 + layout % DENSE) for gradient, layout in plan.items())
+        return plan, codes + self.index()[0]
+
+    def to_table(self, plan: Plan) -> NDArray[np.int64]:
+        """For each gradient, whether this rank wants it reduced, and then for each its layout."""
+        gradients = self.index()[1]
+        wanted = [gradient in plan or gradient in self.unreduced for gradient in gradients]
+        return np.array(wanted + [gradient.layout() for gradient in gradients], np.int64)
+
+    def from_table(self, table: NDArray[np.int64]) -> Plan:
+        wanted, layouts = table.reshape(2, -1).tolist()
+        rows = zip(self.index()[1], wanted, layouts)
+        return {g: layout for g, is_wanted, layout in rows if is_wanted and g.in_flight is None}
+
+    def start(self, plan: Plan, options: Options | None = None) -> None:
+        """Starts what the backward pass did not."""
+        options = options or self.options
+        tied = overlapping((gradient, gradient.parameter.grad) for gradient in plan)
+        for bundle in dict.fromkeys(map(self.bundles.__getitem__, plan)):
+            bundle.ready.clear()
+            dense = {}
+            for gradient in filter(plan.__contains__, bundle.gradients):
+                if options.sparse_as_dense or plan[gradient] in (ABSENT, DENSE):
+                    dense[gradient] = plan[gradient]
+                else:
+                    self._start({gradient: plan[gradient]}, tied, options)
+            if dense:
+                self._start(dense, tied, options)
+
+    def wait(self) -> None:
+        """Returns once every gradient that has started is in place."""
+        wait_for_all(reduction.wait for reduction in self._reductions)
+        self._reductions.clear()
+        for gradient in self.unreduced:
+            if gradient.passes < self.options.passes_per_step:
+                gradient.expect_late_pass()
+        self.unreduced.clear()
+        self.is_sending = True
+
+    def equalize(self, gradients: list[Gradient]) -> None:
+        """Replaces reduced gradients by their mean over the ranks that saw the program's edits."""
+        channel, name = channel_of(self.options.process_set), self.index()[1][0].name
+        count = np.array([not self.has_missed_edits], np.int64)
+        table = self.to_table(dict.fromkeys(gradients, ABSENT))
+        counting = channel.group.allreduce(f"gradients.sources.{name}", [count], None, Sum)
+        comparing = channel.group.allreduce(f"gradients.layouts.{name}", [table], None, Max)
+        wait_for_all([counting.wait, comparing.wait])
+        if not count[0]:
+            return
+        plan, factor = self.from_table(table), channel.size / int(count[0])
+        for gradient in plan:
+            gradient.reset()
+            if self.has_missed_edits and gradient.parameter.grad is not None:
+                with torch.no_grad():
+                    gradient.parameter.grad.zero_()
+        mean = replace(self.options, compression=NoneCompressor, op=Average, scales=(1.0, factor))
+        self.start(plan, mean)
+        self.wait()
+        for gradient, layout in plan.items():
+            if layout not in (ABSENT, DENSE) and not mean.sparse_as_dense:
+                gradient.parameter.grad = gradient.parameter.grad * factor
 
     def has_gradients(self) -> bool:
-        return any(bundle.has_gradients() for bundle in self._bundles())
+        """Whether a backward pass has come since the last step."""
+        self.refresh()
+        return self.is_sending or bool(self.unreduced)
 
-    def reduce(self) -> None:
-        """Starts what the backward pass did not, and waits for all."""
-        bundles = self._bundles()
-        try:
-            # A rank that made no use of a parameter cannot tell whether to gather or to reduce it.
-            parameters = sorted(self._hooks, key=self._names.__getitem__)
-            sparse_dims = {p: n for p, n in zip(parameters, self._sparse_dims(parameters)) if n}
-            for bundle in bundles:
-                if not bundle.has_started():
-                    bundle.start(sparse_dims)
-        except HalayError:
-            self.discard()
-            raise
-        wait_for_all([landing for bundle in bundles for landing in bundle.take_landings()])
+    def can_take_more(self) -> bool:
+        wanted = self.options.passes_per_step
+        return any(g.passes < wanted and g.parameter.requires_grad for g in self.bundles)
+
+    def end_step(self, gradients: Iterable[Gradient], taken_by: object) -> None:
+        for gradient in gradients:
+            gradient.taken_by = taken_by if gradient.is_reduced or gradient.taken_by else None
+            gradient.reset()
+        # An optimizer that shares only some of the parameters leaves the others as they are.
+        self.is_sending, self.is_complete = any(g.is_reduced for g in self.bundles), False
+        if not self.is_sending:
+            self.is_uneven = self.has_missed_edits = False
 
     def discard(self) -> None:
         """Forgets the backward passes so far, once nothing writes to their gradients."""
-        for bundle in self._bundles():
-            for land in bundle.take_landings():
-                with contextlib.suppress(HalayError, AssertionError):
-                    land()
+        with contextlib.suppress(HalayError):
+            self.wait()
+        self.abandon()
 
-    def _sparse_dims(self, parameters: list[Tensor]) -> list[int]:
-        gradients = [parameter.grad for parameter in parameters]
-        mine = [g.sparse_dim() if g is not None and g.is_sparse else 0 for g in gradients]
-        if not mine:
-            return []
-        return _maximum(mine, f"sparsity.{self._names[parameters[0]]}", self._options)
+    def abandon(self) -> None:
+        """Forgets them without waiting."""
+        for reduction in self._reductions:
+            reduction.abandon()
+        for bundle in self.bundles.values():
+            bundle.ready.clear()
+        self._reductions, self.unreduced, self._unstarted = [], {}, {}
+        self.end_step(self.bundles, None)
 
-    def _bundles(self) -> list[Bundle]:
-        return list(dict.fromkeys(hook.bundle for hook in self._hooks.values()))
+    def refresh(self) -> None:
+        """Follows a change of names, and forgets the passes of an elastic job's last world."""
+        if self._names_version != self._names.version:
+            self._names_version, self._index = self._names.version, None
+            for gradient in self.bundles:
+                gradient.rename(self._names.of[gradient.parameter])
+        if self._channel is not self.options.process_set._channel:
+            self._channel = self.options.process_set._channel
+            self.discard()
 
-    def _hook(self, group: list[Tensor]) -> None:
-        bundle = Bundle(group, self._options)
-        self._hooks.update((parameter, Hook.on(parameter, bundle)) for parameter in group)
-
-    def _form(self, parameters: list[Tensor], groups: Groups) -> list[list[Tensor]]:
-        if not groups:
-            return []
-        if not isinstance(groups, int):
-            trained = set(parameters)
-            return [sorted(trained.intersection(g), key=self._names.__getitem__) for g in groups]
-        parameters = self._in_order_of_first_rank(parameters)
-        cuts = np.array_split(np.arange(len(parameters)), groups)
-        return [[parameters[index] for index in cut] for cut in cuts]
-
-    def _in_order_of_first_rank(self, parameters: list[Tensor]) -> list[Tensor]:
-        # A newcomer to an elastic job makes its optimizer while the others are training.
-        if _job.current().is_elastic:
-            return parameters
-        process_set = self._options.process_set
-        first = channel_of(process_set).ranks[0]
-        names = [self._names[parameter] for parameter in parameters]
-        order = broadcast_object(names, first, "optimizer.groups", process_set)
-        places = {name: place for place, name in enumerate(order)}
-        return sorted(parameters, key=lambda p: places.get(self._names[p], len(places)))
-
-
-def combine_steps(parameters: list[Tensor], step: Callable[[], Result], options: Options) -> Result:
-    """Takes this rank's own `step`, and then replaces it with the Adasum of all ranks' steps."""
-    names: Mapping[Tensor, str] = wire_names(options.process_set).of
-    starts = {p: p.detach().clone() for p in parameters if p.requires_grad}
-    result = step()
-
-    def start(parameter: Tensor, before: Tensor) -> Callable[[], None]:
-        delta, context = options.compression.compress(parameter - before)
-        flight = TENSORS.allreduce(
-            [delta], names[parameter], Adasum, (1.0, 1.0), options.process_set, in_place=True
-        )
-
-        def land() -> None:
-            flight.wait()
-            torch.add(before, options.compression.decompress(delta, context), out=parameter)
-
-        return land
-
-    with torch.no_grad():
-        wait_for_all([start(parameter, before) for parameter, before in starts.items()])
-    return result
-
-
-def share_overflow(parameters: list[Tensor], options: Options) -> None:
-    """If any rank's gradients are not finite, makes all so, and a loss scaler skips on each."""
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    values = [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
-    is_finite = all(value.isfinite().all() for value in values)
-    if _maximum([not is_finite], "optimizer.overflow", options)[0]:
-        for value in values:
-            value.fill_(torch.inf)
-
-
-def _maximum(numbers: Sequence[int], name: str, options: Options) -> list[int]:
-    array = np.array(numbers, np.uint8)
-    channel_of(options.process_set).group.allreduce(name, [array], None, Max).wait()
-    return list(array.tolist())
+    def _start(self, layouts: Plan, tied: Container[Gradient], options: Options) -> None:
+        self._reductions.append(Reduction(layouts, tied, options))
+        for gradient in layouts:
+            self.unreduced[gradient] = None
+            self._unstarted.pop(gradient, None)
