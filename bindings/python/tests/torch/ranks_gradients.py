@@ -127,6 +127,20 @@ def test_sync_batch_norm_leaves_out_joined_ranks():
     hvd.join()
 
 
+def test_sync_batch_norm_keeps_its_statistics_when_every_batch_is_empty():
+    layer = hvd.SyncBatchNorm(2)
+    layer(torch.zeros(0, 2))
+    assert_values(layer.running_var, 1)
+
+
+def test_sync_batch_norm_refuses_ranks_that_are_in_different_layers():
+    layers = nn.ModuleDict({"left": hvd.SyncBatchNorm(2), "right": hvd.SyncBatchNorm(2)})
+    hvd.DistributedOptimizer(torch.optim.SGD(layers.parameters(), lr=1), layers.named_parameters())
+    name = "left" if RANK else "right"
+    with pytest.raises(hvd.HalayError, match=f"rank {RANK} is in the SyncBatchNorm of '{name}"):
+        layers[name](mine(3, 2))
+
+
 def test_sync_batch_norm_refuses_a_wrong_shape():
     with pytest.raises(ValueError, match=r"\[batch, 2, \.\.\.\], and got \[3\]"):
         hvd.SyncBatchNorm(2)(mine(3))

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from halay._basics import Sum, size
+from halay._basics import Sum, rank, size
 from halay._process_sets import global_process_set
+from halay.exceptions import HalayError
+from halay.torch._names import digest, wire_names
 from halay.torch._tensors import TENSORS
 
 
@@ -41,18 +43,21 @@ class SyncBatchNorm(_BatchNorm):
         if not self.training or size() == 1:
             return super().forward(input)
         self._check_input_dim(input)
+        names = wire_names(global_process_set).of
+        layer = "" if self.weight is None else names.get(self.weight, "")
         with torch.no_grad():
-            count, mean, variance = _statistics(input)
+            count, mean, variance = _statistics(input, layer)
             if self.track_running_stats:
-                self._track(mean, variance * count / (count - 1).clamp(min=1))
+                self._track(count, mean, variance * count / (count - 1).clamp(min=1))
             inverse_deviation = (variance + self.eps).rsqrt()
-        return _Normalize.apply(input, self.weight, self.bias, mean, inverse_deviation, count)
+        statistics = mean, inverse_deviation, count.clamp(min=1)
+        return _Normalize.apply(input, self.weight, self.bias, *statistics, layer)
 
-    def _track(self, mean: Tensor, variance: Tensor) -> None:
+    def _track(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
         self.num_batches_tracked.add_(1)
         share = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
         for running, new in ((self.running_mean, mean), (self.running_var, variance)):
-            running.copy_(running.double().lerp(new, share))
+            running.copy_(running.double().lerp(new, share * count.sign()))
 
 
 class _Normalize(torch.autograd.Function):
@@ -65,7 +70,9 @@ class _Normalize(torch.autograd.Function):
         mean: Tensor,
         inverse_deviation: Tensor,
         count: Tensor,
+        layer: str,
     ) -> Tensor:
+        ctx.layer = layer
         scale = inverse_deviation if weight is None else inverse_deviation * weight
         ctx.save_for_backward(input, mean, inverse_deviation, scale, count)
         output = (input - _by_channel(mean, input)).mul_(_by_channel(scale, input))
@@ -82,15 +89,15 @@ class _Normalize(torch.autograd.Function):
         of_weight = (gradient * normal).sum(_across(input))
         of_input = None
         if ctx.needs_input_grad[0]:
-            shift, tilt = _sum([of_bias, of_weight], "sync_batch_norm.backward") / count
+            shift, tilt = _sum([of_bias, of_weight], "sync_batch_norm.backward", ctx.layer) / count
             of_input = normal.mul_(_by_channel(-tilt, input)).add_(gradient)
             of_input.sub_(_by_channel(shift, input)).mul_(_by_channel(scale, input))
         needs = ctx.needs_input_grad
         wanted = (of_input, of_weight if needs[1] else None, of_bias if needs[2] else None)
-        return *wanted, None, None, None
+        return *wanted, None, None, None, None
 
 
-def _statistics(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(input: Tensor, layer: str) -> tuple[Tensor, Tensor, Tensor]:
     """Each channel's count, mean and variance over all ranks, in float64.
 
     They travel as sums, so a rank that has joined simply adds nothing.
@@ -102,15 +109,25 @@ def _statistics(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     else:
         variance = mean = input.new_zeros(input.shape[1], dtype=torch.float64)
     parts = [torch.full_like(mean, count), count * mean, count * (variance + mean.square())]
-    total, values, squares = _sum(parts, "sync_batch_norm")
-    total = total.clamp(min=1)
-    mean = values / total
-    return total, mean, (squares / total - mean.square()).clamp(min=0)
+    total, values, squares = _sum(parts, "sync_batch_norm", layer)
+    divisor = total.clamp(min=1)
+    mean = values / divisor
+    return total, mean, (squares / divisor - mean.square()).clamp(min=0)
 
 
-def _sum(rows: list[Tensor], name: str) -> Tensor:
+def _sum(rows: list[Tensor], name: str, layer: str) -> Tensor:
+    """`layer` is the name that an optimizer has given the layer's weight, if one has."""
     table = torch.stack(rows)
-    TENSORS.allreduce([table], name, Sum, (1.0, 1.0), global_process_set, in_place=True).wait()
+    # With no rows, this carries only its shape, so ranks that are in different layers disagree.
+    tensors = [table, table.new_empty((0, digest(layer) % 2**31))]
+    try:
+        TENSORS.allreduce(tensors, name, Sum, (1.0, 1.0), global_process_set, in_place=True).wait()
+    except HalayError as error:
+        if error.kind == "Mismatch":
+            which = repr(layer) if layer else f"{table.shape[1]} features"
+            hint = f"rank {rank()} is in the SyncBatchNorm of {which}, and all must be in the same"
+            error.args = (f"{error}; {hint}",)
+        raise
     return table
 
 
