@@ -53,9 +53,13 @@ def test_broadcast_parameters_takes_buffers_and_tied_weights():
 
 def test_broadcast_parameters_takes_views_that_overlap_on_some_ranks():
     memory = torch.arange(4.0) + 10 * RANK
-    views = {"a": memory[:3], "b": memory[1:].clone() if RANK == 2 else memory[1:], "c": memory[:3]}
+    views = {
+        "a": memory[:3],
+        "b": memory[1:].clone() if RANK == 2 else memory[1:],
+        "c": memory[::2],
+    }
     hvd.broadcast_parameters(views, 1)
-    assert [view.tolist() for view in views.values()] == [[10, 11, 12], [11, 12, 13], [10, 11, 12]]
+    assert [view.tolist() for view in views.values()] == [[10, 11, 12], [11, 12, 13], [10, 12]]
 
 
 def test_optimizer_state_finds_its_parameter_by_name():

@@ -12,11 +12,11 @@ Key = TypeVar("Key")
 
 
 def overlapping(tensors: Iterable[tuple[Key, Tensor | None]]) -> set[Key]:
-    """The keys of those that share a byte with another. A call copies what is not contiguous."""
+    """The keys of those that share memory with another, counting the gaps between elements."""
     spans = [
-        (tensor.data_ptr(), tensor.nbytes, key)
+        (tensor.data_ptr(), _extent(tensor), key)
         for key, tensor in tensors
-        if tensor is not None and tensor.layout is torch.strided and tensor.is_contiguous()
+        if tensor is not None and tensor.layout is torch.strided
     ]
     found: set[Key] = set()
     furthest: tuple[int, Key] | None = None
@@ -26,3 +26,10 @@ def overlapping(tensors: Iterable[tuple[Key, Tensor | None]]) -> set[Key]:
         if furthest is None or start + length > furthest[0]:
             furthest = start + length, key
     return found
+
+
+def _extent(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return int(tensor.nbytes)
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride()))
+    return int((last + 1) * tensor.element_size())
