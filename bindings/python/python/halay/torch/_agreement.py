@@ -73,10 +73,13 @@ class Agreement:
             agreement = _agreements[process_set] = Agreement(process_set)
         return agreement
 
-    def reduce_after_pass(self) -> None:
-        """Has the backward pass that is running end with this set's gradients reduced."""
+    def check_thread(self) -> None:
+        """A gradient can come while ranks are agreeing only if another thread is training too."""
         if self._lock.locked():
             raise _two_threads()
+
+    def reduce_after_pass(self) -> None:
+        """Has the backward pass that is running end with this set's gradients reduced."""
         running = torch._C._current_graph_task_id()
         if self._pass != running:
             self._pass = running

@@ -66,6 +66,7 @@ def _count_pass(reference: Callable[[], Hook | None], parameter: Tensor) -> None
     hook = reference()
     if hook is None or hook.reducer.options.process_set._channel is None:
         return
+    hook.agreement.check_thread()
     is_last = next(reversed(parameter._post_accumulate_grad_hooks)) == hook.number
     hook.reducer.count_pass(hook.gradient, is_last)
     if hook.reducer.is_sending:
