@@ -33,8 +33,12 @@ class Fallback(Guests):
         self.addCleanup(self.await_address, 1, "mlx5_1", "0102")
         self.shell(1, "ip link set roce1 down", undo="ip link set roce1 up")
         said = ["rank 1 (node1) has no RDMA", "it is DOWN"]
-        self.assert_reduced(self.job(bench(), HALAY_IFACE="fabric"), "tcp", *said)
-        self.assert_failed(self.job(bench(), HALAY_IFACE="fabric", HALAY_TRANSPORT="verbs"), *said)
+        settings = {"HALAY_IFACE": "fabric", "HALAY_HCA": "*"}
+        self.assert_reduced(self.job(bench(), **settings), "tcp", *said)
+        self.assert_failed(self.job(bench(), **settings, HALAY_TRANSPORT="verbs"), *said)
+
+    def test_roce_on_an_interface_that_the_filter_bars_is_not_used(self):
+        self.assert_reduced(self.job(bench(), HALAY_IFACE="fabric"), "tcp", "barred by HALAY_IFACE")
 
     def test_hosts_with_no_device_make_no_noise(self):
         bare = after(f"{NO_DEVICE}; {NO_LIBRARY}", bench())

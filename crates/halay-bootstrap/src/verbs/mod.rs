@@ -9,7 +9,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use halay_core::settings::Settings;
+use halay_core::settings::{LogLevel, Settings};
 use halay_core::{Error, ErrorKind, Log, Result};
 use halay_transport::Link;
 use halay_verbs::{Absence, Memory, Options, Port, Rdma, Role, SocketTalk, Tenancy, Verdict};
@@ -19,7 +19,7 @@ use tokio::task::spawn_blocking;
 
 use crate::Environment;
 use crate::card::{Card, Cores};
-use crate::network::parameter_files;
+use crate::network::{Network, parameter_files};
 use crate::socket::Socket;
 
 /// One rank's RDMA.
@@ -65,7 +65,13 @@ fn options(settings: &Settings, environment: &Environment) -> Result<Options, St
         let in_files = || files.iter().find_map(|path| parameter_files::read(path, name));
         environment.get(&variable).map(str::to_owned).or_else(in_files)
     };
-    Options::read(&look_up, settings.peer_timeout)
+    let mut options = Options::read(&look_up, settings.peer_timeout)?;
+    if environment.has("HALAY_IFACE") {
+        // A bad filter is reported where TCP applies it.
+        let network = Network::survey(environment, Log(LogLevel::Off)).unwrap_or_default();
+        options.confine_roce(network.allowed.into_iter().map(|own| (own.name, own.net.addr())));
+    }
+    Ok(options)
 }
 
 impl Verbs {

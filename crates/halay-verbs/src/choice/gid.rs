@@ -56,14 +56,27 @@ pub fn candidates(port: &Port, options: &Options) -> Result<Vec<Gid>, String> {
             .ok_or_else(|| lacking("it has no GID 0".into(), "check the subnet manager"))?;
         return Ok(vec![gid.clone()]);
     }
+    // No filter sees an interface's link-local address, which goes with its others.
+    let is_on_allowed_interface = |gid: &&Gid| {
+        let has_it = |(name, address): &(String, IpAddr)| {
+            *address == gid.ip() || *name == gid.interface && gid.address.is_unicast_link_local()
+        };
+        options.interfaces.as_ref().is_none_or(|allowed| allowed.iter().any(has_it))
+    };
+    let barred =
+        || lacking("barred by HALAY_IFACE".into(), "allow its interface, or name it in HALAY_HCA");
+    if !port.gids.is_empty() && !port.gids.iter().any(|gid| is_on_allowed_interface(&gid)) {
+        return Err(barred());
+    }
     if let Some(index) = options.gid_index {
         let fix = "unset the variable, since indices differ between hosts";
         let gid = at(index)
             .ok_or_else(|| lacking(format!("NCCL_IB_GID_INDEX={index} names no GID"), fix))?;
-        return Ok(vec![gid.clone()]);
+        return is_on_allowed_interface(&gid).then(|| vec![gid.clone()]).ok_or_else(barred);
     }
     let is_allowed = |gid: &&Gid| {
-        options.range.is_none_or(|range| range.contains(&gid.ip()))
+        is_on_allowed_interface(gid)
+            && options.range.is_none_or(|range| range.contains(&gid.ip()))
             && options.ipv4.is_none_or(|ipv4| ipv4 == gid.ip().is_ipv4())
             && options.roce_version.zip(gid.version).is_none_or(|(wanted, own)| wanted == own)
     };

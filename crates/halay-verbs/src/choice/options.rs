@@ -1,5 +1,6 @@
 //! The settings that bear on RDMA: `HALAY_HCA`, NCCL's and Open MPI's.
 
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -20,6 +21,8 @@ pub struct Options {
     /// Whether `NCCL_IB_DISABLE` turns RDMA off.
     pub disabled: bool,
     pub(super) filters: Vec<Filter>,
+    /// The names and addresses of the only interfaces that RoCE may use.
+    pub(super) interfaces: Option<Vec<(String, IpAddr)>>,
     pub(super) gid_index: Option<u32>,
     pub(super) routable_gid_index: u32,
     pub(super) ipv4: Option<bool>,
@@ -94,6 +97,7 @@ impl Options {
         Ok(Options {
             disabled: number("NCCL_IB_DISABLE", 0..=u32::MAX)?.is_some_and(|value| value != 0),
             filters,
+            interfaces: None,
             gid_index: number("NCCL_IB_GID_INDEX", 0..=u32::MAX)?,
             routable_gid_index: number("NCCL_IB_ROUTABLE_FLID_GID_INDEX", 0..=u32::MAX)?
                 .unwrap_or(1),
@@ -119,6 +123,14 @@ impl Options {
             inline: byte("NCCL_IB_USE_INLINE", 1)? != Some(0),
             relaxed_ordering: byte("NCCL_IB_PCI_RELAXED_ORDERING", 2)? != Some(0),
         })
+    }
+
+    /// Keeps RoCE to the `interfaces` that `HALAY_IFACE` allows, each a name and an address, unless
+    /// `HALAY_HCA` chooses the ports.
+    pub fn confine_roce(&mut self, interfaces: impl IntoIterator<Item = (String, IpAddr)>) {
+        if !self.filters.iter().any(|filter| filter.name == filter::OWN) {
+            self.interfaces = Some(interfaces.into_iter().collect());
+        }
     }
 
     /// Whether the user has put the ports in order.

@@ -306,3 +306,23 @@ fn nccls_attributes_are_read_and_bad_ones_are_named() {
         assert!(options(bad).unwrap_err().contains(bad.split('=').next().unwrap()), "{bad}");
     }
 }
+
+#[test]
+fn roce_keeps_to_the_interfaces_that_halay_iface_allows() {
+    let machine = Machine::new();
+    machine.roce("mlx5_0:1", true, "10.0.0.5").infiniband("mlx5_1:1", true);
+    let roce = |settings, interface: &str, address: &str| {
+        let mut options = options(settings).unwrap();
+        options.confine_roce([(interface.into(), address.parse().unwrap())]);
+        let mut verdicts = choose(Port::all_under(machine.0.path()), &options, &[0]);
+        verdicts.sort_by_key(|verdict| verdict.port.name());
+        assert!(verdicts[1].gids.is_ok());
+        verdicts.swap_remove(0).gids.map(|gids| Vec::from_iter(gids.iter().map(|gid| gid.index)))
+    };
+    assert_eq!(roce("", "eth0", "10.0.0.5"), Ok(vec![3, 2, 1, 0]));
+    assert_eq!(roce("", "eth0", "10.9.0.5"), Ok(vec![1, 0]));
+    assert_eq!(roce("HALAY_HCA=mlx5_*", "wg0", "10.9.0.5"), Ok(vec![3, 2, 1, 0]));
+    for barred in [roce("", "wg0", "10.9.0.5"), roce("NCCL_IB_GID_INDEX=3", "eth0", "10.9.0.5")] {
+        assert!(barred.unwrap_err().starts_with("barred by HALAY_IFACE"));
+    }
+}
