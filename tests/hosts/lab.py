@@ -13,6 +13,7 @@ LAB = Path(__file__).resolve().parents[2] / "scripts/lab"
 NAME = "lab" + "".join(chr(ord("a") + int(digit)) for digit in str(os.getpid()))
 BYTES = 4 << 20
 TIMEOUT_S = 120
+SECRET = "open sesame, open sesame"
 
 
 def bench(sizes, calls=1):
@@ -72,7 +73,7 @@ class Cluster(unittest.TestCase):
 
     def start_rank(self, rank, hosts, command=BENCH, **settings):
         """Starts one rank by hand. `hosts` has each rank's host."""
-        identity = {"HALAY_RANK": rank, "HALAY_SIZE": len(hosts), "HALAY_SECRET": "sesame"}
+        identity = {"HALAY_RANK": rank, "HALAY_SIZE": len(hosts), "HALAY_SECRET": SECRET}
         meeting = {"HALAY_COORDINATOR": f"{NAME}{hosts[0]}:40000"}
         return self.start(hosts[rank], command, **(identity | meeting | settings))
 

@@ -128,8 +128,37 @@ class Launchers(Launched):
     def test_the_variables_of_a_pytorch_job(self):
         self.up(2)
         job = {"WORLD_SIZE": 4, "MASTER_ADDR": f"{NAME}1", "MASTER_PORT": 23456}
-        ranks = [self.start(1 + rank // 2, BENCH, RANK=rank, **job) for rank in range(4)]
-        self.assert_reduced([self.finish(rank) for rank in ranks], 4, FORMED)
+        hold = "import socket; s = socket.create_server(('', 23456)); print(flush=True); s.accept()"
+        self.start(1, ["python3", "-c", hold]).stdout.readline()
+        old_master = {"MASTER_ADDR": "localhost", "HOSTNAME": "job-master-0"}
+        old_master["KUBERNETES_SERVICE_HOST"] = "10.77.0.1"
+        for master, everyone in (({}, {}), (old_master, {}), ({}, {"PMI_RANK": 0, "PMI_SIZE": 1})):
+            own = [job | everyone | (master if rank == 0 else {}) for rank in range(4)]
+            ranks = [self.start(1 + rank // 2, BENCH, RANK=rank, **own[rank]) for rank in range(4)]
+            self.assert_reduced([self.finish(rank) for rank in ranks], 4, FORMED)
+
+    def test_torchrun_restarts_with_two_agents(self):
+        self.up(2)
+        # Only the agent whose worker fails counts the restart. Rank 0 then comes last, so the
+        # others find its old ticket. A host with another key is turned away.
+        script = f"""cd {self.home}
+            if [ -e failed$GROUP_RANK ]; then
+                [ $RANK != 0 ] || sleep 1
+                if [ $RANK = 3 ]; then HOME=$PWD/stranger "$@" 2>refused || true; fi
+                exec "$@"
+            fi
+            "$@" >/dev/null 2>&1
+            touch failed0 failed1
+            [ $RANK != 3 ] && exec sleep 600"""
+        flags = ["--max-restarts=1", "--rdzv-backend=c10d", f"--rdzv-endpoint={NAME}1:29400"]
+
+        def start(host):
+            own = [f"--local-addr={NAME}{host}", f"--rdzv-conf=is_host={int(host == 1)}"]
+            command = [*torchrun("pytorch", *flags, *own), "sh", "-ec", script, "sh", *BENCH]
+            return self.start(host, command, HALAY_START_TIMEOUT=30)
+
+        self.assert_reduced([self.finish(agent) for agent in [start(1), start(2)]], 4, FORMED)
+        self.assertIn("copy ~/.halay/key", (self.home / "refused").read_text())
 
     def test_two_jobs_at_once(self):
         self.up(2)
@@ -195,6 +224,18 @@ class Slurm(Launched):
         for kind in ("none", "pmi2", "pmix"):
             with self.subTest(kind):
                 step = self.submit("srun", "-N2", "-n4", f"--mpi={kind}", *BENCH)
+                self.assert_reduced([self.finish(step)], 4, FORMED)
+
+    def test_srun_with_a_channel_that_is_out_of_reach(self):
+        for library in ("libpmix.so.2", "libmpi.so.40"):
+            (self.home / library).touch()
+        # Slurm's plug-in cray_shasta gives PMI's rank and size, and no PMI_FD.
+        for kind, script in (
+            ("none", "export PMI_RANK=$SLURM_PROCID PMI_SIZE=4"),
+            ("pmix", f"export LD_LIBRARY_PATH={self.home}"),
+        ):
+            with self.subTest(kind):
+                step = self.submit("srun", "-N2", "-n4", f"--mpi={kind}", *after(script, BENCH))
                 self.assert_reduced([self.finish(step)], 4, FORMED)
 
     def test_status_and_a_stop_request_under_srun(self):

@@ -66,6 +66,32 @@ class Networks(Cluster):
                 self.assert_reduced(self.by_hand(TWO, **{name: used}), 2, f"through {used}\n")
                 self.assertLess(self.sent_bytes(1, spared) - before, BYTES / 50)
 
+    def test_ranks_listen_only_where_the_filter_allows(self):
+        self.up(2, "--decoys", "--nics", "2")
+
+        def await_addresses(host, ports):
+            """Those of the host's listeners, once it has this many ports."""
+            listed = "ss -Hltn | awk '{print $4}'"
+            count = f"$({listed} | sed 's/.*://' | sort -u | wc -l)"
+            found = self.shell(host, f"until [ {count} = {ports} ]; do sleep 0.05; done; {listed}")
+            addresses = {}
+            for address, port in (line.rsplit(":", 1) for line in found.split()):
+                addresses.setdefault(port == "40000", set()).add(address)
+            return addresses
+
+        def allowed(host):
+            own = self.shell(host, "ip -o address show eno2 scope global").split()[3]
+            return {"127.0.0.1", own.split("/")[0]}
+
+        hosts = [1, 2, 2]
+        ranks = [self.start_rank(rank, hosts, HALAY_IFACE="eno2") for rank in (0, 1)]
+        self.assertEqual(await_addresses(2, 1), {False: allowed(2)})
+        # The coordinator's name is for eno1, which serves for the rendezvous alone.
+        rendezvous = allowed(1) | {"10.77.0.1"}
+        self.assertEqual(await_addresses(1, 2), {False: allowed(1), True: rendezvous})
+        ranks.append(self.start_rank(2, hosts, HALAY_IFACE="eno2"))
+        self.assert_reduced([self.finish(rank) for rank in ranks], 3, "through eno2")
+
     def test_a_filter_that_allows_only_a_dead_interface(self):
         self.up(2, "--decoys")
         ends = self.by_hand(TWO, NCCL_SOCKET_IFNAME="ib")

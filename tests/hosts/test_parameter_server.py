@@ -3,7 +3,7 @@
 import json
 import os
 
-from .lab import BENCH, NAME, Cluster
+from .lab import BENCH, NAME, SECRET, Cluster
 
 HOSTS = {"chief": [1], "worker": [2, 3], "ps": [4, 5]}
 CLUSTER = {job: [f"{NAME}{host}:2222" for host in hosts] for job, hosts in HOSTS.items()}
@@ -57,5 +57,5 @@ class TfConfig(Cluster):
         self.assert_failed([self.finish(start(2))], "the same HALAY_SECRET")
         chief.kill()
         chief.wait()
-        tasks = [start(host, HALAY_SECRET="sesame") for host in range(1, 6)]
+        tasks = [start(host, HALAY_SECRET=SECRET) for host in range(1, 6)]
         self.assert_reduced([self.finish(task) for task in tasks], 5, "5 ranks on 5 hosts")

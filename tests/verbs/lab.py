@@ -133,7 +133,8 @@ class Guests(unittest.TestCase):
 
     def start_job(self, commands, nodes=(0, 1), **settings):
         """Starts each rank by hand, with one of `commands` on one of `nodes`."""
-        meeting = {"HALAY_COORDINATOR": f"{ADDRESSES[0]}:{next(ports)}", "HALAY_SECRET": "sesame"}
+        coordinator = f"{ADDRESSES[0]}:{next(ports)}"
+        meeting = {"HALAY_COORDINATOR": coordinator, "HALAY_SECRET": "open sesame, open sesame"}
         return [
             self.start(node, command, HALAY_RANK=rank, HALAY_SIZE=len(nodes), **meeting, **settings)
             for rank, (node, command) in enumerate(zip(nodes, commands, strict=True))

@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::card::{Card, Endpoint};
 use crate::handshake::{self, Credentials, Purpose, Refusal};
-use crate::network::{Network, Source};
+use crate::network::{Network, Source, route};
 use crate::socket::Socket;
 
 /// Each address gets this much of a lead over the next, which is what a dead one costs.
@@ -103,32 +103,16 @@ impl Dialler {
         Err(Unreached(failures))
     }
 
-    /// Says why `peer` was not reached and what to change. If a filter is set, this tries a handshake
-    /// outside it, to learn whether it is to blame.
-    pub async fn advise(&self, peer: usize, card: &Card, unreached: &Unreached) -> String {
-        if let Some(filter) = card.filter.as_ref().or(self.network.filter.as_ref()) {
-            let everything = Network {
-                allowed: [&self.network.allowed[..], &self.network.barred].concat(),
-                ..Network::default()
-            };
-            let endpoints = || card.endpoints.iter().chain(&card.barred);
-            let paths =
-                endpoints().map(|endpoint| self.path(endpoint.clone(), &everything)).collect();
-            if let Ok(Ok(socket)) =
-                timeout(ADVICE_TIMEOUT, self.race(peer, paths, Purpose::Probe)).await
-                && let Some((near, far)) = socket.addresses()
-            {
-                let theirs = endpoints()
-                    .find(|endpoint| endpoint.address.ip() == far)
-                    .map(|endpoint| &endpoint.interface[..]);
-                let mut names: Vec<_> =
-                    theirs.into_iter().chain(self.network.name_of(near)).collect();
-                names.dedup();
-                let names = names.join(",");
-                return format!(
-                    "under {filter}, {unreached}; {names} works: unset the filter or use HALAY_IFACE={names}"
-                );
-            }
+    /// Says why `peer` was not reached and what to change.
+    pub async fn advise(&self, card: &Card, unreached: &Unreached) -> String {
+        let has_answered = unreached.is_final() || unreached.errors().any(is_refused);
+        if let Some(filter) = card.filter.as_ref().or(self.network.filter.as_ref())
+            && !has_answered
+            && let Ok(Some(names)) = timeout(ADVICE_TIMEOUT, self.answering_interfaces(card)).await
+        {
+            return format!(
+                "under {filter}, {unreached}; {names} works: unset the filter or use HALAY_IFACE={names}"
+            );
         }
         if unreached.is_final() {
             return unreached.to_string();
@@ -137,6 +121,29 @@ impl Dialler {
             "{unreached}; check that it runs; behind a firewall, open some ports and set HALAY_PORTS; \
              in containers, use host networking, or publish the ports and set HALAY_ADVERTISE"
         )
+    }
+
+    /// The interfaces at both ends of a path, in or outside the filters, on which a host answers.
+    /// Nothing listens on a barred address, so a refusal counts.
+    async fn answering_interfaces(&self, card: &Card) -> Option<String> {
+        let everything = Network {
+            allowed: [&self.network.allowed[..], &self.network.barred].concat(),
+            ..Network::default()
+        };
+        let attempt = async |endpoint: &Endpoint| {
+            let outcome = self.path(endpoint.clone(), &everything).connect().await;
+            outcome.err().is_none_or(|error| is_refused(&error)).then(|| endpoint.clone())
+        };
+        let mut attempts: FuturesUnordered<_> =
+            card.endpoints.iter().chain(&card.barred).map(attempt).collect();
+        let far = loop {
+            if let Some(answered) = attempts.next().await? {
+                break answered;
+            }
+        };
+        let near = route(far.address).and_then(|own| self.network.name_of(own));
+        let near = near.filter(|name| *name != far.interface);
+        Some(Vec::from_iter([&far.interface[..]].into_iter().chain(near)).join(","))
     }
 
     fn path(&self, endpoint: Endpoint, network: &Network) -> Path {
@@ -194,6 +201,10 @@ impl Dialler {
         }
         Ok(socket)
     }
+}
+
+fn is_refused(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::ConnectionRefused
 }
 
 impl Path {

@@ -74,7 +74,10 @@ pub enum Refusal {
          one release of Halay on all ranks"
     )]
     Version(u16),
-    #[error("the secrets differ; give all ranks of a job the same HALAY_SECRET")]
+    #[error(
+        "the secrets differ; give all ranks of a job the same HALAY_SECRET, or if none has it, copy \
+         ~/.halay/key from one host to the others"
+    )]
     Secret,
     #[error("the other end is another rank, or in another job with the same secret")]
     Place,

@@ -7,7 +7,8 @@ use halay_core::{Error, ErrorKind, Result};
 use tokio::sync::watch;
 
 use crate::Environment;
-use crate::launchers::{self, Agent, BY_HAND, Courier, Launch, Means, Share, key_file};
+use crate::launchers::{self, Agent, BY_HAND, Courier, Kind, Launch, Means, Share, TicketChannel};
+use crate::secret::{self, Hosts};
 
 /// A process's place in a job of two ranks or more.
 pub struct Identity {
@@ -22,11 +23,9 @@ pub struct Identity {
 pub(crate) enum Meeting {
     /// Every rank knows where rank 0 listens.
     At { coordinator: Address, secret: Vec<u8> },
-    /// Rank 0 listens where it can and tells the others, along with a fresh secret unless the user
-    /// gave one.
-    Through { launcher: &'static str, courier: Courier, secret: Option<Vec<u8>> },
-    /// The same, by the program's own means.
-    Own(Share, CallOff),
+    /// Rank 0 listens where it can, and tells the others in a ticket. The job's secret is the ticket
+    /// along with `key`, which may be empty if no stranger can read the ticket.
+    Through { channel: TicketChannel, key: Vec<u8>, off: CallOff },
 }
 
 /// Whether a meeting has been called off.
@@ -53,9 +52,11 @@ impl Identity {
         self.rank
     }
 
-    /// A function that makes start-up fail at once, if the program [gave](Self::given) this place.
+    /// A function that makes start-up fail at once, if a ticket brings the ranks together.
     pub fn canceller(&self) -> Option<Box<dyn Fn() + Send>> {
-        let Meeting::Own(_, CallOff(is_called_off)) = &self.meeting else { return None };
+        let Meeting::Through { off: CallOff(is_called_off), .. } = &self.meeting else {
+            return None;
+        };
         let is_called_off = is_called_off.clone();
         Some(Box::new(move || _ = is_called_off.send_replace(true)))
     }
@@ -115,7 +116,8 @@ impl Identity {
     pub fn given(
         (rank, size): (usize, usize),
         on_one_host: bool,
-        share: Share,
+        (share, is_store): (Share, bool),
+        settings: &Settings,
         environment: Environment,
     ) -> Result<Option<Self>> {
         if rank >= size || size > MAX_RANKS {
@@ -124,24 +126,22 @@ impl Identity {
                  be {MAX_RANKS}"
             )));
         }
-        let meeting = Meeting::Own(share, CallOff::default());
-        Ok((size > 1).then_some(Identity { rank, size, meeting, on_one_host, environment }))
+        if size == 1 {
+            return Ok(None);
+        }
+        let kind = if is_store { Kind::Store } else { Kind::Private };
+        let channel = TicketChannel { owner: "the program's rendezvous", kind, share };
+        let meeting = through(channel, on_one_host, settings, &environment)?;
+        Ok(Some(Identity { rank, size, meeting, on_one_host, environment }))
     }
 }
 
 fn meeting(launch: Launch, settings: &Settings, environment: &Environment) -> Result<Meeting> {
-    let secret = match (&settings.secret, &settings.secret_file) {
-        (Some(secret), _) => Some(secret.0.as_bytes().trim_ascii().to_vec()),
-        (None, Some(path)) => Some(
-            key_file::read(path)
-                .map_err(|why| unusable(format!("HALAY_SECRET_FILE={path:?}: {why}")))?,
-        ),
-        (None, None) => None,
-    };
-    match (settings.coordinator.clone(), launch.means) {
-        (None, None) => Err(missing("HALAY_COORDINATOR")),
+    let (coordinator, job) = match (settings.coordinator.clone(), launch.means) {
+        (None, None) => return Err(missing("HALAY_COORDINATOR")),
         (None, Some(Means::Courier(courier))) => {
-            Ok(Meeting::Through { launcher: launch.launcher, courier, secret })
+            let channel = courier.into_channel(launch.launcher);
+            return through(channel, launch.on_one_host, settings, environment);
         }
         (None, Some(Means::Derived { host, port, job })) => {
             let user = rustix::process::getuid().as_raw();
@@ -150,28 +150,31 @@ fn meeting(launch: Launch, settings: &Settings, environment: &Environment) -> Re
                 Some(ports) => Address::Network(host, *ports.start()),
                 None => Address::Network(host, port),
             };
-            // The job's name keeps a user's two jobs apart, should they meet on a port.
-            let secret =
-                [secret.map_or_else(|| user_key(environment), Ok)?, job.into_bytes()].concat();
-            Ok(Meeting::At { coordinator, secret })
+            (coordinator, job)
         }
-        (Some(coordinator), None) => {
-            Ok(Meeting::At { coordinator, secret: secret.ok_or_else(|| missing("HALAY_SECRET"))? })
+        (Some(_), None) if settings.secret.is_none() && settings.secret_file.is_none() => {
+            return Err(missing("HALAY_SECRET"));
         }
-        (Some(coordinator), Some(_)) => Ok(Meeting::At {
-            coordinator,
-            secret: secret.map_or_else(|| user_key(environment), Ok)?,
-        }),
-    }
+        (Some(coordinator), _) => (coordinator, String::new()),
+    };
+    let hosts = if stays_on_host(&coordinator) { Hosts::One } else { Hosts::Several };
+    let secret = secret::required(settings, environment, hosts).map_err(unusable)?;
+    // The job's name keeps a user's two jobs apart, should they meet on a port.
+    Ok(Meeting::At { coordinator, secret: [secret, job.into_bytes()].concat() })
 }
 
-fn user_key(environment: &Environment) -> Result<Vec<u8>> {
-    let fix = "this launcher carries no secret, so set HALAY_SECRET";
-    let path = environment
-        .in_home(key_file::USER_KEY)
-        .ok_or_else(|| unusable(format!("HOME is not set; {fix}")))?;
-    key_file::read_or_make(&path)
-        .map_err(|why| unusable(format!("cannot use {path:?}: {why}; {fix}")))
+fn through(
+    channel: TicketChannel,
+    on_one_host: bool,
+    settings: &Settings,
+    environment: &Environment,
+) -> Result<Meeting> {
+    let hosts = if on_one_host { Hosts::One } else { Hosts::Unknown };
+    let key = match channel.kind {
+        Kind::Store => secret::required(settings, environment, hosts),
+        _ => secret::given(settings).map(Option::unwrap_or_default),
+    };
+    Ok(Meeting::Through { channel, key: key.map_err(unusable)?, off: CallOff::default() })
 }
 
 /// Many hosts resolve their own name to a loopback address, so only loopback in so many words
@@ -224,6 +227,7 @@ mod tests {
             ("HALAY_RANK=2 HALAY_SIZE=2", "not below"),
             ("HALAY_RANK=1 HALAY_SIZE=2", "HALAY_COORDINATOR is not set"),
             (RANK_1_OF_2, "HALAY_SECRET is not set"),
+            (&format!("{RANK_1_OF_2} HALAY_SECRET=sesame"), "too short"),
             ("OMPI_COMM_WORLD_SIZE=2", "mpirun seems to have started"),
             ("HOROVOD_RANK=0 HOROVOD_SIZE=2", "HALAY_COORDINATOR is not set"),
             ("RANK=0 WORLD_SIZE=2", "HALAY_COORDINATOR is not set"),
@@ -241,7 +245,8 @@ mod tests {
         format!(
             "HALAY_RANK=0 HALAY_SIZE={size} HALAY_LOCAL_SIZE={local_size} HALAY_COURIER=name:pass \
              RANK=0 WORLD_SIZE={size} LOCAL_WORLD_SIZE={local_size} MASTER_ADDR=localhost \
-             MASTER_PORT=1 TORCHELASTIC_RUN_ID=halay-run-7 HALAY_SECRET=s"
+             MASTER_PORT=1 ROLE_RANK=0 ROLE_WORLD_SIZE={size} TORCHELASTIC_RUN_ID=halay-run-7 \
+             HALAY_SECRET=s"
         )
     }
 
@@ -250,7 +255,8 @@ mod tests {
         for (local_size, on_one_host) in [(4, true), (2, false)] {
             let identity = detect(&under_halay_run(4, local_size)).unwrap().unwrap();
             assert_eq!(identity.on_one_host, on_one_host);
-            assert!(matches!(identity.meeting, Meeting::Through { launcher: "halay run", .. }));
+            let Meeting::Through { channel, .. } = identity.meeting else { panic!("no ticket") };
+            assert!(channel.kind == Kind::Agent);
         }
     }
 

@@ -32,6 +32,7 @@ mod meters;
 mod network;
 mod peer_user;
 mod rendezvous;
+mod secret;
 mod session;
 mod silence;
 mod socket;

@@ -1,7 +1,8 @@
 //! Opening a rank's listeners, and saying how to reach them.
 
+use std::collections::BTreeSet;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use halay_core::settings::{Address, Settings};
 use tokio::net::lookup_host;
@@ -13,6 +14,8 @@ use crate::socket::Listener;
 
 /// A host with more addresses offers only its best ones.
 const MAX_ENDPOINTS: usize = 16;
+/// A port that the kernel picks on one address may be taken on another.
+const FREE_PORT_ATTEMPTS: usize = 16;
 
 /// Where a rank may listen.
 pub struct Premises<'a> {
@@ -29,17 +32,23 @@ impl Premises<'_> {
             None => format!("halay-{}", hex::encode(random::<16>()?)),
         };
         let local = Listener::bind_local(&local_name)?;
+        let advertised = self.advertised().await?;
+        let named: Vec<_> = advertised.iter().map(SocketAddr::ip).collect();
         let tcp = match again.and_then(|card| card.port) {
-            Some(port) => self.bind(port),
-            None => self.bind_free_port(),
+            Some(port) => self.bind(port, &named),
+            None => self.bind_free_port(&named),
         };
         // A job on shared memory needs no TCP, so lacking it is an error only once a link does.
-        let tcp = if self.on_one_host { tcp.ok() } else { Some(tcp?) };
+        let tcp = if self.on_one_host { tcp.unwrap_or_default() } else { tcp? };
 
         let mut card = Card::of_this_process(local_name);
-        card.port = tcp.as_ref().and_then(Listener::port);
+        card.port = tcp.first().and_then(Listener::port);
         if let Some(port) = card.port.filter(|_| !self.on_one_host) {
-            card.endpoints = self.advertised(port).await?;
+            let endpoint = |address: SocketAddr| {
+                let port = if address.port() == 0 { port } else { address.port() };
+                Endpoint::at("HALAY_ADVERTISE", (address.ip(), port).into())
+            };
+            card.endpoints = advertised.into_iter().map(endpoint).collect();
             card.endpoints.extend(endpoints(&self.network.allowed, port));
             card.barred = endpoints(&self.network.barred, port).collect();
             card.filter.clone_from(&self.network.filter);
@@ -47,36 +56,68 @@ impl Premises<'_> {
         Ok((tcp.into_iter().chain([local]).collect(), card))
     }
 
-    /// The listener for a coordinator's address. Off loopback, the host's name plays no part: it may
-    /// resolve to loopback here, or to an address that is forwarded here.
-    pub async fn listen_at(&self, coordinator: &Address) -> io::Result<Listener> {
+    /// The listeners for a coordinator's address. Off loopback, the host's name is not enough: it
+    /// may resolve to loopback here, or to an address that is forwarded here.
+    pub async fn listen_at(&self, coordinator: &Address) -> io::Result<Vec<Listener>> {
         match coordinator {
-            Address::Local(name) => Listener::bind_local(name),
+            Address::Local(name) => Ok(vec![Listener::bind_local(name)?]),
             Address::Network(host, port) if self.on_one_host => {
                 let first =
                     lookup_host((host.as_str(), *port)).await?.min_by_key(SocketAddr::is_ipv6);
-                Listener::bind_network(
-                    first.ok_or_else(|| io::Error::other("the name has no address"))?,
-                )
+                let first = first.ok_or_else(|| io::Error::other("the name has no address"))?;
+                Ok(vec![Listener::bind_network(first)?])
             }
-            Address::Network(_, port) => Listener::bind_everywhere(*port),
+            Address::Network(_, port) if self.network.filter.is_none() => self.bind(*port, &[]),
+            Address::Network(host, port) => {
+                let found = lookup_host((host.as_str(), *port)).await.into_iter().flatten();
+                self.bind(*port, &Vec::from_iter(found.map(|address| address.ip())))
+            }
         }
     }
 
-    fn bind(&self, port: u16) -> io::Result<Listener> {
-        if self.on_one_host {
-            Listener::bind_network((Ipv4Addr::LOCALHOST, port).into())
-        } else {
-            Listener::bind_everywhere(port)
+    /// One port on loopback, on each address that the filters allow, and on those of this host that
+    /// the user has `named` for others to dial.
+    fn bind(&self, mut port: u16, named: &[IpAddr]) -> io::Result<Vec<Listener>> {
+        if !self.on_one_host && self.network.filter.is_none() {
+            return Ok(vec![Listener::bind_everywhere(port)?]);
         }
-    }
-
-    fn bind_free_port(&self) -> io::Result<Listener> {
-        let Some(ports) = &self.settings.ports else { return self.bind(0) };
-        let taken = |bound: &io::Result<_>| {
-            bound.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+        let is_own = |address: &IpAddr| {
+            address.is_ipv4() && address.is_loopback() || self.network.name_of(*address).is_some()
         };
-        ports.clone().map(|port| self.bind(port)).find(|bound| !taken(bound)).unwrap_or_else(|| {
+        let addresses: BTreeSet<_> = (self.network.allowed.iter())
+            .map(|interface| interface.net.addr())
+            .chain(named.iter().copied().filter(is_own))
+            .chain([Ipv4Addr::LOCALHOST.into()])
+            .collect();
+        let mut listeners = Vec::new();
+        for address in addresses {
+            match Listener::bind_network((address, port).into()) {
+                Ok(listener) => {
+                    port = listener.port().unwrap_or(port);
+                    listeners.push(listener);
+                }
+                // Loopback may be down, and a new IPv6 address is not usable at once.
+                Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {}
+                Err(error) => return Err(error),
+            }
+        }
+        if listeners.is_empty() {
+            Err(io::ErrorKind::AddrNotAvailable.into())
+        } else {
+            Ok(listeners)
+        }
+    }
+
+    fn bind_free_port(&self, named: &[IpAddr]) -> io::Result<Vec<Listener>> {
+        let bind = |port| self.bind(port, named);
+        let is_settled = |bound: &io::Result<_>| {
+            !bound.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+        };
+        let Some(ports) = &self.settings.ports else {
+            let bound = (0..FREE_PORT_ATTEMPTS).map(|_| bind(0)).find(is_settled);
+            return bound.unwrap_or_else(|| Err(io::ErrorKind::AddrInUse.into()));
+        };
+        ports.clone().map(bind).find(is_settled).unwrap_or_else(|| {
             Err(io::Error::other(format!(
                 "every port of HALAY_PORTS={}-{} is taken; a host needs one for each of its ranks, and \
                  rank 0's host one more",
@@ -86,13 +127,14 @@ impl Premises<'_> {
         })
     }
 
-    async fn advertised(&self, own_port: u16) -> io::Result<Vec<Endpoint>> {
-        let Some((host, port)) = &self.settings.advertise else { return Ok(Vec::new()) };
-        let found = lookup_host((host.as_str(), port.unwrap_or(own_port))).await;
+    /// Port 0 stands for the rank's own.
+    async fn advertised(&self) -> io::Result<Vec<SocketAddr>> {
+        let advertise = self.settings.advertise.as_ref().filter(|_| !self.on_one_host);
+        let Some((host, port)) = advertise else { return Ok(Vec::new()) };
+        let found = lookup_host((host.as_str(), port.unwrap_or(0))).await;
         let found =
             found.map_err(|error| io::Error::other(format!("HALAY_ADVERTISE={host}: {error}")))?;
-        let endpoint = |address| Endpoint::at("HALAY_ADVERTISE", address);
-        Ok(found.take(MAX_ENDPOINTS).map(endpoint).collect())
+        Ok(found.take(MAX_ENDPOINTS).collect())
     }
 }
 

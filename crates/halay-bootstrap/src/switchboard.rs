@@ -123,7 +123,7 @@ impl Switchboard {
                 Err(error) => Err(self.unconnected(peer, &error, [&error].into_iter())),
             },
             Err(unreached) => {
-                let advice = self.dialler.advise(peer, card, &unreached).await;
+                let advice = self.dialler.advise(card, &unreached).await;
                 Err(self.unconnected(peer, advice, unreached.errors()))
             }
         }

@@ -53,7 +53,8 @@ impl Builder {
         self.set("HALAY_COORDINATOR", address.into())
     }
 
-    /// Gives the text that all ranks of the job share, as `HALAY_SECRET` does.
+    /// Gives the text that all ranks of the job share, as `HALAY_SECRET` does. With a coordinator
+    /// that other hosts can reach, it must have 16 bytes or more.
     pub fn secret(self, secret: impl Into<String>) -> Self {
         self.set("HALAY_SECRET", secret.into())
     }
@@ -106,8 +107,9 @@ impl Builder {
         let identity = match self.rendezvous {
             Some(own) => {
                 let (place, on_one_host) = (own.place(), own.is_on_one_host());
+                let is_store = own.is_open_store();
                 let share = Arc::new(move |ticket: Option<&str>| own.share(ticket));
-                Identity::given(place, on_one_host, share, environment)?
+                Identity::given(place, on_one_host, (share, is_store), &settings, environment)?
             }
             None => Identity::detect(&settings, gives_place, environment)?,
         };

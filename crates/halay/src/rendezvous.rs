@@ -31,13 +31,25 @@ pub trait Rendezvous: Send + Sync + 'static {
     /// This process's rank, and the number of ranks.
     fn place(&self) -> (usize, usize);
 
-    /// Returns the `ticket` that rank 0 gives, which is letters and digits and holds the job's
-    /// secret. Each `init` calls it once on every rank, on a thread of its own. It may block.
+    /// Returns the `ticket` that rank 0 gives, which is letters and digits. Each `init` calls it
+    /// once on every rank, on a thread of its own. It may block.
+    ///
+    /// The job's secret is the ticket together with `HALAY_SECRET`, if that is set. So keep the
+    /// ticket from strangers, or say that it lies in an [open store](Self::is_open_store).
     fn share(&self, ticket: Option<&str>) -> io::Result<String>;
 
     /// Whether all ranks are known to be on one host. They then listen on nothing that another host
     /// can reach.
     fn is_on_one_host(&self) -> bool {
+        false
+    }
+
+    /// Whether [`share`](Self::share) writes and reads a store that strangers can read too.
+    ///
+    /// The ticket alone then admits nobody: ranks also need the same `HALAY_SECRET`, or else the
+    /// same key file, `~/.halay/key`. And since a store may still hold the ticket of an earlier
+    /// attempt, a rank calls `share` again until it gets one that works.
+    fn is_open_store(&self) -> bool {
         false
     }
 }

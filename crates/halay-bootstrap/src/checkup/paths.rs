@@ -125,7 +125,7 @@ async fn probe(
 ) -> Result<String, Finding> {
     let mut socket = match dialler.dial(peer, card, false, Purpose::Probe).await {
         Ok(socket) => socket,
-        Err(unreached) => return Err(explain(dialler, peer, card, label, &unreached).await),
+        Err(unreached) => return Err(explain(dialler, card, label, &unreached).await),
     };
     let sent: Vec<u8> = (0..TRANSFER_BYTES).map(|index| (index % 251) as u8).collect();
     let round_trip = async {
@@ -150,19 +150,13 @@ async fn probe(
     Err(Finding::problem("transfer", format!("4 MiB did not get to {label} and back: {why}"), fix))
 }
 
-async fn explain(
-    dialler: &Dialler,
-    peer: usize,
-    card: &Card,
-    label: &str,
-    unreached: &Unreached,
-) -> Finding {
+async fn explain(dialler: &Dialler, card: &Card, label: &str, unreached: &Unreached) -> Finding {
     if unreached.0.iter().any(|(_, refusal)| matches!(refusal, Refusal::Mtu)) {
         let what = format!("small packets get to {label} and back, but large ones do not");
         return Finding::problem("transfer", what, MTU_FIX);
     }
     // Start-up's own advice, which repeats what happened before it gives the fix.
-    let (happened, advice) = (unreached.to_string(), dialler.advise(peer, card, unreached).await);
+    let (happened, advice) = (unreached.to_string(), dialler.advise(card, unreached).await);
     let (context, fix) = advice.split_once(&happened).unwrap_or(("", &advice));
     let fix = fix.trim_start_matches("; ").trim_start_matches("check that it runs; ");
     let fix = match fix {

@@ -178,13 +178,14 @@ pub fn has_inner_launcher(environment: &Environment) -> bool {
 }
 
 /// `halay run` makes `RANK` and `WORLD_SIZE` equal to its own variables. A script may have changed
-/// those instead, to start ranks by hand or to run a program alone.
+/// its own instead, to start ranks by hand or to run a program alone, which the `ROLE_*` pair shows.
 fn has_another_torch_rank(environment: &Environment) -> bool {
     let number = |name| environment.number(name);
     let Some((rank, size)) = number("HALAY_RANK").zip(number("HALAY_SIZE")) else { return false };
-    let is_by_hand =
-        size > 1 && environment.has("HALAY_COORDINATOR") || number("HALAY_LOCAL_SIZE") > Some(size);
-    !is_by_hand && (number("RANK").unwrap_or(rank), number("WORLD_SIZE")) != (rank, Some(size))
+    let differs = |rank_name, size_name| {
+        (number(rank_name).unwrap_or(rank), number(size_name).unwrap_or(size)) != (rank, size)
+    };
+    differs("RANK", "WORLD_SIZE") && !differs("ROLE_RANK", "ROLE_WORLD_SIZE")
 }
 
 /// Open MPI 4 sets `PMIX_RANK` in a program that initialises it with no launcher.
@@ -253,10 +254,8 @@ fn master_address(environment: &Environment) -> Option<(String, u16)> {
 
 fn torch_store(environment: &Environment) -> Option<Means> {
     let (host, port) = master_address(environment)?;
-    let run = environment.get("TORCHELASTIC_RUN_ID").unwrap_or_default();
-    let attempt =
-        format!("{run}-{}", environment.number("TORCHELASTIC_RESTART_COUNT").unwrap_or(0));
-    let store = Courier::TorchStore { address: Address::Network(host, port), attempt };
+    let run = environment.get("TORCHELASTIC_RUN_ID").unwrap_or_default().to_owned();
+    let store = Courier::TorchStore { address: Address::Network(host, port), run };
     (environment.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True"))
         .then_some(Means::Courier(store))
 }

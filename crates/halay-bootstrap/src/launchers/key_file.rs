@@ -3,7 +3,7 @@
 
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use halay_core::text::read_up_to;
@@ -13,8 +13,20 @@ use crate::handshake::random;
 /// Under the home directory, which a cluster's hosts usually share.
 pub const USER_KEY: &str = ".halay/key";
 const MAX_SECRET_BYTES: u64 = 4096;
+/// Permission bits. A group may have a file that the user names, as Kubernetes' `fsGroup` makes it.
+pub const OTHERS: u32 = 0o006;
+const GROUP_AND_OTHERS: u32 = 0o066;
 
-pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+/// Refuses a file that has any of the `forbidden` permissions.
+pub fn read(path: &Path, forbidden: u32) -> io::Result<Vec<u8>> {
+    let file = fs::metadata(path)?;
+    if file.is_file() && file.mode() & forbidden != 0 {
+        return Err(io::Error::other(format!(
+            "its mode is {:o}, which opens it to other users; run `chmod 600` on it, and change the \
+             secret if they may have read it",
+            file.mode() & 0o777
+        )));
+    }
     let bytes = read_up_to(path, MAX_SECRET_BYTES)?.ok_or_else(|| {
         io::Error::other(format!("the file is over the limit of {MAX_SECRET_BYTES} bytes"))
     })?;
@@ -38,7 +50,19 @@ pub fn read_or_make(path: &Path) -> io::Result<Vec<u8>> {
             if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) }
         })?;
     }
-    read(path)
+    read(path, GROUP_AND_OTHERS)
+}
+
+/// The user's key in a directory that is `shared` with other users.
+pub fn read_or_make_under(shared: &Path) -> io::Result<Vec<u8>> {
+    let user = rustix::process::geteuid().as_raw();
+    let own = shared.join(format!("halay-key-{user}"));
+    DirBuilder::new().recursive(true).mode(0o700).create(&own)?;
+    let found = fs::symlink_metadata(&own)?;
+    if found.uid() != user || found.mode() & GROUP_AND_OTHERS != 0 {
+        return Err(io::Error::other(format!("{own:?} is no private directory of this user")));
+    }
+    read_or_make(&own.join("key"))
 }
 
 #[cfg(test)]
@@ -67,7 +91,7 @@ mod tests {
         for text in ["sesame", "sesame\n", "\u{feff}sesame \r\n\r\n"] {
             let file = tempfile::NamedTempFile::new().unwrap();
             fs::write(&file, text).unwrap();
-            assert_eq!(read(file.path()).unwrap(), b"sesame");
+            assert_eq!(read(file.path(), OTHERS).unwrap(), b"sesame");
         }
     }
 }

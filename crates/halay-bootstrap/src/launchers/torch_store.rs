@@ -16,7 +16,7 @@ const COUNT_KEYS: u8 = 7;
 const MAGIC: u32 = 0x3c85_f7ce;
 const MAX_VALUE_BYTES: u64 = 32 << 10;
 
-pub fn share(address: &Address, attempt: &str, text: Option<&str>) -> io::Result<String> {
+pub fn share(address: &Address, run: &str, text: Option<&str>) -> io::Result<String> {
     let Address::Network(host, port) = address else {
         return Err(io::ErrorKind::InvalidInput.into());
     };
@@ -28,7 +28,8 @@ pub fn share(address: &Address, attempt: &str, text: Option<&str>) -> io::Result
         stream = connect()?;
     }
 
-    let key = string(&format!("/{KEY}/{attempt}"));
+    // Each agent counts restarts alone, so the ranks have no number for this attempt.
+    let key = string(&format!("/{KEY}/{run}"));
     if let Some(text) = text {
         stream.write_all(&[&[SET - shift][..], &key, &string(text)].concat())?;
     }

@@ -24,8 +24,10 @@ const LONGEST_RETRY: Duration = Duration::from_millis(250);
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(20);
 /// For rank 0 to say who is missing, once time is up.
 const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(2);
-const ADVICE: &str = "start rank 0, open its port, or correct HALAY_COORDINATOR; in containers, use \
-                      host networking or publish the port";
+const ADVICE: &str = "; start rank 0, open its port, or correct HALAY_COORDINATOR; in containers, \
+                      use host networking or publish the port";
+const FILTER_ADVICE: &str = "; if the filter bars that address on rank 0's host, make the name \
+                             resolve to it there too, or give HALAY_COORDINATOR an allowed one";
 
 /// Where rank 0 is.
 pub enum Whereabouts {
@@ -67,6 +69,14 @@ impl Guest {
         let unreached = |why: &str| {
             format!("rank {rank} ({}) cannot reach {target}: {why}", host_name().escape_debug())
         };
+        let advice = match whereabouts {
+            Whereabouts::Given(_) if dialler.network.filter.is_some() => {
+                [ADVICE, FILTER_ADVICE].concat()
+            }
+            Whereabouts::Given(_) => ADVICE.into(),
+            // The dialler gives its own.
+            Whereabouts::Announced { .. } => String::new(),
+        };
         let mut warn_at = Some(Instant::now() + QUIET_WAIT);
         let (mut pause, mut last_miss) = (Duration::ZERO, Miss::passing("no answer").why);
         let socket = loop {
@@ -84,12 +94,12 @@ impl Guest {
                     Err(Miss { why, .. }) => last_miss = why,
                 },
                 () = expiry(deadline) => {
-                    let why = format!("{last_miss}, until HALAY_START_TIMEOUT passed; {ADVICE}");
+                    let why = format!("{last_miss}, until HALAY_START_TIMEOUT passed{advice}");
                     return Err(Error::new(ErrorKind::Start, unreached(&why)).blaming(0));
                 }
             }
             if warn_at.take_if(|at| *at < Instant::now()).is_some() {
-                log.warn(unreached(&format!("{last_miss}; still trying; {ADVICE}")));
+                log.warn(unreached(&format!("{last_miss}; still trying{advice}")));
             }
             pause = (pause + pause / 4).clamp(FIRST_RETRY, LONGEST_RETRY);
         };
@@ -197,9 +207,10 @@ impl Whereabouts {
         };
         match (outcome, self) {
             (Ok(socket), _) => Ok(socket),
-            (Err(unreached), Whereabouts::Announced { card, listens_already: true }) => {
-                Err(Miss { why: dialler.advise(0, card, &unreached).await, is_final: true })
-            }
+            (Err(unreached), Whereabouts::Announced { card, listens_already }) => Err(Miss {
+                why: dialler.advise(card, &unreached).await,
+                is_final: *listens_already || unreached.is_final(),
+            }),
             (Err(unreached), _) => {
                 Err(Miss { why: unreached.to_string(), is_final: unreached.is_final() })
             }

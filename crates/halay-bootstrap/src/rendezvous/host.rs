@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, RankSet, Result};
 use halay_engine::Pulse;
 use tokio::io::{AsyncWriteExt, WriteHalf};
@@ -34,6 +35,8 @@ pub struct Host {
     pub pulse: Pulse,
     silence: Silence,
     log: Log,
+    /// What to do about a rank that never comes.
+    advice: &'static str,
     guests: BTreeMap<usize, Writer>,
     /// One task reads from each visitor.
     readers: JoinSet<()>,
@@ -53,8 +56,13 @@ impl Host {
         listeners: Vec<Listener>,
         own: &Credentials,
         deadline: Option<Instant>,
-        log: Log,
+        settings: &Settings,
     ) -> Self {
+        let log = Log(settings.log);
+        let advice = match settings.coordinator {
+            Some(_) => "check that every rank was started with the same HALAY_COORDINATOR",
+            None => "check that every rank runs and calls init",
+        };
         let (sender, events) = mpsc::unbounded_channel();
         let door = Door::open(listeners, own, log);
         Host {
@@ -63,6 +71,7 @@ impl Host {
             pulse: Pulse::default(),
             silence: Silence::default(),
             log,
+            advice,
             guests: BTreeMap::new(),
             readers: JoinSet::new(),
             sender,
@@ -119,19 +128,17 @@ impl Host {
     }
 
     async fn gather_cards(&mut self, own: Application) -> Result<Roster> {
-        let size = own.size;
+        let (size, advice) = (own.size, self.advice);
         descriptors::reserve(size)?;
         self.door.expect(size);
         let mut applications = BTreeMap::from([(0, own)]);
         let mut warn_at = Some(Instant::now() + QUIET_WAIT);
         while applications.len() < size {
             let late = || missing(size, &applications);
+            // Each is at fault by itself, unlike ranks that cannot reach each other.
             let never_came = || {
-                out_of_time(
-                    late(),
-                    "did not arrive",
-                    "check that every rank was started with the same HALAY_COORDINATOR",
-                )
+                let error = out_of_time(late(), "did not arrive", advice);
+                late().first().into_iter().fold(error, Error::blaming)
             };
             tokio::select! {
                 visitor = self.door.next() => self.listen_to(visitor),

@@ -2,33 +2,25 @@
 
 use std::fmt::Display;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 
 use halay_core::{Error, ErrorKind, Log, Result};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::guest::Whereabouts;
-use super::{Findings, Guest, Host, QUIET_WAIT, Roster, expiry};
+use super::ticket::Ticket;
+use super::{Findings, Guest, Host, Roster, expiry};
 use crate::card::Card;
 use crate::dialler::Dialler;
-use crate::handshake::{Credentials, random};
+use crate::handshake::Credentials;
 use crate::identity::{CallOff, Meeting};
-use crate::launchers::Share;
+use crate::launchers::{Kind, TicketChannel};
 use crate::listen::Premises;
 use crate::socket::Listener;
 
 /// Where a launcher's channel serves a process once, a later `init` meets where the first did. This is
 /// as process-wide as the launcher's variables are.
 static TICKET: Mutex<Option<Ticket>> = Mutex::new(None);
-
-/// What rank 0 tells the others through a launcher.
-#[derive(Clone, Serialize, Deserialize)]
-struct Ticket {
-    secret: [u8; 32],
-    card: Card,
-}
 
 pub enum Role {
     Host(Cancellable<Host>),
@@ -46,70 +38,24 @@ impl Role {
         premises: &Premises<'_>,
         deadline: Option<Instant>,
     ) -> Result<(Role, Credentials)> {
-        let off = match &meeting {
-            Meeting::Own(_, off) => off.clone(),
-            _ => CallOff::default(),
-        };
-        off.unless(Role::arrive(rank, meeting, premises, deadline, off.clone())).await
-    }
-
-    async fn arrive(
-        rank: usize,
-        meeting: Meeting,
-        premises: &Premises<'_>,
-        deadline: Option<Instant>,
-        off: CallOff,
-    ) -> Result<(Role, Credentials)> {
-        let (listeners, secret, whereabouts) = match meeting {
+        match meeting {
             Meeting::At { coordinator, secret } => {
-                let mut listeners = Vec::new();
-                if rank == 0 {
-                    let fix = "; HALAY_COORDINATOR must name a free port, and only one process may be rank 0";
-                    let bound = premises.listen_at(&coordinator).await;
-                    listeners.push(bound.map_err(|error| {
-                        cannot_listen(format!(" at {coordinator}"), error, fix)
-                    })?);
+                let arrival = Arrival { rank, premises, deadline, off: CallOff::default() };
+                if rank > 0 {
+                    return arrival.dial(Whereabouts::Given(coordinator), secret).await;
                 }
-                (listeners, secret, Whereabouts::Given(coordinator))
+                let fix =
+                    "; HALAY_COORDINATOR must name a free port, and only one process may be rank 0";
+                let listeners = premises.listen_at(&coordinator).await;
+                let listeners = listeners
+                    .map_err(|error| cannot_listen(format!(" at {coordinator}"), error, fix))?;
+                Ok(arrival.host(listeners, secret))
             }
-            Meeting::Through { launcher, courier, secret } => {
-                let is_kept = courier.serves_once();
-                let earlier = TICKET.lock().clone().filter(|_| is_kept);
-                let share: Share = Arc::new(move |text| courier.share(text));
-                let listens_already = earlier.is_none();
-                let (listeners, ticket) =
-                    obtain_ticket(rank, (launcher, share), earlier, premises, deadline).await?;
-                if is_kept {
-                    *TICKET.lock() = Some(ticket.clone());
-                }
-                let secret = secret.unwrap_or_else(|| ticket.secret.to_vec());
-                let card = Box::new(ticket.card);
-                (listeners, secret, Whereabouts::Announced { card, listens_already })
+            Meeting::Through { channel, key, off } => {
+                let arrival = Arrival { rank, premises, deadline, off: off.clone() };
+                off.unless(arrival.by_ticket(&channel, &key)).await
             }
-            Meeting::Own(share, _) => {
-                let way = ("the program's rendezvous", share);
-                let (listeners, Ticket { secret, card }) =
-                    obtain_ticket(rank, way, None, premises, deadline).await?;
-                let card = Box::new(card);
-                (listeners, secret.into(), Whereabouts::Announced { card, listens_already: true })
-            }
-        };
-
-        let (credentials, log) = (
-            Credentials { secret: secret.into(), generation: 0, rank },
-            Log(premises.settings.log),
-        );
-        let role = match rank {
-            0 => Role::Host(Cancellable(Host::open(listeners, &credentials, deadline, log), off)),
-            _ => {
-                let dialler = Dialler::new(credentials.clone(), premises.network.clone());
-                Role::Guest(Cancellable(
-                    Guest::arrive(&whereabouts, &dialler, deadline, log).await?,
-                    off,
-                ))
-            }
-        };
-        Ok((role, credentials))
+        }
     }
 
     pub async fn exchange_cards(
@@ -159,67 +105,79 @@ impl<T> DerefMut for Cancellable<T> {
     }
 }
 
-/// Rank 0 listens, and unless there is an `earlier` ticket, shares a new one.
-async fn obtain_ticket(
+/// One rank on its way to a meeting.
+struct Arrival<'a> {
     rank: usize,
-    (launcher, way): (&str, Share),
-    earlier: Option<Ticket>,
-    premises: &Premises<'_>,
+    premises: &'a Premises<'a>,
     deadline: Option<Instant>,
-) -> Result<(Vec<Listener>, Ticket)> {
-    let (mut listeners, mut own) = (Vec::new(), None);
-    if rank == 0 {
-        let bound = premises.listen(earlier.as_ref().map(|ticket| &ticket.card)).await;
-        let (bound, card) = bound.map_err(|error| cannot_listen(String::new(), error, ""))?;
-        (listeners, own) = (bound, Some(card));
+    off: CallOff,
+}
+
+impl Arrival<'_> {
+    async fn by_ticket(&self, channel: &TicketChannel, key: &[u8]) -> Result<(Role, Credentials)> {
+        let is_kept = channel.kind == Kind::Mpi;
+        let earlier = TICKET.lock().clone().filter(|_| is_kept);
+        let listens_already = earlier.is_none() && channel.kind != Kind::Store;
+        let (mut listeners, mut own) = (Vec::new(), None);
+        if self.rank == 0 {
+            let bound = self.premises.listen(earlier.as_ref().map(|ticket| &ticket.card)).await;
+            let (bound, card) = bound.map_err(|error| cannot_listen(String::new(), error, ""))?;
+            (listeners, own) = (bound, Some(card));
+            listeners.retain(|listener| !self.premises.on_one_host || listener.port().is_none());
+        }
+        let mut ticket = match earlier {
+            Some(ticket) => ticket,
+            None => Ticket::share(self.rank, channel, own, self.deadline, self.log()).await?,
+        };
+        if is_kept {
+            *TICKET.lock() = Some(ticket.clone());
+        }
+        if self.rank == 0 {
+            return Ok(self.host(listeners, ticket.secret_with(key)));
+        }
+        loop {
+            let card = Box::new(ticket.card.clone());
+            let dial = self
+                .dial(Whereabouts::Announced { card, listens_already }, ticket.secret_with(key));
+            if channel.kind != Kind::Store {
+                return dial.await;
+            }
+            // Rank 0 answers nobody until its ticket is in the store, so a refusal is final unless
+            // the store then holds another.
+            ticket = tokio::select! {
+                newer = ticket.await_replacement(channel) => newer,
+                outcome = dial => match outcome {
+                    Ok(arrived) => return Ok(arrived),
+                    Err(error) => tokio::select! {
+                        newer = ticket.replacement(channel) => newer.ok_or(error)?,
+                        () = expiry(self.deadline) => return Err(error),
+                    },
+                },
+            };
+        }
     }
-    let ticket = match earlier {
-        Some(ticket) => ticket,
-        None => share(way, own, deadline, Log(premises.settings.log)).await.map_err(|why| {
-            let message = format!(
-                "rank {rank} cannot learn from {launcher} where rank 0 is: {why}; \
-                 HALAY_COORDINATOR can say so instead"
-            );
-            Error::new(ErrorKind::Start, message)
-        })?,
-    };
-    Ok((listeners, ticket))
+
+    fn host(&self, listeners: Vec<Listener>, secret: Vec<u8>) -> (Role, Credentials) {
+        let credentials = self.credentials(secret);
+        let host = Host::open(listeners, &credentials, self.deadline, self.premises.settings);
+        (Role::Host(Cancellable(host, self.off.clone())), credentials)
+    }
+
+    async fn dial(&self, whereabouts: Whereabouts, secret: Vec<u8>) -> Result<(Role, Credentials)> {
+        let dialler = Dialler::new(self.credentials(secret), self.premises.network.clone());
+        let guest = Guest::arrive(&whereabouts, &dialler, self.deadline, self.log()).await?;
+        Ok((Role::Guest(Cancellable(guest, self.off.clone())), dialler.credentials))
+    }
+
+    fn credentials(&self, secret: Vec<u8>) -> Credentials {
+        Credentials { secret: secret.into(), generation: 0, rank: self.rank }
+    }
+
+    fn log(&self) -> Log {
+        Log(self.premises.settings.log)
+    }
 }
 
 fn cannot_listen(at: String, error: impl Display, fix: &str) -> Error {
     Error::new(ErrorKind::Start, format!("rank 0 cannot listen{at}: {error}{fix}")).blaming(0)
-}
-
-/// Rank 0 gives its `own` card.
-async fn share(
-    way: Share,
-    own: Option<Card>,
-    deadline: Option<Instant>,
-    log: Log,
-) -> Result<Ticket, String> {
-    let exchange = move || -> Result<Ticket, Box<dyn std::error::Error>> {
-        let text = match own {
-            Some(card) => {
-                Some(hex::encode(postcard::to_stdvec(&Ticket { secret: random()?, card })?))
-            }
-            None => None,
-        };
-        Ok(postcard::from_bytes(&hex::decode(way(text.as_deref())?)?)?)
-    };
-    let patience = async {
-        let warning = async {
-            tokio::time::sleep(QUIET_WAIT).await;
-            log.warn("still waiting for the other ranks to call init");
-        };
-        tokio::select! {
-            () = warning => expiry(deadline).await,
-            () = expiry(deadline) => {}
-        }
-    };
-    tokio::select! {
-        shared = tokio::task::spawn_blocking(move || exchange().map_err(|error| error.to_string())) => {
-            shared.map_err(|error| error.to_string())?
-        }
-        () = patience => Err("not every rank called init within HALAY_START_TIMEOUT".into()),
-    }
 }

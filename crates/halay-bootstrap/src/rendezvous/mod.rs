@@ -10,6 +10,7 @@ mod descriptors;
 mod guest;
 mod host;
 mod meet;
+mod ticket;
 
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -152,12 +152,14 @@ mod tests {
             ("HALAY_TRANSPORT", "TCP, shm,"),
             ("HALAY_FUSION_BYTES", "2 MiB"),
             ("HALAY_STALL_WARN", "0.5"),
+            ("HALAY_COORDINATOR", "job-0.job"),
             ("HALAY_STALL_TIMEOUT", "0"),
         ])
         .unwrap();
         assert_eq!(settings.algorithm, Some(Algorithm::Ring));
         assert_eq!(settings.transports.to_string(), "shm,tcp");
         assert_eq!(settings.fusion_bytes, 2 << 20);
+        assert_eq!(settings.coordinator, "job-0.job:29300".parse().ok());
         assert_eq!(settings.stall_warn, Some(Duration::from_millis(500)));
         assert_eq!(settings.stall_timeout, None);
     }
@@ -178,7 +180,7 @@ mod tests {
             ("HALAY_TCP_STREAMS", "17", "1 to 16"),
             ("HALAY_PORTS", "0", "40000-40007"),
             ("HALAY_ADVERTISE", "node1:ssh", "host:port"),
-            ("HALAY_COORDINATOR", "node1", "host:port"),
+            ("HALAY_COORDINATOR", "29400", "host:port"),
             ("HALAY_COORDINATOR", "node1:0", "host:port"),
         ] {
             let error = parse(&[(name, value)]).unwrap_err();

@@ -1,8 +1,8 @@
 //! The table of settings. A test keeps `docs/settings.md` equal to it.
 
 use super::values::{
-    parse_advertised, parse_algorithm, parse_bytes, parse_number, parse_ports, parse_seconds,
-    parse_switch,
+    parse_advertised, parse_algorithm, parse_bytes, parse_coordinator, parse_number, parse_ports,
+    parse_seconds, parse_switch,
 };
 use super::{Hidden, MAX_RANKS, Settings, Tuning};
 
@@ -40,7 +40,7 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_LOCAL_SIZE",
         default: None,
-        meaning: "As `HALAY_LOCAL_RANK`.",
+        meaning: "Set by `halay run`: the number of ranks on this host.",
         store: |_, _| Ok(()),
     },
     Setting {
@@ -67,14 +67,15 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_COORDINATOR",
         default: None,
-        meaning: "Where rank 0 listens during start-up: `host:port`, or `@name` for an abstract \
-                  Unix socket when all ranks share a host.",
-        store: |to, text| text.parse().map(|address| to.coordinator = Some(address)),
+        meaning: "Where rank 0 listens during start-up: `host:port`, `host` for port 29300, or \
+                  `@name` for an abstract Unix socket when all ranks share a host.",
+        store: |to, text| parse_coordinator(text).map(|address| to.coordinator = Some(address)),
     },
     Setting {
         name: "HALAY_SECRET",
         default: None,
-        meaning: "Text that every rank of the job knows, and nobody else.",
+        meaning: "Text that every rank of the job knows, and nobody else. A job that listens on a \
+                  network [needs 16 bytes or more](security.md#the-secret).",
         store: |to, text| {
             to.secret = Some(Hidden(text.to_owned()));
             Ok(())
@@ -84,7 +85,8 @@ pub const SETTINGS: &[Setting] = &[
         name: "HALAY_SECRET_FILE",
         default: None,
         meaning: "A file of at most 4 KiB that holds the secret, read when `HALAY_SECRET` is \
-                  unset. Blanks and line ends around the secret do not count.",
+                  unset. Blanks and line ends around the secret do not count. A file that all users \
+                  can read is refused.",
         store: |to, text| {
             to.secret_file = Some(text.into());
             Ok(())

@@ -8,6 +8,9 @@ use std::time::Duration;
 
 use crate::Algorithm;
 
+/// For a coordinator that is given with no port. torchrun takes 29400 and 29500.
+const COORDINATOR_PORT: u16 = 29_300;
+
 /// Where a listener is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
@@ -99,6 +102,15 @@ pub(super) fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, String> {
         (Ok(first @ 1..), Ok(last)) if first <= last => Ok(first..=last),
         _ => Err("expected a port or a range of ports, such as 40000-40007".into()),
     }
+}
+
+pub(super) fn parse_coordinator(text: &str) -> Result<Address, String> {
+    text.parse().or_else(|why| match parse_advertised(text) {
+        Ok((host, _)) if !host.is_empty() && host.parse::<u16>().is_err() => {
+            Ok(Address::Network(host, COORDINATOR_PORT))
+        }
+        _ => Err(why),
+    })
 }
 
 pub(super) fn parse_advertised(text: &str) -> Result<(String, Option<u16>), String> {

@@ -1,15 +1,22 @@
 //! Ranks started by hand, and processes that do not belong.
 
-use std::io::Write;
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self, UnixListener};
+use std::time::Duration;
 use std::{fs, thread};
 
-use halay::{Builder, ErrorKind, Op};
+use halay::{Builder, ErrorKind, Op, Rendezvous};
 
-use crate::job::{Job, Rank, as_rank, assert_says};
+use crate::job::{Job, Rank, as_rank, assert_says, given};
 
 fn count_ranks() {
-    match halay::init() {
+    count_ranks_of(Builder::new());
+}
+
+fn count_ranks_of(builder: Builder) {
+    match builder.init() {
         Ok(world) => {
             let mut ranks = 1u32;
             world.allreduce(&mut ranks, Op::Sum).unwrap();
@@ -79,6 +86,89 @@ fn a_rank_that_never_starts_is_named() {
     assert_says(&lonely, "failed Start Some(0): rank 1 (");
     assert_says(&lonely, "cannot reach rank 0 at @");
     assert_says(&lonely, "Connection refused");
+}
+
+#[test]
+fn under_halay_run_a_rank_that_never_calls_init_is_blamed() {
+    as_rank(count_ranks);
+    let name = format!("halay-test-{}", fastrand::u64(..));
+    let agent = net::SocketAddr::from_abstract_name(&name).unwrap();
+    let agent = UnixListener::bind_addr(&agent).unwrap();
+    let job = Job::new(3).set("HALAY_COORDINATOR", "").set("HALAY_SECRET", "");
+    let job = job.set("HALAY_COURIER", format!("{name}:pass")).set("HALAY_LOCAL_SIZE", 3);
+
+    let first = job.clone().set("HALAY_START_TIMEOUT", 2).start_rank(0);
+    let (call, _) = agent.accept().unwrap();
+    assert_eq!(BufReader::new(&call).lines().take(2).count(), 2);
+    (&call).write_all(b"ok\n").unwrap();
+    drop(call);
+    let second = job.set("HALAY_START_TIMEOUT", 0.2).start_rank(1);
+    for (rank, expected) in [(first, "Some(1): ranks 1"), (second, "Some(0): rank 0")] {
+        let said = rank.succeed();
+        assert_says(&said, &format!("failed Start {expected}"));
+        assert!(said.contains("did not arrive") && !said.contains("HALAY_COORDINATOR"), "{said}");
+    }
+}
+
+/// Two ranks that meet through the file `STORE`, which counts as open if `IS_OPEN` is 1.
+struct FileStore;
+
+impl Rendezvous for FileStore {
+    fn place(&self) -> (usize, usize) {
+        (given("HALAY_RANK").parse().unwrap(), 2)
+    }
+
+    fn share(&self, ticket: Option<&str>) -> io::Result<String> {
+        let (path, draft) = (given("STORE"), given("STORE") + ".new");
+        if let Some(ticket) = ticket {
+            fs::write(&draft, ticket).and_then(|()| fs::rename(&draft, &path))?;
+        }
+        loop {
+            match fs::read_to_string(&path) {
+                Ok(ticket) => break Ok(ticket).inspect(|_| eprintln!("has a ticket")),
+                Err(_) => thread::sleep(Duration::from_millis(10)),
+            }
+        }
+    }
+
+    fn is_open_store(&self) -> bool {
+        given("IS_OPEN") == "1"
+    }
+
+    fn is_on_one_host(&self) -> bool {
+        true
+    }
+}
+
+#[test]
+fn a_ticket_admits_nobody_who_lacks_the_secret_or_the_key() {
+    as_rank(|| count_ranks_of(Builder::new().rendezvous(FileStore)));
+    for (is_open, name) in [(0, "HALAY_SECRET"), (1, "HALAY_SECRET"), (1, "HOME")] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name| folder.path().join(name).display().to_string();
+        let job = Job::new(2).set("HALAY_SECRET", "").set("STORE", path("store"));
+        let job = job.set("IS_OPEN", is_open).set(name, path("own"));
+        let first = job.start_rank(0);
+        let stranger = job.clone().set(name, path("other")).start_rank(1).succeed();
+        assert_says(&stranger, "the secrets differ");
+        assert_says(&stranger, "copy ~/.halay/key");
+        for rank in [job.start_rank(1), first] {
+            assert_says(rank.succeed(), "counted 2");
+        }
+    }
+}
+
+#[test]
+fn the_ticket_of_an_earlier_attempt_is_passed_over() {
+    as_rank(|| count_ranks_of(Builder::new().rendezvous(FileStore)));
+    let folder = tempfile::tempdir().unwrap();
+    let job = Job::new(2).set("IS_OPEN", 1).set("STORE", folder.path().join("store").display());
+    job.succeed();
+    let mut early = job.start_rank(1);
+    early.await_line("has a ticket");
+    for rank in [job.start_rank(0), early] {
+        assert_says(rank.succeed(), "counted 2");
+    }
 }
 
 #[test]

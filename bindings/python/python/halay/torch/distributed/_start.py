@@ -114,7 +114,7 @@ def _prepare_group(
     if lazy is not None and not is_process_set:
         # Rank 0 serves it, and other back ends use it from threads that Python does not know.
         store = dist.PrefixStore("default_pg", lazy.open())
-    if is_process_set and default is not None and not isinstance(default, HalayGroup):
+    if is_process_set and ranks and not isinstance(default, HalayGroup):
         # A group that only its members make is named by a hash.
         all_are_here = (kwargs.get("group_name") or args[0]).isdigit()
         is_launched = _is_job_of_halay_run(default.rank(), default.size())
@@ -135,7 +135,7 @@ def _create(options: Any, _: object) -> HalayGroup:
         _launched = None
     else:
         parent = default.owner if isinstance(default, HalayGroup) else _worlds.get(default)
-        if parent is not None and ranks == sorted(ranks):
+        if parent is not None and ranks and ranks == sorted(ranks):
             return HalayGroup(parent, parent.world.process_set(ranks), is_whole=False)
         owner = OwnedWorld(_meet_through_store(options))
     return HalayGroup(owner, owner.world.everyone(), is_whole=True)
