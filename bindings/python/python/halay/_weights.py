@@ -19,8 +19,9 @@ class VariablesState(ObjectState):
         self._values = self._read()
 
     def save(self) -> None:
-        self._values = self._read()
+        values = self._read()
         super().save()
+        self._values = values
 
     def restore(self) -> None:
         self._write(self._values)
@@ -34,9 +35,10 @@ class VariablesState(ObjectState):
                 f"this rank's {len(own)} variables differ from rank 0's {len(values)} in number or "
                 "shape; build the model and the optimizer alike on all ranks"
             )
+        # The attributes are the last to arrive. Until they have, the commit must stay whole.
+        super().sync()
         self._values = values
         self._write(values)
-        super().sync()
 
     def _variables(self) -> Sequence[Any]:
         raise NotImplementedError
@@ -56,7 +58,10 @@ class KerasState(VariablesState):
     def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
         if not model.built:
             raise ValueError("the model has no weights yet; call model.build(input_shape) first")
-        self.model, self.optimizer = model, optimizer or getattr(model, "optimizer", None)
+        compiled = getattr(model, "optimizer", None)
+        # `compile` may have wrapped the optimizer in loss scaling, which has state of its own.
+        is_compiled = optimizer is None or optimizer is getattr(compiled, "inner_optimizer", None)
+        self.model, self.optimizer = model, compiled if is_compiled else optimizer
         # A newcomer needs somewhere to put the state that it is sent.
         if self.optimizer is not None and not self.optimizer.built:
             self.optimizer.build(model.trainable_weights)
@@ -66,8 +71,8 @@ class KerasState(VariablesState):
         return [*self.model.weights, *(self.optimizer.variables if self.optimizer else ())]
 
     def _write(self, values: Sequence[Any]) -> None:
+        from halay.keras._step import nested_optimizers, step_of  # which imports this module
+
         super()._write(values)
-        for optimizer in (self.optimizer, getattr(self.optimizer, "inner_optimizer", None)):
-            step = getattr(optimizer, "_halay_step", None)
-            if step is not None:
-                step.forget_passes()
+        for step in filter(None, map(step_of, nested_optimizers(self.optimizer))):
+            step.forget_passes()

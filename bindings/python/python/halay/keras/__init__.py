@@ -15,6 +15,7 @@ from halay._objects import allgather_object, broadcast_object
 from halay.keras import callbacks, elastic
 from halay.keras._backend import framework as _framework
 from halay.keras._batch_norm import SyncBatchNormalization
+from halay.keras._defaults import amend_keras as _amend_keras
 from halay.keras._optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
 from halay.keras._values import (
     allgather,
@@ -43,3 +44,4 @@ __all__ = [
 __all__ += _basics.__all__
 
 Compression = _framework.Compression
+_amend_keras()

@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-if int(keras.__version__.split(".")[0]) < 3:
-    raise ImportError(f"halay.keras needs Keras 3, and this is {keras.__version__}; upgrade it")
+if tuple(map(int, keras.__version__.split(".")[:2])) < (3, 7):
+    raise ImportError(f"halay.keras needs Keras 3.7, and this is {keras.__version__}; upgrade it")
 NAME: str = keras.backend.backend()
 if NAME not in ("tensorflow", "torch"):
     raise ImportError(

@@ -98,6 +98,9 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         self.verbose = verbose
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        if epoch + 1 == self.end_epoch:
+            # The last batch had no call of its own under `steps_per_execution`, or never came.
+            self._set_rate(epoch + 1)
         super().on_epoch_end(epoch, logs)
         if self.verbose and epoch + 1 == self.end_epoch and rank() == 0:
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")

@@ -13,7 +13,15 @@ from halay._gradients import GradientExchange
 from halay._process_sets import channel_of
 from halay.elastic import run
 
-__all__ = ["Gradients", "as_written", "broadcast_variables", "dense", "outside_graph", "run"]
+__all__ = [
+    "Gradients",
+    "as_written",
+    "broadcast_variables",
+    "build",
+    "dense",
+    "outside_graph",
+    "run",
+]
 
 as_written = torch.compiler.disable
 
@@ -29,7 +37,6 @@ class Gradients(GradientExchange):
         nothing = torch.zeros(0, device=present[0].device if present else None)
         results = hvd.grouped_allreduce(
             [nothing if each is None else dense(each) for each in gradients],
-            name="keras.gradients",
             compression=self.compression,
             op=self.op,
             prescale_factor=self.scales[0],
@@ -48,3 +55,7 @@ def dense(gradient: torch.Tensor) -> torch.Tensor:
 
 def broadcast_variables(variables: Sequence[Any], root_rank: int) -> None:
     hvd.broadcast_parameters([variable.value.data for variable in variables], root_rank)
+
+
+def build(model: Any, train_function: Any, batch: Any) -> None:
+    """On PyTorch, `fit` has built the model and its optimizer already."""

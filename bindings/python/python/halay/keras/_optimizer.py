@@ -13,8 +13,7 @@ from halay._compression import Compressor, NoneCompressor
 from halay._gradients import GradientExchange, check_groups, check_passes, weights_of
 from halay._process_sets import ProcessSet, global_process_set
 from halay.keras._backend import NAME, backend
-from halay.keras._defaults import amend_keras
-from halay.keras._step import Step
+from halay.keras._step import Step, nested_optimizers
 
 
 def DistributedOptimizer(
@@ -113,8 +112,14 @@ def distributed_copy(
         raise ValueError(f"{optimizer!r} is no optimizer of Keras 3; give one of keras.optimizers")
     if exchange.op not in (Average, Sum):
         raise ValueError(f"a Keras optimizer takes op=Average or op=Sum, and op is {exchange.op}")
-    if passes > 1 and optimizer.gradient_accumulation_steps:
+    accumulates = any(each.gradient_accumulation_steps for each in nested_optimizers(optimizer))
+    if passes > 1 and accumulates:
         raise ValueError("give backward_passes_per_step or gradient_accumulation_steps, not both")
+    if passes > 1 and any(hasattr(each, "optimizers") for each in nested_optimizers(optimizer)):
+        raise ValueError(
+            "a MultiOptimizer takes no backward_passes_per_step; give each of its optimizers "
+            "gradient_accumulation_steps"
+        )
     copy = _copy(optimizer, name or optimizer.name)
     _distribute(copy, exchange, passes, averages_passes)
     return copy
@@ -123,9 +128,10 @@ def distributed_copy(
 def _copy(optimizer: Any, name: str) -> Any:
     copy = type(optimizer).from_config({**optimizer.get_config(), "name": name})
     # A configuration lacks what `exclude_from_weight_decay` was told.
-    for attribute, value in vars(optimizer).items():
-        if attribute.startswith("_exclude_from_weight_decay"):
-            setattr(copy, attribute, value)
+    for source, target in zip(nested_optimizers(optimizer), nested_optimizers(copy)):
+        for attribute, value in vars(source).items():
+            if attribute.startswith("_exclude_from_weight_decay"):
+                setattr(target, attribute, value)
     if optimizer.built:
         copy.build(list(optimizer._trainable_variables))
         for variable, source in zip(copy.variables, optimizer.variables):
@@ -137,10 +143,10 @@ def _distribute(
     optimizer: Any, exchange: GradientExchange, passes: int, averages_passes: bool
 ) -> None:
     """The class stays as it is, so a saved model loads where there is no Halay."""
-    amend_keras()
-    step = Step(optimizer, exchange, passes, averages_passes)
-    vars(optimizer).update(
-        _halay_step=step,
-        apply=backend.as_written(step.apply),
-        register_local_var=exchange.keep_local,
-    )
+    # `compile` may put loss scaling around a distributed optimizer. The step goes inside it here
+    # too, so that a rank which has loaded its model makes the same calls as one which has not.
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    step = Step(inner, exchange, passes, averages_passes)
+    vars(inner).update(_halay_step=step, apply=backend.as_written(step.apply))
+    for each in (optimizer, inner):
+        vars(each).update(register_local_var=exchange.keep_local)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -19,6 +20,7 @@ class Step:
     ) -> None:
         self.exchange, self._optimizer = exchange, optimizer
         self._passes, self._divisor = passes, passes if averages_passes else 1
+        self._clips_globally = any(each.global_clipnorm for each in nested_optimizers(optimizer))
         # These differ between ranks, so they are no part of the optimizer's state.
         self._count = None if passes == 1 else _zeros((), "int32")
         self._sums: dict[int, Any] = {}
@@ -30,15 +32,36 @@ class Step:
         if not gradients or len(gradients) != len(variables):
             # Keras has nothing to do, or says what is wrong.
             type(optimizer).apply(optimizer, gradients, trainable_variables)
+        elif self._clips_globally and any(map(self.exchange.is_local, variables)):
+            raise ValueError(
+                "global_clipnorm would count each rank's local gradients, and so clip the shared "
+                "ones differently on each; use clipnorm or clipvalue"
+            )
         elif self._count is None:
             self._update(gradients, variables)
         else:
             self._accumulate(self._count, gradients, variables)
 
+    def settings(self) -> dict[str, object]:
+        """The arguments of `DistributedOptimizer` that the ranks' calls do not compare."""
+        return {
+            "backward_passes_per_step": self._passes,
+            "average_aggregated_gradients": self._divisor > 1,
+        }
+
+    def has_begun(self) -> bool:
+        return int(keras.ops.convert_to_numpy(self._optimizer.iterations)) > 0
+
+    def pending_passes(self) -> int:
+        return 0 if self._count is None else int(self._count.numpy())
+
     def forget_passes(self) -> None:
         """Starts the step afresh."""
-        for variable in () if self._count is None else (self._count, *self._sums.values()):
-            variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
+        if self._count is not None:
+            for variable in (self._count, *self._sums.values()):
+                variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
+            iterations = self._optimizer.iterations
+            iterations.assign(iterations // self._passes * self._passes)
 
     def _update(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
         combined = self.exchange(gradients, variables)
@@ -53,13 +76,31 @@ class Step:
 
         def finish() -> None:
             means = [None if total is None else total.value / self._divisor for total in sums]
-            self._update(means, variables)
+            with self._counting_updates():
+                self._update(means, variables)
             self.forget_passes()
 
         def go_on() -> None:
             self._optimizer.iterations.assign_add(1)
 
         keras.ops.cond(keras.ops.equal(count, self._passes), finish, go_on)
+
+    @contextmanager
+    def _counting_updates(self) -> Iterator[None]:
+        """`iterations` counts passes, and so do schedules. Adam and `use_ema` must count updates.
+
+        Keras's own `gradient_accumulation_steps` makes the same distinction.
+        """
+        optimizer = self._optimizer
+        passes, schedule = optimizer.iterations + 0, optimizer._learning_rate
+        if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+            vars(optimizer)["_learning_rate"] = lambda: schedule(passes)
+        optimizer.iterations.assign(passes // self._passes)
+        try:
+            yield
+        finally:
+            vars(optimizer)["_learning_rate"] = schedule
+            optimizer.iterations.assign(passes + 1)
 
     def _add(self, gradient: Any, variable: Any) -> Any:
         """The variable's sum, or None if it has never had a gradient."""
@@ -74,6 +115,13 @@ class Step:
 def step_of(optimizer: object) -> Step | None:
     """None unless the optimizer is distributed."""
     return getattr(optimizer, "_halay_step", None)
+
+
+def nested_optimizers(optimizer: Any) -> list[Any]:
+    """An optimizer, and those within it if it is a `LossScaleOptimizer` or a `MultiOptimizer`."""
+    if hasattr(optimizer, "inner_optimizer"):
+        return [optimizer, *nested_optimizers(optimizer.inner_optimizer)]
+    return [optimizer, *getattr(optimizer, "optimizers", ())]
 
 
 def _zeros(shape: Any, dtype: Any) -> Any:

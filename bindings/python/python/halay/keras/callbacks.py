@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 import keras
-import numpy as np
 
-from halay._objects import allgather_object
-from halay.keras._backend import backend
+from halay._process_sets import global_process_set
+from halay.keras._agreement import mean_metrics
+from halay.keras._broadcast import BroadcastGlobalVariablesCallback
 from halay.keras._learning_rates import (
     LearningRateScheduleCallback,
     LearningRateWarmupCallback,
@@ -25,55 +24,10 @@ __all__ = [
 ]
 
 
-class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Gives all ranks the weights and the optimizer's state of `root_rank`.
-
-    That happens after the first batch, which makes any that are missing. If all ranks have their
-    weights before it, those are sent then too, so that the first step is a true one.
-    """
-
-    def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
-        super().__init__()
-        self.root_rank = root_rank
-        self.broadcast_done = False
-        self._local: list[Any] = []
-        for variable in [] if local_variables is None else keras.tree.flatten(local_variables):
-            self.register_local_var(variable)
-
-    def register_local_var(self, var: Any) -> None:
-        """Leaves a weight as each rank has it."""
-        if not hasattr(var, "assign"):
-            raise ValueError(f"{var!r} is no variable; give weights of the model")
-        self._local.append(var)
-
-    def on_train_begin(self, logs: Logs | None = None) -> None:
-        # An elastic job starts `fit` again, with ranks that have been here before and new ones.
-        self.broadcast_done = False
-        weights = [each for each in self.model.weights if not self._is_local(each)]
-        if len(set(allgather_object(len(weights), "keras.weights"))) == 1:
-            backend.broadcast_variables(weights, self.root_rank)
-
-    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if self.broadcast_done:
-            return
-        # `model.variables` would add the seeds of dropout, which should differ between ranks.
-        weights = self.model.weights
-        # An optimizer names its state for a weight after that weight.
-        local = tuple(f"{each.path.replace('/', '_')}_" for each in filter(self._is_local, weights))
-        state = getattr(self.model.optimizer, "variables", [])
-        shared = [each for each in weights if not self._is_local(each)]
-        shared += [each for each in state if not each.name.startswith(local)]
-        backend.broadcast_variables(shared, self.root_rank)
-        self.broadcast_done = True
-
-    def _is_local(self, weight: Any) -> bool:
-        return any(each is weight or each is weight.value for each in self._local)
-
-
 class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """At the end of an epoch, replaces each metric with its mean over the ranks that have it.
 
-    Put it before the callbacks that act on metrics, so that all ranks act alike.
+    Put it before the callbacks that are to see the means.
     """
 
     def __init__(self, device: str = "") -> None:
@@ -81,13 +35,8 @@ class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs = {} if logs is None else logs
-        arrays = {name: _as_array(value) for name, value in logs.items()}
-        own = {name: array for name, array in arrays.items() if array.dtype.kind in "fiu"}
-        everyones = allgather_object(own, "keras.metrics")
-        for name in sorted(own):
-            values = [metrics[name] for metrics in everyones if name in metrics]
-            mean = np.mean(values, axis=0, dtype=np.float64)
-            logs[name] = mean if mean.ndim else float(mean)
+        means = mean_metrics(global_process_set, logs)
+        logs.update({name: mean for name, mean in means.items() if name in logs})
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc]
@@ -112,7 +61,3 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc
         if self.filepath is None:
             raise ValueError("BestModelCheckpoint has nowhere to save; set its filepath")
         super().on_train_begin(logs)
-
-
-def _as_array(value: Any) -> Any:
-    return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)

@@ -47,8 +47,13 @@ class CommitStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._batches = 0
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        self._batches += 1
-        if self._batches % self.batches_per_commit == 0:
+        before = self._batches
+        self._batches += self.model.steps_per_execution
+        is_due = self._batches // self.batches_per_commit > before // self.batches_per_commit
+        # Keras cannot resume an epoch with no batch left, so its own commit is the next.
+        steps = self.params.get("steps")
+        is_last = steps and getattr(self.state, "batch", 0) >= steps
+        if is_due and not is_last:
             self.state.commit()
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:

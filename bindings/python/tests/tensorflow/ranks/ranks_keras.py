@@ -39,17 +39,6 @@ def test_collectives_on_values():
         hvd.broadcast_global_variables(0)
 
 
-@pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, {"steps_per_execution": 2}])
-def test_fit_matches_one_process_with_the_combined_batch(options):
-    """Clipping shows that gradients are combined before the optimizer sees them."""
-    ours = compiled(network(RANK), hvd.DistributedOptimizer(Adam(0.1, clipnorm=0.5)), **options)
-    fit_shard(ours, hvd.callbacks.BroadcastGlobalVariablesCallback(0))
-    alone = compiled(network(), Adam(0.1, clipnorm=0.5))
-    fit_all(alone)
-    assert_same_variables(ours.weights, alone.weights)
-    assert_same_on_all_ranks(ours.weights + ours.optimizer.variables)
-
-
 def test_fit_with_an_embedding():
     def model(optimizer):
         keras.utils.set_random_seed(0)

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+from faults import broadcasts_fail_after
 from models import (
     RANK,
     SIZE,
@@ -33,7 +34,7 @@ def after_each_batch(record):
     )
 
 
-def test_broadcast_comes_after_the_batch_that_builds_the_model():
+def test_broadcast_reaches_ranks_that_have_not_built_the_model():
     keras.utils.set_random_seed(RANK)
     model = keras.Sequential([keras.layers.Dense(1)])
     if RANK == 1:
@@ -55,6 +56,24 @@ def test_broadcast_leaves_local_variables_and_their_momentum():
         assert len(set(hvd.allgather_object(value(variable).tobytes()))) == SIZE
     with pytest.raises(ValueError, match="is no variable"):
         callbacks.BroadcastGlobalVariablesCallback(0, local_variables=["kernel"])
+
+
+def test_broadcast_starts_weights_with_local_gradients_alike_and_then_leaves_them():
+    model = network(RANK)
+    local = model.layers[0]
+    compiled(model, hvd.PartialDistributedOptimizer(SGD(0.0), local_layers=local))
+    fit_shard(model, callbacks.BroadcastGlobalVariablesCallback(0), steps_per_epoch=1)
+    assert_same_on_all_ranks(model.weights)
+    local.bias.assign(np.full(4, RANK))
+    fit_shard(model, callbacks.BroadcastGlobalVariablesCallback(0), steps_per_epoch=1)
+    assert_allclose(value(local.bias), RANK)
+
+
+def test_broadcast_in_a_loop_that_calls_it():
+    model, callback = network(RANK), callbacks.BroadcastGlobalVariablesCallback(0)
+    callback.set_model(compiled(model, SGD(0.1 + RANK)))
+    callback.on_train_batch_end(0)
+    assert_same_on_all_ranks(model.weights + model.optimizer.variables)
 
 
 def test_metrics_are_averaged_in_place():
@@ -97,6 +116,12 @@ def test_warmup_rises_to_the_initial_rate(capsys):
     expected = [*np.linspace(0.1 / SIZE, 0.1, 2 * STEPS + 1)[1:], *[0.1] * STEPS]
     assert_allclose(found, expected, rtol=1e-6)
     assert ("warmed up to 0.1" in capsys.readouterr().out) == (RANK == 0)
+
+
+def test_warmup_reaches_the_rate_with_several_steps_to_a_call():
+    model = compiled(network(), SGD(0.5), run_eagerly=True, steps_per_execution=2)
+    fit_shard(model, callbacks.LearningRateWarmupCallback(0.1, 1))
+    assert_allclose(value(model.optimizer.learning_rate), 0.1)
 
 
 @pytest.mark.parametrize("kind", [SGD, keras.optimizers.RMSprop])
@@ -142,6 +167,27 @@ def test_state_syncs_and_restores():
         elastic.KerasState(keras.Sequential([keras.layers.Dense(1)]))
 
 
+@pytest.mark.parametrize("calls_that_arrive", range(4))
+def test_a_sync_that_fails_leaves_the_commit_whole(calls_that_arrive):
+    model = distributed(SGD(0.1 + RANK), RANK)
+    state = elastic.KerasState(model, epoch=RANK)
+    with broadcasts_fail_after(calls_that_arrive), pytest.raises(hvd.HalayError, match="lost"):
+        state.sync()
+    state.restore()
+    assert state.epoch == RANK
+    assert_same_variables(model.weights, network(RANK).weights, 0)
+    assert_allclose(value(model.optimizer.learning_rate), 0.1 + RANK)
+
+
+def test_state_has_the_loss_scale_that_compile_added():
+    model, optimizer = network(), hvd.DistributedOptimizer(SGD())
+    model.dtype_policy = "mixed_float16"
+    state = elastic.KerasState(compiled(model, optimizer), optimizer)
+    model.optimizer.dynamic_scale.assign(1.0)
+    state.restore()
+    assert value(model.optimizer.dynamic_scale) == model.optimizer.initial_scale
+
+
 def test_restoring_forgets_the_passes_of_a_step():
     model = distributed(SGD(0.1), backward_passes_per_step=2)
     state = elastic.KerasState(model)
@@ -151,7 +197,15 @@ def test_restoring_forgets_the_passes_of_a_step():
     assert_same_variables(model.weights, network().weights, 0)
 
 
-def test_callbacks_finish_a_resumed_epoch_and_commit():
+@pytest.mark.parametrize(
+    ("first", "steps_per_execution", "expected"),
+    [
+        (STEPS - 1, 1, [(6, 0), (6, 1), (6, 3), (7, 0)]),
+        # No commit has an epoch's last batch without its end.
+        (0, 2, [(5, 2), (6, 0), (6, 2), (7, 0)]),
+    ],
+)
+def test_callbacks_finish_a_resumed_epoch_and_commit(first, steps_per_execution, expected):
     commits = []
 
     class Recording(elastic.KerasState):
@@ -159,8 +213,9 @@ def test_callbacks_finish_a_resumed_epoch_and_commit():
             commits.append((self.epoch, self.batch))
 
     model = distributed(SGD(0.1))
-    state = Recording(model, epoch=5, batch=STEPS - 1)
+    model.steps_per_execution = steps_per_execution
+    state = Recording(model, epoch=5, batch=first)
     counters = elastic.UpdateEpochStateCallback(state), elastic.UpdateBatchStateCallback(state)
     fit_shard(model, *counters, elastic.CommitStateCallback(state, 2), epochs=2)
-    assert commits == [(6, 0), (6, 1), (6, 3), (7, 0)]
-    assert value(model.optimizer.iterations) == 1 + STEPS
+    assert commits == expected
+    assert value(model.optimizer.iterations) == 2 * STEPS - first

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from faults import broadcasts_fail_after
 from modes import RANK, SIZE, session
 from numpy.testing import assert_allclose
 
@@ -116,6 +117,16 @@ def test_state_of_eager_variables():
     state.batch = 11
     state.restore()
     assert (weight, state.batch) == (5, 10)
+
+
+@pytest.mark.parametrize("calls_that_arrive", range(4))
+def test_a_sync_that_fails_leaves_the_commit_whole(calls_that_arrive):
+    weight = tf.Variable(RANK)
+    state = hvd.elastic.TensorFlowState([weight], batch=RANK)
+    with broadcasts_fail_after(calls_that_arrive), pytest.raises(hvd.HalayError, match="lost"):
+        state.sync()
+    state.restore()
+    assert (weight, state.batch) == (RANK, RANK)
 
 
 def test_state_in_a_session_forgets_the_passes_of_a_step(use_resource):
