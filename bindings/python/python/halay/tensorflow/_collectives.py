@@ -15,7 +15,8 @@ from halay._arguments import check_has_rows, check_scattering_op
 from halay._basics import Average, Sum
 from halay._eager import Scales
 from halay._process_sets import ProcessSet, channel_of
-from halay.tensorflow._graphs import Kernel, perform, read
+from halay.tensorflow._graphs import perform, read
+from halay.tensorflow._matching import NamedKernel, matched
 from halay.tensorflow._names import Call
 from halay.tensorflow._tensors import as_tensor, framework
 
@@ -24,8 +25,8 @@ UNSCALED = (1.0, 1.0)
 
 
 def allreduce(call: Call, values: Sequence[Any], op: int, scales: Scales) -> list[tf.Tensor]:
-    def kernel(tensors: Tensors) -> Any:
-        name, process_set = call.name, call.process_set
+    def kernel(name: str | None, tensors: Tensors) -> Any:
+        process_set = call.process_set
         return framework.allreduce(tensors, name, op, scales, process_set, in_place=False).wait()
 
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
@@ -36,8 +37,8 @@ def allreduce(call: Call, values: Sequence[Any], op: int, scales: Scales) -> lis
 
 
 def allgather(call: Call, values: Sequence[Any]) -> list[tf.Tensor]:
-    def kernel(tensors: Tensors) -> Tensors:
-        flight = framework.allgather(tensors, call.name, call.process_set)
+    def kernel(name: str | None, tensors: Tensors) -> Tensors:
+        flight = framework.allgather(tensors, name, call.process_set)
         outputs, place = flight.handle.wait(), channel_of(call.process_set).group.rank
         starts = [sum(output.rows[:place]) for output in outputs]
         return [*flight.finish(outputs), tf.constant(starts, tf.int64)]
@@ -55,9 +56,9 @@ def allgather(call: Call, values: Sequence[Any]) -> list[tf.Tensor]:
 
 
 def broadcast(call: Call, values: Sequence[Any], root_rank: int) -> list[tf.Tensor]:
-    def kernel(tensors: Tensors) -> Tensors:
+    def kernel(name: str | None, tensors: Tensors) -> Tensors:
         channel = channel_of(call.process_set)
-        root, name = channel.root(root_rank), channel.name("broadcast", call.name)
+        root, name = channel.root(root_rank), channel.name("broadcast", name)
         is_root = channel.group.rank == root
         results = [framework.own(tensor, keep_values=is_root) for tensor in tensors]
         names = [f"{name}.{index}" for index in range(len(results))] if results[1:] else [name]
@@ -84,9 +85,9 @@ def broadcast(call: Call, values: Sequence[Any], root_rank: int) -> list[tf.Tens
 def alltoall(call: Call, value: Any, splits: Any) -> list[tf.Tensor]:
     """Returns the rows, and how many came from each member."""
 
-    def kernel(tensors: Tensors) -> Any:
+    def kernel(name: str | None, tensors: Tensors) -> Any:
         sizes = None if splits is None else tensors[1].numpy()
-        return framework.alltoall(tensors[0], sizes, call.name, call.process_set).wait()
+        return framework.alltoall(tensors[0], sizes, name, call.process_set).wait()
 
     def backward(gradients: Tensors, results: Tensors) -> Tensors:
         returned, _ = alltoall(call.backward("alltoall"), gradients[0], results[1])
@@ -101,8 +102,8 @@ def alltoall(call: Call, value: Any, splits: Any) -> list[tf.Tensor]:
 
 
 def reducescatter(call: Call, values: Sequence[Any], op: int, scales: Scales) -> list[tf.Tensor]:
-    def kernel(tensors: Tensors) -> Any:
-        return framework.reducescatter(tensors, call.name, op, scales, call.process_set).wait()
+    def kernel(name: str | None, tensors: Tensors) -> Any:
+        return framework.reducescatter(tensors, name, op, scales, call.process_set).wait()
 
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
         members = size_of(call.process_set) if op == Sum else 1
@@ -130,7 +131,7 @@ def size_of(process_set: ProcessSet) -> tf.Tensor:
 
 def _differentiable(
     call: Call,
-    kernel: Kernel,
+    kernel: NamedKernel,
     backward: Callable[[Tensors, Tensors], Tensors],
     inputs: Tensors,
     describe: Callable[[Tensors], list[tf.TensorSpec]],
@@ -140,10 +141,12 @@ def _differentiable(
 
     def forward(*tensors: tf.Tensor) -> tuple[Tensors, object]:
         if tf.executing_eagerly():
-            results = list(kernel(tensors))
+            results = list(kernel(call.name, tensors))
         else:
             extras = [] if extra is None else [tf.TensorSpec([None], extra)]
-            results = perform(call, kernel, tensors, describe(tensors) + extras)
+            results = perform(
+                call, matched(call, kernel), [call.caller, *tensors], describe(tensors) + extras
+            )
 
         def gradient(*gradients: Any) -> Tensors:
             pairs = zip(gradients, results)

@@ -11,6 +11,13 @@ import tensorflow as tf
 @dataclass
 class Contents:
     uses_of_names: Counter[object] = field(default_factory=Counter)
+    """With those in its functions, branches and loops."""
+    starts: dict[str, tuple[str, Counter[object]]] = field(default_factory=dict)
+    """For each `cond`, its first branch, and the uses of names before that."""
+    unnamed_calls: Counter[object] = field(default_factory=Counter)
+    refusals: int = 0
+    """How many calls were refused while it was built."""
+    caller: tf.Tensor | None = None
     functions: list[object] = field(default_factory=list)
     """They must live as long as the graph."""
     unordered: list[tf.Operation] = field(default_factory=list)

@@ -12,7 +12,7 @@ from halay import _objects
 from halay._process_sets import ProcessSet, global_process_set
 from halay.tensorflow import _collectives
 from halay.tensorflow._graphs import as_written
-from halay.tensorflow._names import new_call
+from halay.tensorflow._names import new_call, noting_refusals
 
 T = TypeVar("T")
 
@@ -29,6 +29,7 @@ def allgather(
 
 
 @as_written
+@noting_refusals
 def grouped_allgather(
     tensors: Sequence[Any],
     name: str | None = None,
@@ -41,6 +42,7 @@ def grouped_allgather(
 
 
 @as_written
+@noting_refusals
 def broadcast(
     tensor: Any,
     root_rank: int,
@@ -54,6 +56,7 @@ def broadcast(
 
 
 @as_written
+@noting_refusals
 def broadcast_(
     variables: Iterable[Any],
     root_rank: int,
@@ -82,6 +85,7 @@ def broadcast_variables(
 
 
 @as_written
+@noting_refusals
 def alltoall(
     tensor: Any,
     splits: Any = None,
@@ -99,6 +103,7 @@ def alltoall(
 
 
 @as_written
+@noting_refusals
 def join() -> tf.Tensor:
     """Says that this rank has run out of data, and returns once all have, with the last one.
 

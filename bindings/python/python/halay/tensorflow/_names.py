@@ -6,13 +6,20 @@ depends on that graph alone, so one rank may trace a function more often than an
 
 from __future__ import annotations
 
+import functools
 import re
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
 from halay._process_sets import ProcessSet
+from halay.tensorflow._callers import function_graph, new_caller, with_thread_of
 from halay.tensorflow._contents import contents_of
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -24,15 +31,20 @@ class Call:
     process_set: ProcessSet
     is_ordered: bool = False
     """Whether a `tf.function` keeps it in program order, as eager execution would."""
+    caller: tf.Tensor | None = None
+    """In a graph, who runs it."""
+    refusals: int = 0
+    """If its name is a number, how many calls its graph had refused by then."""
 
     def backward(self, operation: str) -> Call:
         """The call that computes this one's gradient."""
         if self.name is None:
             return Call(operation, None, self.process_set)
         name = f"{self.name}.{self.operation}.gradient"
-        if not tf.executing_eagerly():
-            name += _repeat(operation, name, self.process_set)
-        return Call(operation, name, self.process_set)
+        if tf.executing_eagerly():
+            return Call(operation, name, self.process_set)
+        caller = with_thread_of(self.caller, _caller(operation, name, self.process_set))
+        return Call(operation, name, self.process_set, caller=caller)
 
 
 def new_call(
@@ -40,28 +52,35 @@ def new_call(
 ) -> Call:
     if tf.executing_eagerly():
         return Call(operation, name, process_set)
+    is_ordered, refusals = name is None, 0
     if name is None:
-        graph = tf.compat.v1.get_default_graph()
-        while getattr(graph, "is_control_flow_graph", False):
-            graph = graph.outer_graph
+        graph = function_graph()
+        contents = contents_of(graph)
         # The names that TensorFlow gives to functions have serial numbers in them.
         function = re.sub(r"_\d+", "", getattr(graph, "name", "graph"))
-        number = _count(graph, operation, None, process_set)
-        return Call(operation, f"{function}.{number}", process_set, is_ordered=True)
-    scope = tf.get_current_name_scope()
-    scoped = f"{scope}/{name}" if scope else name
-    repeat = _repeat(operation, scoped, process_set)
-    return Call(operation, (name if ignore_name_scope else scoped) + repeat, process_set)
+        name = f"{function}.{contents.unnamed_calls[operation, process_set]}"
+        contents.unnamed_calls[operation, process_set] += 1
+        refusals = contents.refusals
+    elif not ignore_name_scope and (scope := tf.get_current_name_scope()):
+        name = f"{scope}/{name}"
+    caller = _caller(operation, name, process_set)
+    return Call(operation, name, process_set, is_ordered, caller, refusals)
 
 
-def _repeat(operation: str, name: str, process_set: ProcessSet) -> str:
-    """What sets a name apart from its earlier uses in this graph."""
-    number = _count(tf.compat.v1.get_default_graph(), operation, name, process_set)
-    # The extension has # for the types within one call.
-    return f"~{number}" if number else ""
+def noting_refusals(collective: Function) -> Function:
+    """A program that goes on after a refusal may number its calls unlike the other ranks."""
+
+    @functools.wraps(collective)
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return collective(*args, **kwargs)
+        except Exception:
+            if not tf.executing_eagerly():
+                contents_of(function_graph()).refusals += 1
+            raise
+
+    return cast(Function, noting)
 
 
-def _count(graph: tf.Graph, *key: object) -> int:
-    counts = contents_of(graph).uses_of_names
-    counts[key] += 1
-    return counts[key] - 1
+def _caller(operation: str, name: str, process_set: ProcessSet) -> tf.Tensor:
+    return new_caller(Counter([(operation, name, process_set)]))

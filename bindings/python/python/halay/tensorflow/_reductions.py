@@ -15,11 +15,12 @@ from halay._eager import Scales
 from halay._process_sets import ProcessSet, global_process_set
 from halay.tensorflow import _collectives
 from halay.tensorflow._graphs import as_written
-from halay.tensorflow._names import Call, new_call
+from halay.tensorflow._names import Call, new_call, noting_refusals
 from halay.tensorflow._tensors import as_tensor
 
 
 @as_written
+@noting_refusals
 def allreduce(
     tensor: Any,
     average: bool | None = None,
@@ -43,6 +44,7 @@ def allreduce(
 
 
 @as_written
+@noting_refusals
 def grouped_allreduce(
     tensors: Sequence[Any],
     average: bool | None = None,
@@ -63,6 +65,7 @@ def grouped_allreduce(
 
 
 @as_written
+@noting_refusals
 def reducescatter(
     tensor: Any,
     device_dense: str = "",
@@ -81,6 +84,7 @@ def reducescatter(
 
 
 @as_written
+@noting_refusals
 def grouped_reducescatter(
     tensors: Sequence[Any],
     device_dense: str = "",
