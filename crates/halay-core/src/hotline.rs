@@ -1,11 +1,12 @@
 //! What a rank and `halay run` say to each other: one line of JSON for each message.
 //!
-//! The program and the launcher may be of different releases, so a change here needs a new version
-//! in the courier's request, with which a hotline opens.
+//! The program and the launcher may be of different releases, so a change to a message needs a new
+//! version in the courier's request, with which a hotline opens. A launcher hangs up on a plea that
+//! it does not know, so a new one must have a connection to itself.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorKind, Loss};
+use crate::{Error, ErrorKind, Loss, RankSet};
 
 /// Room for a ticket with every address of a large host.
 pub const MAX_LINE_BYTES: u64 = 256 << 10;
@@ -31,6 +32,14 @@ pub enum Plea {
     GivesUp(String),
     /// Answers [`Notice::Tick`].
     Alive,
+    /// It was in a call among these ranks when one passed `HALAY_STALL_TIMEOUT`, as the text says.
+    Stalled(RankSet, String),
+    /// A call has failed because the blamed rank had shut down. Other sets may go on.
+    PeerLeft(Complaint),
+    /// It is saving a checkpoint, until [`Plea::Saved`].
+    Saving,
+    /// The agent says this for a rank when the connection that said [`Plea::Saving`] ends.
+    Saved,
 }
 
 /// From the launcher to a rank.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use halay_core::RankSet;
 use halay_core::hotline::Complaint;
 
 /// The rank that most complaints of a lost peer concern, as their author or their subject, and a
@@ -24,6 +25,32 @@ pub fn suspect(
     let (rank, _) = counts.into_iter().max_by_key(weight)?;
     let against = of_losses().map(|(_, said)| said).find(|said| said.blamed.contains(&rank));
     Some((rank, against.or(complaints.get(&rank))?))
+}
+
+/// A call that passed `HALAY_STALL_TIMEOUT`. Every rank that was in a call then says so, which
+/// leaves the ranks that were not.
+#[derive(Default)]
+pub struct Stall {
+    /// The members of the sets in which ranks waited.
+    awaited: RankSet,
+    waiting: BTreeSet<usize>,
+    pub text: String,
+}
+
+impl Stall {
+    pub fn add(&mut self, rank: usize, among: &RankSet, text: String) {
+        self.awaited.merge(among);
+        self.waiting.insert(rank);
+        self.text = text;
+    }
+
+    pub fn was_waiting(&self, rank: usize) -> bool {
+        self.waiting.contains(&rank)
+    }
+
+    pub fn absentees(&self) -> impl Iterator<Item = usize> {
+        self.awaited.iter().filter(|rank| !self.waiting.contains(rank))
+    }
 }
 
 #[cfg(test)]

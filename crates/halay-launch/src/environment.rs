@@ -1,16 +1,22 @@
 //! Which of the launcher's variables the ranks get.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::{env, fs};
 
 use wildmatch::WildMatch;
 
-/// An outer launcher's marks. No rank inherits them, so one that has them was started by a
-/// launcher inside this one.
-const OF_OTHER_JOBS: &str =
-    "HALAY_COORDINATOR OMPI_COMM_WORLD_* PMI_* PMIX_* TORCHELASTIC_* HOROVOD_SECRET_KEY";
+use crate::protocol::Changes;
+
+/// An outer launcher's marks. No rank inherits them, so one that has them got them from this
+/// launcher, or from one inside it.
+const OF_OTHER_JOBS: &str = "OMPI_COMM_WORLD_* PMI_* PMIX_* TORCHELASTIC_* HOROVOD_SECRET_KEY \
+    MASTER_ADDR MASTER_PORT GROUP_RANK GROUP_WORLD_SIZE NODE_RANK";
+
+/// Ranks meet through their agents, so they take these from no login either.
+const OF_OTHER_MEETINGS: [&str; 3] = ["HALAY_COORDINATOR", "HALAY_SECRET", "HALAY_SECRET_FILE"];
 
 /// What is true of this host or this login only.
 const OF_THIS_HOST: &str = "HOME USER LOGNAME SHELL MAIL HOST HOSTNAME PWD OLDPWD SHLVL _ TMPDIR \
@@ -18,20 +24,48 @@ const OF_THIS_HOST: &str = "HOME USER LOGNAME SHELL MAIL HOST HOSTNAME PWD OLDPW
     XDG_SESSION_* BASH_FUNC_* *_VISIBLE_DEVICES* SLURM_PROCID SLURM_LOCALID SLURM_NODEID \
     SLURM_STEP_* SLURMD_NODENAME HALAY_ADVERTISE";
 
-type Changes = Vec<(OsString, Option<OsString>)>;
+/// A host whose key was accepted unseen may be an impostor. Case does not count in these.
+const CREDENTIALS: &str = "AWS_* AZURE_* GOOGLE_* GCP_* CLOUDSDK_* OCI_CLI_* ALIBABA_CLOUD_* \
+    *TOKEN *SECRET* *PASSWORD* *PASSWD* *PASSPHRASE* *_PASS *_KEY *APIKEY *CREDENTIAL* *_AUTH \
+    *_AUTH_CONFIG *_JWT *_PAT *_CONNECTION_STRING";
 
 /// The changes for ranks that inherit the launcher's environment.
 pub fn for_this_host() -> Changes {
     let is_foreign = matcher(OF_OTHER_JOBS);
-    env::vars_os().filter(|(name, _)| is_foreign(name)).map(|(name, _)| (name, None)).collect()
+    let foreign = env::vars_os().map(|(name, _)| name).filter(is_foreign);
+    foreign.chain(OF_OTHER_MEETINGS.map(OsString::from)).map(|name| (name, None)).collect()
 }
 
 /// The changes for ranks that inherit the environment of a login elsewhere.
 pub fn for_other_hosts() -> Changes {
+    let harmless = portable().filter(|(name, value)| !is_credential(name, value));
+    let unset = OF_OTHER_MEETINGS.map(|name| (name.into(), None));
+    harmless.map(|(name, value)| (name, Some(value))).chain(unset).collect()
+}
+
+/// The names of the credentials that [`for_other_hosts`] leaves out.
+pub fn credentials() -> impl Iterator<Item = OsString> {
+    portable().filter(|(name, value)| is_credential(name, value)).map(|(name, _)| name)
+}
+
+/// The variables that would be as true on another host.
+fn portable() -> impl Iterator<Item = (OsString, OsString)> {
     let (is_foreign, stays) = (matcher(OF_OTHER_JOBS), matcher(OF_THIS_HOST));
-    let travelling = env::vars_os().filter(|(name, _)| !is_foreign(name) && !stays(name));
-    let travelling = travelling.map(|(name, value)| (name, Some(value)));
-    travelling.chain([("HALAY_COORDINATOR".into(), None)]).collect()
+    env::vars_os().filter(move |(name, _)| {
+        !is_foreign(name) && !stays(name) && !OF_OTHER_MEETINGS.iter().any(|own| name == own)
+    })
+}
+
+fn is_credential(name: &OsStr, value: &OsStr) -> bool {
+    static PATTERNS: LazyLock<Vec<WildMatch>> =
+        LazyLock::new(|| CREDENTIALS.split_whitespace().map(WildMatch::new).collect());
+    let has_password = |url: &str| {
+        let authority = url.split(['/', ' ', ',']).next().unwrap_or_default();
+        authority.rsplit_once('@').is_some_and(|(user, _)| user.contains(':'))
+    };
+    let name = name.to_string_lossy().to_ascii_uppercase();
+    PATTERNS.iter().any(|pattern| pattern.matches(&name))
+        || value.to_string_lossy().split("://").skip(1).any(has_password)
 }
 
 /// The working directory as the user reached it: where its links lead may differ between hosts.
@@ -58,7 +92,8 @@ mod tests {
     #[test]
     fn the_manual_lists_every_variable_that_is_held_back() {
         let manual = fs::read_to_string("../../docs/running.md").unwrap();
-        for pattern in OF_OTHER_JOBS.split_whitespace().chain(OF_THIS_HOST.split_whitespace()) {
+        let lists = [OF_OTHER_JOBS, OF_THIS_HOST, CREDENTIALS].map(str::split_whitespace);
+        for pattern in lists.into_iter().flatten().chain(OF_OTHER_MEETINGS) {
             assert!(manual.contains(&format!("`{pattern}`")), "{pattern}");
         }
     }

@@ -49,7 +49,7 @@ pub fn frames(bytes: &[u8]) -> bool {
 pub fn courier_call(bytes: &[u8]) -> bool {
     let (report, mut reports) = unbounded_channel();
     let desk = Desk::new(PASS.into(), 2..4, 2, report);
-    let _ = run(desk.attend(tokio::io::join(Cursor::new(bytes), tokio::io::sink()), ()));
+    let _ = run(desk.attend(tokio::io::join(Cursor::new(bytes), tokio::io::sink()), true, ()));
     let is_heard = !reports.is_empty();
     assert!(!is_heard || bytes.starts_with(format!("{PASS} 1 ").as_bytes()), "a stranger is heard");
     while let Ok(report) = reports.try_recv() {

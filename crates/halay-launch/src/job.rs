@@ -1,8 +1,9 @@
 //! What to start, and where.
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
 use halay_core::RankSet;
 use halay_core::settings::Settings;
@@ -32,6 +33,8 @@ pub struct Job {
     pub(crate) max_losses: usize,
     pub(crate) shell: Option<RemoteShell>,
     pub(crate) style: Style,
+    /// Set once the user has been told which credentials are held back.
+    pub(crate) told: Arc<OnceLock<()>>,
 }
 
 /// What becomes of the ranks' stdout and stderr.
@@ -171,11 +174,13 @@ impl Job {
     /// Starts the ranks, and blocks until they and all their descendants are gone.
     ///
     /// No rank starts unless every host is reached. When a rank fails, the others get 1 s to end,
-    /// then SIGTERM, and 5 s later SIGKILL. If this process dies, they get SIGKILL at once.
+    /// then SIGTERM, and 5 s later SIGKILL. That time stands still while a rank saves a checkpoint.
+    /// If this process dies, they get SIGKILL at once.
     ///
-    /// SIGINT, SIGTERM, SIGHUP and SIGUSR1 stop the job, unless they were being ignored. If its
-    /// ranks handle stop requests, SIGTERM and SIGUSR1 are passed on as one. The handlers stay
-    /// installed afterwards, and so does a soft limit on open files that had to be raised.
+    /// SIGINT, SIGTERM, SIGHUP and SIGUSR1 stop the job, and SIGTSTP suspends it, unless they were
+    /// being ignored. If its ranks handle stop requests, SIGTERM and SIGUSR1 are passed on as one.
+    /// The handlers stay installed afterwards, and so does a soft limit on open files that had to be
+    /// raised.
     pub fn run(self) -> Result<Outcome, Error> {
         system::block_on(async move || attempts::run(self).await)
     }
@@ -193,36 +198,65 @@ impl Job {
         let children: usize =
             sites.iter().map(|site| if site.is_local { site.ranks.len() } else { 1 }).sum();
         let logs = if self.style.log_directory.is_some() { 2 * size } else { 0 };
-        // Ranks on one host meet without the courier, which then takes calls as far as room is left.
+        // The courier takes calls as far as room is left, which only logins and logs compete for.
         let is_plain = sites.len() == 1 && logs == 0;
         let each = if is_plain { LEAST_DESCRIPTORS_A_RANK } else { DESCRIPTORS_A_RANK };
         system::reserve_descriptors(children as u64 * each + logs as u64, size)?;
         Ok(sites)
     }
 
-    /// The ranks' own timeouts. They are the ones to complain of a bad value.
+    /// The value that the job itself gives a variable.
+    pub(crate) fn variable(&self, name: impl AsRef<OsStr>) -> Option<&OsString> {
+        self.variables.iter().rev().find(|(own, _)| own == name.as_ref()).map(|(_, value)| value)
+    }
+
+    /// What to say, the first time, about the credentials that other hosts do not get.
+    pub(crate) fn credentials_note(&self) -> Option<String> {
+        // Halay's own commands need none.
+        self.program.as_ref().and(self.told.set(()).ok())?;
+        let held = environment::credentials().filter(|name| self.variable(name).is_none());
+        let mut names = Vec::from_iter(held.map(|name| name.display().to_string()));
+        names.sort();
+        names.first()?;
+        Some(format!(
+            "these look like credentials, so other hosts do not get them: {}; -x NAME forwards one",
+            names.join(", ")
+        ))
+    }
+
+    /// The ranks' own timeouts.
     pub(crate) fn patience(&self) -> Patience {
+        let Settings { start_timeout: start, peer_timeout: silence, stop_grace: stop, .. } =
+            self.timeouts();
+        Patience { start, silence, stop }
+    }
+
+    /// The ranks are the ones to complain of a bad value.
+    pub(crate) fn timeouts(&self) -> Settings {
         let text = |text: OsString| text.to_string_lossy().into_owned();
         let variables = env::vars_os().chain(self.variables.clone());
         let timeouts = variables
             .map(|(name, value)| (text(name), text(value)))
             .filter(|(name, _)| name.contains("_TIMEOUT") || name == "HALAY_STOP_GRACE");
-        let settings =
-            Settings::parse(timeouts).or_else(|_| Settings::parse([])).unwrap_or_default();
-        let Settings { start_timeout: start, peer_timeout: silence, stop_grace: stop, .. } =
-            settings;
-        Patience { start, silence, stop }
+        Settings::parse(timeouts).or_else(|_| Settings::parse([])).unwrap_or_default()
     }
 
-    /// What `site` is to run in a job of `size`, which is `None` if it is elastic.
-    pub(crate) fn assignment(&self, site: &Site, size: Option<usize>) -> Assignment {
+    /// What `site` is to run in a job of `size`, which is `None` if it is elastic. The job's own
+    /// variables beat `defaults`, which beat inherited ones.
+    pub(crate) fn assignment(
+        &self,
+        site: &Site,
+        size: Option<usize>,
+        defaults: &[(&str, String)],
+    ) -> Assignment {
         let inherited = if site.is_local {
             environment::for_this_host()
         } else {
             environment::for_other_hosts()
         };
         let gpus = site.gpus().map(|list| (gpus::VARIABLE.into(), list.into()));
-        let own = self.variables.iter().cloned().chain(gpus);
+        let defaults = defaults.iter().map(|(name, value)| (name.into(), value.into()));
+        let own = defaults.chain(self.variables.iter().cloned()).chain(gpus);
         let handles_output =
             self.style.output != Output::Inherited || self.style.log_directory.is_some();
         Assignment {

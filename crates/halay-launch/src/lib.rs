@@ -15,6 +15,7 @@
 mod agent;
 mod attempts;
 mod blame;
+mod clock;
 mod crew;
 mod elastic;
 mod environment;
@@ -35,6 +36,7 @@ mod remote;
 mod signals;
 mod supervisor;
 mod system;
+mod torchrun;
 
 pub use elastic::Elastic;
 pub use error::{Error, HostFault};

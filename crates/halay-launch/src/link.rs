@@ -11,6 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::timeout;
 
+use crate::clock;
 use crate::protocol::clock_ns;
 
 /// Room for the largest command and environment that Linux starts, and for the largest note.
@@ -22,10 +23,21 @@ const LONGEST_BEAT: Duration = Duration::from_secs(1);
 /// Sends `outgoing` until it closes. Each message that arrives goes to `deliver`, along with what
 /// to add to the other end's clock to get ours. Silence for longer than `patience` is `TimedOut`.
 pub async fn converse<In: DeserializeOwned, Out: Serialize>(
+    streams: (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
+    patience: Option<Duration>,
+    outgoing: UnboundedReceiver<Out>,
+    deliver: impl FnMut(In, i64),
+) -> io::Result<()> {
+    converse_with_pauses(streams, patience, outgoing, deliver, || false).await
+}
+
+/// As [`converse`], but the other end may be silent for as long as it `is_paused`.
+pub async fn converse_with_pauses<In: DeserializeOwned, Out: Serialize>(
     (mut reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
     patience: Option<Duration>,
     mut outgoing: UnboundedReceiver<Out>,
     mut deliver: impl FnMut(In, i64),
+    is_paused: impl Fn() -> bool,
 ) -> io::Result<()> {
     let patience = patience.unwrap_or(Duration::MAX);
     let speak = async {
@@ -42,8 +54,9 @@ pub async fn converse<In: DeserializeOwned, Out: Serialize>(
     let listen = async {
         let (mut clock_offset_ns, mut heard_ns) = (i64::MAX, clock_ns());
         loop {
+            let limit = if is_paused() { Duration::MAX } else { patience };
             let (sent_ns, message): (i64, Option<In>) =
-                timeout(patience, read(&mut reader)).await??;
+                clock::timeout(limit, read(&mut reader)).await??;
             // The frame that travelled fastest tells the most, but less as it ages.
             let now_ns = clock_ns();
             let aged_ns = clock_offset_ns.saturating_add((now_ns - heard_ns) / DRIFT);

@@ -14,11 +14,14 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 /// Raise it with any change to this file, or to the frames that carry its messages.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// An agent's first line is this and its version. Frames follow.
 pub const GREETING: &str = "halay-agent speaks ";
 /// The most that one message carries of a stream.
 pub const CHUNK_BYTES: usize = 8 << 10;
+
+/// Changes to an environment, in order. `None` unsets.
+pub type Changes = Vec<(OsString, Option<OsString>)>;
 
 /// From the launcher to an agent.
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,6 +46,18 @@ pub enum Order {
     Silence(usize),
     /// For each hotline that this rank has open.
     Tell(usize, Notice),
+    /// Reserve `MASTER_PORT`, or the user's `port`, for ranks that will have these `variables`. If
+    /// it `is_probed`, answer other agents there until [`Order::Start`].
+    ReserveMaster {
+        variables: Changes,
+        port: Option<u16>,
+        is_probed: bool,
+    },
+    /// Find out which of these addresses can be dialled.
+    ProbeMaster(MasterOffer),
+    /// Stop every process of every rank, and expect no word until [`Order::Resume`].
+    Suspend,
+    Resume,
 }
 
 /// From an agent to the launcher.
@@ -78,6 +93,24 @@ pub enum Report {
         fix: String,
     },
     Drained,
+    /// Answers [`Order::ReserveMaster`].
+    Master(MasterOffer),
+    /// Answers [`Order::ProbeMaster`], with places in its list.
+    Reached(Vec<usize>),
+    /// Answers [`Order::Suspend`].
+    Suspended,
+    /// A signal has stopped the rank's own process, or continued it.
+    Stopped(usize, bool),
+}
+
+/// Where the first host may be dialled.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MasterOffer {
+    /// Best first.
+    pub addresses: Vec<String>,
+    pub port: u16,
+    /// What its agent says to a caller.
+    pub token: String,
 }
 
 /// The ranks that one host is to run.
@@ -94,8 +127,8 @@ pub struct Assignment {
     pub program: Option<OsString>,
     pub arguments: Vec<OsString>,
     pub directory: Option<OsString>,
-    /// Changes to the agent's own environment, in order. `None` unsets.
-    pub variables: Vec<(OsString, Option<OsString>)>,
+    /// Changes to the agent's own environment.
+    pub variables: Changes,
     /// Whether to send the ranks' output, or else let them write to the agent's own streams.
     pub sends_output: bool,
     /// Whether rank 0 reads [`Order::Input`], or else the agent's own stdin.

@@ -10,17 +10,28 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 pub struct StopSignals(Vec<(i32, Signal)>);
 
 impl StopSignals {
-    /// Catches SIGINT, SIGTERM, SIGHUP and SIGUSR1, except those being ignored, as under `nohup`.
+    /// Catches SIGINT, SIGTERM, SIGHUP, SIGUSR1 and SIGTSTP, except those being ignored, as under
+    /// `nohup`.
     pub fn catch() -> io::Result<Self> {
-        let wanted = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGUSR1].into_iter();
+        let wanted = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGUSR1, libc::SIGTSTP];
         let caught = wanted
+            .into_iter()
             .filter(|&number| !is_ignored(number))
             .map(|number| Ok((number, signal(SignalKind::from_raw(number))?)));
         caught.collect::<io::Result<_>>().map(StopSignals)
     }
 
-    /// The number of the next signal.
+    /// The number of the next signal that ends a job. SIGTSTP suspends this process alone.
     pub async fn next(&mut self) -> i32 {
+        loop {
+            match self.next_of_any_kind().await {
+                libc::SIGTSTP => suspend_this_process(),
+                signal => return signal,
+            }
+        }
+    }
+
+    pub async fn next_of_any_kind(&mut self) -> i32 {
         future::poll_fn(|context| {
             for (number, signal) in &mut self.0 {
                 if let Poll::Ready(Some(())) = signal.poll_recv(context) {
@@ -30,6 +41,18 @@ impl StopSignals {
             Poll::Pending
         })
         .await
+    }
+}
+
+/// Does what SIGTSTP would have done uncaught, which is nothing where no shell could continue us.
+pub fn suspend_this_process() {
+    // SAFETY: zeroes are the default action, which runs no code of ours. The handler that is put back
+    // is the one that was there.
+    unsafe {
+        let (default, mut caught): (libc::sigaction, libc::sigaction) = mem::zeroed();
+        libc::sigaction(libc::SIGTSTP, &default, &mut caught);
+        libc::raise(libc::SIGTSTP);
+        libc::sigaction(libc::SIGTSTP, &caught, ptr::null_mut());
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use fnv::FnvHasher;
 use halay_bootstrap::{Session, Topology};
+use halay_core::hotline::{Plea, abridged};
 use halay_core::settings::Settings;
 use halay_core::{Algorithm, DType, Error, ErrorKind, Log, Op, RankSet, Result};
 use halay_kernels::Kernels;
@@ -185,12 +186,22 @@ impl Context {
     /// Makes every later call fail with `error`, unless an earlier one has that place. A rank that
     /// has left ends only the sets that it was in.
     pub fn refuse_calls(&self, error: &Error) {
-        self.failure.get_or_init(|| error.clone());
-        if !matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::ShutDown) {
-            self.job.failure.get_or_init(|| {
-                crate::hotline::complain(self.job.session.topology(), error);
-                error.clone()
-            });
+        let is_first = self.failure.set(error.clone()).is_ok();
+        let tell = |plea| crate::hotline::tell(self.job.session.topology(), &plea);
+        match error.kind() {
+            ErrorKind::PeerLeft if is_first => tell(Plea::PeerLeft(error.into())),
+            ErrorKind::PeerLeft | ErrorKind::ShutDown => {}
+            kind => {
+                self.job.failure.get_or_init(|| {
+                    tell(match kind {
+                        ErrorKind::Timeout if error.rank().is_none() => {
+                            Plea::Stalled(self.members.iter().copied().collect(), abridged(error))
+                        }
+                        _ => Plea::Failed(error.into()),
+                    });
+                    error.clone()
+                });
+            }
         }
         if error.kind() != ErrorKind::ShutDown {
             self.job.postmortem.write(&self.job, error);

@@ -45,16 +45,31 @@ impl Hotline {
     }
 }
 
+/// The agent of this process, if `halay run` started it as a rank or a worker.
+pub fn own_agent() -> Option<Agent> {
+    let environment = Environment::of_this_process();
+    Agent::of_worker(&environment)
+        .or_else(|| Agent::of(&environment, environment.number("HALAY_RANK")?))
+}
+
+/// Sends `plea` over a connection of its own, and waits for nothing.
+pub fn send_once(agent: &Agent, plea: &Plea) -> Option<UnixStream> {
+    agent.send_line(&serde_json::to_string(plea).ok()?).ok()
+}
+
 /// Tells `halay run` why the world that it started has failed. It cannot see a frozen rank itself.
 #[cold]
 pub fn complain(topology: &Topology, error: &Error) {
+    tell(topology, &Plea::Failed(error.into()));
+}
+
+pub fn tell(topology: &Topology, plea: &Plea) {
     let environment = Environment::of_this_process();
     let launched = environment.number("HALAY_RANK").zip(environment.number("HALAY_SIZE"));
     if launched == Some((topology.rank(), topology.size()))
         && let Some(agent) = Agent::of(&environment, topology.rank())
-        && let Ok(line) = serde_json::to_string(&Plea::Failed(error.into()))
     {
-        let _ = agent.leave_word(&line);
+        send_once(&agent, plea);
     }
 }
 

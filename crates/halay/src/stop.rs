@@ -4,12 +4,12 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Once};
 use std::thread;
 use std::time::Duration;
 
-use halay_bootstrap::{Agent, Environment};
 use halay_core::hotline::{Notice, Plea};
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, Op, Result};
@@ -18,7 +18,7 @@ use signal_hook::consts::{SIGTERM, SIGUSR1};
 use signal_hook::low_level::{emulate_default_handler, register};
 
 use crate::World;
-use crate::hotline::Hotline;
+use crate::hotline::{Hotline, own_agent, send_once};
 
 static CATCHER: Mutex<Option<Arc<Catcher>>> = Mutex::new(None);
 /// How many [`SaveGuard`]s this process holds.
@@ -73,14 +73,17 @@ impl World {
     }
 }
 
-/// Marks a save as under way. No grace period runs until it is dropped.
+/// Marks a save as under way. No grace period runs until it is dropped, here or in `halay run`.
 #[must_use]
-pub(crate) struct SaveGuard(());
+pub(crate) struct SaveGuard {
+    /// Its end tells the launcher that the save is over, even if this process is killed.
+    _connection: Option<UnixStream>,
+}
 
 impl SaveGuard {
     pub(crate) fn new() -> Self {
         SAVES.fetch_add(1, SeqCst);
-        SaveGuard(())
+        SaveGuard { _connection: own_agent().and_then(|agent| send_once(&agent, &Plea::Saving)) }
     }
 }
 
@@ -179,9 +182,7 @@ impl Catcher {
 
 /// Gives `None` unless `halay run` started this process, and answers.
 fn call_launcher(settings: &Settings) -> Option<Hotline> {
-    let environment = Environment::of_this_process();
-    let agent = Agent::of_worker(&environment)
-        .or_else(|| Agent::of(&environment, environment.number("HALAY_RANK")?))?;
+    let agent = own_agent()?;
     let warn = |cause: &io::Error| {
         Log(settings.log).warn(format_args!("`halay run` cannot pass stop requests on: {cause}"));
     };

@@ -2,14 +2,23 @@
 //! described in `halay-launch`, at the other end.
 
 use std::io::{self, Read, Write};
+use std::net::IpAddr;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
+use std::thread;
 use std::time::Duration;
+
+use halay_core::Log;
+use halay_core::settings::LogLevel;
 
 use super::has_inner_launcher;
 use crate::Environment;
+use crate::fork::withhold;
+use crate::network::Network;
 
 const MAX_ANSWER_BYTES: u64 = 16 << 20;
+/// Before asking again, when the agent has no room to let this rank wait.
+const RETRY: Duration = Duration::from_millis(100);
 
 /// One rank's way to its agent.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +44,13 @@ impl Agent {
         Agent::of(environment, environment.number("HALAY_WORKER")?)
     }
 
+    /// The addresses that an agent may offer to other hosts, best first. It is left to the ranks to
+    /// complain of a bad filter.
+    pub fn allowed_addresses(environment: &Environment) -> Vec<IpAddr> {
+        let network = Network::survey(environment, Log(LogLevel::Off)).unwrap_or_default();
+        network.allowed.iter().map(|interface| interface.net.addr()).collect()
+    }
+
     /// Opens a connection for the lines of `halay_core::hotline`.
     pub fn hotline(&self, patience: Option<Duration>) -> io::Result<UnixStream> {
         let socket = self.call("hotline")?;
@@ -49,9 +65,9 @@ impl Agent {
         Ok(socket)
     }
 
-    /// Sends one line of a hotline, and waits for nothing.
-    pub fn leave_word(&self, line: &str) -> io::Result<()> {
-        self.call(&format!("hotline\n{line}")).map(drop)
+    /// Opens a hotline with one line on it, and waits for nothing.
+    pub fn send_line(&self, line: &str) -> io::Result<UnixStream> {
+        self.call(&format!("hotline\n{line}"))
     }
 
     /// Every rank's `own` bytes, in order. All ranks must call it.
@@ -85,12 +101,17 @@ impl Agent {
     }
 
     fn ask(&self, request: &str) -> io::Result<String> {
-        read_answer(self.call(request)?)
+        loop {
+            match read_answer(self.call(request)?) {
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => thread::sleep(RETRY),
+                answer => return answer,
+            }
+        }
     }
 
     fn call(&self, request: &str) -> io::Result<UnixStream> {
         let address = SocketAddr::from_abstract_name(&self.socket)?;
-        let mut socket = UnixStream::connect_addr(&address).map_err(|error| {
+        let mut socket = UnixStream::connect_addr(&address).map(withhold).map_err(|error| {
             io::Error::other(format!(
                 "its agent does not answer ({error}), as when a rank is in a container without host networking"
             ))
@@ -105,6 +126,7 @@ fn read_answer(socket: impl Read) -> io::Result<String> {
     socket.take(MAX_ANSWER_BYTES).read_to_string(&mut answer)?;
     match answer.strip_suffix('\n').and_then(|line| line.split_at_checked(2)) {
         Some(("ok", text)) => Ok(text.trim_start().to_owned()),
+        _ if answer == "later\n" => Err(io::ErrorKind::ResourceBusy.into()),
         Some((_, why)) => Err(io::Error::other(why.trim_start().to_owned())),
         None => Err(io::Error::other("its agent hung up")),
     }

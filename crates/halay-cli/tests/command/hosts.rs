@@ -86,6 +86,45 @@ fn the_environment_is_forwarded_less_what_is_this_hosts() {
 }
 
 #[test]
+fn ranks_get_torchruns_variables_and_no_stale_ones() {
+    let home = Home::with_profile("export RANK=8 MASTER_ADDR=login");
+    let script = "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK/$GROUP_WORLD_SIZE \
+                  $ROLE_RANK/$ROLE_WORLD_SIZE $TORCHELASTIC_USE_AGENT_STORE $MASTER_ADDR";
+    let mut command = home.run("-H far:2,localhost,near -x HALAY_IFACE=lo", script);
+    command.envs(["RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"].map(|name| (name, "9")));
+    command.env("TORCHELASTIC_USE_AGENT_STORE", "True");
+    let places = ["0/4 0/2 0/3 0/4", "1/4 1/2 0/3 1/4", "2/4 0/1 1/3 2/4", "3/4 0/1 2/3 3/4"];
+    let expected =
+        (0..).zip(places).map(|(rank, place)| format!("[{rank}] {place} False 127.0.0.1"));
+    assert_eq!(sorted(finish(&mut command).succeeded()), Vec::from_iter(expected));
+
+    let lines = finish(&mut home.run("-H far --min-np 1", "echo $WORLD_SIZE")).succeeded();
+    assert!(lines[0].starts_with("[0] none, since this job is elastic"), "{lines:?}");
+}
+
+#[test]
+fn credentials_stay_on_this_host_unless_they_are_named() {
+    let home = Home::with_profile("");
+    let script =
+        "echo $AWS_ACCESS_KEY_ID $HF_TOKEN $db_password $INDEX $WANDB_API_KEY $MAX_TOKENS $URL";
+    let mut command = home.run("-H localhost,a,b -x WANDB_API_KEY", script);
+    command.envs([
+        ("AWS_ACCESS_KEY_ID", "1"),
+        ("HF_TOKEN", "2"),
+        ("db_password", "3"),
+        ("INDEX", "s://u:p@h"),
+        ("WANDB_API_KEY", "4"),
+        ("MAX_TOKENS", "5"),
+        ("URL", "s://u@h:1/a:b@c"),
+    ]);
+    let (done, shared) = (finish(&mut command), "4 5 s://u@h:1/a:b@c");
+    let expected =
+        [format!("[0] 1 2 3 s://u:p@h {shared}"), format!("[1] {shared}"), format!("[2] {shared}")];
+    let done = done.failed(0, "get them: AWS_ACCESS_KEY_ID, HF_TOKEN, INDEX, db_password; -x NAME");
+    assert_eq!((done.stderr.len(), sorted(done.stdout)), (1, expected.into()));
+}
+
+#[test]
 fn every_rank_of_a_host_sees_all_of_its_gpus() {
     let home = Home::with_profile("export CUDA_VISIBLE_DEVICES=9");
     let hostfile = home.path().join("hosts");
@@ -222,7 +261,7 @@ fn another_kind_of_host_needs_a_halay_of_its_own() {
     install("uname", "echo other");
     finish(&mut home.run("-H a", "true")).failed(1, "it is other, and").failed(1, "install");
     install("halay", "echo halay-agent speaks 99");
-    finish(&mut home.run("-H a", "true")).failed(1, "protocol \"99\", and this one 2");
+    finish(&mut home.run("-H a", "true")).failed(1, "protocol \"99\", and this one 3");
     install("halay", &format!("exec {HALAY} \"$@\""));
     finish(&mut home.run("-H a", "true")).succeeded();
 }

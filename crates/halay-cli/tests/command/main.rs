@@ -11,6 +11,7 @@ mod hosts;
 mod lost_rank;
 mod run;
 mod scale;
+mod secrets;
 mod simulate;
 mod status;
 mod step;

@@ -1,9 +1,9 @@
 //! `halay run`: what ranks are given, and what becomes of their output.
 
-use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::unix::ffi::OsStrExt;
 use std::process::Stdio;
 use std::thread;
@@ -48,16 +48,31 @@ fn ranks_get_their_variables() {
 }
 
 #[test]
-fn each_job_has_its_own_address_and_secret() {
-    let words = || -> BTreeSet<String> {
-        let script = "echo $HALAY_COORDINATOR; echo $HALAY_SECRET";
-        finish(&mut ranks_of(3, script)).succeeded().iter().map(|line| line[4..].into()).collect()
+fn each_attempt_is_counted_as_torchrun_counts_it() {
+    let script = "echo $TORCHELASTIC_RESTART_COUNT/$TORCHELASTIC_MAX_RESTARTS \
+                  $TORCHELASTIC_RUN_ID; [ $HALAY_RESTARTS = 1 ]";
+    let lines = finish(halay("run -np 1 --max-restarts 2 sh -c").arg(script)).stdout;
+    let run = lines[0].strip_prefix("[0] 0/2 halay-run-").unwrap();
+    assert_eq!(lines[1..], [format!("[0] 1/2 halay-run-{run}")]);
+}
+
+#[test]
+fn master_port_is_kept_for_its_job_unless_the_user_names_one() {
+    let start = |flags: &str| {
+        let mut command = halay(&format!("run -np 1 {flags} sh -c"));
+        command.arg("echo $MASTER_ADDR:$MASTER_PORT; sleep 600").env("MASTER_PORT", "1");
+        let job = Running::start(&mut command);
+        let address: SocketAddr = job.stdout.next().unwrap()[4..].parse().unwrap();
+        (job, address)
     };
-    let (first, second) = (words(), words());
-    assert_eq!(first.len(), 2, "{first:?}");
-    assert!(first.is_disjoint(&second));
-    assert!(first.iter().any(|word| word.starts_with("@halay-")));
-    assert!(first.iter().any(|word| word.len() == 64));
+    let (_first, address) = start("");
+    let (port, ports) = (address.port(), format!("{}-{}", address.port() - 50, address.port()));
+    let (_second, other) = start(&format!("-x HALAY_PORTS={ports}"));
+    assert!((port - 50..port).contains(&other.port()), "{other} is not the next of {ports}");
+    // As PyTorch does, the standard library asks for SO_REUSEADDR.
+    let _store = TcpListener::bind(("0.0.0.0", port)).unwrap();
+    TcpStream::connect(address).unwrap();
+    assert_eq!(start("-x MASTER_ADDR=127.0.0.9 -x MASTER_PORT").1.to_string(), "127.0.0.9:1");
 }
 
 #[test]

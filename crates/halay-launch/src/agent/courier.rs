@@ -6,12 +6,16 @@
 //!
 //! ```text
 //! PASS 1 RANK put TOPIC LF TEXT LF       ok LF
-//! PASS 1 RANK get TOPIC AUTHOR LF        ok TEXT LF, or no REASON LF
+//! PASS 1 RANK get TOPIC AUTHOR LF        ok TEXT LF, or no REASON LF, or later LF
 //! PASS 1 RANK hotline LF                 ok LF, and then the lines of `halay_core::hotline`
 //! ```
 //!
 //! The 1 is the version. `get` waits for a note that this rank has not had before, so a rank may
 //! run one program after another. Rank 0 may wait for any author, and the others only for rank 0.
+//! `later` tells a rank to ask again, when the agent has no descriptor with which to let it wait.
+//!
+//! The notes hold the job's secret, and a pass is easily dumped with the environment. So the kernel
+//! must also vouch for a caller: as this user, as root, or as a process that the job started.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
@@ -20,17 +24,20 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use halay_core::hotline::Notice;
+use rustix::process::geteuid;
 use sha2::{Digest, Sha256};
 use tokio::io::{
     AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
 };
-use tokio::net::UnixListener;
+use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::{AbortHandle, JoinSet, yield_now};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
+use super::descendants;
 use super::hotlines::Hotlines;
+use crate::clock::timeout;
 use crate::protocol::{Note, Report};
 use crate::system::random_hex;
 
@@ -96,7 +103,7 @@ impl Courier {
         self.desk.board.send_modify(|board| {
             let topics = board.notes.entry(author).or_default();
             if topics.len() < MAX_TOPICS || topics.contains_key(&topic) {
-                topics.insert(topic, (text, HashSet::new()));
+                topics.insert(topic, (text, HashSet::from([author])));
             }
         });
     }
@@ -131,7 +138,10 @@ impl Desk {
             while callers.try_join_next().is_some() {}
             let (unproven, desk) = (Arc::new(()), self.clone());
             let watched = Arc::downgrade(&unproven);
-            let task = callers.spawn(async move { desk.attend(caller, unproven).await });
+            let task = callers.spawn(async move {
+                let is_trusted = is_trusted(&caller);
+                desk.attend(caller, is_trusted, unproven).await
+            });
             strangers.retain(|(unproven, _)| unproven.strong_count() > 0);
             strangers.push_back((watched, task));
             if strangers.len() > MAX_STRANGERS + self.ranks.len() * CALLS_A_RANK {
@@ -145,6 +155,7 @@ impl Desk {
     pub async fn attend(
         &self,
         caller: impl AsyncRead + AsyncWrite + Unpin,
+        is_trusted: bool,
         unproven: impl Sized,
     ) -> io::Result<()> {
         let mut caller = BufReader::new(caller);
@@ -154,6 +165,7 @@ impl Desk {
         let own = |rank: &str| rank.parse().ok().filter(|rank| self.ranks.contains(rank));
         let seat = self.room.try_acquire();
         let answer = match request.split(' ').collect::<Vec<_>>()[..] {
+            _ if !is_trusted => "no the caller runs as another user than the job does".into(),
             // Comparing digests tells nothing by the time that it takes.
             _ if Sha256::digest(pass) != Sha256::digest(&self.pass) => {
                 "no the caller is not of this job".into()
@@ -164,16 +176,18 @@ impl Desk {
                 let _ = self.report.send(Report::Post(Note { author, topic: topic.into(), text }));
                 "ok".into()
             }
-            ["1", _, "get" | "hotline", ..] if seat.is_err() => {
+            ["1", _, "hotline"] if seat.is_err() => {
                 "no the launcher has no descriptor left for this rank; raise `ulimit -Hn`".into()
             }
             ["1", rank, "get", topic, author]
                 if let (Some(rank), Ok(author)) = (own(rank), author.parse()) =>
             {
                 tokio::select! {
-                    answer = self.fetch(rank, topic, author) => answer,
+                    biased;
                     // A caller that has gone must not use up the note.
                     _ = caller.read_u8() => return Ok(()),
+                    answer = self.fetch(rank, topic, author) => answer,
+                    () = async {}, if seat.is_err() => "later".into(),
                 }
             }
             ["1", rank, "hotline"] if let Some(rank) = own(rank) => {
@@ -215,6 +229,13 @@ impl Board {
     }
 }
 
+fn is_trusted(caller: &UnixStream) -> bool {
+    caller.peer_cred().is_ok_and(|peer| {
+        [0, geteuid().as_raw()].contains(&peer.uid())
+            || peer.pid().is_some_and(descendants::include)
+    })
+}
+
 pub async fn read_line(
     caller: &mut (impl AsyncBufRead + Unpin),
     max_bytes: u64,
@@ -227,7 +248,6 @@ pub async fn read_line(
 
 #[cfg(test)]
 mod tests {
-    use tokio::net::UnixStream;
     use tokio::sync::mpsc::unbounded_channel;
 
     use super::*;
@@ -254,6 +274,7 @@ mod tests {
             assert_eq!(answer, format!("ok {text}\n"));
         }
         courier.silence(0);
+        assert_eq!(ask(&courier, "PASS 1 0 get port 0\n").await, "no rank 0 has ended\n");
         assert_eq!(ask(&courier, "PASS 1 2 get port 0\n").await, "ok second\n");
         assert_eq!(ask(&courier, "PASS 1 2 get port 0\n").await, "no rank 0 has ended\n");
     }
@@ -276,7 +297,10 @@ mod tests {
         let mut hotline = UnixStream::connect(format!("\0{}", courier.name)).await.unwrap();
         hotline.write_all(format!("{} 1 2 hotline\n", courier.desk.pass).as_bytes()).await.unwrap();
         assert_eq!(hotline.read_u8().await.unwrap(), b'o');
-        assert!(ask(&courier, "PASS 1 1 get port 0\n").await.contains("ulimit -Hn"));
+        assert!(ask(&courier, "PASS 1 1 hotline\n").await.contains("ulimit -Hn"));
+        assert_eq!(ask(&courier, "PASS 1 1 get port 0\n").await, "later\n");
+        courier.post(Note { author: 0, topic: "port".into(), text: "x".into() });
+        assert_eq!(ask(&courier, "PASS 1 1 get port 0\n").await, "ok x\n");
         assert_eq!(ask(&courier, "PASS 1 0 put port\nx\n").await, "ok\n");
     }
 

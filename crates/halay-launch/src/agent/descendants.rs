@@ -1,9 +1,9 @@
 //! Finds the processes of a job by their ancestry.
 
 use std::collections::HashMap;
-use std::fs;
+use std::{fs, iter};
 
-use rustix::process::Pid;
+use rustix::process::{Pid, getpid};
 
 /// Every process below `roots`, parents before their children.
 pub fn of(roots: impl IntoIterator<Item = Pid>) -> Vec<Pid> {
@@ -25,6 +25,12 @@ pub fn of(roots: impl IntoIterator<Item = Pid>) -> Vec<Pid> {
         next += 1;
     }
     found
+}
+
+/// Whether this process started the one numbered `pid`, however indirectly.
+pub fn include(pid: i32) -> bool {
+    let parent = |pid: &Pid| parent_in(&fs::read(format!("/proc/{pid}/stat")).ok()?);
+    iter::successors(Pid::from_raw(pid.max(0)), parent).skip(1).any(|pid| pid == getpid())
 }
 
 /// Reads `pid (name) state parent ...`, where the name may hold any bytes.

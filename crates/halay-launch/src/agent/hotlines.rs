@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use halay_core::hotline::{MAX_LINE_BYTES, Notice};
+use halay_core::hotline::{MAX_LINE_BYTES, Notice, Plea};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::mpsc::{Sender, UnboundedSender, channel};
 
@@ -51,17 +51,27 @@ impl Hotlines {
             }
             Ok(())
         };
+        let mut is_saving = false;
         let listen = async {
             let mut reader = BufReader::new(reader);
             loop {
                 let plea = serde_json::from_str(&read_line(&mut reader, MAX_LINE_BYTES).await?)?;
-                let _ = report.send(Report::Plea(rank, plea));
+                // The launcher counts a rank's saves, so each hotline holds one at most.
+                let is_stray = plea == Plea::Saved || plea == Plea::Saving && is_saving;
+                is_saving |= plea == Plea::Saving;
+                if !is_stray {
+                    let _ = report.send(Report::Plea(rank, plea));
+                }
             }
         };
-        tokio::select! {
+        let ended = tokio::select! {
             ended = speak => ended,
             ended = listen => ended,
+        };
+        if is_saving {
+            let _ = report.send(Report::Plea(rank, Plea::Saved));
         }
+        ended
     }
 
     fn open(&self) -> MutexGuard<'_, HashMap<usize, Vec<Sender<Notice>>>> {

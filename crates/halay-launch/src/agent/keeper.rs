@@ -5,7 +5,7 @@
 //! so the rank's orphans become its children, and it exits when it has none left. It shares a
 //! socket with the agent, the *lifeline*:
 //!
-//! - the keeper writes the rank's wait status, as four bytes;
+//! - the keeper writes the rank's wait status, as four bytes, when it stops, continues or ends;
 //! - end of stream at the agent means that the rank and all its descendants are gone;
 //! - end of stream at the keeper, whether the agent meant it or died, makes it kill them all.
 //!
@@ -73,12 +73,12 @@ fn keep(rank: Pid, lifeline: &OwnedFd) -> ! {
     unsafe { libc::_exit(1) }
 }
 
-/// Collects the children that have ended, and reports the rank's end. Tells whether any remain.
+/// Collects the children that have ended, and reports on the rank. Tells whether any remain.
 fn reap(rank: &mut Option<Pid>, lifeline: BorrowedFd) -> bool {
     loop {
-        match process::wait(WaitOptions::NOHANG) {
+        match process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED) {
             Ok(Some((child, status))) if Some(child) == *rank => {
-                *rank = None;
+                rank.take_if(|_| status.exited() || status.signaled());
                 let _ = rustix::io::write(lifeline, &status.as_raw().to_ne_bytes());
             }
             Ok(Some(_)) => {}

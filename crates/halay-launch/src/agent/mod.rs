@@ -4,9 +4,11 @@ pub mod courier;
 mod descendants;
 mod hotlines;
 mod keeper;
+mod master;
 mod pipes;
 mod rank;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::ops::Range;
@@ -24,8 +26,9 @@ use tokio::task::yield_now;
 
 use crate::protocol::{Assignment, GREETING, Order, Report, VERSION, clock_ns};
 use crate::system::{self, LEAST_DESCRIPTORS_A_RANK};
-use crate::{Error, link};
+use crate::{Error, link, torchrun};
 use courier::Courier;
+use master::Reservation;
 use pipes::Pipes;
 use rank::{Event, Rank};
 
@@ -38,10 +41,18 @@ pub fn serve_as_agent(patience: Option<Duration>) -> Result<(), Error> {
     system::block_on(async || {
         let ((order, orders), (report, reports)) = (unbounded_channel(), unbounded_channel());
         let streams = (BufReader::new(tokio::io::stdin()), tokio::io::stdout());
-        let deliver = |message, _| _ = order.send(message);
+        let is_suspended = Cell::new(false);
+        let deliver = |message, _| {
+            if let Order::Suspend | Order::Resume = message {
+                is_suspended.set(matches!(message, Order::Suspend));
+            }
+            let _ = order.send(message);
+        };
+        let is_paused = || is_suspended.get();
+        let talk = link::converse_with_pauses(streams, patience, reports, deliver, is_paused);
         tokio::select! {
             () = serve(orders, move |message| _ = report.send(message)) => Ok(()),
-            ended = link::converse(streams, patience, reports, deliver) => match ended {
+            ended = talk => match ended {
                 Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
                 ended => ended.map_err(Error::system("be heard on the other host")),
             },
@@ -59,6 +70,8 @@ pub async fn serve(mut orders: UnboundedReceiver<Order>, mut deliver: impl FnMut
         duty: None,
         waiting: 0..0,
         ranks: BTreeMap::new(),
+        master: None,
+        is_suspended: false,
     };
     loop {
         tokio::select! {
@@ -69,7 +82,9 @@ pub async fn serve(mut orders: UnboundedReceiver<Order>, mut deliver: impl FnMut
             Some(report) = reports.recv() => deliver(report),
             Some(event) = events.recv() => agent.handle_event(event),
             // One rank a turn, so that a failure or a signal cuts a long start short.
-            () = yield_now(), if !agent.waiting.is_empty() => agent.start_next(),
+            () = yield_now(), if !agent.waiting.is_empty() && !agent.is_suspended => {
+                agent.start_next();
+            }
         }
     }
 }
@@ -83,6 +98,8 @@ struct Agent {
     waiting: Range<usize>,
     /// The ranks of which some process remains.
     ranks: BTreeMap<usize, Rank>,
+    master: Option<Reservation>,
+    is_suspended: bool,
 }
 
 impl Agent {
@@ -92,11 +109,8 @@ impl Agent {
             Order::Start(assignment) => self.accept(*assignment),
             Order::Terminate => {
                 self.cancel_waiting();
-                for process in descendants::of(self.ranks.values().map(Rank::keeper)) {
-                    let _ = kill_process(process, Signal::TERM);
-                    // A stopped process cannot act on it.
-                    let _ = kill_process(process, Signal::CONT);
-                }
+                // A stopped process cannot act on SIGTERM.
+                self.signal_all(&[Signal::TERM, Signal::CONT]);
             }
             Order::Kill => {
                 self.cancel_waiting();
@@ -110,10 +124,37 @@ impl Agent {
             Order::Input(bytes) => self.pipes.take_input(bytes),
             Order::Post(note) => courier.into_iter().for_each(|to| to.post(note.clone())),
             Order::Silence(author) => courier.into_iter().for_each(|to| to.silence(author)),
+            Order::ReserveMaster { variables, port, is_probed } => {
+                let (reservation, offer) = Reservation::make(variables, port, is_probed);
+                self.master = Some(reservation);
+                self.tell(Report::Master(offer));
+            }
+            Order::ProbeMaster(offer) => {
+                let report = self.report.clone();
+                tokio::spawn(async move {
+                    _ = report.send(Report::Reached(master::probe(offer).await))
+                });
+            }
+            Order::Suspend => {
+                self.is_suspended = true;
+                self.signal_all(&[Signal::STOP]);
+                self.tell(Report::Suspended);
+            }
+            Order::Resume => {
+                self.is_suspended = false;
+                self.signal_all(&[Signal::CONT]);
+            }
+        }
+    }
+
+    fn signal_all(&self, signals: &[Signal]) {
+        for process in descendants::of(self.ranks.values().map(Rank::keeper)) {
+            signals.iter().for_each(|&signal| _ = kill_process(process, signal));
         }
     }
 
     fn accept(&mut self, mut assignment: Assignment) {
+        self.master.iter_mut().for_each(Reservation::stop_answering);
         self.waiting = assignment.ranks.clone();
         if let Some(directory) = &assignment.directory
             && let Err(cause) = access(Path::new(directory).join("."), Access::EXEC_OK)
@@ -144,7 +185,8 @@ impl Agent {
         }
         let threads = (system::cores() / assignment.local_size.max(1)).max(1);
         let pools = [("OMP_NUM_THREADS", threads), ("RAYON_NUM_THREADS", threads)];
-        for (name, value) in [("PYTHONUNBUFFERED", 1)].into_iter().chain(pools) {
+        let switches = [("PYTHONUNBUFFERED", 1), ("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1)];
+        for (name, value) in switches.into_iter().chain(pools) {
             if env::var_os(name).is_none() {
                 assignment.variables.insert(0, (name.into(), Some(value.to_string().into())));
             }
@@ -176,6 +218,7 @@ impl Agent {
     fn handle_event(&mut self, event: Event) {
         match event {
             Event::Ended(rank, status) => self.end_rank(rank, status),
+            Event::Stopped(rank, is_so) => self.tell(Report::Stopped(rank, is_so)),
             Event::Gone(rank) => {
                 // A keeper that was killed could not report, and took its rank with it.
                 self.end_rank(rank, ExitStatus::from_raw(libc::SIGKILL));
@@ -210,11 +253,12 @@ fn command(assignment: &Assignment, rank: usize, courier: &Courier) -> Command {
             None => command.env_remove(name),
         };
     }
+    let slot = assignment.slots.get(rank - assignment.ranks.start).copied().unwrap_or(0);
     let place = [
         ("HALAY_RANK", assignment.size.map(|_| rank)),
         ("HALAY_SIZE", assignment.size),
         ("HALAY_WORKER", assignment.size.is_none().then_some(rank)),
-        ("HALAY_LOCAL_RANK", assignment.slots.get(rank - assignment.ranks.start).copied()),
+        ("HALAY_LOCAL_RANK", Some(slot)),
         ("HALAY_LOCAL_SIZE", Some(assignment.local_size)),
     ];
     for (name, value) in place {
@@ -223,7 +267,7 @@ fn command(assignment: &Assignment, rank: usize, courier: &Courier) -> Command {
             None => command.env_remove(name),
         };
     }
-    command.env("HALAY_COURIER", courier.address());
+    command.envs(torchrun::of_rank(assignment, rank, slot)).env("HALAY_COURIER", courier.address());
     if let Some(directory) = &assignment.directory {
         command.current_dir(directory).env("PWD", directory);
     }

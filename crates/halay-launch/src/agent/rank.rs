@@ -18,6 +18,8 @@ use crate::protocol::Stream;
 pub enum Event {
     /// Its own process ended.
     Ended(usize, ExitStatus),
+    /// Its own process was stopped, or continued.
+    Stopped(usize, bool),
     /// Its keeper ended: nothing of it is left.
     Gone(usize),
 }
@@ -52,7 +54,11 @@ impl Rank {
             let mut status = [0; 4];
             while reports.read_exact(&mut status).await.is_ok() {
                 let status = ExitStatus::from_raw(i32::from_ne_bytes(status));
-                let _ = events.send(Event::Ended(rank, status));
+                let _ = events.send(match status.stopped_signal() {
+                    Some(_) => Event::Stopped(rank, true),
+                    None if status.continued() => Event::Stopped(rank, false),
+                    None => Event::Ended(rank, status),
+                });
             }
             let _ = events.send(Event::Gone(rank));
         });

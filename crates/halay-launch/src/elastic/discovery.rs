@@ -8,9 +8,9 @@ use std::time::Duration;
 use halay_core::text;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::time::timeout;
 
 use crate::Host;
+use crate::clock::timeout;
 use crate::lines::Tail;
 use crate::remote::detached;
 

@@ -2,6 +2,7 @@
 //! the job is left to the caller. In an elastic job, a "rank" here is a worker's number.
 
 mod stages;
+mod suspension;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -10,8 +11,9 @@ use std::process::ExitStatus;
 
 use halay_core::RankSet;
 use halay_core::hotline::{Notice, Plea};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
+use crate::clock::{self, Timer};
 use crate::crew::{Crew, News};
 use crate::lines::Tail;
 use crate::output::Printer;
@@ -20,7 +22,8 @@ use crate::protocol::{Assignment, Order, Report, Stream};
 use crate::signals::StopSignals;
 use crate::{Error, HostFault, Job, Outcome, Output, input};
 pub use stages::Stage;
-use stages::{SETTLE, expiry};
+use stages::{SETTLE, Saves};
+use suspension::Suspension;
 
 /// What the caller must judge.
 pub enum Event {
@@ -32,6 +35,8 @@ pub enum Event {
     /// Nothing of the rank is left. It may never have started.
     Gone(usize),
     Plea(usize, Plea),
+    /// A signal has stopped the rank's own process, or continued it.
+    Stopped(usize, bool),
     /// These ranks cannot start.
     Refused(Vec<usize>, Error),
     /// Their host is lost. Its agent kills them, for it has lost us too.
@@ -60,13 +65,16 @@ pub struct Supervisor<'a> {
     stderr: BTreeMap<usize, Tail>,
     pub stage: Stage,
     /// When this stage gives way to the next.
-    deadline: Option<Instant>,
+    deadline: Option<Timer>,
+    saves: Saves,
+    suspension: Option<Suspension>,
     /// The first thing that went wrong.
     pub result: Option<Result<Outcome, Error>>,
     /// The rank whose last words explain that, and its name.
     pub culprit: Option<(usize, String)>,
     pub is_final: bool,
     signalled: bool,
+    had_ctrl_c: bool,
 }
 
 impl<'a> Supervisor<'a> {
@@ -83,14 +91,20 @@ impl<'a> Supervisor<'a> {
             stderr: BTreeMap::new(),
             stage: Stage::Running,
             deadline: None,
+            saves: Saves::new(job.timeouts().stall_timeout),
+            suspension: None,
             result: None,
             culprit: None,
             is_final: false,
             signalled: false,
+            had_ctrl_c: false,
         })
     }
 
     pub fn deploy(&mut self, agent: usize, site: Site, assignment: Assignment) {
+        if let Some(note) = site.remote().and_then(|_| self.job.credentials_note()) {
+            self.printer.remark(note);
+        }
         self.present.extend(site.ranks.clone().map(|rank| (rank, agent)));
         self.running.extend(site.ranks.clone());
         self.sites.insert(agent, site);
@@ -124,11 +138,13 @@ impl<'a> Supervisor<'a> {
 
     /// Handles one signal, deadline or piece of news. Nothing is lost if it is cancelled.
     pub async fn step(&mut self, signals: &mut StopSignals) -> Option<Event> {
+        let suspension = self.suspension.as_mut().map(|begun| &mut begun.timer);
         tokio::select! {
             // Ctrl-C reaches the ranks too. It is the cause, and their deaths are not.
             biased;
-            signal = signals.next() => self.handle_signal(signal),
-            () = expiry(self.deadline) => self.handle_deadline(),
+            signal = signals.next_of_any_kind() => self.handle_signal(signal),
+            () = clock::expiry(suspension) => self.suspend(),
+            tick = clock::tick(self.deadline.as_mut()) => self.handle_tick(tick),
             news = self.crew.next() => return self.handle_news(news),
         }
         None
@@ -151,6 +167,11 @@ impl<'a> Supervisor<'a> {
             Ok(Report::Plea(rank, Plea::Stopping)) => {
                 self.begin_stopping(format_args!("{} {rank} got a stop request", self.job.noun()))
             }
+            Ok(Report::Plea(rank, Plea::Saving)) => self.saves.begin(rank),
+            Ok(Report::Plea(rank, Plea::Saved)) => self.saves.end(rank),
+            Ok(Report::Stopped(rank, is_so)) => return Some(Event::Stopped(rank, is_so)),
+            Ok(Report::Suspended) => self.note_suspended(agent),
+            Ok(Report::Master(_) | Report::Reached(_)) => {}
             Ok(Report::Plea(rank, plea)) => return Some(Event::Plea(rank, plea)),
             Ok(Report::Ended { rank, status, at_ns }) => {
                 self.running.remove(&rank);
@@ -190,6 +211,7 @@ impl<'a> Supervisor<'a> {
         self.present.remove(&rank)?;
         self.running.remove(&rank);
         self.catchers.remove(&rank);
+        self.forget_saves(rank);
         if self.sites.get(&agent)?.ranks.clone().all(|rank| !self.present.contains_key(&rank)) {
             self.crew.order(agent, Order::Drain);
         }
@@ -204,6 +226,7 @@ impl<'a> Supervisor<'a> {
         for rank in &left {
             self.running.remove(rank);
             self.catchers.remove(rank);
+            self.forget_saves(*rank);
         }
         left
     }

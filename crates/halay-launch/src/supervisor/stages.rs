@@ -1,14 +1,18 @@
 //! The stages by which a job ends, and the signals that begin them.
+//!
+//! No stage's time runs while a rank saves a checkpoint.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::future;
+use std::mem;
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
+use halay_core::RankSet;
 use halay_core::hotline::Notice;
-use tokio::time::{Instant, sleep_until};
 
 use super::Supervisor;
+use crate::clock::Timer;
 use crate::outcome::signal_name;
 use crate::protocol::Order;
 use crate::{Error, Outcome};
@@ -25,11 +29,37 @@ pub enum Stage {
     Running,
     /// The ranks have been asked to stop, and have `HALAY_STOP_GRACE` to do it in.
     Stopping,
-    /// A rank has failed or all have ended. What remains may still end by itself.
+    /// A rank has failed, or all have ended, or SIGTERM waits for a save. What remains may still end
+    /// by itself.
     Settling,
     Terminated,
     Killed,
     GivenUp,
+}
+
+/// The checkpoints that ranks are saving.
+pub struct Saves {
+    /// How many, by rank.
+    under_way: BTreeMap<usize, usize>,
+    /// How much longer they may hold up the job's end. `None` is for ever.
+    time_left: Option<Duration>,
+    is_announced: bool,
+}
+
+impl Saves {
+    pub fn new(limit: Option<Duration>) -> Self {
+        Saves { under_way: BTreeMap::new(), time_left: limit, is_announced: false }
+    }
+
+    pub fn begin(&mut self, rank: usize) {
+        *self.under_way.entry(rank).or_default() += 1;
+    }
+
+    pub fn end(&mut self, rank: usize) {
+        if let Some(count @ 2..) = self.under_way.remove(&rank) {
+            self.under_way.insert(rank, count - 1);
+        }
+    }
 }
 
 impl Supervisor<'_> {
@@ -45,21 +75,31 @@ impl Supervisor<'_> {
 
     pub fn abort(&mut self, error: Error) {
         self.result.get_or_insert(Err(error));
-        self.advance_to(Stage::Terminated);
+        self.terminate();
+    }
+
+    /// Waits no longer for the saves of a rank that is frozen or gone.
+    pub fn forget_saves(&mut self, rank: usize) {
+        self.saves.under_way.remove(&rank);
     }
 
     pub(super) fn handle_signal(&mut self, signal: i32) {
+        if signal == libc::SIGTSTP {
+            return self.begin_suspension();
+        }
         self.is_final = true;
         if is_stop_request(signal) && !self.catchers.is_empty() && self.may_stop() {
             return self.begin_stopping(format_args!("got {}", signal_name(signal)));
         }
         self.result.get_or_insert(Ok(Outcome::Interrupted { signal }));
         // Only Ctrl-C hurries: `timeout` and a closing terminal send their signals twice.
-        if signal == libc::SIGINT {
-            self.escalate();
-        } else {
-            self.advance_to(Stage::Terminated);
+        let is_ctrl_c = signal == libc::SIGINT;
+        match (is_ctrl_c, self.awaits_saves()) {
+            (true, true) if self.had_ctrl_c => self.advance_to(Stage::Killed),
+            (true, false) => self.escalate(),
+            _ => self.terminate(),
         }
+        self.had_ctrl_c |= is_ctrl_c;
         self.signalled = true;
     }
 
@@ -82,7 +122,40 @@ impl Supervisor<'_> {
         }
     }
 
-    pub(super) fn handle_deadline(&mut self) {
+    pub(super) fn handle_tick(&mut self, tick: Duration) {
+        if self.awaits_saves() {
+            self.wait_for_saves(tick);
+        } else if self.deadline.as_mut().is_some_and(|deadline| deadline.spend(tick)) {
+            self.handle_deadline();
+        }
+    }
+
+    fn awaits_saves(&self) -> bool {
+        let Saves { under_way, time_left, .. } = &self.saves;
+        !under_way.is_empty() && *time_left != Some(Duration::ZERO) && self.stage < Stage::Killed
+    }
+
+    fn wait_for_saves(&mut self, tick: Duration) {
+        let savers = RankSet::from_iter(self.saves.under_way.keys().copied()).to_string();
+        let savers = savers.replacen("rank", self.job.noun(), 1);
+        self.saves.time_left = self.saves.time_left.map(|left| left.saturating_sub(tick));
+        if !self.awaits_saves() {
+            self.printer.remark(format_args!(
+                "the save on {savers} did not finish within HALAY_STALL_TIMEOUT; check the disk, \
+                 or raise the setting"
+            ));
+        } else if !mem::replace(&mut self.saves.is_announced, true) {
+            self.printer.remark(format_args!(
+                "waiting for {savers} to finish saving a checkpoint; a second Ctrl-C kills the job"
+            ));
+        }
+    }
+
+    fn terminate(&mut self) {
+        self.advance_to(if self.awaits_saves() { Stage::Settling } else { Stage::Terminated });
+    }
+
+    fn handle_deadline(&mut self) {
         if self.stage == Stage::Stopping && !self.running.is_empty() {
             let cause = "the job did not end within HALAY_STOP_GRACE of a stop request; raise it, \
                          or have the program call stop_requested more often";
@@ -130,18 +203,10 @@ impl Supervisor<'_> {
                 Some(KILL_WAIT)
             }
         };
-        (self.stage, self.deadline) = (stage, wait.map(|wait| Instant::now() + wait));
+        (self.stage, self.deadline) = (stage, wait.map(Timer::new));
     }
 }
 
 fn is_stop_request(signal: i32) -> bool {
     matches!(signal, libc::SIGTERM | libc::SIGUSR1)
-}
-
-/// Never returns if there is no deadline.
-pub async fn expiry(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => sleep_until(deadline).await,
-        None => future::pending().await,
-    }
 }

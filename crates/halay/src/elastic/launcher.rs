@@ -11,13 +11,14 @@ use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
 use parking_lot::{Condvar, Mutex};
 
-use crate::hotline::Hotline;
+use crate::hotline::{self, Hotline};
 use crate::{Builder, Rendezvous, World};
 
 /// Silence is counted in these, so that a job which is suspended as a whole gives nothing up.
 const TICK: Duration = Duration::from_secs(1);
 
 pub struct Launcher {
+    agent: Agent,
     line: Arc<Line>,
     listener: Option<JoinHandle<()>>,
     birthplace: Birthplace,
@@ -63,7 +64,12 @@ impl Launcher {
         let (listening, thread) =
             (line.clone(), thread::Builder::new().name("halay-member".into()));
         let listener = thread.spawn(move || listening.listen()).map_err(unreached)?;
-        Ok(Launcher { line, listener: Some(listener), birthplace: Birthplace::here() })
+        Ok(Launcher {
+            agent: agent.clone(),
+            line,
+            listener: Some(listener),
+            birthplace: Birthplace::here(),
+        })
     }
 
     pub fn send(&self, plea: &Plea) {
@@ -118,6 +124,11 @@ impl Launcher {
 
     /// Returns once the launcher has heard, so that this worker's end is not taken for a loss.
     pub fn give_up(&self, cause: &Error) {
+        if cause.kind() == ErrorKind::Timeout {
+            let size = self.line.inbox.lock().group.place.map_or(0, |place| place.size);
+            let stalled = Plea::Stalled((0..size).into(), abridged(cause));
+            hotline::send_once(&self.agent, &stalled);
+        }
         self.send(&Plea::GivesUp(abridged(cause)));
         let _ = self.line.wait(|group| group.is_finished.then_some(()));
     }

@@ -5,14 +5,21 @@ mod conformance;
 
 use std::panic::resume_unwind;
 use std::sync::OnceLock;
-use std::thread;
+use std::{env, thread};
 
 #[cfg(feature = "conformance")]
 pub use conformance::{check_collectives, check_transport};
 
 use crate::{Builder, World};
 
+/// A test whose ranks wait for each other should fail while somebody is still watching.
+const STALL_TIMEOUT_S: u32 = 20;
+const STALL_SETTINGS: [&str; 3] =
+    ["HALAY_STALL_TIMEOUT", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", "HOROVOD_STALL_CHECK_DISABLE"];
+
 /// Runs `work` on each of `size` ranks, and returns their results in rank order.
+///
+/// A call that waits 20 s for another rank fails, unless `HALAY_STALL_TIMEOUT` is set.
 ///
 /// # Panics
 /// If the ranks cannot start, or with the panic of the first rank to have one. The others then fail
@@ -46,6 +53,10 @@ pub fn run_with<R: Send>(
     let mut builder = builder.clone().coordinator(format!("@halay-test-{:x}", random()));
     builder = builder.secret(format!("{:x}{:x}", random(), random()));
     builder.overrides.insert(0, ("HALAY_LOG".into(), "warn".into()));
+    let is_set = |name: &&str| env::var_os(name).is_some_and(|value| !value.is_empty());
+    if !STALL_SETTINGS.iter().any(is_set) {
+        builder.overrides.insert(0, ("HALAY_STALL_TIMEOUT".into(), STALL_TIMEOUT_S.to_string()));
+    }
 
     let first_to_panic = OnceLock::new();
     let rank = |rank| {

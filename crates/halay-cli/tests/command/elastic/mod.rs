@@ -2,11 +2,14 @@
 //!
 //! Each test runs this very binary as the job's program. There, its first line never returns.
 
+mod blame;
 mod checkpoints;
 mod hosts;
 mod losses;
 mod restarts;
+mod saves;
 mod stops;
+mod suspension;
 mod trainee;
 
 use std::collections::BTreeMap;

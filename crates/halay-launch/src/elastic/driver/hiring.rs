@@ -107,7 +107,7 @@ impl Driver<'_> {
         if let Err(error) = self.supervisor.printer.open_logs(site.ranks.clone()) {
             return self.supervisor.abort(error);
         }
-        let mut assignment = self.job.assignment(&site, None);
+        let mut assignment = self.job.assignment(&site, None, &[]);
         assignment.slots = seats.iter().map(|seat| seat.slot).collect();
         assignment.local_size = site.host.as_ref().map_or(1, Host::slots).min(self.sizes.max);
         // Its first worker's number is no other agent's.

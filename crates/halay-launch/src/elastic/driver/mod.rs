@@ -2,12 +2,13 @@
 
 mod hiring;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use halay_core::RankSet;
+use halay_core::hotline::Plea;
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
 
@@ -52,6 +53,7 @@ pub async fn supervise(
         }
         driver.act();
     }
+    driver.name_the_stalled();
     Ok(driver.supervisor.finish(signals).await)
 }
 
@@ -77,6 +79,8 @@ struct Driver<'a> {
     names: HashMap<usize, String>,
     /// The first since the latest group formed.
     first_loss: Option<Loss>,
+    /// After a stall, the names of the group's workers that have not said that they were waiting.
+    absentees: Option<BTreeMap<usize, String>>,
 }
 
 struct Loss {
@@ -111,6 +115,7 @@ impl<'a> Driver<'a> {
             last_warning: None,
             names: HashMap::new(),
             first_loss: None,
+            absentees: None,
         };
         match &elastic.discovery_script {
             Some(script) => driver.discover_after(Duration::ZERO, script.clone()),
@@ -128,6 +133,8 @@ impl<'a> Driver<'a> {
 
     fn judge(&mut self, event: Event) {
         match event {
+            Event::Plea(worker, Plea::Stalled(..)) => self.note_waiting(worker),
+            Event::Stopped(..) => {}
             Event::Plea(worker, plea) => self.muster.handle_plea(worker, plea),
             Event::Ended { rank: worker, status, .. } => self.end_worker(worker, status),
             Event::Gone(worker) => {
@@ -140,6 +147,31 @@ impl<'a> Driver<'a> {
                 workers.into_iter().for_each(|worker| self.lose(worker, cause.clone(), code));
             }
             Event::Severed(workers, fault) => self.lose_all(workers, fault),
+        }
+    }
+
+    fn note_waiting(&mut self, worker: usize) {
+        let named = |(&worker, name)| {
+            Some((worker, format!("{name}, which was rank {},", self.muster.rank_of(worker)?)))
+        };
+        let group = || self.names.iter().filter_map(named).collect();
+        // The end of the job may wake the worker that was stuck.
+        if self.supervisor.stage < Stage::Terminated {
+            self.absentees.get_or_insert_with(group).remove(&worker);
+        }
+    }
+
+    /// The worker that gave the job up over a stall was only waiting.
+    fn name_the_stalled(&mut self) {
+        if let Some(Ok(Outcome::Broken { cause, .. })) = &mut self.supervisor.result
+            && let Some(absentees) = &self.absentees
+            && let Some(first) = absentees.values().next()
+        {
+            let more = absentees.len() - 1;
+            let more = if more > 0 { format!(" and {more} more") } else { String::new() };
+            *cause = format!(
+                "{first}{more} failed first: the others waited in vain for a call: {cause}"
+            );
         }
     }
 
@@ -229,6 +261,9 @@ impl<'a> Driver<'a> {
                 Action::Await(count) => self.remark(format_args!(
                     "training waits, since the job is {count} short of --min-np"
                 )),
+                Action::Pause => self.remark(
+                    "no worker of the group answers, so the job is taken to be suspended, and waits",
+                ),
                 Action::Fail(failure) => self.fail(failure, "no worker is left to go on from: "),
             }
         }

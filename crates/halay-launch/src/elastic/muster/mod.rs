@@ -47,6 +47,8 @@ pub enum Action {
     Announce(u64, Vec<usize>),
     /// The group has too few workers, and waits for this many.
     Await(usize),
+    /// The whole group has been silent for long, and is waited for.
+    Pause,
     Fail(Failure),
 }
 
@@ -72,6 +74,8 @@ pub struct Muster {
     /// Whether any worker has held the job's state.
     has_state: bool,
     is_over: bool,
+    /// For how long the whole group has been silent.
+    paused_ticks: u64,
     actions: VecDeque<Action>,
 }
 
@@ -120,6 +124,7 @@ impl Muster {
             is_told_to_regroup: false,
             has_state: false,
             is_over: false,
+            paused_ticks: 0,
             actions: VecDeque::new(),
         }
     }
@@ -225,9 +230,15 @@ impl Muster {
     }
 
     pub fn handle_tick(&mut self) {
+        // Putting out every member would lose the state, and they may only be suspended.
+        let is_paused = self.is_group_silent();
+        self.paused_ticks = if is_paused { self.paused_ticks + 1 } else { 0 };
+        if self.paused_ticks == self.rules.silence_ticks && !self.is_over {
+            self.actions.push_back(Action::Pause);
+        }
         for (&number, worker) in &mut self.workers {
             if worker.phase != Phase::Starting && !self.is_over {
-                worker.silent_ticks += 1;
+                worker.silent_ticks += u64::from(!is_paused || worker.silent_ticks == 0);
                 worker.age_ticks += 1;
                 self.actions.push_back(Action::Tell(number, Notice::Tick));
             }
@@ -236,9 +247,19 @@ impl Muster {
         let is_waiting = self.workers.len() < self.rules.sizes.min
             || self.workers.values().any(|worker| worker.phase != Phase::Starting);
         if let Some(gathering) = &mut self.gathering {
-            gathering.ticks += u64::from(is_waiting);
+            gathering.ticks += u64::from(is_waiting && !is_paused);
         }
         self.review();
+    }
+
+    /// Whether all that hold the state have left a tick unanswered, or all who could if none does.
+    fn is_group_silent(&self) -> bool {
+        let counts = |worker: &&Worker| match self.has_state {
+            true => worker.holds_state,
+            false => worker.phase != Phase::Starting,
+        };
+        let silences = self.workers.values().filter(counts).map(|worker| worker.silent_ticks);
+        silences.min().is_some_and(|ticks| ticks > 0)
     }
 
     fn leave_group(&mut self, rank: usize, complaint: Option<Complaint>) {

@@ -88,7 +88,7 @@ impl Job {
                     assert!(retired.is_unwanted || self.muster.is_over());
                 }
                 Action::Announce(_, group) => self.check(&group),
-                Action::Await(_) => {}
+                Action::Await(_) | Action::Pause => {}
                 Action::Fail(failure) => self.failure = Some(failure),
             }
         }
@@ -147,7 +147,11 @@ fn every_seed_ends_in_one_full_group_or_with_the_state_lost() {
                 _ => job.advance(number),
             }
         }
-        for _ in 0..5 * SILENCE_TICKS {
+        // Frozen workers are waited for if no other holds the state, so they are let go on.
+        for _ in 0..10 * SILENCE_TICKS {
+            if job.muster.paused_ticks > 2 * SILENCE_TICKS {
+                job.processes.values_mut().for_each(|process| process.is_frozen = false);
+            }
             job.replenish();
             job.tick();
         }
