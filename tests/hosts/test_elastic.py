@@ -60,10 +60,10 @@ class Losses(SshCluster):
         self.assertRegex(own[0], f"^halay: ({cause}):")
 
     def test_a_job_of_fixed_size_ends_with_the_host_that_went_silent(self):
-        self.assert_ends_with("iifname eno1", f"rank 1 failed first|{node(2)}")
+        self.assert_ends_with("iifname eno1", rf"rank 1 \({node(2)}\) failed first|{node(2)}")
 
     def test_a_job_of_fixed_size_ends_with_the_rank_that_was_cut_off(self):
-        self.assert_ends_with(ALL_BUT_SSH, "rank 1 failed first")
+        self.assert_ends_with(ALL_BUT_SSH, rf"rank 1 \({node(2)}\) failed first")
 
 
 class Disks(SshCluster):

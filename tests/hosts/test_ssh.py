@@ -145,15 +145,15 @@ class Ranks(SshCluster):
         received = [json.loads(line[4:]) for line in self.lines(end)]
         self.assertEqual(received, [["".join(words), *words]] * 2)
 
-    def test_values_and_the_secret_stay_off_command_lines(self):
+    def test_values_and_the_pass_stay_off_command_lines(self):
         self.serve(2)
-        script = "echo $TOKEN $GIVEN $HALAY_SECRET; exec sleep 600"
-        job = self.launch(f"run -H {TWO} -x GIVEN=barley sh -c", script, TOKEN="sesame")
-        token, given, secret = self.read_lines(job, 2)[1].encode().split()[1:]
-        self.assertEqual((token, given, len(secret)), (b"sesame", b"barley", 64))
+        script = "echo $PLAIN $GIVEN ${HALAY_COURIER#*:}; exec sleep 600"
+        job = self.launch(f"run -H {TWO} -x GIVEN=barley sh -c", script, PLAIN="sesame")
+        plain, given, secret = self.read_lines(job, 2)[1].encode().split()[1:]
+        self.assertEqual((plain, given, len(secret)), (b"sesame", b"barley", 32))
         here, there = self.command_lines(1), self.command_lines(2)
         self.assertTrue(b"BatchMode" in here and b"agent" in there, (here, there))
-        self.assertEqual([(here + there).count(text) for text in (token, secret)], [0, 0])
+        self.assertEqual([(here + there).count(text) for text in (plain, secret)], [0, 0])
         # The launcher's own has it, and so has its fork, the keeper.
         self.assertEqual((here.count(given), there.count(given)), (2, 0))
 
