@@ -153,9 +153,11 @@ def test_errors_name_their_cause_and_leave_the_group_usable():
     dist.barrier()
 
 
-def test_another_back_end_says_what_it_lacks():
-    with pytest.raises(RuntimeError, match="MASTER_ADDR"):
-        dist.new_group(backend="gloo")
+def test_another_back_end_starts_beside_it():
+    group, tensor = dist.new_group(backend="gloo"), mine(1)
+    dist.all_reduce(tensor, group=group)
+    assert tensor.item() == SIZE * (SIZE + 1) / 2
+    dist.destroy_process_group(group)
 
 
 @pytest.mark.parametrize(
