@@ -18,6 +18,8 @@ fn hang() {
 
 fn freeze() {
     kill_process(getpid(), Signal::STOP).unwrap();
+    // The signal may go to another thread, and let this one run on for a moment.
+    hang();
 }
 
 fn fault() -> String {
