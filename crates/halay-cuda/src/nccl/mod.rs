@@ -9,7 +9,6 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 pub use communicator::{Communicator, Transfer, UniqueId};
-pub use environment::suggest_paths;
 use halay_core::Result;
 
 /// The first release whose non-blocking communicators we rely on.

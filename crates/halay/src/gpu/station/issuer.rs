@@ -227,8 +227,14 @@ impl Issue<'_> {
 
     fn unproven(&self, what: &str) -> Error {
         let ranks = self.context.globals(0..self.context.size());
+        let paths = self.context.job.session.topology().paths();
+        let proven =
+            [("NCCL_SOCKET_IFNAME", &paths.interfaces), ("NCCL_IB_HCA", &paths.rdma_ports)];
+        let proven: String = (proven.iter().filter(|(_, names)| !names.is_empty()))
+            .map(|(variable, names)| format!("{variable}=={}, ", names.join(",")))
+            .collect();
         let message = format!(
-            "NCCL among {ranks} {what}; set NCCL_DEBUG=INFO to see its paths, try \
+            "NCCL among {ranks} {what}; set NCCL_DEBUG=INFO to see its paths, try {proven}\
              NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1, or set HALAY_GPU=host to do without NCCL"
         );
         Error::new(ErrorKind::Device, message)

@@ -4,14 +4,14 @@ use std::collections::HashMap;
 
 use halay_core::settings::GpuPath;
 use halay_core::{Error, ErrorKind, Op, Result};
-use halay_cuda::nccl::{self, UniqueId, Version, interface};
+use halay_cuda::nccl::{UniqueId, Version, interface};
 use halay_engine::Operation;
 
 use crate::call::invalid;
 use crate::context::Context;
 use crate::gpu::station::Station;
 
-const CARD_WORDS: usize = 5;
+const CARD_WORDS: usize = 4;
 const ID_WORDS: usize = size_of::<UniqueId>() / size_of::<u64>();
 
 #[derive(Clone, Copy)]
@@ -37,7 +37,6 @@ pub struct Card {
     /// 0 with none.
     nccl: u64,
     allows_sharing: bool,
-    has_rdma: bool,
 }
 
 /// Refuses what would need host memory, if the user has ruled that out.
@@ -116,19 +115,18 @@ impl Card {
             gpu: bytemuck::cast(station.device.uuid()?),
             nccl: nccl.map_or(0, |nccl| nccl.version.0 as u64),
             allows_sharing: nccl.is_some_and(|nccl| nccl.allows_sharing()),
-            has_rdma: !context.job.session.topology().paths().rdma_ports.is_empty(),
         })
     }
 
     fn read(words: &[u64]) -> Card {
         let (gpu, nccl) = ([words[0], words[1]], words[2]);
-        Card { gpu, nccl, allows_sharing: words[3] == 1, has_rdma: words[4] == 1 }
+        Card { gpu, nccl, allows_sharing: words[3] == 1 }
     }
 }
 
 impl From<Card> for Vec<u64> {
-    fn from(Card { gpu, nccl, allows_sharing, has_rdma }: Card) -> Self {
-        vec![gpu[0], gpu[1], nccl, allows_sharing.into(), has_rdma.into()]
+    fn from(Card { gpu, nccl, allows_sharing }: Card) -> Self {
+        vec![gpu[0], gpu[1], nccl, allows_sharing.into()]
     }
 }
 
@@ -153,7 +151,6 @@ impl Terms {
             }
             return Ok(None);
         }
-        suggest_paths(context, &cards);
         let capacity = station.kit(context)?.fusion.bytes() as u64;
         let id = if context.rank == 0 { station.unique_id(context)? } else { [0; _] };
         let id: [u64; ID_WORDS] = bytemuck::cast(id);
@@ -188,20 +185,6 @@ fn obstacle(context: &Context, station: &Station, cards: &[Card]) -> Option<(usi
     let (a, b) = (label(first), label(second));
     (!cards.iter().all(|card| card.allows_sharing))
         .then(|| (0, format!("{a} and {b} share a GPU, which NCCL refuses; give each its own")))
-}
-
-/// NCCL needs one kind of network on all hosts, so RDMA counts only if every member has it.
-fn suggest_paths(context: &Context, cards: &[Card]) {
-    let paths = context.job.session.topology().paths();
-    if paths.interfaces.is_empty() {
-        return;
-    }
-    let ports = if cards.iter().all(|card| card.has_rdma) { &paths.rdma_ports[..] } else { &[] };
-    let set = nccl::suggest_paths(&paths.interfaces, ports);
-    if !set.is_empty() {
-        let message = format_args!("{} gives NCCL {}", context.own_label(), set.join(" "));
-        halay_core::Log(context.job.settings.log).info(message);
-    }
 }
 
 fn demanded(obstacle: &str) -> Error {
