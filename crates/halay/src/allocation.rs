@@ -28,8 +28,7 @@ impl World {
     /// and RDMA links send them from there.
     ///
     /// It is slow, so keep the buffer for many calls. Other ranks need not call it, and where it
-    /// cannot help it is ordinary memory. A forked child must not write to it, since that may change
-    /// its parent's.
+    /// cannot help it is ordinary memory.
     ///
     /// ```
     /// let world = halay::init()?;

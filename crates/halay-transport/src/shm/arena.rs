@@ -8,12 +8,14 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::{process, ptr, slice};
 
+use halay_core::Log;
+use halay_core::settings::LogLevel;
 use parking_lot::RwLock;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
+use super::fork::{self, Extent};
 use super::mapping::Mapping;
 use super::view::Key;
 
@@ -31,7 +33,7 @@ struct Index {
     by_address: BTreeMap<usize, Weak<Pages>>,
 }
 
-/// Zeroed bytes that start on a page. A forked child shares them with its parent.
+/// Zeroed bytes that start on a page. What a forked child writes to them stays its own.
 pub struct SharedBuffer {
     pages: Arc<Pages>,
     bytes: usize,
@@ -83,6 +85,8 @@ impl Arena {
         })?;
         let pages =
             Arc::new(Pages { arena: self.clone(), mapping, offset, is_withdrawn: false.into() });
+        // SAFETY: the pages keep the mapping and the file, and are forgotten before either goes.
+        unsafe { pages.extent().withhold_from_children() };
         index.taken.insert(offset, end);
         index.by_address.insert(pages.mapping.start().addr(), Arc::downgrade(&pages));
         Ok(SharedBuffer { pages, bytes })
@@ -147,15 +151,22 @@ impl Loan {
     /// Ends the loan while other ranks may still be at work. The whole buffer becomes private, and
     /// keeps its contents. The call must still have its borrow.
     pub fn withdraw(self) {
-        let Pages { arena, mapping, offset, is_withdrawn } = &*self.pages;
+        let Pages { arena, mapping, is_withdrawn, .. } = &*self.pages;
         let lock = arena.index.write();
         // Mapping a second time would discard what was written since the first.
         if !is_withdrawn.swap(true, SeqCst) {
-            let access = ProtFlags::READ | ProtFlags::WRITE;
-            let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
-            let (start, offset) = (mapping.start().cast(), *offset as u64);
-            // SAFETY: it replaces this mapping, at one stroke, with one of the same contents.
-            let _ = unsafe { mm::mmap(start, mapping.bytes(), access, flags, &arena.file, offset) };
+            fork::forget(mapping.start().addr());
+            // SAFETY: the pages keep the mapping and the file.
+            let private = unsafe { self.pages.extent().make_private() };
+            // The buffer is now either unmapped or still open to other ranks, and safe code is
+            // about to get it back.
+            if let Err(cause) = private {
+                Log(LogLevel::Warn).warn(format_args!(
+                    "cannot take a buffer from alloc back from the other ranks after a failed call: \
+                     {cause}; this process ends, so check `ulimit -d` and vm.overcommit_memory"
+                ));
+                process::abort();
+            }
         }
         drop(lock);
         // A private page follows the file until it is first written.
@@ -170,6 +181,13 @@ impl Loan {
     }
 }
 
+impl Pages {
+    fn extent(&self) -> Extent {
+        let (address, bytes) = (self.mapping.start().addr(), self.mapping.bytes());
+        Extent { address, bytes, file: self.arena.file.as_raw_fd(), offset: self.offset as u64 }
+    }
+}
+
 impl Drop for Pages {
     fn drop(&mut self) {
         let Arena { file, key, index } = &*self.arena;
@@ -177,6 +195,7 @@ impl Drop for Pages {
         if key.process != u64::from(process::id()) {
             return;
         }
+        fork::forget(self.mapping.start().addr());
         let mut index = index.write();
         index.by_address.remove(&self.mapping.start().addr());
         // A rank that has not heard of the failure must find its inputs unchanged.
@@ -193,6 +212,11 @@ impl Drop for Pages {
 mod tests {
     use super::super::View;
     use super::*;
+
+    fn peek(view: &mut View, range: std::ops::Range<usize>) -> io::Result<&mut [u8]> {
+        // SAFETY: these tests have one thread, and use one slice at a time.
+        unsafe { view.bytes(range) }
+    }
 
     #[test]
     fn freed_space_is_used_again_as_zeros() {
@@ -214,19 +238,19 @@ mod tests {
         let mut view = View::open(arena.key()).unwrap();
         let [loan, other] = [10..150_000, 150_000..200_000]
             .map(|range| arena.lend(&mut buffer.bytes_mut()[range]).unwrap());
-        view.bytes(0..200_000).unwrap().fill(1);
+        peek(&mut view, 0..200_000).unwrap().fill(1);
 
         loan.withdraw();
         assert!(!other.holds() && arena.lend(buffer.bytes_mut()).is_none());
         buffer.bytes_mut()[0] = 5;
         other.withdraw();
-        view.bytes(10..200_000).unwrap().fill(2);
+        peek(&mut view, 10..200_000).unwrap().fill(2);
         assert_eq!(buffer.bytes()[0], 5);
         assert!(buffer.bytes()[1..].iter().all(|&byte| byte == 1));
 
         drop(buffer);
         arena.allocate(200_000).unwrap().bytes_mut().fill(3);
-        assert_eq!(view.bytes(0..11).unwrap(), [1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2]);
+        assert_eq!(peek(&mut view, 0..11).unwrap(), [1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2]);
     }
 
     #[test]
@@ -235,8 +259,8 @@ mod tests {
         assert!(View::open(Key { nonce: 4, ..arena.key() }).is_err());
         assert!(View::open(Key { descriptor: 0, ..arena.key() }).is_err());
         let mut view = View::open(arena.key()).unwrap();
-        assert!(view.bytes(0..1).is_err());
+        assert!(peek(&mut view, 0..1).is_err());
         let _buffer = arena.allocate(1).unwrap();
-        assert!(view.bytes(0..1).is_ok() && view.bytes(0..page_size() + 1).is_err());
+        assert!(peek(&mut view, 0..1).is_ok() && peek(&mut view, 0..page_size() + 1).is_err());
     }
 }

@@ -5,6 +5,7 @@
 //! it wakes a sleeping peer, and its end tells that the peer is gone.
 
 mod arena;
+mod fork;
 mod header;
 mod mailbox;
 mod mapping;

@@ -54,14 +54,19 @@ impl View {
         Ok(View { file, mapping: None })
     }
 
-    /// Bytes that the owner has lent, and that no other rank is at work on.
+    /// Some of the owner's bytes.
+    ///
+    /// # Safety
+    ///
+    /// The owner must have lent them, and no other rank may touch them while the slice lives.
     #[inline]
-    pub fn bytes(&mut self, range: Range<usize>) -> io::Result<&mut [u8]> {
+    pub unsafe fn bytes(&mut self, range: Range<usize>) -> io::Result<&mut [u8]> {
         let start = match &self.mapping {
             Some(mapping) if range.end <= mapping.bytes() => mapping.start(),
             _ => self.grow(range.end)?,
         };
-        // SAFETY: the range is mapped, any bytes are valid, and `&mut self` keeps the mapping.
+        // SAFETY: the range is mapped, any bytes are valid, `&mut self` keeps the mapping, and the
+        // caller vouches that nobody else uses them.
         Ok(unsafe { slice::from_raw_parts_mut(start.wrapping_add(range.start), range.len()) })
     }
 

@@ -1,4 +1,5 @@
 //! One member's part of a shared allreduce: its block, in everyone's buffers.
+#![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::sync::atomic::Ordering;
@@ -102,7 +103,10 @@ impl InPlace {
             buffers.push(match view {
                 None => own.take().unwrap_or_default(),
                 Some(view) => {
-                    view.bytes(there).map_err(|cause| unmapped(context, member, cause))?
+                    // SAFETY: that member has lent the tensor until the closing round, and every
+                    // other works only on its own block of it.
+                    unsafe { view.bytes(there) }
+                        .map_err(|cause| unmapped(context, member, cause))?
                 }
             });
         }
