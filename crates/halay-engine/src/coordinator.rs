@@ -18,6 +18,7 @@ use std::sync::Arc;
 use crate::cache::{Cache, Token};
 use crate::fusion::{Agreed, Fusion};
 use crate::message::{Body, MESSAGE_BYTES, Subject};
+use crate::position::{check_positions, without_positions};
 use crate::tally::{Reporters, Tally};
 use crate::{Arrival, Claim, Decision, Direction, Entry, Message, Name, NameTable, tree};
 
@@ -37,6 +38,8 @@ pub struct Coordinator {
     tallies: NameTable<Tally>,
     /// The reporters whose ranks have all joined, and the last of those ranks.
     joined: (Reporters, Arrival),
+    /// The least scope among their joins.
+    join_scope: usize,
     /// On the root alone.
     fusion: Fusion,
     outgoing: VecDeque<(Direction, Message)>,
@@ -65,6 +68,7 @@ impl Coordinator {
             cache_hits: 0,
             tallies: NameTable::new(|tally| tally.heard != 0),
             joined: Default::default(),
+            join_scope: usize::MAX,
             fusion: Fusion::new(fusion_bytes),
             outgoing: VecDeque::new(),
             weight: 0,
@@ -78,9 +82,10 @@ impl Coordinator {
         self.tally(OWN, Subject::Unanimous(entry), arrival, Some(priority));
     }
 
-    /// Notes that this rank submits nothing more until [`Decision::Joined`].
-    pub fn handle_join(&mut self, time_ns: u64) {
-        self.join(OWN, Arrival { time_ns, rank: self.rank });
+    /// Notes that this rank submits nothing more until [`Decision::Joined`]. `scope` is greater
+    /// for a join that was called on a set around this one.
+    pub fn handle_join(&mut self, time_ns: u64, scope: usize) {
+        self.join(OWN, Arrival { time_ns, rank: self.rank }, scope);
     }
 
     /// Notes a message from a neighbour in the tree.
@@ -98,9 +103,9 @@ impl Coordinator {
                     self.tally(child, subject, arrival, None);
                 }
             }
-            (Body::Joined(last), Some(child)) => {
+            (Body::Joined { last, scope }, Some(child)) => {
                 self.epochs[child] = u64::MAX;
-                self.join(child, last);
+                self.join(child, last, scope);
             }
             (Body::Decided(decision), None) => self.adopt(decision)?,
             _ => return Err(Breach),
@@ -122,7 +127,9 @@ impl Coordinator {
                     let call = |call: Agreed| (self.cache.token(call.entry), call.latest);
                     Decision::Batch { calls: batch.into_iter().map(call).collect(), has_absentees }
                 }
-                None if self.has_all(0) => Decision::Joined(self.joined.1.rank),
+                None if self.has_all(0) => {
+                    Decision::Joined { last: self.joined.1.rank, scope: self.join_scope }
+                }
                 None => return None,
             };
             self.decide(decision);
@@ -163,8 +170,9 @@ impl Coordinator {
         }
     }
 
-    fn join(&mut self, reporter: usize, last: Arrival) {
-        let last = last.max(self.joined.1);
+    fn join(&mut self, reporter: usize, last: Arrival, scope: usize) {
+        let (last, scope) = (last.max(self.joined.1), scope.min(self.join_scope));
+        self.join_scope = scope;
         self.joined = (self.joined.0 | 1 << reporter, last);
         let freed = self.tallies.iter().filter(|(_, tally)| self.has_all(tally.heard));
         let mut freed: Vec<_> = freed.map(|(name, tally)| (tally.latest, name.clone())).collect();
@@ -174,7 +182,7 @@ impl Coordinator {
             self.close(name, tally);
         }
         if self.rank != 0 && self.has_all(0) {
-            self.outgoing.push_back((Direction::Up, Message(Body::Joined(last))));
+            self.outgoing.push_back((Direction::Up, Message(Body::Joined { last, scope })));
         }
     }
 
@@ -208,22 +216,30 @@ impl Coordinator {
     }
 
     fn judge(&mut self, subject: Subject<Arc<Entry>>, latest: Arrival, priority: i32) {
+        let size = self.spans[self.spans.len() - 1].end;
         let (entry, has_absentees) = match subject {
             Subject::Unanimous(entry) if entry.request.not_finite.is_none() => (entry, false),
             Subject::Unanimous(entry) => {
-                let ranks = (0..self.spans[self.spans.len() - 1].end).into();
-                let claim = Claim { request: entry.request.clone(), ranks };
+                let claim = Claim { request: entry.request.clone(), ranks: (0..size).into() };
                 return self.decide(Decision::Refusal(entry.name.clone(), vec![claim]));
             }
-            Subject::Mixed(name, claims) => match &claims[..] {
-                [only]
-                    if only.request.not_finite.is_none()
-                        && only.request.operation.kind.spares_joined_ranks() =>
-                {
-                    (Arc::new(Entry { name, request: only.request.clone() }), true)
+            Subject::Mixed(name, claims)
+                if check_positions(&claims, |_| String::new()).is_err() =>
+            {
+                return self.decide(Decision::Refusal(name, claims));
+            }
+            Subject::Mixed(name, claims) => {
+                let claims = without_positions(claims);
+                let [Claim { request, ranks }] = &claims[..] else {
+                    return self.decide(Decision::Refusal(name, claims));
+                };
+                let has_absentees = ranks.iter().count() < size;
+                let can_go_on = !has_absentees || request.operation.kind.spares_joined_ranks();
+                if request.not_finite.is_some() || !can_go_on {
+                    return self.decide(Decision::Refusal(name, claims));
                 }
-                _ => return self.decide(Decision::Refusal(name, claims)),
-            },
+                (Arc::new(Entry { name, request: request.clone() }), has_absentees)
+            }
         };
         self.fusion.push(Agreed { entry, latest, has_absentees }, priority);
     }
@@ -247,10 +263,10 @@ impl Coordinator {
                 Decision::Batch { calls: resolved, has_absentees: *has_absentees }
             }
             Decision::Refusal(name, claims) => Decision::Refusal(name.clone(), claims.clone()),
-            &Decision::Joined(last) => {
-                self.joined = Default::default();
+            &Decision::Joined { last, scope } => {
+                (self.joined, self.join_scope) = (Default::default(), usize::MAX);
                 self.epochs[OWN + 1..].fill(self.cache.epoch());
-                Decision::Joined(last)
+                Decision::Joined { last, scope }
             }
         };
         self.decisions.push_back(resolved);

@@ -102,7 +102,7 @@ mod tests {
             let (operation, mut shapes) =
                 (Operation::new(Kind::Allreduce, dtype), Shapes::default());
             shapes.push([count].into_iter());
-            let request = Request { operation, shapes, not_finite: None };
+            let request = Request::new(operation, shapes);
             let entry = Arc::new(Entry { name: name.into(), request });
             fusion
                 .push(Agreed { entry, latest: Arrival::default(), has_absentees: false }, priority);

@@ -19,7 +19,7 @@ pub enum Body {
     /// From a child, whose cache was at `epoch`: calls that its whole subtree is ready for.
     Ready { epoch: u64, reports: Vec<(Subject<Token>, Arrival)> },
     /// From a child: its whole subtree has joined.
-    Joined(Arrival),
+    Joined { last: Arrival, scope: usize },
     /// From the parent.
     Decided(Decision<Token>),
 }
@@ -54,8 +54,13 @@ pub enum Decision<T = Arc<Entry>> {
     },
     /// Fail the call of this name, for which the ranks made these claims.
     Refusal(Name, Vec<Claim>),
-    /// Every rank has joined, and this one last.
-    Joined(usize),
+    /// Every rank has joined.
+    Joined {
+        /// The rank that did last.
+        last: usize,
+        /// The least scope of their joins. One of a greater scope is not over, and is made again.
+        scope: usize,
+    },
 }
 
 /// Who a message is for.

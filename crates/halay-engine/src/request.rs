@@ -7,6 +7,8 @@ use halay_core::{DType, Op, RankSet, Reduction};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::Position;
+
 /// A tensor's name.
 pub type Name = Arc<str>;
 
@@ -63,6 +65,8 @@ pub struct Request {
     pub shapes: Shapes,
     /// Gets the call refused on all ranks.
     pub not_finite: Option<NotFinite>,
+    /// If its name is only a number. Ranks need not agree on all of it.
+    pub position: Option<Box<Position>>,
 }
 
 /// The first element of an input that is NaN or infinite.
@@ -180,7 +184,22 @@ impl Shapes {
     }
 }
 
+impl Claim {
+    /// Adds it to `claims`, in which each request stands once.
+    pub(crate) fn add_to(self, claims: &mut Vec<Claim>) {
+        match claims.iter_mut().find(|known| known.request == self.request) {
+            Some(known) => known.ranks.merge(&self.ranks),
+            None => claims.push(self),
+        }
+    }
+}
+
 impl Request {
+    /// One with finite inputs and a name of its own.
+    pub const fn new(operation: Operation, shapes: Shapes) -> Self {
+        Request { operation, shapes, not_finite: None, position: None }
+    }
+
     /// The bytes of each tensor.
     #[inline]
     pub fn sizes(&self) -> impl Iterator<Item = u64> {
@@ -191,7 +210,7 @@ impl Request {
 
     /// A bound on the bytes that it takes in a message.
     pub(crate) fn weight(&self) -> usize {
-        64 + 10 * self.shapes.0.len()
+        96 + 10 * self.shapes.0.len()
     }
 }
 

@@ -62,9 +62,6 @@ impl Tally {
     }
 
     fn claim(&mut self, claim: Claim) {
-        match self.others.iter_mut().find(|known| known.request == claim.request) {
-            Some(known) => known.ranks.merge(&claim.ranks),
-            None => self.others.push(claim),
-        }
+        claim.add_to(&mut self.others);
     }
 }

@@ -200,5 +200,5 @@ fn addressees(from: usize, size: usize, direction: Direction) -> impl Iterator<I
 fn entry(&(name, count): &(&str, usize)) -> Arc<Entry> {
     let (operation, mut shapes) = (Operation::new(Kind::Allreduce, DType::F32), Shapes::default());
     shapes.push([count].into_iter());
-    Arc::new(Entry { name: name.into(), request: Request { operation, shapes, not_finite: None } })
+    Arc::new(Entry { name: name.into(), request: Request::new(operation, shapes) })
 }

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::call::invalid;
 use crate::context::{Context, Job, WORLD, fingerprint};
+use crate::named::Engine;
 use crate::process_set::Streams;
 
 const MAX_SETS: usize = 1024;
@@ -61,6 +62,12 @@ impl Membership {
         ))?);
         sets.live.push(streams.clone());
         Ok(streams)
+    }
+
+    /// The named calls of each set that this rank is in.
+    pub fn engines(&self) -> Result<Vec<Arc<Engine>>> {
+        self.job.check_process()?;
+        Ok(self.sets.lock().live.iter().map(|streams| streams.engine.clone()).collect())
     }
 
     pub fn remove(&self, streams: &Arc<Streams>) {

@@ -1,20 +1,23 @@
 //! Ordered calls. They run on the caller's thread, with no negotiation.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
 use halay_core::{Error, ErrorKind, Log, Result};
+use halay_engine::Kind;
 use halay_transport::{Channel, Doorbell, Fault, Progress, sleep};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::call::{Call, Tensor};
 use crate::context::{Context, Traffic};
 use crate::runner::{Runner, Style};
-use crate::signature::Signature;
+use crate::signature::{AFTER_REFUSAL, Signature};
 use crate::status::Journal;
 use crate::timeline::Event;
 use crate::vigil::{Finished, Vigil};
+
+const KIND_BITS: usize = Kind::ALL.len();
 
 /// One stream of ordered calls: a process set's collectives, or the messages from one rank to
 /// another.
@@ -25,6 +28,8 @@ pub struct Ordered {
     /// These two are written under the runner's lock.
     journal: Arc<Journal>,
     bytes: AtomicU64,
+    /// The calls refused since the last one began: their count, above a bit for each kind.
+    refused: AtomicU32,
     doorbell: Arc<Doorbell>,
 }
 
@@ -45,6 +50,7 @@ impl Ordered {
             runner: Runner::new(&context, Traffic::Ordered).into(),
             journal: context.job.office.registry.open_journal(&context),
             bytes: AtomicU64::new(0),
+            refused: AtomicU32::new(0),
             doorbell: context.job.session.doorbell()?,
             context,
         })
@@ -53,6 +59,14 @@ impl Ordered {
     /// The calls that have completed, and the bytes of their inputs.
     pub fn completed(&self) -> (u64, u64) {
         (self.journal.completed(), self.bytes.load(Ordering::Relaxed))
+    }
+
+    /// Notes a call whose arguments were refused. If other ranks are in it, only a call of the same
+    /// kind could be taken for it, so the next one says that it follows a refusal if it is such.
+    #[cold]
+    pub fn note_refusal(&self, kind: Kind) {
+        self.refused.fetch_add(1 << KIND_BITS, Ordering::Relaxed);
+        self.refused.fetch_or(1 << kind as u32, Ordering::Relaxed);
     }
 
     pub fn run(&self, call: &mut Call) -> Result<()> {
@@ -106,11 +120,19 @@ impl Ordered {
     #[inline(always)]
     fn take_turn<'a, 'b>(&'a self, call: &'a mut Call<'b>) -> Turn<'a, 'b> {
         let (runner, job) = (self.runner.lock(), &*self.context.job);
+        let mut signature = Signature::of(call, self.completed().0 + 1);
+        if self.refused.load(Ordering::Relaxed) != 0 {
+            let refused = self.refused.swap(0, Ordering::Relaxed);
+            if refused & 1 << call.operation.kind as u32 != 0 {
+                signature.digest =
+                    (signature.digest ^ u64::from(refused >> KIND_BITS)) | AFTER_REFUSAL;
+            }
+        }
         Turn {
             stream: self,
             runner,
             vigil: Vigil::new(&self.context, job.pacer),
-            signature: Signature::of(call, self.completed().0 + 1),
+            signature,
             call,
             start_ns: job.office.is_recording().then(|| job.office.now_ns()),
         }

@@ -11,6 +11,8 @@ use crate::context::fingerprint;
 /// The width of each field, from the lowest bit: kind, type, operation, uneven and on a GPU, root,
 /// sequence, digest and count.
 const WIDTHS: [u32; 8] = [4, 4, 3, 2, 16, 20, 31, 48];
+/// The digest's highest bit: this rank has just refused a call of the same kind.
+pub const AFTER_REFUSAL: u64 = 1 << (WIDTHS[6] - 1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Signature {
@@ -88,6 +90,14 @@ impl Signature {
             Some((own, theirs)) if place(own) != place(theirs) => format!(
                 "ranks are in different calls: {own} on rank {rank}; {theirs} on rank {peer}"
             ),
+            Some((own, theirs)) if (own.digest ^ theirs.digest) & AFTER_REFUSAL != 0 => {
+                let (refuser, other) =
+                    if own.digest & AFTER_REFUSAL != 0 { (rank, peer) } else { (peer, rank) };
+                format!(
+                    "rank {refuser} went on after its arguments for a call were refused, and rank \
+                     {other} may still be in that call"
+                )
+            }
             Some((own, theirs)) if own == (Signature { digest: own.digest, ..theirs }) => {
                 format!("ranks {rank} and {peer} disagree on the shape, scaling or compression")
             }
@@ -102,7 +112,7 @@ impl Signature {
         let mut shapes = Shapes::default();
         let dimensions = [0, self.count as usize];
         shapes.push(dimensions[usize::from(!self.operation.uneven)..].iter().copied());
-        let request = Request { operation: self.operation, shapes, not_finite: None };
+        let request = Request::new(self.operation, shapes);
         Claim { request, ranks: (rank..rank + 1).into() }
     }
 }
@@ -118,7 +128,7 @@ fn digest(reduction: Reduction, shape: &[u64]) -> u64 {
     let factors = [reduction.prescale, reduction.postscale].map(|factor| (factor + 0.0).to_bits());
     let compression = reduction.compression.map_or(0, |compression| compression as u64 + 1);
     let hash = fingerprint(factors.into_iter().chain([compression]).chain(shape.iter().copied()));
-    hash ^ hash >> 29
+    (hash ^ hash >> 29) % AFTER_REFUSAL
 }
 
 impl fmt::Display for Signature {

@@ -145,7 +145,7 @@ fn negotiation(bytes: &[u8]) -> bool {
     let mut accepted = false;
     for (rank, size, child) in [(0, 2, 1), (8, 10, 9)] {
         let operation = Operation::new(Kind::Allreduce, DType::F32);
-        let request = Request { operation, shapes: Shapes::default(), not_finite: None };
+        let request = Request::new(operation, Shapes::default());
         let mut coordinator = Coordinator::new(rank, size, 1 << 20, 2);
         coordinator.handle_submission(Arc::new(Entry { name: "".into(), request }), 0, 0);
         for message in messages::<halay_engine::Message>(bytes) {

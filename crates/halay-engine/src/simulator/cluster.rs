@@ -112,7 +112,7 @@ impl<'a> Cluster<'a> {
             }
             Some(Action::Join) => {
                 state.is_joining = true;
-                state.coordinator.handle_join(self.now);
+                state.coordinator.handle_join(self.now, 0);
                 true
             }
             Some(Action::Wait) => state.pending.is_empty(),
@@ -123,7 +123,7 @@ impl<'a> Cluster<'a> {
         let is_free = state.busy_until <= self.now;
         if let Some(decision) = is_free.then(|| state.coordinator.poll_decision()).flatten() {
             let own = decision.names().iter().map(|&name| state.pending.remove(name)).collect();
-            state.is_joining &= !matches!(decision, Decision::Joined(_));
+            state.is_joining &= !matches!(decision, Decision::Joined { .. });
             state.log.push((decision, own));
             self.ranks[rank].busy_until = self.wake_later(rank);
         } else if acted {
@@ -174,7 +174,7 @@ impl Decision {
         match self {
             Decision::Batch { calls, .. } => calls.iter().map(|(entry, _)| &entry.name).collect(),
             Decision::Refusal(name, _) => vec![name],
-            Decision::Joined(_) => Vec::new(),
+            Decision::Joined { .. } => Vec::new(),
         }
     }
 }

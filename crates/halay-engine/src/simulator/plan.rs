@@ -86,5 +86,5 @@ fn request(random: &mut Rng) -> Request {
     }
     let flaw = NotFinite { member: None, element: 0, is_nan: true };
     let not_finite = (random.u8(..40) == 0).then_some(flaw);
-    Request { operation: Operation::new(kind, dtype), shapes, not_finite }
+    Request { not_finite, ..Request::new(Operation::new(kind, dtype), shapes) }
 }

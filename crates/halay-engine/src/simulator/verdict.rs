@@ -57,7 +57,7 @@ pub fn judge(plan: &Plan, ranks: &[Rank], coverage: &mut Coverage) -> Result<(),
                 judge_refusal(claims, &submitted(0))?;
                 coverage.refusals += 1;
             }
-            Decision::Joined(_) => coverage.joins += 1,
+            Decision::Joined { .. } => coverage.joins += 1,
         }
     }
     Ok(())

@@ -183,6 +183,7 @@ impl Calls<'_> {
 
     fn run(self, intent: Intent, form: Result<Form>) -> Result<()> {
         let call = form.and_then(|form| intent.describe(self.0.context(), vec![form]));
+        let call = call.inspect_err(|_| self.0.note_refusal(intent.kind));
         let mut call = call.map_err(|error| error.during(intent.kind))?;
         hand_back(self.0.streams.ordered.run(&mut call), &call)
     }

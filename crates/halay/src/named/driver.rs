@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use halay_core::{DType, Error, Result};
 use halay_engine::{
     Arrival, Claim, Coordinator, Decision, Entry, Kind, Name, NameTable, Operation,
-    explain_refusal, tree,
+    check_positions, explain_refusal, tree,
 };
 use halay_transport::{Doorbell, Fault, Progress, sleep};
 
 use super::flight::{Flight, Outcome, Submitted};
+use super::join::Join;
 use super::stall::StallWatch;
 use super::wire::Wire;
 use crate::Counters;
@@ -27,8 +28,10 @@ pub struct Driver {
     runner: Runner,
     undecided: NameTable<Option<Submitted>>,
     undecided_count: usize,
-    /// While this rank waits in a join, when it last had anything to do.
-    joined_ns: Option<u64>,
+    /// While this rank waits in one.
+    join: Option<Join>,
+    /// A decision has shown that no further call can be trusted.
+    failure: Option<Error>,
     flight: Flight,
     is_flying: bool,
     signature: Signature,
@@ -58,7 +61,8 @@ impl Driver {
             runner: Runner::new(context, Traffic::Batches),
             undecided: NameTable::new(Option::is_some),
             undecided_count: 0,
-            joined_ns: None,
+            join: None,
+            failure: None,
             flight: Flight::default(),
             is_flying: false,
             signature: Signature { sequence: 0, operation, count: 0, digest: 0 },
@@ -83,9 +87,9 @@ impl Driver {
         self.undecided_count += 1;
     }
 
-    pub fn join(&mut self, context: &Context, time_ns: u64) {
-        self.coordinator.handle_join(context.job.office.to_job_clock(time_ns));
-        self.joined_ns = Some(time_ns);
+    pub fn join(&mut self, context: &Context, join: Join) {
+        self.coordinator.handle_join(context.job.office.to_job_clock(join.made_ns), join.scope);
+        self.join = Some(join);
     }
 
     pub fn is_idle(&self) -> bool {
@@ -106,13 +110,16 @@ impl Driver {
     ) -> Result<bool> {
         let finished = Finished(Traffic::Batches, self.decisions);
         let moved = self.pass(context).map_err(|fault| vigil.explain(fault, finished, doorbell))?;
+        if let Some(failure) = self.failure.take() {
+            return Err(context.spread(failure));
+        }
         if moved {
             vigil.reset();
         }
         // A forgotten call is found even while others keep moving.
         if self.decisions > finished.1 && self.awaits_decisions() {
-            self.joined_ns = self.joined_ns.map(|_| context.job.office.now_ns());
-            self.stalls.check(context, &self.undecided, self.joined_ns)?;
+            self.join.iter().for_each(|join| join.note_activity(context.job.office.now_ns()));
+            self.stalls.check(context, &self.undecided, self.join.as_ref())?;
         }
         Ok(moved)
     }
@@ -137,7 +144,7 @@ impl Driver {
         self.outcomes.extend(flying.map(|outcome| outcome.failing(error.clone().spoiling())));
         let calls = self.undecided.drain().flatten().map(|call| call.outcome);
         self.outcomes.extend(calls.map(|outcome| outcome.failing(error.clone())));
-        if self.joined_ns.take().is_some() {
+        if self.join.take().is_some() {
             self.join_outcome = Some(Err(error.clone()));
         }
     }
@@ -148,7 +155,7 @@ impl Driver {
     }
 
     fn awaits_decisions(&self) -> bool {
-        self.undecided_count > 0 || self.joined_ns.is_some()
+        self.undecided_count > 0 || self.join.is_some()
     }
 
     fn take_undecided(&mut self, name: &str) -> Option<Submitted> {
@@ -170,8 +177,11 @@ impl Driver {
                 self.start_batch(context, calls, has_absentees)?
             }
             Some(Decision::Refusal(name, claims)) => self.refuse(context, &name, claims)?,
-            Some(Decision::Joined(last)) => {
-                self.join_outcome = self.joined_ns.take().map(|_| Ok(last));
+            Some(Decision::Joined { last, scope }) => {
+                match self.join.take() {
+                    Some(join) if join.scope > scope => self.join(context, join),
+                    join => self.join_outcome = join.map(|_| Ok(last)),
+                }
                 self.decisions += 1;
             }
             None if !moved && !self.is_flying => self.wire.take_fault().map_or(Ok(()), Err)?,
@@ -204,14 +214,14 @@ impl Driver {
         has_absentees: bool,
     ) -> Result<(), Fault> {
         let operation = calls.first().ok_or_else(|| breach(context))?.0.request.operation;
-        let may_lack =
-            has_absentees && self.joined_ns.is_some() && operation.kind.spares_joined_ranks();
+        let may_lack = has_absentees && self.join.is_some() && operation.kind.spares_joined_ranks();
         let mut bytes = 0u64;
         for (entry, latest) in calls {
             let request = &entry.request;
             let is_sound = match self.take_undecided(&entry.name) {
                 Some(call) => {
-                    let is_same = call.outcome.entry.request == *request;
+                    let own = &call.outcome.entry.request;
+                    let is_same = own.operation == operation && own.shapes == request.shapes;
                     let time_ns = context.job.office.to_own_clock(latest.time_ns);
                     self.flight.board(call, Arrival { time_ns, ..latest });
                     is_same
@@ -251,12 +261,17 @@ impl Driver {
         mut claims: Vec<Claim>,
     ) -> Result<(), Fault> {
         claims.iter_mut().for_each(|claim| claim.ranks = context.globals(claim.ranks.iter()));
+        // Later calls could match wrongly too, with nothing to show it.
+        self.failure = check_positions(&claims, |rank| context.label(rank)).err();
+        if self.failure.is_some() {
+            return Ok(());
+        }
         match self.take_undecided(name) {
             Some(Submitted { outcome, .. }) => {
                 let error = explain_refusal(&claims, &context.members, |rank| context.label(rank));
                 self.outcomes.push(outcome.failing(error));
             }
-            None if self.joined_ns.is_some() => {}
+            None if self.join.is_some() => {}
             None => return Err(breach(context)),
         }
         self.decisions += 1;
@@ -284,7 +299,7 @@ impl Driver {
                 )
             })?
         } else {
-            let stalls = || self.stalls.check(context, &self.undecided, self.joined_ns);
+            let stalls = || self.stalls.check(context, &self.undecided, self.join.as_ref());
             vigil.grace(finished).unwrap_or_else(stalls)?
         };
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Instant;
 
 use halay_core::{Error, ErrorKind, Result};
-use halay_engine::Request;
 use halay_engine::census::Wait;
+use halay_engine::{Position, Request};
 use halay_kernels::prefetch;
 use halay_transport::{Doorbell, Pacer};
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -18,6 +18,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::background::Background;
 use super::driver::Driver;
 use super::flight::{Outcome, Submitted};
+use super::join::{Join, JoinOutcome};
 use super::names::Names;
 use super::ticket::Ticket;
 use crate::Counters;
@@ -47,20 +48,15 @@ pub(super) struct State {
     /// Submitted, and not yet seen by the driver.
     inbox: Vec<Submitted>,
     names: Names,
-    join: Option<Join>,
+    /// Until it is over.
+    join: Option<Arc<JoinOutcome>>,
+    /// The same, until the driver has seen it.
+    unseen_join: Option<Join>,
     /// Absent while a thread drives.
     driver: Option<Box<Driver>>,
     decisions: u64,
     counters: Counters,
     pub background: Background,
-}
-
-/// A call of `join`, until its caller has the outcome.
-struct Join {
-    ticket: Arc<Ticket>,
-    /// When it was made, until the driver has seen it.
-    unseen_ns: Option<u64>,
-    last: usize,
 }
 
 impl Engine {
@@ -69,6 +65,7 @@ impl Engine {
             inbox: Vec::new(),
             names: Names::new(),
             join: None,
+            unseen_join: None,
             driver: Some(Box::new(Driver::new(&context))),
             decisions: 0,
             counters: Counters::default(),
@@ -93,6 +90,7 @@ impl Engine {
         name: &str,
         call: Call<'static>,
         priority: i32,
+        position: Option<Position>,
         ticket: Arc<Ticket>,
     ) -> Result<bool> {
         let job = &self.context.job;
@@ -106,7 +104,8 @@ impl Engine {
             .first()
             .inspect(|tensor| prefetch(tensor.region.input(0..tensor.region.input_bytes())));
         self.admit(&mut state)?;
-        let entry = state.names.claim(name, Request { operation, shapes, not_finite }, time_ns)?;
+        let request = Request { operation, shapes, not_finite, position: position.map(Box::new) };
+        let entry = state.names.claim(name, request, time_ns)?;
         let outcome = Outcome { entry, ticket, error: None };
         state.inbox.push(Submitted { outcome, tensors, priority, time_ns });
         self.announce_mail(&mut state);
@@ -123,19 +122,12 @@ impl Engine {
         self.summon(&mut state);
     }
 
-    /// Returns the rank that joined last.
-    pub fn join(self: &Arc<Self>) -> Result<usize> {
-        self.context.job.check_process()?;
-        let ticket = Arc::new(Ticket::default());
-        let mut state = self.state.lock();
+    pub(super) fn start_join(self: &Arc<Self>, join: &Join) -> Result<Arc<JoinOutcome>> {
+        let (outcome, mut state) = (Arc::<JoinOutcome>::default(), self.state.lock());
         self.admit(&mut state)?;
-        let unseen_ns = Some(self.context.job.office.now_ns());
-        state.join = Some(Join { ticket: ticket.clone(), unseen_ns, last: 0 });
+        (state.join, state.unseen_join) = (Some(outcome.clone()), Some(join.clone()));
         self.announce_mail(&mut state);
-        drop(state);
-        self.wait(&ticket);
-        let last = self.state.lock().join.take().map_or(0, |join| join.last);
-        ticket.take_error().map_or(Ok(last), Err)
+        Ok(outcome)
     }
 
     pub(super) fn wait(&self, ticket: &Ticket) {
@@ -187,7 +179,7 @@ impl Engine {
     pub fn waits(&self) -> Vec<Wait> {
         let state = self.state.lock();
         let names =
-            state.names.pending().cloned().map(Some).chain(state.is_joining().then_some(None));
+            state.names.pending().cloned().map(Some).chain(state.join.is_some().then_some(None));
         names.map(|name| (self.context.id, name)).collect()
     }
 
@@ -280,8 +272,8 @@ impl Engine {
         let mut state = self.state.lock();
         self.has_mail.store(false, Ordering::Relaxed);
         state.inbox.drain(..).for_each(|call| driver.submit(&self.context, call));
-        if let Some(time_ns) = state.join.as_mut().and_then(|join| join.unseen_ns.take()) {
-            driver.join(&self.context, time_ns);
+        if let Some(join) = state.unseen_join.take() {
+            driver.join(&self.context, join);
         }
     }
 
@@ -296,8 +288,10 @@ impl Engine {
             ticket.finish(error)
         };
         let interested: Vec<_> = driver.outcomes.drain(..).filter_map(finish).collect();
-        if let Some((join, outcome)) = state.join.as_mut().zip(driver.join_outcome.take()) {
-            join.ticket.finish(outcome.map(|last| join.last = last).err());
+        if let Some(outcome) = driver.join_outcome.take()
+            && let Some(join) = state.join.take()
+        {
+            join.finish(outcome);
         }
         drop(state);
         self.changed.notify_all();
@@ -308,11 +302,7 @@ impl Engine {
 impl State {
     pub fn has_work(&self) -> bool {
         self.names.any_pending()
-            || self.is_joining()
+            || self.join.is_some()
             || self.driver.as_ref().is_none_or(|driver| !driver.is_idle())
-    }
-
-    fn is_joining(&self) -> bool {
-        self.join.as_ref().is_some_and(|join| !join.ticket.is_done())
     }
 }

@@ -9,6 +9,7 @@ mod driver;
 mod engine;
 mod failed;
 mod flight;
+mod join;
 mod names;
 mod pending;
 mod scope;

@@ -84,7 +84,8 @@ impl<'b> Submission<'_, 'b> {
         let handover = call.as_ref().ok().and_then(Call::handover);
         let ticket = Arc::new(Ticket::new(self.scope.is_some(), handover));
         let engine = self.set.engine();
-        let submit = |call| engine.submit(&self.name, call, self.priority, ticket.clone());
+        let submit =
+            |call| engine.submit(&self.name, call, self.priority, self.position, ticket.clone());
         let wants_nudge = match call.and_then(submit) {
             Ok(wants_nudge) => wants_nudge,
             Err(error) => {

@@ -10,6 +10,7 @@ use halay_engine::{Entry, Name, NameTable};
 
 use super::Engine;
 use super::flight::Submitted;
+use super::join::Join;
 use crate::context::Context;
 use crate::vigil::{stall, time_out};
 
@@ -56,13 +57,14 @@ impl StallWatch {
         &mut self,
         context: &Context,
         undecided: &NameTable<Option<Submitted>>,
-        joined_ns: Option<u64>,
+        join: Option<&Join>,
     ) -> Result<Duration> {
         let (settings, now_ns) = (&context.job.settings, context.job.office.now_ns());
         if now_ns >= self.due_ns {
             let named = undecided
                 .iter()
                 .filter_map(|(name, call)| Some((call.as_ref()?.time_ns, Some(name))));
+            let joined_ns = join.and_then(|join| join.stalled_since(context));
             let waits = || named.clone().chain(joined_ns.map(|since_ns| (since_ns, None)));
             let oldest_ns = waits().map(|(since_ns, _)| since_ns).min().unwrap_or(now_ns);
             let after = |since_ns: u64, limit: Option<Duration>| {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use halay_core::Reduction;
-use halay_engine::Kind;
+use halay_engine::{Kind, Position};
 
 use super::scope::Tickets;
 use super::{Failed, Pending};
@@ -20,6 +20,7 @@ pub struct Submission<'a, 'b> {
     pub(crate) set: &'a ProcessSet,
     pub(super) name: String,
     pub(super) priority: i32,
+    pub(super) position: Option<Position>,
     pub(super) scope: Option<&'a Tickets>,
     /// A shorter `'b` would admit buffers that die before their call does.
     invariant: PhantomData<&'b mut &'b ()>,
@@ -47,6 +48,12 @@ impl<'a, 'b> Submission<'a, 'b> {
     /// ```
     pub fn priority(self, priority: i32) -> Self {
         Submission { priority, ..self }
+    }
+
+    /// For a binding that numbers its calls. It is no part of the public interface.
+    #[doc(hidden)]
+    pub fn position(self, position: Option<Position>) -> Self {
+        Submission { position, ..self }
     }
 
     /// Combines the buffers that all ranks submit under this name, in place.
@@ -287,7 +294,7 @@ impl<'a, 'b> Submission<'a, 'b> {
 
     /// Without a `scope`, `'b` must be `'static`.
     pub(super) fn new(set: &'a ProcessSet, name: String, scope: Option<&'a Tickets>) -> Self {
-        Submission { set, name, priority: 0, scope, invariant: PhantomData }
+        Submission { set, name, priority: 0, position: None, scope, invariant: PhantomData }
     }
 }
 

@@ -147,6 +147,8 @@ impl ProcessSet {
     /// still divides by the whole size. Other named collectives, barriers aside, fail until the
     /// join is over, and an ordered call waits for this rank as ever.
     ///
+    /// The same holds in each smaller set within this one. The world's join covers all sets.
+    ///
     /// ```
     /// halay::testing::run(2, |world| {
     ///     let mut weight = 0.0f32;
@@ -160,7 +162,8 @@ impl ProcessSet {
     /// });
     /// ```
     pub fn join(&self) -> Result<usize> {
-        self.engine().join().map_err(|error| error.during("join"))
+        let engines = self.membership.engines();
+        engines.and_then(|all| self.engine().join(&all)).map_err(|error| error.during("join"))
     }
 
     /// Ends a set that [`World::process_set`](crate::World::process_set) made, and closes its links.
@@ -199,6 +202,12 @@ impl ProcessSet {
         Route::named(self.context(), dtype, op)
     }
 
+    /// For a binding that refuses an ordered call itself. It is no part of the public interface.
+    #[doc(hidden)]
+    pub fn note_refusal(&self, kind: Kind) {
+        self.streams.ordered.note_refusal(kind);
+    }
+
     pub(crate) fn engine(&self) -> &Arc<Engine> {
         &self.streams.engine
     }
@@ -220,7 +229,7 @@ impl ProcessSet {
         describe: impl FnOnce(&mut Call<'a>) -> Result<()>,
     ) -> Result<()> {
         let mut call = Call::new::<T>(kind);
-        describe(&mut call).map_err(|error| error.during(kind))?;
+        describe(&mut call).inspect_err(|_| self.note_refusal(kind)).map_err(|e| e.during(kind))?;
         self.streams.ordered.run(&mut call)
     }
 }

@@ -1,5 +1,7 @@
 //! Ranks with unlike amounts of data.
 
+use std::time::{Duration, Instant};
+
 use halay::{Error, ErrorKind, Op, World};
 
 use crate::job::{Job, TRANSPORTS, as_rank, assert_says};
@@ -67,4 +69,51 @@ fn a_joined_rank_changes_no_result_and_bars_other_collectives() {
         assert_ne!(world.join().unwrap(), 0);
     });
     Job::new(3).succeed();
+}
+
+#[test]
+fn the_worlds_join_covers_every_set_through_joins_of_their_own() {
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        let sets = [vec![0, 1], vec![1, 2], vec![1], vec![0, 1, 2]];
+        let [left, right, _alone, twin] = sets.map(|ranks| world.process_set(ranks).unwrap());
+        for _epoch in 0..3 {
+            let own = match world.rank() {
+                0 => left.as_ref(),
+                1 => None,
+                _ => right.as_ref(),
+            };
+            if let Some(own) = own {
+                for _round in 0..3 {
+                    let pending = own.submit("gradient").allreduce(4f32, Op::Average).unwrap();
+                    assert_eq!(pending.wait().unwrap(), 2.0);
+                    own.join().unwrap();
+                }
+                let pending = twin.as_ref().unwrap().submit("loss").allreduce(1u8, Op::Sum);
+                assert_eq!(pending.unwrap().wait().unwrap(), 2);
+            }
+            assert_ne!(world.join().unwrap(), 1);
+            for set in [&left, &right, &twin].into_iter().flatten() {
+                let pending = set.submit("gradient").allreduce(1u8, Op::Sum).unwrap();
+                assert_eq!(usize::from(pending.wait().unwrap()), set.size());
+            }
+        }
+    });
+    for transport in TRANSPORTS {
+        Job::new(3).set("HALAY_TRANSPORT", transport).succeed();
+    }
+}
+
+#[test]
+fn a_join_does_not_stall_while_one_of_its_sets_is_at_work() {
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        let [busy, _unused] = [(); 2].map(|()| world.process_set([0, 1]).unwrap().unwrap());
+        let start = Instant::now();
+        while world.rank() == 0 && start.elapsed() < Duration::from_secs(4) {
+            busy.submit("gradient").allreduce(1f32, Op::Sum).unwrap().wait().unwrap();
+        }
+        assert_eq!(world.join().unwrap(), 0);
+    });
+    Job::new(2).set("HALAY_STALL_TIMEOUT", 3).succeed();
 }

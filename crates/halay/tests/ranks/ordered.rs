@@ -186,3 +186,22 @@ fn refused_arguments_leave_the_world_working() {
     });
     Job::new(2).succeed();
 }
+
+#[test]
+fn the_call_after_a_refused_one_is_not_taken_for_it() {
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        let mut total = [0u8; 2];
+        world.allreduce_into(&[1], &mut total, Op::Sum).unwrap_err();
+        world.allreduce_into(&[1, 1], &mut total, Op::Sum).unwrap();
+        assert_eq!(total, [2, 2]);
+
+        if world.rank() == 1 {
+            world.allreduce_into(&[1], &mut total, Op::Sum).unwrap_err();
+        }
+        let error = world.allreduce_into(&[10, 10], &mut total, Op::Sum).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+        assert_says(error, "rank 1 went on after its arguments for a call were refused");
+    });
+    Job::new(2).succeed();
+}
