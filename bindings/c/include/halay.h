@@ -714,8 +714,7 @@ halay_status halay_is_done(halay_pending pending, bool *done);
 
 /**
  * Allocates `count` zeros, which ranks on one host reduce where they lie, and RDMA links send with
- * no copy. It is slow, so keep the buffer for many calls. Other ranks need not call it. A forked
- * child must not write to it.
+ * no copy. It is slow, so keep the buffer for many calls. Other ranks need not call it.
  */
 halay_status halay_alloc(halay_set world,
                          uint64_t count,

@@ -5,13 +5,12 @@ use std::ops::Range;
 use std::ptr;
 
 use halay::{BufferMut, Element, Gathered};
-use halay_core::with_element;
+use halay_core::{loans, with_element};
 
 use crate::caller::Caller;
 use crate::handles::Handles;
-use crate::loans;
 use crate::options::{dtype_of, halay_type};
-use crate::status::{Result, guard, halay_status};
+use crate::status::{Result, guard, halay_status, overlaps};
 use crate::world::{Set, halay_set};
 
 /// Elements that the library allocated. The program may read and write them, and pass them to any
@@ -30,8 +29,7 @@ pub struct halay_buffer {
 }
 
 /// Allocates `count` zeros, which ranks on one host reduce where they lie, and RDMA links send with
-/// no copy. It is slow, so keep the buffer for many calls. Other ranks need not call it. A forked
-/// child must not write to it.
+/// no copy. It is slow, so keep the buffer for many calls. Other ranks need not call it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn halay_alloc(
     world: halay_set,
@@ -97,8 +95,9 @@ impl Block {
 
     fn check_unused(&self) -> Result {
         let rows = self.rows.as_deref().unwrap_or_default().as_ptr_range();
-        loans::check("the buffer", &self.addresses, true)?;
-        loans::check("its list of rows", &(rows.start.addr()..rows.end.addr()), true)
+        loans::check(&self.addresses, true).map_err(|holder| overlaps("the buffer", holder))?;
+        loans::check(&(rows.start.addr()..rows.end.addr()), true)
+            .map_err(|holder| overlaps("its list of rows", holder))
     }
 }
 

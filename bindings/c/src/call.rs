@@ -5,12 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use halay::DType;
+use halay_core::loans::{self, Loan};
+use halay_engine::Kind;
 
 use crate::caller::Caller;
-use crate::loans::{self, Loans};
 use crate::options::{dtype_of, halay_options, halay_type};
 use crate::span::{Input, Output, Span};
-use crate::status::{Result, invalid};
+use crate::status::{Failure, Result, halay_status, invalid, overlaps};
 use crate::world::{Set, halay_set};
 
 /// The library has the same limit, but would meet it only after the copy.
@@ -21,8 +22,9 @@ pub(crate) struct Call<'call> {
     pub dtype: DType,
     pub options: halay_options,
     caller: Caller<'call>,
-    /// A named call holds its buffers. An ordered one only keeps off those that are held.
-    pub loans: Option<Loans>,
+    /// A call with a name holds its buffers. An ordered one only keeps off those that are held.
+    pub name: Option<Arc<str>>,
+    pub loans: Vec<Loan>,
 }
 
 impl<'call> Call<'call> {
@@ -38,7 +40,8 @@ impl<'call> Call<'call> {
             dtype: dtype_of(r#type)?,
             options: halay_options::read(caller, options)?,
             caller,
-            loans: None,
+            name: None,
+            loans: Vec::new(),
         })
     }
 
@@ -77,10 +80,13 @@ impl<'call> Call<'call> {
         count: u64,
     ) -> Result<Span<WRITABLE>> {
         let span = Span::new(self.caller, name, start, count, self.dtype)?;
-        match &mut self.loans {
-            Some(loans) => loans.take(name, span.addresses(), WRITABLE)?,
-            None => loans::check(name, &span.addresses(), WRITABLE)?,
-        }
+        let held = match &self.name {
+            Some(call) => {
+                Loan::take(call, span.addresses(), WRITABLE).map(|loan| self.loans.push(loan))
+            }
+            None => loans::check(&span.addresses(), WRITABLE),
+        };
+        held.map_err(|holder| overlaps(name, holder))?;
         Ok(span)
     }
 
@@ -110,6 +116,25 @@ impl<'call> Call<'call> {
         let size = self.set.size();
         count.checked_mul(size as u64).ok_or_else(|| {
             invalid(format!("{size} pieces cannot have {count} elements: no memory is so large"))
+        })
+    }
+}
+
+impl Caller<'_> {
+    /// Runs an ordered collective. The library must hear of a refusal here, as it does of its own.
+    #[inline]
+    pub fn run_ordered(
+        self,
+        set: halay_set,
+        kind: Kind,
+        body: impl FnOnce(Self) -> Result,
+    ) -> halay_status {
+        self.run(|caller| {
+            body(caller).inspect_err(|failure| {
+                if let (Failure::Interface(..), Ok(set)) = (failure, Set::find(set)) {
+                    set.note_refusal(kind);
+                }
+            })
         })
     }
 }

@@ -1,7 +1,9 @@
 //! The ordered collectives that move equal pieces, into the program's own memory.
 
-use halay_core::with_element;
 use std::ffi::c_void;
+
+use halay_core::with_element;
+use halay_engine::Kind;
 
 use crate::call::Call;
 use crate::caller::{Caller, index};
@@ -27,7 +29,7 @@ pub unsafe extern "C" fn halay_broadcast(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_broadcast") }.run(|caller| {
+    unsafe { Caller::of("halay_broadcast") }.run_ordered(set, Kind::Broadcast, |caller| {
         let mut call = Call::new(caller, set, r#type, options)?;
         let root = index("root", root)?;
         let buffer: Output = call.tensor("buffer", buffer, count, 0)?;
@@ -47,7 +49,7 @@ pub unsafe extern "C" fn halay_allgather(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_allgather") }.run(|caller| {
+    unsafe { Caller::of("halay_allgather") }.run_ordered(set, Kind::Allgather, |caller| {
 let mut call = Call::new(caller, set, r#type, options)?;
 let total = call.for_each_rank(count)?;
 let offset = (count as usize).wrapping_mul(call.set.rank() * call.dtype.size());
@@ -73,7 +75,7 @@ pub unsafe extern "C" fn halay_gather(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_gather") }.run(|caller| {
+    unsafe { Caller::of("halay_gather") }.run_ordered(set, Kind::Gather, |caller| {
         let mut call = Call::new(caller, set, r#type, options)?;
         let root = index("root", root)?;
         let total = if call.set.rank() == root { call.for_each_rank(count)? } else { 0 };
@@ -97,7 +99,7 @@ pub unsafe extern "C" fn halay_scatter(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_scatter") }.run(|caller| {
+    unsafe { Caller::of("halay_scatter") }.run_ordered(set, Kind::Scatter, |caller| {
         let mut call = Call::new(caller, set, r#type, options)?;
         let root = index("root", root)?;
         let total = if call.set.rank() == root { call.for_each_rank(count)? } else { 0 };
@@ -120,7 +122,7 @@ pub unsafe extern "C" fn halay_alltoall(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_alltoall") }.run(|caller| {
+    unsafe { Caller::of("halay_alltoall") }.run_ordered(set, Kind::Alltoall, |caller| {
         let mut call = Call::new(caller, set, r#type, options)?;
         let total = call.for_each_rank(count)?;
         let (input, output) = call.apart((input, total), (output, total))?;

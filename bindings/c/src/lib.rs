@@ -38,6 +38,5 @@ mod buffer;
 mod call;
 mod caller;
 mod handles;
-mod loans;
 mod span;
 mod submission;

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use halay_core::loans::Loan;
+
 use crate::buffer::{Block, halay_buffer};
 use crate::caller::Caller;
 use crate::handles::Handles;
-use crate::loans::Loans;
 use crate::status::{Result, halay_status, invalid};
 use crate::world::Job;
 
@@ -53,7 +54,7 @@ static PENDING: Handles<Pending> = Handles::new("a pending call", "halay_wait or
 struct Pending {
     flight: Box<dyn InFlight>,
     results: usize,
-    loans: Option<Loans>,
+    loans: Vec<Loan>,
     job: Arc<Job>,
 }
 
@@ -92,7 +93,7 @@ pub(crate) fn in_flight<B: Send + 'static>(
 pub(crate) fn add(
     flight: Box<dyn InFlight>,
     results: usize,
-    loans: Option<Loans>,
+    loans: Vec<Loan>,
     job: &Arc<Job>,
 ) -> halay_pending {
     let handle = PENDING.add(Pending { flight, results, loans, job: job.clone() });

@@ -1,7 +1,9 @@
 //! The ordered collectives that combine elements.
 
-use halay_core::with_element;
 use std::ffi::c_void;
+
+use halay_core::with_element;
+use halay_engine::Kind;
 
 use crate::call::Call;
 use crate::caller::{Caller, index};
@@ -23,7 +25,7 @@ pub unsafe extern "C" fn halay_allreduce(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_allreduce") }.run(|caller| {
+    unsafe { Caller::of("halay_allreduce") }.run_ordered(set, Kind::Allreduce, |caller| {
         let mut call = Call::new(caller, set, r#type, options)?;
         let how = call.options.reduction(op)?;
         if input == output {
@@ -53,7 +55,7 @@ pub unsafe extern "C" fn halay_reduce(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_reduce") }.run(|caller| {
+    unsafe { Caller::of("halay_reduce") }.run_ordered(set, Kind::Reduce, |caller| {
         let mut call = Call::new(caller, set, r#type, options)?;
         let how = call.options.reduction(op)?;
         let root = index("root", root)?;
@@ -76,7 +78,7 @@ pub unsafe extern "C" fn halay_reduce_scatter(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_reduce_scatter") }.run(|caller| {
+    unsafe { Caller::of("halay_reduce_scatter") }.run_ordered(set, Kind::ReduceScatter, |caller| {
         let mut call = Call::new(caller, set, r#type, options)?;
         let how = call.options.reduction(op)?;
         let (input, output) = call.apart((input, count), (output, output_count))?;

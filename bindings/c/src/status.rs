@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use halay::{Error, ErrorKind};
+use halay_core::loans::Holder;
 
 /// `HALAY_OK`, or a `HALAY_ERROR_` code. Later versions may add codes.
 pub type halay_status = i32;
@@ -122,6 +123,11 @@ impl<B> From<halay::Failed<B>> for Failure {
 #[cold]
 pub(crate) fn invalid(message: impl Display) -> Failure {
     Failure::Interface(HALAY_ERROR_INVALID_CALL, message.to_string())
+}
+
+#[cold]
+pub(crate) fn overlaps(buffer: &str, holder: Holder) -> Failure {
+    invalid(format_args!("{buffer} overlaps {holder}"))
 }
 
 /// Runs the body of an exported `function`, and turns its failure or panic into a code.

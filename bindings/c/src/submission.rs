@@ -10,7 +10,6 @@ use halay_core::with_element;
 use crate::buffer::Block;
 use crate::call::Call;
 use crate::caller::{Caller, Out};
-use crate::loans::Loans;
 use crate::options::{halay_op, halay_options, halay_type};
 use crate::pending::{self, InFlight, halay_pending, in_flight};
 use crate::span::{Input, Output, Span, Typed};
@@ -38,7 +37,7 @@ impl<'call> Named<'call> {
     ) -> Result<Self> {
         let mut call = Call::new(caller, set, r#type, options)?;
         let (name, out) = (caller.text("name", name)?, caller.out("pending", pending)?);
-        call.loans = Some(Loans::new(name));
+        call.name = Some(name.into());
         Ok(Named { call, caller, name, out })
     }
 

@@ -1,7 +1,9 @@
 //! The ordered collectives that find their output's size, and allocate it.
 
-use halay_core::with_element;
 use std::ffi::c_void;
+
+use halay_core::with_element;
+use halay_engine::Kind;
 
 use crate::buffer::{Block, halay_buffer};
 use crate::call::Call;
@@ -22,7 +24,7 @@ pub unsafe extern "C" fn halay_allgatherv(
     result: *mut halay_buffer,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_allgatherv") }.run(|caller| {
+    unsafe { Caller::of("halay_allgatherv") }.run_ordered(set, Kind::Allgather, |caller| {
         let mut call = Call::new(caller, set, r#type, options)?;
         let out = caller.out("result", result)?;
         let input: Input = call.tensor("input", input, count, 0)?;
@@ -47,7 +49,7 @@ pub unsafe extern "C" fn halay_gatherv(
     result: *mut halay_buffer,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_gatherv") }.run(|caller| {
+    unsafe { Caller::of("halay_gatherv") }.run_ordered(set, Kind::Gather, |caller| {
         let mut call = Call::new(caller, set, r#type, options)?;
         let root = index("root", root)?;
         let out = caller.out("result", result)?;
@@ -73,7 +75,7 @@ pub unsafe extern "C" fn halay_alltoallv(
     result: *mut halay_buffer,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_alltoallv") }.run(|caller| {
+    unsafe { Caller::of("halay_alltoallv") }.run_ordered(set, Kind::Alltoall, |caller| {
         let mut call = Call::new(caller, set, r#type, options)?;
         let splits = call.splits(splits)?;
         let out = caller.out("result", result)?;
@@ -100,7 +102,7 @@ pub unsafe extern "C" fn halay_scatterv(
     result: *mut halay_buffer,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_scatterv") }.run(|caller| {
+    unsafe { Caller::of("halay_scatterv") }.run_ordered(set, Kind::Scatter, |caller| {
         let mut call = Call::new(caller, set, r#type, options)?;
         let root = index("root", root)?;
         let splits = if call.set.rank() == root { call.splits(splits)? } else { None };

@@ -31,6 +31,16 @@ static void a_setting_from_code_finds_a_nan(void) {
     CHECK(halay_error_rank() == 1);
 }
 
+static void the_call_after_a_refused_one_is_not_taken_for_it(void) {
+    if (rank == 1)
+        FAILS(halay_allreduce(world, NULL, NULL, 1, HALAY_F32, HALAY_SUM, NULL),
+              HALAY_ERROR_INVALID_CALL, "null");
+    FAILS(halay_allreduce(world, data, data, 1, HALAY_F32, HALAY_SUM, NULL), HALAY_ERROR_MISMATCH,
+          "rank 1 went on after");
+    OK(halay_shutdown(world));
+    start(2, NULL, 0);
+}
+
 /* Rank 1 exits with no shutdown. Rank 0 would be ended by SIGPIPE, if Halay raised it. */
 static void a_lost_rank_is_named(void) {
     OK(halay_barrier(world));
@@ -45,5 +55,6 @@ int main(void) {
     RUN(moved_types_must_agree);
     RUN(shapes_must_agree);
     RUN(a_setting_from_code_finds_a_nan);
+    RUN(the_call_after_a_refused_one_is_not_taken_for_it);
     RUN(a_lost_rank_is_named);
 }

@@ -53,9 +53,23 @@ impl Batch {
         Ok(batches)
     }
 
+    /// Refuses a reduction that is not for this type. No batch of a call may leave before all pass.
+    pub fn check(&self, how: Reduction) -> PyResult<()> {
+        let is_scaled = (how.prescale, how.postscale) != (1.0, 1.0);
+        match (self.kind, how.op) {
+            (Kind::Bool, op) if is_scaled || matches!(op, Op::Average | Op::Adasum) => {
+                refuse("bools cannot be averaged or scaled; give op=Sum or op=Min, or cast them")
+            }
+            (Kind::Number(dtype), Op::Adasum) if !dtype.is_float() => refuse(format!(
+                "Adasum applies only to floats, and a tensor is {dtype}; give op=Sum"
+            )),
+            _ => Ok(()),
+        }
+    }
+
     pub fn allreduce(self, named: Named, how: Reduction) -> PyResult<Part> {
         let Batch { kind, stream, inputs, outputs } = self;
-        let how = fit(how, kind)?;
+        let how = fit(how, kind);
         match (stream, outputs.is_empty()) {
             (Some(stream), true) => {
                 in_place(named.gpu().grouped_allreduce(on_gpu(inputs, stream), how))
@@ -82,7 +96,7 @@ impl Batch {
         place: (usize, usize),
     ) -> PyResult<Part> {
         let Batch { kind, stream, inputs, .. } = self;
-        let how = fit(how, kind)?;
+        let how = fit(how, kind);
         match stream {
             Some(stream) => {
                 let submitted = named.gpu().grouped_reduce_scatter(on_gpu(inputs, stream), how);
@@ -138,16 +152,14 @@ pub fn broadcast(named: Named, tensor: Tensor, root: usize, stream: usize) -> Py
 }
 
 /// A sum of bools is whether any is true, as in NumPy and PyTorch. Nothing but 0 or 1 may result.
-fn fit(how: Reduction, kind: Kind) -> PyResult<Reduction> {
-    let is_scaled = (how.prescale, how.postscale) != (1.0, 1.0);
-    match how.op {
-        _ if is_scaled && matches!(kind.dtype(), DType::F32 | DType::F16 | DType::BF16) => {
-            Ok(how.prescale(in_single(how.prescale)).postscale(in_single(how.postscale)))
+fn fit(how: Reduction, kind: Kind) -> Reduction {
+    match kind {
+        Kind::Bool if matches!(how.op, Op::Sum | Op::Max) => Op::Max.into(),
+        Kind::Bool => Op::Min.into(),
+        Kind::Number(DType::F32 | DType::F16 | DType::BF16) => {
+            how.prescale(in_single(how.prescale)).postscale(in_single(how.postscale))
         }
-        _ if kind != Kind::Bool => Ok(how),
-        Op::Sum | Op::Max if !is_scaled => Ok(Op::Max.into()),
-        Op::Product | Op::Min if !is_scaled => Ok(Op::Min.into()),
-        _ => refuse("bools cannot be averaged or scaled; give op=Sum or op=Min, or cast them"),
+        Kind::Number(_) => how,
     }
 }
 

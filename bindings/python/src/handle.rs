@@ -6,6 +6,7 @@ use halay::{Failed, Pending};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
+use crate::borrow::Guard;
 use crate::failure::raise;
 use crate::output::Output;
 use crate::signals;
@@ -51,15 +52,17 @@ struct State {
     flying: Vec<(Part, Vec<usize>)>,
     landed: Vec<(usize, Output)>,
     error: Option<halay::Error>,
+    gpu_guards: Vec<Guard>,
 }
 
 impl Handle {
-    pub fn new(mut parts: Vec<(Part, Vec<usize>)>) -> Self {
+    pub fn new(mut parts: Vec<(Part, Vec<usize>)>, gpu_guards: Vec<Guard>) -> Self {
         parts.reverse();
-        Handle(Mutex::new(State { flying: parts, ..State::default() }))
+        Handle(Mutex::new(State { flying: parts, gpu_guards, ..State::default() }))
     }
 
-    /// Returns whether the calls are over. It never waits for the GIL, so its holder may call it.
+    /// Returns whether the calls are over. The GIL must be released, or else dropping a tensor
+    /// could run Python code under the lock.
     fn advance(&self, timeout: Duration) -> bool {
         let Some(mut state) = self.0.try_lock_for(timeout) else { return false };
         while let Some((part, places)) = state.flying.pop_if(|(part, _)| part.wait_timeout(timeout))
@@ -73,14 +76,17 @@ impl Handle {
                 }
             }
         }
+        if state.flying.is_empty() {
+            state.gpu_guards.clear();
+        }
         state.flying.is_empty()
     }
 }
 
 #[pymethods]
 impl Handle {
-    fn is_done(&self) -> bool {
-        self.advance(Duration::ZERO)
+    fn is_done(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.advance(Duration::ZERO))
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<Vec<Output>> {

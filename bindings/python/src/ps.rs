@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use halay::{Buffer, DType, Error, ErrorKind};
+use halay::{DType, Error, ErrorKind};
 use halay_ps::{Mode, Plan, Role, Servers, Worker};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
+use crate::borrow::Borrower;
 use crate::failure::refuse;
 use crate::member::World;
 use crate::signals::run_aside;
@@ -126,16 +127,16 @@ fn borrow<'py>(
     gradients: &[Bound<'py, PyAny>],
     values: &[Bound<'py, PyAny>],
 ) -> PyResult<[Vec<Host<f32>>; 2]> {
-    let all = |what, objects: &[Bound<'py, PyAny>], borrow: fn(&Bound<'py, PyAny>, usize) -> _| {
+    let mut borrower = Borrower::new("of the parameter server", 0);
+    let mut all = |what, objects: &[Bound<'py, PyAny>], writes| {
         let one = |(index, object): (usize, &Bound<'py, PyAny>)| {
-            let floats = PyResult::and_then(borrow(object, 0), floats);
+            let floats = borrower.take(object, writes).and_then(floats);
             floats.or_else(|why| refuse(format!("{what} {index}: {}", why.value(object.py()))))
         };
         objects.iter().enumerate().map(one).collect::<PyResult<Vec<_>>>()
     };
-    let gradients = all("gradient", gradients, Tensor::borrow)?;
-    let values = all("variable", values, Tensor::borrow_to_write)?;
-    check_apart(&gradients, &values).map(|()| [gradients, values])
+    let values = all("variable", values, true)?;
+    Ok([all("gradient", gradients, false)?, values])
 }
 
 fn floats(tensor: Tensor) -> PyResult<Host<f32>> {
@@ -146,25 +147,4 @@ fn floats(tensor: Tensor) -> PyResult<Host<f32>> {
         }
         _ => Ok(tensor.on_host()),
     }
-}
-
-/// Values are written while the rest are in use, so they may share no memory.
-fn check_apart(gradients: &[Host<f32>], values: &[Host<f32>]) -> PyResult<()> {
-    let span = |tensor: &Host<f32>| tensor.elements().as_ptr_range();
-    let mut written = Vec::from_iter(values.iter().map(span).zip(0..));
-    written.retain(|(span, _)| !span.is_empty());
-    written.sort_by_key(|(span, _)| span.start);
-    if let Some([(_, a), (_, b)]) = written.array_windows().find(|[a, b]| b.0.start < a.0.end) {
-        return refuse(format!("variables {a} and {b} share memory; list a tied weight once"));
-    }
-    for (read, gradient) in gradients.iter().map(span).zip(0..) {
-        let next = written.get(written.partition_point(|(span, _)| span.end <= read.start));
-        if let Some((_, value)) = next.filter(|(span, _)| span.start < read.end && !read.is_empty())
-        {
-            return refuse(format!(
-                "gradient {gradient} shares memory with variable {value}; copy it"
-            ));
-        }
-    }
-    Ok(())
 }

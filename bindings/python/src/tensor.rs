@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::slice;
 
@@ -12,6 +13,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
 use smallvec::SmallVec;
 
+use crate::borrow::Guard;
 use crate::dlpack;
 use crate::failure::refuse;
 
@@ -35,12 +37,11 @@ pub struct Layout {
 }
 
 /// Memory that lasts as long as this does. It may be dropped on any thread.
-///
-/// As with any extension, it is up to the program to leave a tensor alone while a call has it.
 pub struct Tensor {
     layout: Layout,
     count: usize,
     owner: Py<PyAny>,
+    pub guard: Option<Guard>,
 }
 
 /// A tensor in host memory whose elements are `T`.
@@ -79,8 +80,8 @@ impl Kind {
 const NATIVE_ORDER: &str = if cfg!(target_endian = "little") { "<" } else { ">" };
 
 impl Tensor {
-    /// `stream` is the one on which a tensor on a GPU will be used.
-    pub fn borrow(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
+    /// Only a [`Borrower`](crate::borrow::Borrower) calls it, which keeps tensors from overlapping.
+    pub fn describe(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
         let py = object.py();
         if let Ok(capsule) = object.cast::<PyCapsule>() {
             return Tensor::new(dlpack::describe(capsule)?, object);
@@ -98,9 +99,9 @@ impl Tensor {
         Tensor::new(dlpack::describe(capsule.cast()?)?, &capsule)
     }
 
-    pub fn borrow_to_write(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
-        let tensor = Tensor::borrow(object, stream)?;
-        if tensor.layout.is_writable { Ok(tensor) } else { refuse("the array is read-only") }
+    pub fn addresses(&self) -> Range<usize> {
+        let start = self.layout.address;
+        start..start.saturating_add(self.count * self.layout.kind.dtype().size())
     }
 
     pub fn layout(&self) -> &Layout {
@@ -131,7 +132,7 @@ impl Tensor {
         if bytes > 0 && (layout.address == 0 || !layout.address.is_multiple_of(size)) {
             return refuse("the tensor has no memory, or is not aligned; copy it");
         }
-        Ok(Tensor { layout, count: bytes / size, owner: owner.clone().unbind() })
+        Ok(Tensor { layout, count: bytes / size, owner: owner.clone().unbind(), guard: None })
     }
 }
 
@@ -149,7 +150,8 @@ impl<T: Element> Buffer for Host<T> {
     type Element = T;
 
     fn elements(&self) -> &[T] {
-        // SAFETY: the owner keeps so many aligned elements of this type, and any bytes are valid.
+        // SAFETY: the owner and the guard keep so many aligned elements of this type, and any
+        // bytes are valid. The guard's loan keeps other calls from writing to them.
         unsafe { slice::from_raw_parts(self.start(), self.0.count) }
     }
 
@@ -161,7 +163,7 @@ impl<T: Element> Buffer for Host<T> {
 impl<T: Element> BufferMut for Host<T> {
     fn elements_mut(&mut self) -> &mut [T] {
         assert!(self.0.layout.is_writable);
-        // SAFETY: as above, and the program has lent them for writing.
+        // SAFETY: as above, and a loan for writing overlaps no other.
         unsafe { slice::from_raw_parts_mut(self.start(), self.0.count) }
     }
 }

@@ -7,6 +7,7 @@ mod algorithm;
 mod element;
 mod error;
 pub mod hotline;
+pub mod loans;
 mod log;
 mod op;
 mod ranks;

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from halay._arguments import check_has_rows, check_scattering_op, split_sizes
-from halay._native import Handle, Output
+from halay._native import Handle, Output, ReadLoan
 from halay._process_sets import ProcessSet, channel_of
 
 
@@ -39,20 +39,25 @@ class Flight:
         return self
 
 
-_flights: dict[int, Flight] = {}
+class _Issued(int):
+    """Horovod's handles are numbers. This one owns its call, so dropping it frees the tensors."""
+
+    flight: Flight | None
+
+
 _numbers = itertools.count(1)
 
 
 def issue(flight: Flight) -> int:
     """The handle that an asynchronous call returns."""
-    number = next(_numbers)
-    _flights[number] = flight
-    return number
+    handle = _Issued(next(_numbers))
+    handle.flight = flight
+    return handle
 
 
 def poll(handle: int) -> bool:
     """Whether `synchronize` would return at once."""
-    flight = _flights.get(handle)
+    flight = _flight_of(handle)
     if flight is None:
         raise ValueError(f"{handle!r} is not the handle of a call, or was synchronized already")
     return flight.handle.is_done()
@@ -60,7 +65,7 @@ def poll(handle: int) -> bool:
 
 def synchronize(handle: int) -> Any:
     """Waits for an asynchronous call, and returns its result. A spent handle gives None."""
-    flight = _flights.get(handle)
+    flight = _flight_of(handle)
     if flight is None:
         return None
     try:
@@ -68,7 +73,16 @@ def synchronize(handle: int) -> Any:
     finally:
         # After Ctrl-C the call goes on, and can be waited for again.
         if flight.handle.is_done():
-            _flights.pop(handle, None)
+            cast(_Issued, handle).flight = None
+
+
+def _flight_of(handle: int) -> Flight | None:
+    if isinstance(handle, _Issued):
+        return handle.flight
+    # To pass it off as spent would be to say that its call is over.
+    if handle > 0:
+        raise ValueError(f"{handle} is not a handle; give the very object that the call returned")
+    return None
 
 
 class Framework(ABC, Generic[T]):
@@ -98,6 +112,10 @@ class Framework(ABC, Generic[T]):
     def counts(self, rows: list[int]) -> T:
         """A vector of int32."""
 
+    def addresses(self, tensor: T) -> tuple[int, int]:
+        """Where a tensor's memory begins and ends, with any gaps, if a call could write to it."""
+        return 0, 0
+
     def stream(self, tensors: Sequence[T]) -> int:
         """The current CUDA stream, if the tensors are on a GPU."""
         return 0
@@ -114,16 +132,17 @@ class Framework(ABC, Generic[T]):
     ) -> Flight:
         """Its result is a list."""
         channel, tensors = channel_of(process_set), list(tensors)
-        inputs = [self.dense(tensor, to_write=in_place) for tensor in tensors]
-        results = inputs if in_place else [self.empty_like(tensor) for tensor in inputs]
-        handle = channel.group.allreduce(
-            channel.name("allreduce", name),
-            [self.lend(tensor) for tensor in inputs],
-            None if in_place else [self.lend(tensor) for tensor in results],
-            op,
-            *scales,
-            self.stream(inputs),
-        )
+        with channel.call("allreduce", name) as call:
+            inputs = [self.dense(tensor, to_write=in_place) for tensor in tensors]
+            results = inputs if in_place else [self.empty_like(tensor) for tensor in inputs]
+            handle = channel.group.allreduce(
+                call,
+                list(map(self._lend_for, inputs, tensors)),
+                None if in_place else list(map(self.lend, results)),
+                op,
+                *scales,
+                self.stream(inputs),
+            )
         return Flight(handle, lambda _: self._put_back(tensors, results) if in_place else results)
 
     def broadcast(
@@ -136,35 +155,37 @@ class Framework(ABC, Generic[T]):
         in_place: bool,
     ) -> Flight:
         channel = channel_of(process_set)
-        root = channel.root(root_rank)
-        if in_place:
-            result = self.dense(tensor, to_write=True)
-        else:
-            result = self.empty_like(self.dense(tensor))
-            if channel.group.rank == root:
-                self.assign(result, tensor)
-        handle = channel.group.broadcast(
-            channel.name("broadcast", name), self.lend(result), root, self.stream([result])
-        )
+        with channel.call("broadcast", name) as call:
+            root = channel.root(root_rank)
+            if in_place:
+                result = self.dense(tensor, to_write=True)
+            else:
+                result = self.empty_like(self.dense(tensor))
+                if channel.group.rank == root:
+                    self.assign(result, tensor)
+            stream = self.stream([result])
+            handle = channel.group.broadcast(call, self._lend_for(result, tensor), root, stream)
         target = tensor if in_place else result
         return Flight(handle, lambda _: self._put_back([target], [result])[0])
 
     def allgather(self, tensors: Sequence[T], name: str | None, process_set: ProcessSet) -> Flight:
         """Its result is a list."""
-        channel, inputs = channel_of(process_set), self._with_rows("allgather", tensors)
-        handle = channel.group.allgather(
-            channel.name("allgather", name), list(map(self.lend, inputs)), self.stream(inputs)
-        )
+        channel, tensors = channel_of(process_set), list(tensors)
+        with channel.call("allgather", name) as call:
+            inputs = self._with_rows("allgather", tensors)
+            handle = channel.group.allgather(
+                call, list(map(self._lend_for, inputs, tensors)), self.stream(inputs)
+            )
         return Flight(handle, lambda outputs: list(map(self.adopt, outputs, inputs)))
 
     def alltoall(self, tensor: T, splits: Any, name: str | None, process_set: ProcessSet) -> Flight:
         """Its result is the rows, and how many came from each member."""
-        channel, (tensor,) = channel_of(process_set), self._with_rows("alltoall", [tensor])
-        sizes = split_sizes(splits)
-        handle = channel.group.alltoall(
-            channel.name("alltoall", name), self.lend(tensor), sizes, self.stream([tensor])
-        )
-        return Flight(handle, lambda got: (self.adopt(got[0], tensor), self.counts(got[0].rows)))
+        channel = channel_of(process_set)
+        with channel.call("alltoall", name) as call:
+            (dense,), sizes = self._with_rows("alltoall", [tensor]), split_sizes(splits)
+            stream = self.stream([dense])
+            handle = channel.group.alltoall(call, self._lend_for(dense, tensor), sizes, stream)
+        return Flight(handle, lambda got: (self.adopt(got[0], dense), self.counts(got[0].rows)))
 
     def reducescatter(
         self,
@@ -175,16 +196,20 @@ class Framework(ABC, Generic[T]):
         process_set: ProcessSet,
     ) -> Flight:
         """Its result is a list."""
-        channel, inputs = channel_of(process_set), self._with_rows("reducescatter", tensors)
-        check_scattering_op(op)
-        handle = channel.group.reduce_scatter(
-            channel.name("reducescatter", name),
-            list(map(self.lend, inputs)),
-            op,
-            *scales,
-            self.stream(inputs),
-        )
+        channel, tensors = channel_of(process_set), list(tensors)
+        with channel.call("reducescatter", name) as call:
+            inputs = self._with_rows("reducescatter", tensors)
+            check_scattering_op(op)
+            handle = channel.group.reduce_scatter(
+                call, list(map(self._lend_for, inputs, tensors)), op, *scales, self.stream(inputs)
+            )
         return Flight(handle, lambda outputs: list(map(self.adopt, outputs, inputs)))
+
+    def _lend_for(self, dense: T, original: T) -> object:
+        """Where `dense` is a copy, the extension would not see calls that overlap the original."""
+        if dense is original:
+            return self.lend(dense)
+        return self.lend(dense), ReadLoan(*self.addresses(original))
 
     def _with_rows(self, operation: str, tensors: Sequence[T]) -> list[T]:
         inputs = [self.dense(tensor) for tensor in tensors]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Generic
 
+from halay import _job
 from halay._eager import Framework, T, issue
 from halay._process_sets import ProcessSet, channel_of, global_process_set
 
@@ -17,12 +18,13 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 def join(device: int = -1) -> int:
     """Says that this rank has run out of data, and returns once all have, with the last one.
 
-    Meanwhile the others' allreduces go on without this rank's part.
+    Meanwhile the others' allreduces go on without this rank's part, in every process set.
     """
-    everyone = channel_of(global_process_set)
-    last = everyone.group.join()
+    last = channel_of(global_process_set).group.join()
     # Those that joined early made fewer calls.
-    everyone.count_anew()
+    for process_set in _job.current().sets.values():
+        if process_set.included():
+            channel_of(process_set).count_anew()
     return last
 
 

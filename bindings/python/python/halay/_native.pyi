@@ -1,15 +1,26 @@
 """The extension. It is no part of the public interface.
 
 A tensor is a DLPack capsule, which is not consumed, or has `__array_interface__` or `__dlpack__`.
-It must be dense and row-major, and is kept alive until its call is done. `stream` is the CUDA
-stream of a tensor on a GPU. An `op` is one of Horovod's numbers. Ranks count within the group.
-Every wait releases the GIL and runs signal handlers.
+It must be dense and row-major, and is kept alive until its call is waited for. A pair of a tensor
+and any object keeps that object too. A call is refused if it would write memory that another has,
+or read what another writes.
+
+`stream` is the CUDA stream of a tensor on a GPU. An `op` is one of Horovod's numbers. Ranks count
+within the group. Every wait releases the GIL and runs signal handlers.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from halay._order import Numbered
+
 __version__: str
+_Name = str | Numbered
+
+class ReadLoan:
+    """While it lives, no call may write to these addresses."""
+
+    def __init__(self, start: int, end: int) -> None: ...
 
 class Failure:
     kind: str
@@ -40,7 +51,7 @@ class Group:
     ranks: list[int]
     def allreduce(
         self,
-        name: str,
+        name: _Name,
         tensors: Sequence[object],
         outputs: Sequence[object] | None,  # None is in place
         op: int,
@@ -50,19 +61,19 @@ class Group:
     ) -> Handle: ...
     def reduce_scatter(
         self,
-        name: str,
+        name: _Name,
         tensors: Sequence[object],
         op: int,
         prescale: float = 1.0,
         postscale: float = 1.0,
         stream: int = 0,
     ) -> Handle: ...
-    def allgather(self, name: str, tensors: Sequence[object], stream: int = 0) -> Handle: ...
+    def allgather(self, name: _Name, tensors: Sequence[object], stream: int = 0) -> Handle: ...
     def alltoall(
-        self, name: str, tensor: object, splits: Sequence[int] | None, stream: int = 0
+        self, name: _Name, tensor: object, splits: Sequence[int] | None, stream: int = 0
     ) -> Handle: ...
-    def broadcast(self, name: str, tensor: object, root: int, stream: int = 0) -> Handle: ...
-    def barrier(self, name: str) -> Handle: ...
+    def broadcast(self, name: _Name, tensor: object, root: int, stream: int = 0) -> Handle: ...
+    def barrier(self, name: _Name) -> Handle: ...
     def send(self, tensor: object, to: int) -> None:
         """For host memory. Messages from one rank to another arrive in order."""
     def receive(self, tensor: object, source: int) -> None: ...

@@ -24,13 +24,17 @@ def broadcast_object(
 ) -> T:
     """Returns the `obj` of `root_rank`. The other ranks may pass anything."""
     channel = channel_of(process_set)
-    root, name = channel.root(root_rank), channel.name("broadcast_object", name)
-    is_root = channel.group.rank == root
-    packet = _pack(obj if is_root else None)
-    length = np.array([len(packet)])
-    channel.group.broadcast(f"{name}.length", length, root).wait()
+    with channel.call("broadcast_object.length", name) as call:
+        root = channel.root(root_rank)
+        is_root = channel.group.rank == root
+        packet = _pack(obj if is_root else None)
+        length = np.array([len(packet)])
+        handle = channel.group.broadcast(call, length, root)
+    handle.wait()
     data = np.frombuffer(packet, np.uint8) if is_root else np.empty(length[0], np.uint8)
-    channel.group.broadcast(name, data, root).wait()
+    with channel.call("broadcast_object", name) as call:
+        handle = channel.group.broadcast(call, data, root)
+    handle.wait()
     if is_root and packet.startswith(PICKLED):
         return obj
     received: T = _unpack(data.data, root_rank)
@@ -46,7 +50,9 @@ def allgather_object(
 
 def gather_objects(obj: T, channel: Channel, name: str | None) -> list[T]:
     packet = np.frombuffer(_pack(obj), np.uint8)
-    (output,) = channel.group.allgather(channel.name("allgather_object", name), [packet]).wait()
+    with channel.call("allgather_object", name) as call:
+        handle = channel.group.allgather(call, [packet])
+    (output,) = handle.wait()
     packets = np.split(np.asarray(output), np.cumsum(output.rows)[:-1])
     return [_unpack(packet.data, rank) for packet, rank in zip(packets, channel.ranks)]
 

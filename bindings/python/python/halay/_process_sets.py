@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from halay._order import Numbered, Order
 from halay.exceptions import _refusal
 
 if TYPE_CHECKING:
@@ -27,18 +28,16 @@ class Channel:
 
     def count_anew(self) -> None:
         """Numbers the calls that have no name from 0."""
-        self._unnamed = itertools.count()
+        self.order = Order()
 
     def lead(self, leader: int) -> None:
         """Has the member `leader` swap places with the first, as a rank and as a root."""
         self._swap = {0: leader, leader: 0}
         self.rank = self._swap.get(self.group.rank, self.group.rank)
 
-    def name(self, operation: str, name: str | None) -> str:
-        """Calls with no name are matched by their order."""
-        if name is None:
-            return f"{operation}.noname.{next(self._unnamed)}"
-        return f"{operation}.{name}"
+    def call(self, operation: str, name: str | None) -> AbstractContextManager[str | Numbered]:
+        """Gives the name for one call. Check its arguments and submit it within the block."""
+        return self.order if name is None else nullcontext(f"{operation}.{name}")
 
     def root(self, root_rank: int) -> int:
         """The place in the group of a global rank."""

@@ -10,6 +10,7 @@ A call that is not in place also takes whatever `numpy.asarray` does.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,13 +68,23 @@ class _NumPy(Framework[_Array]):
     def dense(self, tensor: _Array, *, to_write: bool = False) -> _Array:
         if to_write and not (isinstance(tensor, np.ndarray) and tensor.flags.writeable):
             raise ValueError("a call in place needs a writable array; use the form without _")
-        array = np.asarray(tensor)
+        array = tensor if isinstance(tensor, np.ndarray) else np.asarray(tensor)
         if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
             return array
         return np.array(array, array.dtype.newbyteorder("="), order="C")
 
     def lend(self, tensor: _Array) -> object:
-        return tensor
+        # NumPy refuses to resize an array that has a weak reference, even with refcheck=False.
+        owner = tensor.base if isinstance(tensor.base, np.ndarray) else tensor
+        return tensor, weakref.ref(owner)
+
+    def addresses(self, tensor: _Array) -> tuple[int, int]:
+        if not isinstance(tensor, np.ndarray) or not tensor.size:
+            return 0, 0
+        start = tensor.__array_interface__["data"][0]
+        spans = [(length - 1) * stride for length, stride in zip(tensor.shape, tensor.strides)]
+        start += sum(span for span in spans if span < 0)
+        return start, start + sum(map(abs, spans)) + tensor.itemsize
 
     def empty_like(self, tensor: _Array) -> _Array:
         return np.empty(tensor.shape, tensor.dtype)

@@ -160,14 +160,19 @@ class _Variables:
     """The memory that pulls fill. A variable with `assign` lends none, and so gets a copy."""
 
     def __init__(self, variables: Iterable[Any]) -> None:
-        self.memory: list[object] = []
+        self._tensors: list[Any] = []
         self._copies: list[tuple[Any, object]] = []
         for variable in _listed(variables, "variables"):
             if hasattr(variable, "assign"):
-                self.memory.append(np.array(variable.numpy(), order="C"))
-                self._copies.append((variable, self.memory[-1]))
+                self._tensors.append(np.array(variable.numpy(), order="C"))
+                self._copies.append((variable, self._tensors[-1]))
             else:
-                self.memory.append(_detached(variable))
+                self._tensors.append(variable)
+
+    @property
+    def memory(self) -> list[object]:
+        """Found afresh for each call, since a parameter may have been given other storage."""
+        return list(map(_detached, self._tensors))
 
     def publish(self) -> None:
         for variable, copy in self._copies:

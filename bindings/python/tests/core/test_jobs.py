@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_the_tests_of_every_rank(launcher):
-    files = [HERE / "ranks_basics.py", HERE / "ranks_collectives.py"]
+    files = [HERE / f"ranks_{topic}.py" for topic in ["basics", "collectives", "misuse"]]
     assert launch(3, "-m", "pytest", "-x", *files, launcher=launcher).stdout.count(" passed") == 3
 
 

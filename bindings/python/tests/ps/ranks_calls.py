@@ -83,7 +83,7 @@ def test_a_refused_call_changes_nothing():
             ([np.ones((3, 2))], r"has the shape \[3, 2\]"),
             ([None], "gradient 0 is None"),
             (["text"], "gradient 0: .* is no tensor"),
-            ([weights], "shares memory with variable 0"),
+            ([weights], "gradient 0: two tensors of this call share memory"),
             (weights, "give a list"),
         ]:
             with pytest.raises(ValueError, match=message):
@@ -98,7 +98,7 @@ def test_a_bad_start_is_refused():
         ([good, np.zeros(2)], {}, "variable 1: it is f64"),
         ([good[::2]], {}, "not contiguous"),
         ([frozen], {}, "read-only"),
-        ([good, good[2:]], {}, "variables 0 and 1 share memory"),
+        ([good, good[2:]], {}, "variable 1: two tensors of this call share memory"),
         ({"weight": good}, {}, "give a list"),
         ([good], {"mode": "async"}, "give one of"),
         ([good], {"mode": "synchronous", "staleness": 1}, "never stale"),

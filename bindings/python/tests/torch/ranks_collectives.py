@@ -102,7 +102,7 @@ def test_other_asynchronous_forms_leave_their_input():
         (hvd.alltoall_async(tensor), (gathered[::SIZE], torch.ones(SIZE, dtype=torch.int32))),
     ]
     for handle, expected in calls:
-        assert type(handle) is int
+        assert isinstance(handle, int)
         assert_close(hvd.synchronize(handle), expected)
     assert_values(tensor, RANK + 1)
 

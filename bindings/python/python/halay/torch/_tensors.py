@@ -15,6 +15,7 @@ from halay._compression import NoneCompressor
 from halay._eager import Framework
 from halay._native import Output
 from halay.exceptions import HalayError
+from halay.torch._storage import Hold, can_hold
 
 
 class Tensors(Framework[Tensor]):
@@ -25,15 +26,20 @@ class Tensors(Framework[Tensor]):
             raise ValueError(f"expected a tensor, and got {type(tensor).__name__}")
         if tensor.layout is not torch.strided:
             raise ValueError("the tensor is sparse; use sparse_allreduce_async, or to_dense()")
-        if tensor.is_contiguous() and not tensor.is_neg():
+        if tensor.is_contiguous() and not tensor.is_neg() and can_hold():
             return tensor
-        return tensor.detach().resolve_neg().contiguous()
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
 
     def lend(self, tensor: Tensor) -> object:
+        hold = Hold(tensor)
         # The DLPack of PyTorch 2.1 has no bools.
-        if tensor.dtype is torch.bool and not tensor.is_cuda:
-            return tensor.numpy()
-        return to_dlpack(tensor)
+        is_bool = tensor.dtype is torch.bool and not tensor.is_cuda
+        return tensor.numpy() if is_bool else to_dlpack(tensor), hold
+
+    def addresses(self, tensor: Tensor) -> tuple[int, int]:
+        last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride()))
+        start, elements = tensor.data_ptr(), last + 1 if tensor.numel() else 0
+        return start, start + elements * tensor.element_size()
 
     def empty_like(self, tensor: Tensor) -> Tensor:
         return torch.empty_like(tensor)

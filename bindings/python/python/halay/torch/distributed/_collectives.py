@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -22,15 +21,18 @@ _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bi
 _UNSCALED = (1.0, 1.0)
 
 
-class _InOrder(Channel):
-    """Calls are matched by order alone, so ranks in different collectives get an error."""
+def _noting_refusals(method: Callable[..., Flight]) -> Callable[..., Flight]:
+    """For a method with checks of its own. The next call must not pass for the refused one."""
 
-    def __init__(self, group: Group) -> None:
-        super().__init__(group, list(range(group.size)))
-        self._numbers = itertools.count()
+    @functools.wraps(method)
+    def checked(self: Collectives, *args: Any) -> Flight:
+        try:
+            return method(self, *args)
+        except Exception:
+            self._channel.order.note_refusal()
+            raise
 
-    def name(self, operation: str, name: str | None) -> str:
-        return f"call {next(self._numbers)}"
+    return checked
 
 
 class Collectives:
@@ -38,9 +40,10 @@ class Collectives:
 
     def __init__(self, group: Group) -> None:
         self._set = ProcessSet(range(group.size))
-        self._channel = self._set._channel = _InOrder(group)
+        self._channel = self._set._channel = Channel(group, list(range(group.size)))
         self._rank, self._size = group.rank, group.size
 
+    @_noting_refusals
     def allreduce(self, tensors: Sequence[Tensor], reduce_op: Any) -> Flight:
         name = _name_of(reduce_op)
         if name in _BITWISE:
@@ -65,6 +68,7 @@ class Collectives:
         flight = TENSORS.allgather(list(map(_flat, inputs)), None, self._set)
         return _then(flight, lambda wholes: _fill(outputs, wholes))
 
+    @_noting_refusals
     def allgather_apart(self, outputs: Sequence[Tensor], input: Tensor) -> Flight:
         """Each output takes one rank's input."""
         self._check_one_each(outputs)
@@ -73,6 +77,7 @@ class Collectives:
             flight.handle, lambda got: _fill(outputs, flight.finish(got)[0].split(got[0].rows))
         )
 
+    @_noting_refusals
     def reduce_scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], reduce_op: Any
     ) -> Flight:
@@ -90,6 +95,7 @@ class Collectives:
         shares = [whole.tensor_split(self._size)[self._rank] for whole in wholes]
         return _then(self.allreduce(wholes, reduce_op), lambda _: _fill(outputs, shares))
 
+    @_noting_refusals
     def reduce_scatter_apart(
         self, output: Tensor, inputs: Sequence[Tensor], reduce_op: Any
     ) -> Flight:
@@ -115,6 +121,7 @@ class Collectives:
 
         return _then(TENSORS.alltoall(input, list(splits) or None, None, self._set), put)
 
+    @_noting_refusals
     def alltoall_apart(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Flight:
         self._check_one_each(outputs)
         self._check_one_each(inputs)
@@ -133,7 +140,8 @@ class Collectives:
         return self.alltoall_apart(outputs, inputs if self._rank == root else nothing)
 
     def barrier(self) -> Flight:
-        handle = self._channel.group.barrier(self._channel.name("barrier", None))
+        with self._channel.order as call:
+            handle = self._channel.group.barrier(call)
         return Flight(handle, lambda _: None)
 
     def _check_one_each(self, tensors: Sequence[Tensor]) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from halay._native import Group
+from halay.torch._storage import Hold
 from halay.torch._tensors import TENSORS
 from halay.torch.distributed._work import Lane
 
@@ -30,7 +31,7 @@ class Messages:
             self._group.send(np.array([tag, len(data)], np.int64), peer)
             self._group.send(TENSORS.lend(data), peer)
 
-        return self._start(f"halay-to-{peer}", send)
+        return self._start(f"halay-to-{peer}", send, data)
 
     def receive(self, tensor: Tensor, peer: int, tag: int) -> Future[Any]:
         """Its result is a tensor in host memory, which is `tensor` itself where that can be."""
@@ -43,7 +44,7 @@ class Messages:
             self._receive(_bytes_of(target.detach()), peer, tag)
             return target
 
-        return self._start(f"halay-from-{peer}", receive)
+        return self._start(f"halay-from-{peer}", receive, target)
 
     def _receive(self, data: Tensor, peer: int, tag: int) -> None:
         header = np.empty(2, np.int64)
@@ -64,12 +65,15 @@ class Messages:
             )
         data.copy_(message)
 
-    def _start(self, lane: str, task: Callable[[], object]) -> Future[Any]:
+    def _start(self, lane: str, task: Callable[[], object], tensor: Tensor) -> Future[Any]:
         transfer: Future[Any] = Future()
+        holds = [Hold(tensor)]
 
         def run() -> None:
             try:
-                transfer.set_result(task())
+                result = task()
+                holds.clear()
+                transfer.set_result(result)
             except Exception as error:
                 transfer.set_exception(error)
 

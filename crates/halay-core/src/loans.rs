@@ -1,89 +1,95 @@
-//! The memory that named calls hold. In Rust the borrow checker keeps other calls off it.
+//! The memory that a binding's calls hold. In Rust, the borrow checker keeps other calls off it.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
-use crate::status::{Result, invalid};
-
 static LEDGER: Mutex<Ledger> = Mutex::new(Ledger::new());
-/// Spares ordered calls the lock while nothing is lent.
+/// Spares [`check`] the lock while nothing is lent.
 static ANY_LENT: AtomicBool = AtomicBool::new(false);
 
-/// The buffers of one named call. Dropping it gives them back.
-pub(crate) struct Loans {
-    call: Arc<str>,
-    held: Vec<(bool, Key)>,
+/// One buffer of a call. Dropping it gives the buffer back.
+pub struct Loan(Option<(bool, Key)>);
+
+/// Who has a buffer's memory already. It prints as the end of "the buffer overlaps".
+pub enum Holder {
+    /// The call that asks for it.
+    SameCall,
+    /// The call of this name.
+    Other(Arc<str>),
 }
 
 /// A buffer's first address, and a number that tells apart those that share it.
 type Key = (usize, u64);
 
-struct Loan {
+struct Entry {
     end: usize,
     call: Arc<str>,
 }
 
 struct Ledger {
     /// None overlaps another.
-    written: BTreeMap<Key, Loan>,
-    read: BTreeMap<Key, Loan>,
+    written: BTreeMap<Key, Entry>,
+    read: BTreeMap<Key, Entry>,
     /// At least the bytes of the longest in `read`, which bounds a search.
     longest_read: usize,
     made: u64,
 }
 
-/// Refuses to write what a named call holds, or to read what one writes.
+/// Refuses to write what a call holds, or to read what one writes.
 #[inline]
-pub(crate) fn check(name: &str, addresses: &Range<usize>, writes: bool) -> Result {
-    match ANY_LENT.load(Ordering::Relaxed) {
-        true => LEDGER.lock().check(name, addresses, writes, None),
-        false => Ok(()),
-    }
+pub fn check(addresses: &Range<usize>, writes: bool) -> Result<(), Holder> {
+    let holder = || LEDGER.lock().holder(addresses, writes).cloned();
+    ANY_LENT.load(Ordering::Relaxed).then(holder).flatten().map(Holder::Other).map_or(Ok(()), Err)
 }
 
-impl Loans {
-    pub fn new(call: &str) -> Self {
-        Loans { call: call.into(), held: Vec::new() }
-    }
-
-    pub fn take(&mut self, name: &str, addresses: Range<usize>, writes: bool) -> Result {
-        if !addresses.is_empty() {
-            let mut ledger = LEDGER.lock();
-            ledger.check(name, &addresses, writes, Some(&self.call))?;
-            self.held.push((writes, ledger.add(addresses, writes, self.call.clone())));
-            ANY_LENT.store(true, Ordering::Relaxed);
+impl Loan {
+    /// Holds `addresses` if they pass [`check`]. The buffers of a call give clones of one name.
+    pub fn take(call: &Arc<str>, addresses: Range<usize>, writes: bool) -> Result<Self, Holder> {
+        if addresses.is_empty() {
+            return Ok(Loan(None));
         }
-        Ok(())
+        let mut ledger = LEDGER.lock();
+        match ledger.holder(&addresses, writes) {
+            Some(holder) if Arc::ptr_eq(holder, call) => Err(Holder::SameCall),
+            Some(holder) => Err(Holder::Other(holder.clone())),
+            None => {
+                ANY_LENT.store(true, Ordering::Relaxed);
+                Ok(Loan(Some((writes, ledger.add(addresses, writes, call.clone())))))
+            }
+        }
     }
 }
 
-impl Drop for Loans {
+impl Drop for Loan {
     fn drop(&mut self) {
+        let Some((writes, key)) = self.0 else { return };
         let mut ledger = LEDGER.lock();
-        self.held.iter().for_each(|&(writes, key)| ledger.remove(writes, key));
+        ledger.remove(writes, key);
         ANY_LENT.store(!(ledger.written.is_empty() && ledger.read.is_empty()), Ordering::Relaxed);
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Holder::SameCall => {
+                f.write_str("another buffer of this call; give each its own memory")
+            }
+            Holder::Other(call) => {
+                write!(f, "a buffer of the named call {call:?}; wait for that first")
+            }
+        }
     }
 }
 
 impl Ledger {
     const fn new() -> Self {
         Ledger { written: BTreeMap::new(), read: BTreeMap::new(), longest_read: 0, made: 0 }
-    }
-
-    fn check(&self, name: &str, at: &Range<usize>, writes: bool, own: Option<&Arc<str>>) -> Result {
-        match self.holder(at, writes) {
-            None => Ok(()),
-            Some(call) if own.is_some_and(|own| Arc::ptr_eq(own, call)) => {
-                Err(invalid(format!("{name} overlaps another buffer of this call")))
-            }
-            Some(call) => Err(invalid(format!(
-                "{name} overlaps a buffer of the named call {call:?}; halay_wait for that first"
-            ))),
-        }
     }
 
     fn holder(&self, at: &Range<usize>, writes: bool) -> Option<&Arc<str>> {
@@ -103,7 +109,7 @@ impl Ledger {
             self.longest_read = self.longest_read.max(at.len());
         }
         let key = (at.start, self.made);
-        self.side(writes).insert(key, Loan { end: at.end, call });
+        self.side(writes).insert(key, Entry { end: at.end, call });
         key
     }
 
@@ -114,7 +120,7 @@ impl Ledger {
         }
     }
 
-    fn side(&mut self, writes: bool) -> &mut BTreeMap<Key, Loan> {
+    fn side(&mut self, writes: bool) -> &mut BTreeMap<Key, Entry> {
         if writes { &mut self.written } else { &mut self.read }
     }
 }

@@ -1,0 +1,85 @@
+//! Taking a call's tensors from the program, so that no other call has their memory meanwhile.
+
+use std::sync::Arc;
+
+use halay_core::loans::{Holder, Loan};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use smallvec::SmallVec;
+
+use crate::failure::refuse;
+use crate::tensor::Tensor;
+
+/// What keeps other calls and the framework off a tensor's memory.
+pub struct Guard {
+    _loan: Loan,
+    _keepers: SmallVec<[Py<PyAny>; 2]>,
+}
+
+/// Borrows the tensors of one call.
+pub struct Borrower {
+    call: Arc<str>,
+    stream: usize,
+    /// A GPU's tensor is free again once its call is waited for, though the GPU may still have it:
+    /// later work is ordered by the stream. A tensor in host memory carries its own guard.
+    pub gpu_guards: Vec<Guard>,
+}
+
+/// Stands for a tensor of which a call has a copy, and keeps other calls from writing to it.
+#[pyclass(frozen, module = "halay._native")]
+pub struct ReadLoan {
+    _loan: Loan,
+}
+
+impl Borrower {
+    /// `stream` is the one on which tensors on a GPU will be used.
+    pub fn new(call: &str, stream: usize) -> Self {
+        Borrower { call: call.into(), stream, gpu_guards: Vec::new() }
+    }
+
+    /// `lent` is a tensor, or a pair of such and something to keep for as long.
+    pub fn take(&mut self, lent: &Bound<'_, PyAny>, writes: bool) -> PyResult<Tensor> {
+        let (mut object, mut keepers) = (lent.clone(), SmallVec::new());
+        while let Ok(pair) = object.cast::<PyTuple>() {
+            keepers.push(pair.get_item(1)?.unbind());
+            object = pair.get_item(0)?;
+        }
+        let mut tensor = Tensor::describe(&object, self.stream)?;
+        if writes && !tensor.layout().is_writable {
+            return refuse("the array is read-only");
+        }
+        let loan = Loan::take(&self.call, tensor.addresses(), writes).or_else(overlap)?;
+        let guard = Guard { _loan: loan, _keepers: keepers };
+        match tensor.layout().gpu {
+            Some(_) => self.gpu_guards.push(guard),
+            None => tensor.guard = Some(guard),
+        }
+        Ok(tensor)
+    }
+
+    pub fn take_all(&mut self, lent: &[Bound<'_, PyAny>], writes: bool) -> PyResult<Vec<Tensor>> {
+        lent.iter().map(|lent| self.take(lent, writes)).collect()
+    }
+}
+
+#[pymethods]
+impl ReadLoan {
+    #[new]
+    fn new(start: usize, end: usize) -> PyResult<Self> {
+        Ok(ReadLoan {
+            _loan: Loan::take(&"on a copy of it".into(), start..end, false).or_else(overlap)?,
+        })
+    }
+}
+
+fn overlap<T>(holder: Holder) -> PyResult<T> {
+    refuse(match holder {
+        Holder::SameCall => "two tensors of this call share memory, and it writes to them; list a \
+                             tied weight once, or copy it"
+            .into(),
+        Holder::Other(call) => format!(
+            "the tensor shares memory with one of the call {call:?}, and one of the two calls \
+             writes to it; wait for that call first, or copy the tensor"
+        ),
+    })
+}
