@@ -166,7 +166,7 @@ impl Group {
 
 impl Group {
     fn submit(&self, Name(name, position): Name) -> Submission<'_, 'static> {
-        self.0.submit(name).position(position)
+        self.0.submit(name).origin(1, position)
     }
 
     /// The first batch keeps the plain name, so that ranks with other types meet and disagree.
@@ -177,9 +177,10 @@ impl Group {
         batches: Vec<(Batch, Vec<usize>)>,
         start: impl Fn(Batch, Submission<'_, 'static>) -> PyResult<Part>,
     ) -> PyResult<Handle> {
+        let count = batches.len() as u8;
         let parts = batches.into_iter().enumerate().map(|(index, (batch, places))| {
             let name = if index == 0 { name.clone() } else { format!("{name}#{index}") };
-            Ok((start(batch, self.submit(Name(name, position)))?, places))
+            Ok((start(batch, self.0.submit(name).origin(count, position))?, places))
         });
         Ok(Handle::new(parts.collect::<PyResult<_>>()?, borrower.gpu_guards))
     }

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use crate::cache::{Cache, Token};
 use crate::fusion::{Agreed, Fusion};
 use crate::message::{Body, MESSAGE_BYTES, Subject};
-use crate::position::{check_positions, without_positions};
+use crate::position::{check_positions, merge_positions};
 use crate::tally::{Reporters, Tally};
 use crate::{Arrival, Claim, Decision, Direction, Entry, Message, Name, NameTable, tree};
 
@@ -229,7 +229,7 @@ impl Coordinator {
                 return self.decide(Decision::Refusal(name, claims));
             }
             Subject::Mixed(name, claims) => {
-                let claims = without_positions(claims);
+                let claims = merge_positions(claims);
                 let [Claim { request, ranks }] = &claims[..] else {
                     return self.decide(Decision::Refusal(name, claims));
                 };

@@ -63,9 +63,11 @@ fn differences(requests: &[&Request]) -> Vec<(String, Vec<String>)> {
         values.windows(2).any(|pair| pair[0] != pair[1]).then(|| (name.to_owned(), values))
     };
     // Other differences would only follow from these.
-    let basic = field("collective", &|request| request.operation.kind.to_string()).or_else(|| {
-        field("number of tensors", &|request| request.shapes.iter().count().to_string())
-    });
+    let basic = field("collective", &|request| request.operation.kind.to_string())
+        .or_else(|| field("number of element types", &|request| request.parts.to_string()))
+        .or_else(|| {
+            field("number of tensors", &|request| request.shapes.iter().count().to_string())
+        });
     if let Some(basic) = basic {
         return vec![basic];
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::Claim;
 
 /// How a rank came to give a call its number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
     /// The same on all ranks for threads that have the same job.
     pub thread: u64,
@@ -56,11 +56,11 @@ pub fn check_positions(claims: &[Claim], label: impl Fn(usize) -> String) -> Res
     Err(Error::new(ErrorKind::Mismatch, message).blaming(rank))
 }
 
-/// Merges the claims that differ in nothing else.
-pub(crate) fn without_positions(claims: Vec<Claim>) -> Vec<Claim> {
+/// Makes all positions equal, and merges the claims that differed in nothing else.
+pub(crate) fn merge_positions(claims: Vec<Claim>) -> Vec<Claim> {
     let mut merged = Vec::with_capacity(claims.len());
     for mut claim in claims {
-        claim.request.position = None;
+        claim.request.position = claim.request.position.map(|_| Box::default());
         claim.add_to(&mut merged);
     }
     merged

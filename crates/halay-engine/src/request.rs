@@ -65,6 +65,8 @@ pub struct Request {
     pub shapes: Shapes,
     /// Gets the call refused on all ranks.
     pub not_finite: Option<NotFinite>,
+    /// How many calls a binding made of one, since its tensors have so many types.
+    pub parts: u8,
     /// If its name is only a number. Ranks need not agree on all of it.
     pub position: Option<Box<Position>>,
 }
@@ -197,7 +199,7 @@ impl Claim {
 impl Request {
     /// One with finite inputs and a name of its own.
     pub const fn new(operation: Operation, shapes: Shapes) -> Self {
-        Request { operation, shapes, not_finite: None, position: None }
+        Request { operation, shapes, not_finite: None, parts: 1, position: None }
     }
 
     /// The bytes of each tensor.

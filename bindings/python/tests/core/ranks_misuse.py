@@ -117,6 +117,13 @@ def test_going_on_from_a_call_that_the_others_are_in_fails_the_job(doomed, then)
         doomed.allreduce([100.0])
 
 
+def test_a_named_group_with_a_type_that_others_lack_fails_the_job(doomed):
+    arrays = [np.ones(1), np.ones(1, int)]
+    for group in [arrays[: 1 + doomed.rank()], arrays]:
+        with pytest.raises(doomed.HalayError, match="number of element types: 1 on rank 0"):
+            doomed.grouped_allreduce(group, name="mixed")
+
+
 def test_ranks_in_different_collectives_get_an_error(hvd):
     with pytest.raises(hvd.HalayError, match="disagree on the collective"):
         (hvd.allgather if hvd.rank() else hvd.allreduce)([1.0])

@@ -261,14 +261,21 @@ impl Driver {
         mut claims: Vec<Claim>,
     ) -> Result<(), Fault> {
         claims.iter_mut().for_each(|claim| claim.ranks = context.globals(claim.ranks.iter()));
-        // Later calls could match wrongly too, with nothing to show it.
-        self.failure = check_positions(&claims, |rank| context.label(rank)).err();
+        // Later calls could match wrongly too, with nothing to show it: numbers are out of step, or
+        // some ranks have parts pending under a name that will come again.
+        let label = |rank| context.label(rank);
+        let leaves_parts = claims.windows(2).any(|pair| {
+            pair[0].request.parts != pair[1].request.parts && pair[0].request.position.is_none()
+        });
+        self.failure = check_positions(&claims, label)
+            .err()
+            .or_else(|| leaves_parts.then(|| explain_refusal(&claims, &context.members, label)));
         if self.failure.is_some() {
             return Ok(());
         }
         match self.take_undecided(name) {
             Some(Submitted { outcome, .. }) => {
-                let error = explain_refusal(&claims, &context.members, |rank| context.label(rank));
+                let error = explain_refusal(&claims, &context.members, label);
                 self.outcomes.push(outcome.failing(error));
             }
             None if self.join.is_some() => {}

@@ -90,7 +90,7 @@ impl Engine {
         name: &str,
         call: Call<'static>,
         priority: i32,
-        position: Option<Position>,
+        (parts, position): (u8, Option<Position>),
         ticket: Arc<Ticket>,
     ) -> Result<bool> {
         let job = &self.context.job;
@@ -104,7 +104,8 @@ impl Engine {
             .first()
             .inspect(|tensor| prefetch(tensor.region.input(0..tensor.region.input_bytes())));
         self.admit(&mut state)?;
-        let request = Request { operation, shapes, not_finite, position: position.map(Box::new) };
+        let request =
+            Request { operation, shapes, not_finite, parts, position: position.map(Box::new) };
         let entry = state.names.claim(name, request, time_ns)?;
         let outcome = Outcome { entry, ticket, error: None };
         state.inbox.push(Submitted { outcome, tensors, priority, time_ns });

@@ -85,7 +85,7 @@ impl<'b> Submission<'_, 'b> {
         let ticket = Arc::new(Ticket::new(self.scope.is_some(), handover));
         let engine = self.set.engine();
         let submit =
-            |call| engine.submit(&self.name, call, self.priority, self.position, ticket.clone());
+            |call| engine.submit(&self.name, call, self.priority, self.origin, ticket.clone());
         let wants_nudge = match call.and_then(submit) {
             Ok(wants_nudge) => wants_nudge,
             Err(error) => {

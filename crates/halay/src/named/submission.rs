@@ -20,7 +20,7 @@ pub struct Submission<'a, 'b> {
     pub(crate) set: &'a ProcessSet,
     pub(super) name: String,
     pub(super) priority: i32,
-    pub(super) position: Option<Position>,
+    pub(super) origin: (u8, Option<Position>),
     pub(super) scope: Option<&'a Tickets>,
     /// A shorter `'b` would admit buffers that die before their call does.
     invariant: PhantomData<&'b mut &'b ()>,
@@ -50,10 +50,11 @@ impl<'a, 'b> Submission<'a, 'b> {
         Submission { priority, ..self }
     }
 
-    /// For a binding that numbers its calls. It is no part of the public interface.
+    /// For a binding that makes several `parts` of one call, or numbers its calls. It is no part of
+    /// the public interface.
     #[doc(hidden)]
-    pub fn position(self, position: Option<Position>) -> Self {
-        Submission { position, ..self }
+    pub fn origin(self, parts: u8, position: Option<Position>) -> Self {
+        Submission { origin: (parts, position), ..self }
     }
 
     /// Combines the buffers that all ranks submit under this name, in place.
@@ -294,7 +295,7 @@ impl<'a, 'b> Submission<'a, 'b> {
 
     /// Without a `scope`, `'b` must be `'static`.
     pub(super) fn new(set: &'a ProcessSet, name: String, scope: Option<&'a Tickets>) -> Self {
-        Submission { set, name, priority: 0, position: None, scope, invariant: PhantomData }
+        Submission { set, name, priority: 0, origin: (1, None), scope, invariant: PhantomData }
     }
 }
 
