@@ -22,26 +22,49 @@ pub struct Member(Arc<Mutex<elastic::Member>>);
 #[pyclass(frozen, module = "halay._native")]
 pub struct World(pub halay::World);
 
-/// A rank, the number of ranks, and the function that shares rank 0's ticket.
-#[derive(FromPyObject)]
-struct Rendezvous(usize, usize, Py<PyAny>);
+struct Rendezvous {
+    place: (usize, usize),
+    /// Shares rank 0's ticket.
+    share: Py<PyAny>,
+    is_open_store: bool,
+    is_on_one_host: bool,
+}
 
 impl halay::Rendezvous for Rendezvous {
     fn place(&self) -> (usize, usize) {
-        (self.0, self.1)
+        self.place
     }
 
     fn share(&self, ticket: Option<&str>) -> io::Result<String> {
-        Python::attach(|py| self.2.call1(py, (ticket,))?.extract(py))
+        Python::attach(|py| self.share.call1(py, (ticket,))?.extract(py))
             .map_err(|error: PyErr| io::Error::other(error.to_string()))
+    }
+
+    fn is_open_store(&self) -> bool {
+        self.is_open_store
+    }
+
+    fn is_on_one_host(&self) -> bool {
+        self.is_on_one_host
     }
 }
 
 #[pymethods]
 impl Member {
     #[new]
-    #[pyo3(signature = (rendezvous=None))]
-    fn new(py: Python<'_>, rendezvous: Option<Rendezvous>) -> PyResult<Self> {
+    #[pyo3(signature = (rendezvous=None, *, is_open_store=false, is_on_one_host=false))]
+    fn new(
+        py: Python<'_>,
+        rendezvous: Option<(usize, usize, Py<PyAny>)>,
+        is_open_store: bool,
+        is_on_one_host: bool,
+    ) -> PyResult<Self> {
+        let rendezvous = rendezvous.map(|(rank, size, share)| Rendezvous {
+            place: (rank, size),
+            share,
+            is_open_store,
+            is_on_one_host,
+        });
         let builder = rendezvous.into_iter().fold(Builder::new(), Builder::rendezvous);
         let member = run_aside(py, || elastic::Member::join(builder))?;
         Ok(Member(Arc::new(Mutex::new(member))))

@@ -98,6 +98,10 @@ class Member:
         # In place of a launcher: rank, size, and a call that gives all ranks rank 0's text. That
         # runs on a thread of its own.
         rendezvous: tuple[int, int, Callable[[str | None], str]] | None = None,
+        *,
+        # Whether strangers can read that text, and an earlier attempt's may come first.
+        is_open_store: bool = False,
+        is_on_one_host: bool = False,
     ) -> None: ...
     def world(self) -> World: ...
     def is_elastic(self) -> bool: ...

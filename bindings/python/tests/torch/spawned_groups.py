@@ -16,7 +16,7 @@ def total(group=None):
 
 
 def run(rank):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", HOME=sys.argv[1])
     store = dist.FileStore(f"{sys.argv[1]}/store", 2)
     for default, other in (("halay", None), ("halay", None), ("gloo", "halay")):
         dist.init_process_group(default, store=store, rank=rank, world_size=2)

@@ -142,14 +142,16 @@ def _create(options: Any, _: object) -> HalayGroup:
 
 
 def _meet_through_store(options: Any) -> Member:
-    store, rank = options.store, options.group_rank
-    # torchrun's store outlives a restart, and a group that is made again has the same prefix.
-    prefix = f"halay/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    key = f"{prefix}/{store.add(f'{prefix}/rank {rank}', 1)}"
+    store, default = options.store, dist.group.WORLD
 
     def share(text: str | None) -> str:
         if text is not None:
-            store.set(key, text)
-        return str(store.get(key).decode())
+            store.set(NAME, text)
+        return str(store.get(NAME).decode())
 
-    return Member((rank, options.group_size, share))
+    # A group that names no ranks of the default one may reach beyond the launcher's job.
+    is_within_job = default is None or len(options.global_ranks_in_group) > 0
+    size = str(options.group_size if default is None else default.size())
+    is_local = os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE") == size
+    place = options.group_rank, options.group_size
+    return Member((*place, share), is_open_store=True, is_on_one_host=is_within_job and is_local)
