@@ -1,4 +1,5 @@
-/* Every call gives the right values, on three ranks. */
+/* Every call of release 0.1.0 gives the right values, on three ranks.
+ * Frozen: it is also compiled against released/halay.h, so test later calls in another file. */
 #include "check.h"
 
 static void places(void) {
