@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import sys
 import threading
-import zlib
 from pathlib import Path
 from types import FrameType
+
+from halay._threads import thread_digest
 
 # The name, the thread, the site, the refusals just before it, and whether one was at this site.
 Numbered = tuple[str, int, int, int, bool]
@@ -28,7 +29,7 @@ class Order:
         self._refused_sites: list[int] = []
 
     def __enter__(self) -> Numbered:
-        thread, site = _thread(), _site()
+        thread, site = thread_digest(), _site()
         self._lock.acquire()
         refused = self._refused_sites
         refusals = _digest(refused) if refused else 0
@@ -57,38 +58,6 @@ def _site() -> int:
         lines.append(frame.f_lineno)
         frame = frame.f_back
     return _digest(lines)
-
-
-def _thread() -> int:
-    """What this thread runs, and how many that run the same were started before it.
-
-    Threads that a framework or Halay started, as for a backward pass, act for the main one.
-    """
-    own = threading.current_thread()
-    if (
-        own is threading.main_thread()
-        or isinstance(own, threading._DummyThread)
-        or own.name.startswith("halay-")
-    ):
-        return 0
-    task, started = _task_of(own), threading.get_native_id()
-    earlier = [
-        other
-        for other in threading.enumerate()
-        if (other.native_id or started) < started and _task_of(other) == task
-    ]
-    return _digest([zlib.crc32(task.encode()), sum(not _is_idle(other) for other in earlier)])
-
-
-def _task_of(thread: threading.Thread) -> str:
-    target = getattr(thread, "_target", None)
-    return getattr(target, "__qualname__", type(thread).__qualname__)
-
-
-def _is_idle(thread: threading.Thread) -> bool:
-    """A pool of `concurrent.futures` gives a task to whichever of its threads is free."""
-    frame = sys._current_frames().get(thread.ident or 0)
-    return frame is None or frame.f_globals.get("__name__") == "concurrent.futures.thread"
 
 
 def _digest(numbers: list[int]) -> int:

@@ -60,9 +60,9 @@ impl Extent {
     /// It must be fit for [`make_private`](Self::make_private) until then.
     pub unsafe fn withhold_from_children(self) {
         static HANDLERS: Once = Once::new();
-        // SAFETY: the child's handler makes only system calls, and frees memory as libc allows.
         HANDLERS.call_once(|| {
-            _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) }
+            // SAFETY: the child's handler makes only system calls, and frees memory as libc allows.
+            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
         });
         shared().insert(self.address, self);
     }

@@ -16,9 +16,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.saved_model.save_context import in_save_context
 
+from halay._threads import describe_thread
 from halay.tensorflow._contents import contents_of
 from halay.tensorflow._tensors import HOST
-from halay.tensorflow._threads import describe_thread
 
 _SPEC = tf.TensorSpec([3], tf.int64)
 _Session = tf.compat.v1.Session.__base__

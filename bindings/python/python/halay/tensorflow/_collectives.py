@@ -58,14 +58,13 @@ def allgather(call: Call, values: Sequence[Any]) -> list[tf.Tensor]:
 def broadcast(call: Call, values: Sequence[Any], root_rank: int) -> list[tf.Tensor]:
     def kernel(name: str | None, tensors: Tensors) -> Tensors:
         channel = channel_of(call.process_set)
-        root, name = channel.root(root_rank), channel.name("broadcast", name)
-        is_root = channel.group.rank == root
-        results = [framework.own(tensor, keep_values=is_root) for tensor in tensors]
-        names = [f"{name}.{index}" for index in range(len(results))] if results[1:] else [name]
-        handles = [
-            channel.group.broadcast(name, framework.lend(result), root)
-            for name, result in zip(names, results)
-        ]
+        results, handles = [], []
+        for index, tensor in enumerate(tensors):
+            own_name = f"{name}.{index}" if name is not None and tensors[1:] else name
+            with channel.call("broadcast", own_name) as each:
+                root = channel.root(root_rank)
+                results.append(framework.own(tensor, keep_values=channel.group.rank == root))
+                handles.append(channel.group.broadcast(each, framework.lend(results[-1]), root))
         for handle in handles:
             handle.wait()
         return results

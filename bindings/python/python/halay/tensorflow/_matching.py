@@ -62,7 +62,8 @@ def _compare(
     )
     refused = "correct the arguments on all ranks"
     try:
-        channel.group.allreduce(channel.name(operation, name), [greatest], None, Max).wait()
+        with channel.call(operation, name) as call:
+            channel.group.allreduce(call, [greatest], None, Max).wait()
     except HalayError as error:
         if error.kind != "Mismatch":
             raise

@@ -5,6 +5,7 @@ Python's own numbers would not do: one rank may start a thread that the others d
 
 from __future__ import annotations
 
+import itertools
 import re
 import sys
 import threading
@@ -23,8 +24,9 @@ _counts: Counter[str] = Counter()
 def describe_thread() -> tuple[int, bool]:
     """A digest that is 0 for the main thread, and whether another thread now has the same."""
     thread = threading.current_thread()
-    # Python did not start a dummy thread. It is TensorFlow's, and acts for some other.
-    if thread is threading.main_thread() or isinstance(thread, threading._DummyThread):
+    # Python did not start a dummy thread. A framework's threads and Halay's act for some other.
+    is_helper = isinstance(thread, threading._DummyThread) or thread.name.startswith("halay-")
+    if thread is threading.main_thread() or is_helper:
         return 0, False
     label = _pool_task(sys._getframe())
     if label is None:
@@ -32,6 +34,17 @@ def describe_thread() -> tuple[int, bool]:
     # A pool gives a task to any of its threads, and keeps no record of the tasks' order.
     tasks = list(map(_pool_task, sys._current_frames().values()))
     return _digest(label), tasks.count(label) > 1
+
+
+def thread_digest() -> int:
+    """The same, but like tasks of a pool differ by the order in which their threads started."""
+    digest, is_shared = describe_thread()
+    if not is_shared:
+        return digest
+    own, frames = threading.current_thread(), sys._current_frames()
+    label = _pool_task(sys._getframe())
+    earlier = itertools.takewhile(lambda each: each is not own, threading.enumerate())
+    return digest + sum(_pool_task(frames.get(each.ident or 0)) == label for each in earlier)
 
 
 def _label(thread: threading.Thread) -> str:
