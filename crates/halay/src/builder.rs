@@ -4,12 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use halay_bootstrap::{Environment, Identity, Session};
+use halay_core::hotline::Plea;
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, Result};
 
 use crate::context::Job;
 use crate::transport::{Transport, upgrade_to};
-use crate::{Rendezvous, World};
+use crate::{Rendezvous, World, hotline};
 
 /// Starts a [`World`] with settings from code, which override those in the environment.
 ///
@@ -123,7 +124,12 @@ impl Builder {
         let upgrade = self.transport.zip(identity.as_ref());
         let upgrade =
             upgrade.map(|(to, identity)| upgrade_to(to, identity.rank(), settings.peer_timeout));
-        World::new(Job::new(Session::join(identity, &settings, upgrade)?, settings))
+        let agent = hotline::agent_of_launched_world().filter(|_| !gives_place);
+        let session = Session::join(identity, &settings, upgrade).inspect_err(|error| {
+            let plea = Plea::Failed(error.into());
+            agent.iter().for_each(|agent| _ = hotline::send_once(agent, &plea));
+        })?;
+        World::new(Job::new(session, settings, agent))
     }
 }
 

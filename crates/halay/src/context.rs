@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use fnv::FnvHasher;
-use halay_bootstrap::{Session, Topology};
+use halay_bootstrap::{Agent, Session, Topology};
 use halay_core::hotline::{Plea, abridged};
 use halay_core::settings::Settings;
 use halay_core::{Algorithm, DType, Error, ErrorKind, Log, Op, RankSet, Result};
@@ -41,6 +41,8 @@ pub struct Job {
     /// Made by the first `alloc`, if the system allows.
     pub arena: OnceLock<Option<Arc<Arena>>>,
     pub postmortem: Postmortem,
+    /// The way to `halay run`, if this is the world that it started.
+    agent: Option<Agent>,
     /// Why no call can begin any more, in any set.
     failure: OnceLock<Error>,
 }
@@ -65,7 +67,7 @@ pub struct Context {
 }
 
 impl Job {
-    pub fn new(session: Session, settings: Settings) -> Self {
+    pub fn new(session: Session, settings: Settings, agent: Option<Agent>) -> Self {
         let topology = session.topology();
         warn_of_unused_tuning(topology, &settings);
         Job {
@@ -77,8 +79,15 @@ impl Job {
             session,
             settings,
             postmortem: Postmortem::default(),
+            agent,
             failure: OnceLock::new(),
         }
+    }
+
+    /// Says why a call has failed. The launcher itself sees only which rank exits first.
+    #[cold]
+    pub fn tell_launcher(&self, plea: &Plea) {
+        self.agent.iter().for_each(|agent| _ = crate::hotline::send_once(agent, plea));
     }
 
     /// Refuses in a forked child. It comes before any lock, which a thread of the parent may hold.
@@ -187,7 +196,7 @@ impl Context {
     /// has left ends only the sets that it was in.
     pub fn refuse_calls(&self, error: &Error) {
         let is_first = self.failure.set(error.clone()).is_ok();
-        let tell = |plea| crate::hotline::tell(self.job.session.topology(), &plea);
+        let tell = |plea| self.job.tell_launcher(&plea);
         match error.kind() {
             ErrorKind::PeerLeft if is_first => tell(Plea::PeerLeft(error.into())),
             ErrorKind::PeerLeft | ErrorKind::ShutDown => {}

@@ -6,8 +6,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use halay_bootstrap::{Agent, Environment, Topology};
-use halay_core::Error;
+use halay_bootstrap::{Agent, Environment};
 use halay_core::hotline::{MAX_LINE_BYTES, Notice, Plea};
 use parking_lot::Mutex;
 
@@ -52,25 +51,16 @@ pub fn own_agent() -> Option<Agent> {
         .or_else(|| Agent::of(&environment, environment.number("HALAY_RANK")?))
 }
 
+/// As [`own_agent`], unless a script has changed this process's place to make a job of its own.
+pub fn agent_of_launched_world() -> Option<Agent> {
+    let environment = Environment::of_this_process();
+    let place = |names: [&str; 2]| names.map(|name| environment.number(name));
+    own_agent().filter(|_| place(["HALAY_RANK", "HALAY_SIZE"]) == place(["RANK", "WORLD_SIZE"]))
+}
+
 /// Sends `plea` over a connection of its own, and waits for nothing.
 pub fn send_once(agent: &Agent, plea: &Plea) -> Option<UnixStream> {
     agent.send_line(&serde_json::to_string(plea).ok()?).ok()
-}
-
-/// Tells `halay run` why the world that it started has failed. It cannot see a frozen rank itself.
-#[cold]
-pub fn complain(topology: &Topology, error: &Error) {
-    tell(topology, &Plea::Failed(error.into()));
-}
-
-pub fn tell(topology: &Topology, plea: &Plea) {
-    let environment = Environment::of_this_process();
-    let launched = environment.number("HALAY_RANK").zip(environment.number("HALAY_SIZE"));
-    if launched == Some((topology.rank(), topology.size()))
-        && let Some(agent) = Agent::of(&environment, topology.rank())
-    {
-        send_once(&agent, plea);
-    }
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::path::Path;
 
 use halay_bootstrap::{Session, Topology};
+use halay_core::hotline::Plea;
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
 use halay_engine::Kind;
@@ -159,7 +160,7 @@ impl World {
 
     #[doc(hidden)]
     pub fn complain_to_launcher(&self, error: &Error) {
-        crate::hotline::complain(self.topology(), error);
+        self.membership.job.tell_launcher(&Plea::Failed(error.into()));
     }
 
     pub(crate) fn new(job: Job) -> Result<Self> {

@@ -120,3 +120,43 @@ fn a_tests_ranks_do_not_wait_for_each_other_for_long() {
         assert!(lines.contains(&format!("[0] limit {limit}")), "{lines:?}");
     }
 }
+
+#[test]
+fn a_rank_that_never_calls_init() {
+    as_rank(|| {
+        match (&fault()[..], &env::var("HALAY_RANK")?[..]) {
+            ("hangs", "3") | ("first", "0") | ("host", "1" | "2") => hang(),
+            ("freezes", "3") => freeze(),
+            ("exits", "3") | ("first-exits", "0") => {}
+            _ => _ = halay::Builder::new().set("HALAY_START_TIMEOUT", 4).init()?,
+        }
+        Ok(())
+    });
+    let (first, last) = ("rank 0 (a) failed first", "rank 3 (c) failed first");
+    let cases = [
+        ("hangs", last),
+        ("freezes", last),
+        ("exits", last),
+        ("first", first),
+        ("first-exits", first),
+        ("host", "rank 1 (b) failed first"),
+    ];
+    assert_last_lines("", &cases);
+}
+
+#[test]
+fn a_test_inside_a_rank_tells_the_launcher_nothing() {
+    as_rank(|| {
+        halay::testing::run(2, |world| match world.rank() {
+            0 => assert!(world.barrier().is_err()),
+            _ => world.abort("only a test"),
+        });
+        let world = halay::init()?;
+        world.barrier()?;
+        if world.rank() == 1 {
+            thread::sleep(Duration::from_millis(1500));
+        }
+        Ok(())
+    });
+    finish(&mut Site::offering("").command("-np 2")).succeeded();
+}
