@@ -129,7 +129,7 @@ def test_mpi4py_communicators():
     launch_code(3, code, launcher="mpirun")
 
 
-def test_an_elastic_job_survives_the_loss_of_rank_0():
+def test_an_elastic_job_survives_the_loss_of_rank_0(tmp_path):
     code = """
         import json, os, signal, halay.numpy as hvd
         hvd.init()
@@ -153,7 +153,9 @@ def test_an_elastic_job_survives_the_loss_of_rank_0():
         print(json.dumps([hvd.rank(), state.total - state.step, state.sizes, resets]))
     """
     flags = ["--min-np", "2", "-H", "localhost:3", "--blacklist-cooldown-range", "1", "1"]
-    lines = launch_code(3, code, flags=flags).stdout.splitlines()
+    env = {"HALAY_TIMELINE": str(tmp_path / "trace")}
+    lines = launch_code(3, code, flags=flags, env=env).stdout.splitlines()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["trace", "trace.2", "trace.3"]
     assert sorted(json.loads(line.partition(" ")[2]) for line in lines) == [
         [0, 0, [3, 2, 3], []],
         [1, 0, [3, 2, 3], [2, 3]],

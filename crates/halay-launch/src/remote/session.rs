@@ -72,7 +72,7 @@ impl Session {
         let mut streams = (BufReader::new(stdout), stdin);
 
         let limit = patience.start.unwrap_or(Duration::MAX);
-        let mishap = match timeout(limit, summon(&mut streams, executable)).await {
+        let mishap = match crate::clock::timeout(limit, summon(&mut streams, executable)).await {
             Ok(Ok(delivery)) => {
                 return Ok(Session { delivery, login, streams, silence: patience.silence });
             }

@@ -93,7 +93,13 @@ impl Launcher {
     pub fn enter(&self, builder: &Builder, has_state: bool) -> Result<World> {
         loop {
             let place = self.line.wait(|group| group.place)?;
-            let builder = builder.clone().rendezvous(Meeting { line: self.line.clone(), place });
+            let meeting = Meeting { line: self.line.clone(), place };
+            let mut builder = builder.clone().rendezvous(meeting);
+            // The trace of the group that failed is the one that a user will want.
+            if let Some(path) = builder.read_settings()?.0.timeline.filter(|_| place.group > 1) {
+                builder =
+                    builder.set("HALAY_TIMELINE", format!("{}.{}", path.display(), place.group));
+            }
             let met = builder.init_watched(|identity| {
                 let mut inbox = self.line.inbox.lock();
                 inbox.group.cancel_start = identity.canceller();
