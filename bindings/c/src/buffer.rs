@@ -4,12 +4,14 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
 
-use halay::{BufferMut, Element, Gathered};
-use halay_core::{loans, with_element};
+use halay::DType;
+use halay::call::Kind;
+use halay_core::loans;
 
 use crate::caller::Caller;
 use crate::handles::Handles;
 use crate::options::{dtype_of, halay_type};
+use crate::span::Buffers;
 use crate::status::{Result, guard, halay_status, overlaps};
 use crate::world::{Set, halay_set};
 
@@ -41,7 +43,9 @@ pub unsafe extern "C" fn halay_alloc(
     unsafe { Caller::of("halay_alloc") }.run(|caller| {
         let (set, out) = (Set::find(world)?, caller.out("buffer", buffer)?);
         let (world, count) = (set.world()?, usize::try_from(count).unwrap_or(usize::MAX));
-        let block = with_element!(dtype_of(r#type)?, T => Block::of(world.alloc::<T>(count)?));
+        let dtype = dtype_of(r#type)?;
+        let mut memory = world.alloc::<u8>(count.saturating_mul(dtype.size()))?;
+        let block = Block::new(memory.as_mut_ptr_range(), dtype, None, memory);
         out.put(block.hand_over());
         Ok(())
     })
@@ -67,21 +71,25 @@ pub(crate) struct Block {
 }
 
 impl Block {
-    /// `owner` must keep its elements where they are when it moves.
-    pub fn of(mut owner: impl BufferMut + Send + Sync + 'static) -> Self {
-        let elements = owner.elements_mut();
-        let (count, bytes) = (elements.len(), size_of_val(elements));
-        let start = if count == 0 { 0 } else { elements.as_mut_ptr().expose_provenance() };
-        Block { addresses: start..start + bytes, count, rows: None, _owner: Box::new(owner) }
+    /// `owner` must keep the `bytes` where they are when it moves.
+    fn new(
+        bytes: Range<*mut u8>,
+        dtype: DType,
+        rows: Option<Vec<u64>>,
+        owner: impl Send + Sync + 'static,
+    ) -> Self {
+        let addresses =
+            if bytes.is_empty() { 0..0 } else { bytes.start.expose_provenance()..bytes.end.addr() };
+        Block { count: addresses.len() / dtype.size(), addresses, rows, _owner: Box::new(owner) }
     }
 
-    pub fn gathered<T: Element>(gathered: Gathered<T>) -> Self {
-        let rows = Some(widen(gathered.rows()));
-        Block { rows, ..Block::of(gathered.into_vec()) }
-    }
-
-    pub fn empty() -> Self {
-        Block::of(Vec::<u8>::new())
+    /// What a finished call of this `kind` allocated, if it is one that does.
+    pub fn result_of(kind: Kind, buffers: Buffers) -> Option<Self> {
+        let (mut output, dtype) = buffers.into_result()?;
+        let has_rows =
+            !matches!(kind, Kind::Scatter | Kind::ReduceScatter) && !output.shape.is_empty();
+        let rows = has_rows.then(|| output.rows.iter().map(|&rows| rows as u64).collect());
+        Some(Block::new(output.bytes_mut().as_mut_ptr_range(), dtype, rows, output))
     }
 
     pub fn hand_over(self) -> halay_buffer {
@@ -99,8 +107,4 @@ impl Block {
         loans::check(&(rows.start.addr()..rows.end.addr()), true)
             .map_err(|holder| overlaps("its list of rows", holder))
     }
-}
-
-fn widen(rows: &[usize]) -> Vec<u64> {
-    rows.iter().map(|&rows| rows as u64).collect()
 }

@@ -1,16 +1,17 @@
-//! The arguments that collectives share, checked before their element type comes in.
+//! The arguments that collectives share, and making an ordered call of them.
 
 use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Arc;
 
 use halay::DType;
+use halay::call::{Collective, Kind};
 use halay_core::loans::{self, Loan};
-use halay_engine::Kind;
 
-use crate::caller::Caller;
-use crate::options::{dtype_of, halay_options, halay_type};
-use crate::span::{Input, Output, Span};
+use crate::buffer::{Block, halay_buffer};
+use crate::caller::{Caller, index};
+use crate::options::{dtype_of, halay_op, halay_options, halay_type};
+use crate::span::{Buffers, Input, Output, Span};
 use crate::status::{Failure, Result, halay_status, invalid, overlaps};
 use crate::world::{Set, halay_set};
 
@@ -19,9 +20,10 @@ const MAX_DIMENSIONS: u64 = 64;
 
 pub(crate) struct Call<'call> {
     pub set: Arc<Set>,
+    pub collective: Collective,
     pub dtype: DType,
     pub options: halay_options,
-    caller: Caller<'call>,
+    pub caller: Caller<'call>,
     /// A call with a name holds its buffers. An ordered one only keeps off those that are held.
     pub name: Option<Arc<str>>,
     pub loans: Vec<Loan>,
@@ -31,18 +33,71 @@ impl<'call> Call<'call> {
     #[inline]
     pub fn new(
         caller: Caller<'call>,
+        kind: Kind,
         set: halay_set,
         r#type: halay_type,
         options: *const halay_options,
     ) -> Result<Self> {
         Ok(Call {
             set: Set::find(set)?,
+            collective: Collective::new(kind),
             dtype: dtype_of(r#type)?,
             options: halay_options::read(caller, options)?,
             caller,
             name: None,
             loans: Vec::new(),
         })
+    }
+
+    #[inline]
+    pub fn reduce_by(&mut self, op: halay_op) -> Result {
+        self.collective = self.collective.by(self.options.reduction(op)?);
+        Ok(())
+    }
+
+    /// Returns whether that is this rank.
+    #[inline]
+    pub fn root_at(&mut self, root: i32) -> Result<bool> {
+        let root = index("root", root)?;
+        self.collective = self.collective.at(root);
+        Ok(root == self.set.rank())
+    }
+
+    #[inline]
+    pub fn run(&self, mut buffers: Buffers) -> Result {
+        Ok(self.set.run(self.collective, Ok(buffers.operand()))?)
+    }
+
+    /// Runs a call that allocates its `result`.
+    pub fn collect(
+        &mut self,
+        input: *const c_void,
+        count: u64,
+        splits: Option<Vec<usize>>,
+        result: *mut halay_buffer,
+    ) -> Result {
+        let out = self.caller.out("result", result)?;
+        let mut buffers = Buffers::allocating(self.tensor("input", input, count, 0)?, splits);
+        self.set.run(self.collective, Ok(buffers.operand()))?;
+        if let Some(block) = Block::result_of(self.collective.kind, buffers) {
+            out.put(block.hand_over());
+        }
+        Ok(())
+    }
+
+    /// The buffers of an allreduce.
+    #[inline]
+    pub fn in_place_or_apart(
+        &mut self,
+        input: *const c_void,
+        output: *mut c_void,
+        count: u64,
+    ) -> Result<Buffers> {
+        if input == output {
+            return self.tensor("output", output, count, 0).map(Buffers::InPlace);
+        }
+        let (input, output) = self.apart((input, count), (output, count))?;
+        Ok(Buffers::Apart(input.shaped(self.shape(0)?), output))
     }
 
     /// The one buffer of a call, or number `member` of a group, with its shape.
@@ -120,21 +175,26 @@ impl<'call> Call<'call> {
     }
 }
 
-impl Caller<'_> {
+impl<'call> Caller<'call> {
     /// Runs an ordered collective. The library must hear of a refusal here, as it does of its own.
     #[inline]
-    pub fn run_ordered(
+    pub fn ordered(
         self,
-        set: halay_set,
         kind: Kind,
-        body: impl FnOnce(Self) -> Result,
+        set: halay_set,
+        r#type: halay_type,
+        options: *const halay_options,
+        body: impl FnOnce(&mut Call<'call>) -> Result,
     ) -> halay_status {
         self.run(|caller| {
-            body(caller).inspect_err(|failure| {
-                if let (Failure::Interface(..), Ok(set)) = (failure, Set::find(set)) {
-                    set.note_refusal(kind);
-                }
-            })
+            let outcome =
+                Call::new(caller, kind, set, r#type, options).and_then(|mut call| body(&mut call));
+            if let Err(Failure::Interface(..)) = outcome
+                && let Ok(set) = Set::find(set)
+            {
+                set.note_refusal(kind);
+            }
+            outcome
         })
     }
 }

@@ -2,13 +2,11 @@
 
 use std::ffi::c_void;
 
-use halay_core::with_element;
-use halay_engine::Kind;
+use halay::call::Kind;
 
-use crate::call::Call;
-use crate::caller::{Caller, index};
+use crate::caller::Caller;
 use crate::options::{halay_options, halay_type};
-use crate::span::Output;
+use crate::span::Buffers;
 use crate::status::{guard, halay_status};
 use crate::world::{Set, halay_set};
 
@@ -29,12 +27,17 @@ pub unsafe extern "C" fn halay_broadcast(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_broadcast") }.run_ordered(set, Kind::Broadcast, |caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
-        let root = index("root", root)?;
-        let buffer: Output = call.tensor("buffer", buffer, count, 0)?;
-        Ok(with_element!(call.dtype, T => call.set.broadcast(&mut buffer.of::<T>(), root))?)
-    })
+    unsafe { Caller::of("halay_broadcast") }.ordered(
+        Kind::Broadcast,
+        set,
+        r#type,
+        options,
+        |call| {
+            call.root_at(root)?;
+            let buffer = call.tensor("buffer", buffer, count, 0)?;
+            call.run(Buffers::InPlace(buffer))
+        },
+    )
 }
 
 /// Fills `output` with an equal piece of `count` elements from each rank, in rank order. `input` may
@@ -49,17 +52,22 @@ pub unsafe extern "C" fn halay_allgather(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_allgather") }.run_ordered(set, Kind::Allgather, |caller| {
-let mut call = Call::new(caller, set, r#type, options)?;
-let total = call.for_each_rank(count)?;
-let offset = (count as usize).wrapping_mul(call.set.rank() * call.dtype.size());
-if input == output.wrapping_byte_add(offset) {
-let buffer: Output = call.span("output", output, total)?;
-return Ok(with_element!(call.dtype, T => call.set.allgather_in_place(&mut buffer.of::<T>()))?);
-}
-let (input, output) = call.apart((input, count), (output, total))?;
-Ok(with_element!(call.dtype, T => call.set.allgather_into(&input.of::<T>(), &mut output.of()))?)
-})
+    unsafe { Caller::of("halay_allgather") }.ordered(
+        Kind::Allgather,
+        set,
+        r#type,
+        options,
+        |call| {
+            let total = call.for_each_rank(count)?;
+            let offset = (count as usize).wrapping_mul(call.set.rank() * call.dtype.size());
+            if input == output.wrapping_byte_add(offset) {
+                let buffer = call.span("output", output, total)?;
+                return call.run(Buffers::InPlace(buffer));
+            }
+            let (input, output) = call.apart((input, count), (output, total))?;
+            call.run(Buffers::Apart(input, output))
+        },
+    )
 }
 
 /// Fills the `output` of rank `root` with an equal piece of `count` elements from each rank. The
@@ -75,14 +83,11 @@ pub unsafe extern "C" fn halay_gather(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_gather") }.run_ordered(set, Kind::Gather, |caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
-        let root = index("root", root)?;
-        let total = if call.set.rank() == root { call.for_each_rank(count)? } else { 0 };
+    unsafe { Caller::of("halay_gather") }.ordered(Kind::Gather, set, r#type, options, |call| {
+        let is_root = call.root_at(root)?;
+        let total = if is_root { call.for_each_rank(count)? } else { 0 };
         let (input, output) = call.apart((input, count), (output, total))?;
-        Ok(with_element!(call.dtype, T => {
-            call.set.gather_into(&input.of::<T>(), &mut output.of(), root)
-        })?)
+        call.run(Buffers::Apart(input, output))
     })
 }
 
@@ -99,14 +104,11 @@ pub unsafe extern "C" fn halay_scatter(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_scatter") }.run_ordered(set, Kind::Scatter, |caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
-        let root = index("root", root)?;
-        let total = if call.set.rank() == root { call.for_each_rank(count)? } else { 0 };
+    unsafe { Caller::of("halay_scatter") }.ordered(Kind::Scatter, set, r#type, options, |call| {
+        let is_root = call.root_at(root)?;
+        let total = if is_root { call.for_each_rank(count)? } else { 0 };
         let (input, output) = call.apart((input, total), (output, count))?;
-        Ok(with_element!(call.dtype, T => {
-            call.set.scatter_into(&input.of::<T>(), &mut output.of(), root)
-        })?)
+        call.run(Buffers::Apart(input, output))
     })
 }
 
@@ -122,10 +124,9 @@ pub unsafe extern "C" fn halay_alltoall(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_alltoall") }.run_ordered(set, Kind::Alltoall, |caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
+    unsafe { Caller::of("halay_alltoall") }.ordered(Kind::Alltoall, set, r#type, options, |call| {
         let total = call.for_each_rank(count)?;
         let (input, output) = call.apart((input, total), (output, total))?;
-        Ok(with_element!(call.dtype, T => call.set.alltoall_into(&input.of::<T>(), &mut output.of()))?)
+        call.run(Buffers::Apart(input, output))
     })
 }

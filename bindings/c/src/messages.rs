@@ -1,12 +1,13 @@
 //! Messages from one rank to another.
 
-use halay_core::with_element;
 use std::ffi::c_void;
+
+use halay::call::Kind;
 
 use crate::call::Call;
 use crate::caller::{Caller, index};
 use crate::options::{halay_options, halay_type};
-use crate::span::{Input, Output};
+use crate::span::Buffers;
 use crate::status::halay_status;
 use crate::world::halay_set;
 
@@ -23,10 +24,10 @@ pub unsafe extern "C" fn halay_send(
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
     unsafe { Caller::of("halay_send") }.run(|caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
+        let mut call = Call::new(caller, Kind::Send, set, r#type, options)?;
         let to = index("to", to)?;
-        let input: Input = call.tensor("input", input, count, 0)?;
-        Ok(with_element!(call.dtype, T => call.set.send(&input.of::<T>(), to))?)
+        let mut input = Buffers::Read(call.tensor("input", input, count, 0)?);
+        Ok(call.set.run_messages(Some((Ok(input.operand()), to)), None)?)
     })
 }
 
@@ -42,10 +43,10 @@ pub unsafe extern "C" fn halay_receive(
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
     unsafe { Caller::of("halay_receive") }.run(|caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
+        let mut call = Call::new(caller, Kind::Send, set, r#type, options)?;
         let from = index("from", from)?;
-        let output: Output = call.tensor("output", output, count, 0)?;
-        Ok(with_element!(call.dtype, T => call.set.receive(&mut output.of::<T>(), from))?)
+        let mut output = Buffers::InPlace(call.tensor("output", output, count, 0)?);
+        Ok(call.set.run_messages(None, Some((Ok(output.operand()), from)))?)
     })
 }
 
@@ -64,12 +65,13 @@ pub unsafe extern "C" fn halay_send_receive(
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
     unsafe { Caller::of("halay_send_receive") }.run(|caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
+        let mut call = Call::new(caller, Kind::Send, set, r#type, options)?;
         let to = index("to", to)?;
         let from = index("from", from)?;
         let (input, output) = call.apart((input, count), (output, output_count))?;
-        Ok(with_element!(call.dtype, T => {
-            call.set.send_receive(&input.of::<T>(), to, &mut output.of::<T>(), from)
-        })?)
+        let (mut input, mut output) = (Buffers::Read(input), Buffers::InPlace(output));
+        Ok(call
+            .set
+            .run_messages(Some((Ok(input.operand()), to)), Some((Ok(output.operand()), from)))?)
     })
 }

@@ -2,12 +2,13 @@
 
 use std::ffi::{c_char, c_void};
 
-use crate::caller::{Caller, index};
+use halay::call::Kind;
+
+use crate::caller::Caller;
 use crate::options::{HALAY_U8, halay_op, halay_options, halay_type};
 use crate::pending::halay_pending;
-use crate::span::{Input, Output};
+use crate::span::Buffers;
 use crate::status::halay_status;
-use crate::submission::Named;
 use crate::world::halay_set;
 
 /// Begins a named allreduce. `input` and `output` may be the same pointer.
@@ -24,16 +25,17 @@ pub unsafe extern "C" fn halay_submit_allreduce(
     pending: *mut halay_pending,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_submit_allreduce") }.run(|caller| {
-        let mut named = Named::new(caller, set, name, r#type, options, pending)?;
-        if input == output {
-            let buffer: Output = named.call.tensor("output", output, count, 0)?;
-            return named.allreduce(vec![buffer], op);
-        }
-        let (input, output) = named.call.apart((input, count), (output, count))?;
-        let input = input.shaped(named.call.shape(0)?);
-        named.allreduce_into(input, output, op)
-    })
+    unsafe { Caller::of("halay_submit_allreduce") }.named(
+        (Kind::Allreduce, name),
+        set,
+        r#type,
+        options,
+        pending,
+        |call| {
+            call.reduce_by(op)?;
+            Ok(vec![call.in_place_or_apart(input, output, count)?])
+        },
+    )
 }
 
 /// Begins a named broadcast.
@@ -49,11 +51,17 @@ pub unsafe extern "C" fn halay_submit_broadcast(
     pending: *mut halay_pending,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_submit_broadcast") }.run(|caller| {
-        let mut named = Named::new(caller, set, name, r#type, options, pending)?;
-        let buffer: Output = named.call.tensor("buffer", buffer, count, 0)?;
-        named.broadcast(buffer, index("root", root)?)
-    })
+    unsafe { Caller::of("halay_submit_broadcast") }.named(
+        (Kind::Broadcast, name),
+        set,
+        r#type,
+        options,
+        pending,
+        |call| {
+            call.root_at(root)?;
+            Ok(vec![Buffers::InPlace(call.tensor("buffer", buffer, count, 0)?)])
+        },
+    )
 }
 
 /// Begins a named `halay_allgatherv`. `halay_wait` gives its one result.
@@ -68,11 +76,14 @@ pub unsafe extern "C" fn halay_submit_allgatherv(
     pending: *mut halay_pending,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_submit_allgatherv") }.run(|caller| {
-        let mut named = Named::new(caller, set, name, r#type, options, pending)?;
-        let input: Input = named.call.tensor("input", input, count, 0)?;
-        named.allgather(vec![input])
-    })
+    unsafe { Caller::of("halay_submit_allgatherv") }.named(
+        (Kind::Allgather, name),
+        set,
+        r#type,
+        options,
+        pending,
+        |call| Ok(vec![Buffers::allocating(call.tensor("input", input, count, 0)?, None)]),
+    )
 }
 
 /// Begins a named `halay_alltoallv`. `halay_wait` gives its one result.
@@ -88,12 +99,19 @@ pub unsafe extern "C" fn halay_submit_alltoallv(
     pending: *mut halay_pending,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_submit_alltoallv") }.run(|caller| {
-        let mut named = Named::new(caller, set, name, r#type, options, pending)?;
-        let input: Input = named.call.tensor("input", input, count, 0)?;
-        let splits = named.call.splits(splits)?;
-        named.alltoall(input, splits.as_deref())
-    })
+    unsafe { Caller::of("halay_submit_alltoallv") }.named(
+        (Kind::Alltoall, name),
+        set,
+        r#type,
+        options,
+        pending,
+        |call| {
+            Ok(vec![Buffers::allocating(
+                call.tensor("input", input, count, 0)?,
+                call.splits(splits)?,
+            )])
+        },
+    )
 }
 
 /// Begins a named reduce-scatter. `halay_wait` gives this rank's share as its one result.
@@ -109,11 +127,17 @@ pub unsafe extern "C" fn halay_submit_reduce_scatter(
     pending: *mut halay_pending,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_submit_reduce_scatter") }.run(|caller| {
-        let mut named = Named::new(caller, set, name, r#type, options, pending)?;
-        let input: Input = named.call.tensor("input", input, count, 0)?;
-        named.reduce_scatter(vec![input], op)
-    })
+    unsafe { Caller::of("halay_submit_reduce_scatter") }.named(
+        (Kind::ReduceScatter, name),
+        set,
+        r#type,
+        options,
+        pending,
+        |call| {
+            call.reduce_by(op)?;
+            Ok(vec![Buffers::allocating(call.tensor("input", input, count, 0)?, None)])
+        },
+    )
 }
 
 /// Begins a call that is done once every rank has submitted it. It does not wait for other calls.
@@ -125,8 +149,14 @@ pub unsafe extern "C" fn halay_submit_barrier(
     pending: *mut halay_pending,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_submit_barrier") }
-        .run(|caller| Named::new(caller, set, name, HALAY_U8, options, pending)?.barrier())
+    unsafe { Caller::of("halay_submit_barrier") }.named(
+        (Kind::Barrier, name),
+        set,
+        HALAY_U8,
+        options,
+        pending,
+        |_| Ok(Vec::new()),
+    )
 }
 
 /// Begins an allreduce, in place, of each of up to 16,384 `buffers`, which has `counts[i]` elements.
@@ -144,11 +174,17 @@ pub unsafe extern "C" fn halay_submit_grouped_allreduce(
     pending: *mut halay_pending,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_submit_grouped_allreduce") }.run(|caller| {
-        let mut named = Named::new(caller, set, name, r#type, options, pending)?;
-        let buffers = named.group("buffers", buffers.cast(), counts, group_size)?;
-        named.allreduce(buffers, op)
-    })
+    unsafe { Caller::of("halay_submit_grouped_allreduce") }.named(
+        (Kind::Allreduce, name),
+        set,
+        r#type,
+        options,
+        pending,
+        |call| {
+            call.reduce_by(op)?;
+            call.group("buffers", buffers.cast(), counts, group_size, Buffers::InPlace)
+        },
+    )
 }
 
 /// Begins a `halay_allgatherv` of each input, as one call. `halay_wait` gives a result for each.
@@ -164,11 +200,18 @@ pub unsafe extern "C" fn halay_submit_grouped_allgatherv(
     pending: *mut halay_pending,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_submit_grouped_allgatherv") }.run(|caller| {
-        let mut named = Named::new(caller, set, name, r#type, options, pending)?;
-        let inputs = named.group("inputs", inputs, counts, group_size)?;
-        named.allgather(inputs)
-    })
+    unsafe { Caller::of("halay_submit_grouped_allgatherv") }.named(
+        (Kind::Allgather, name),
+        set,
+        r#type,
+        options,
+        pending,
+        |call| {
+            call.group("inputs", inputs, counts, group_size, |input| {
+                Buffers::allocating(input, None)
+            })
+        },
+    )
 }
 
 /// Begins a reduce-scatter of each input, as one call. `halay_wait` gives a result for each.
@@ -185,9 +228,17 @@ pub unsafe extern "C" fn halay_submit_grouped_reduce_scatter(
     pending: *mut halay_pending,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_submit_grouped_reduce_scatter") }.run(|caller| {
-        let mut named = Named::new(caller, set, name, r#type, options, pending)?;
-        let inputs = named.group("inputs", inputs, counts, group_size)?;
-        named.reduce_scatter(inputs, op)
-    })
+    unsafe { Caller::of("halay_submit_grouped_reduce_scatter") }.named(
+        (Kind::ReduceScatter, name),
+        set,
+        r#type,
+        options,
+        pending,
+        |call| {
+            call.reduce_by(op)?;
+            call.group("inputs", inputs, counts, group_size, |input| {
+                Buffers::allocating(input, None)
+            })
+        },
+    )
 }

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use halay::call::Kind;
 use halay_core::loans::Loan;
 
 use crate::buffer::{Block, halay_buffer};
 use crate::caller::Caller;
 use crate::handles::Handles;
+use crate::span::Buffers;
 use crate::status::{Result, halay_status, invalid};
 use crate::world::Job;
 
@@ -52,51 +54,31 @@ static PENDING: Handles<Pending> = Handles::new("a pending call", "halay_wait or
 
 /// It must be waited for, not dropped, since its buffers are the program's.
 struct Pending {
-    flight: Box<dyn InFlight>,
+    flight: halay::Pending<Vec<Buffers>>,
+    kind: Kind,
     results: usize,
     loans: Vec<Loan>,
     job: Arc<Job>,
-}
-
-/// A [`halay::Pending`] of any type.
-pub(crate) trait InFlight: Send + Sync {
-    fn is_done(&self) -> bool;
-    fn wait(self: Box<Self>) -> Result<Vec<Block>>;
-}
-
-impl<B: Send> InFlight for (halay::Pending<B>, fn(B) -> Vec<Block>) {
-    fn is_done(&self) -> bool {
-        self.0.is_done()
-    }
-
-    fn wait(self: Box<Self>) -> Result<Vec<Block>> {
-        let (pending, results_of) = *self;
-        Ok(results_of(pending.wait()?))
-    }
 }
 
 impl Pending {
     fn wait(self) -> Result<Vec<Block>> {
         let outcome = self.flight.wait();
         drop(self.loans);
-        outcome
+        Ok(outcome?
+            .into_iter()
+            .filter_map(|buffers| Block::result_of(self.kind, buffers))
+            .collect())
     }
 }
 
-pub(crate) fn in_flight<B: Send + 'static>(
-    pending: halay::Pending<B>,
-    results_of: fn(B) -> Vec<Block>,
-) -> Box<dyn InFlight> {
-    Box::new((pending, results_of))
-}
-
 pub(crate) fn add(
-    flight: Box<dyn InFlight>,
-    results: usize,
+    flight: halay::Pending<Vec<Buffers>>,
+    (kind, results): (Kind, usize),
     loans: Vec<Loan>,
     job: &Arc<Job>,
 ) -> halay_pending {
-    let handle = PENDING.add(Pending { flight, results, loans, job: job.clone() });
+    let handle = PENDING.add(Pending { flight, kind, results, loans, job: job.clone() });
     job.catch_up();
     handle
 }

@@ -2,13 +2,11 @@
 
 use std::ffi::c_void;
 
-use halay_core::with_element;
-use halay_engine::Kind;
+use halay::call::Kind;
 
-use crate::call::Call;
-use crate::caller::{Caller, index};
+use crate::caller::Caller;
 use crate::options::{halay_op, halay_options, halay_type};
-use crate::span::Output;
+use crate::span::Buffers;
 use crate::status::halay_status;
 use crate::world::halay_set;
 
@@ -25,21 +23,17 @@ pub unsafe extern "C" fn halay_allreduce(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_allreduce") }.run_ordered(set, Kind::Allreduce, |caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
-        let how = call.options.reduction(op)?;
-        if input == output {
-            let buffer: Output = call.tensor("output", output, count, 0)?;
-            return Ok(
-                with_element!(call.dtype, T => call.set.allreduce(&mut buffer.of::<T>(), how))?,
-            );
-        }
-        let (input, output) = call.apart((input, count), (output, count))?;
-        let input = input.shaped(call.shape(0)?);
-        Ok(with_element!(call.dtype, T => {
-            call.set.allreduce_into(&input.of::<T>(), &mut output.of(), how)
-        })?)
-    })
+    unsafe { Caller::of("halay_allreduce") }.ordered(
+        Kind::Allreduce,
+        set,
+        r#type,
+        options,
+        |call| {
+            call.reduce_by(op)?;
+            let buffers = call.in_place_or_apart(input, output, count)?;
+            call.run(buffers)
+        },
+    )
 }
 
 /// As an allreduce in place, but only rank `root` gets the result. The others' buffers stay as they
@@ -55,12 +49,11 @@ pub unsafe extern "C" fn halay_reduce(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_reduce") }.run_ordered(set, Kind::Reduce, |caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
-        let how = call.options.reduction(op)?;
-        let root = index("root", root)?;
-        let buffer: Output = call.tensor("buffer", buffer, count, 0)?;
-        Ok(with_element!(call.dtype, T => call.set.reduce(&mut buffer.of::<T>(), how, root))?)
+    unsafe { Caller::of("halay_reduce") }.ordered(Kind::Reduce, set, r#type, options, |call| {
+        call.reduce_by(op)?;
+        call.root_at(root)?;
+        let buffer = call.tensor("buffer", buffer, count, 0)?;
+        call.run(Buffers::InPlace(buffer))
     })
 }
 
@@ -78,13 +71,15 @@ pub unsafe extern "C" fn halay_reduce_scatter(
     options: *const halay_options,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_reduce_scatter") }.run_ordered(set, Kind::ReduceScatter, |caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
-        let how = call.options.reduction(op)?;
-        let (input, output) = call.apart((input, count), (output, output_count))?;
-        let input = input.shaped(call.shape(0)?);
-        Ok(with_element!(call.dtype, T => {
-            call.set.reduce_scatter_into(&input.of::<T>(), &mut output.of(), how)
-        })?)
-    })
+    unsafe { Caller::of("halay_reduce_scatter") }.ordered(
+        Kind::ReduceScatter,
+        set,
+        r#type,
+        options,
+        |call| {
+            call.reduce_by(op)?;
+            let (input, output) = call.apart((input, count), (output, output_count))?;
+            call.run(Buffers::Apart(input.shaped(call.shape(0)?), output))
+        },
+    )
 }

@@ -1,12 +1,12 @@
 //! The program's buffers, as the library reads and writes them.
 
 use std::ffi::c_void;
-use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::slice;
 
-use halay::{Buffer, BufferMut, DType, Element};
+use halay::DType;
+use halay::call::{Allocated, Memory, Operand};
 
 use crate::caller::{Caller, check_extent};
 use crate::status::Result;
@@ -14,7 +14,7 @@ use crate::status::Result;
 /// Checked elements of a type that is known at run time.
 pub(crate) struct Span<const WRITABLE: bool> {
     start: NonNull<u8>,
-    count: usize,
+    bytes: usize,
     dtype: DType,
     shape: Option<Vec<usize>>,
 }
@@ -22,8 +22,14 @@ pub(crate) struct Span<const WRITABLE: bool> {
 pub(crate) type Input = Span<false>;
 pub(crate) type Output = Span<true>;
 
-/// A [`Span`] of `T`.
-pub(crate) struct Typed<T, const WRITABLE: bool>(Span<WRITABLE>, PhantomData<T>);
+/// The buffers of one tensor in a call.
+pub(crate) enum Buffers {
+    Read(Input),
+    InPlace(Output),
+    Apart(Input, Output),
+    /// With the rows for each rank, if the program gave them.
+    Allocating(Input, Option<Vec<usize>>, Allocated),
+}
 
 // SAFETY: the program leaves the memory to the call, whichever thread runs that.
 unsafe impl<const WRITABLE: bool> Send for Span<WRITABLE> {}
@@ -46,7 +52,7 @@ impl<const WRITABLE: bool> Span<WRITABLE> {
             ),
         };
         let start = NonNull::new(start).expect("the extent was checked");
-        Ok(Span { start, count, dtype, shape: None })
+        Ok(Span { start, bytes: count * dtype.size(), dtype, shape: None })
     }
 
     pub fn shaped(self, shape: Option<Vec<usize>>) -> Self {
@@ -55,32 +61,52 @@ impl<const WRITABLE: bool> Span<WRITABLE> {
 
     pub fn addresses(&self) -> Range<usize> {
         let start = self.start.addr().get();
-        start..start + self.count * self.dtype.size()
-    }
-
-    pub fn of<T: Element>(self) -> Typed<T, WRITABLE> {
-        assert!(self.dtype == T::DTYPE);
-        Typed(self, PhantomData)
+        start..start + self.bytes
     }
 }
 
-impl<T: Element, const WRITABLE: bool> Buffer for Typed<T, WRITABLE> {
-    type Element = T;
-
-    fn elements(&self) -> &[T] {
-        // SAFETY: the extent was checked for this type, a `Caller` vouched for the memory, and no
-        // span that overlaps this one is writable.
-        unsafe { slice::from_raw_parts(self.0.start.cast().as_ptr(), self.0.count) }
-    }
-
-    fn shape(&self) -> Option<&[usize]> {
-        self.0.shape.as_deref()
+impl Input {
+    #[inline]
+    fn memory(&self) -> Memory<'_> {
+        // SAFETY: the extent was checked, a `Caller` vouched for the memory, and no span that
+        // overlaps this one is writable.
+        let bytes = unsafe { slice::from_raw_parts(self.start.as_ptr(), self.bytes) };
+        Memory::of_bytes(self.dtype, self.shape.as_deref(), bytes)
     }
 }
 
-impl<T: Element> BufferMut for Typed<T, true> {
-    fn elements_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `elements`, and no span overlaps a writable one.
-        unsafe { slice::from_raw_parts_mut(self.0.start.cast().as_ptr(), self.0.count) }
+impl Output {
+    #[inline]
+    fn memory(&mut self) -> Memory<'_> {
+        // SAFETY: as for an input, and no span overlaps a writable one.
+        let bytes = unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.bytes) };
+        Memory::of_bytes_mut(self.dtype, self.shape.as_deref(), bytes)
+    }
+}
+
+impl Buffers {
+    pub fn allocating(input: Input, splits: Option<Vec<usize>>) -> Self {
+        Buffers::Allocating(input, splits, Allocated::default())
+    }
+
+    #[inline]
+    pub fn operand(&mut self) -> Operand<'_> {
+        match self {
+            Buffers::Read(input) => Operand::read(input.memory()),
+            Buffers::InPlace(buffer) => Operand::in_place(buffer.memory()),
+            Buffers::Apart(input, output) => Operand::apart(input.memory(), output.memory()),
+            Buffers::Allocating(input, splits, output) => {
+                output.operand(input.memory(), splits.as_deref())
+            }
+        }
+    }
+
+    /// What the call allocated, with its type.
+    pub fn into_result(self) -> Option<(Allocated, DType)> {
+        if let Buffers::Allocating(input, _, output) = self {
+            Some((output, input.dtype))
+        } else {
+            None
+        }
     }
 }

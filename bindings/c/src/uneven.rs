@@ -2,14 +2,11 @@
 
 use std::ffi::c_void;
 
-use halay_core::with_element;
-use halay_engine::Kind;
+use halay::call::Kind;
 
-use crate::buffer::{Block, halay_buffer};
-use crate::call::Call;
-use crate::caller::{Caller, index};
+use crate::buffer::halay_buffer;
+use crate::caller::Caller;
 use crate::options::{halay_options, halay_type};
-use crate::span::Input;
 use crate::status::halay_status;
 use crate::world::halay_set;
 
@@ -24,16 +21,13 @@ pub unsafe extern "C" fn halay_allgatherv(
     result: *mut halay_buffer,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_allgatherv") }.run_ordered(set, Kind::Allgather, |caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
-        let out = caller.out("result", result)?;
-        let input: Input = call.tensor("input", input, count, 0)?;
-        let block = with_element!(call.dtype, T => {
-            Block::gathered(call.set.allgather(&input.of::<T>())?)
-        });
-        out.put(block.hand_over());
-        Ok(())
-    })
+    unsafe { Caller::of("halay_allgatherv") }.ordered(
+        Kind::Allgather,
+        set,
+        r#type,
+        options,
+        |call| call.collect(input, count, None, result),
+    )
 }
 
 /// As `halay_allgatherv`, but only rank `root` gets the rows. The others get an empty `result`,
@@ -49,16 +43,9 @@ pub unsafe extern "C" fn halay_gatherv(
     result: *mut halay_buffer,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_gatherv") }.run_ordered(set, Kind::Gather, |caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
-        let root = index("root", root)?;
-        let out = caller.out("result", result)?;
-        let input: Input = call.tensor("input", input, count, 0)?;
-        let block = with_element!(call.dtype, T => {
-            call.set.gather(&input.of::<T>(), root)?.map_or_else(Block::empty, Block::gathered)
-        });
-        out.put(block.hand_over());
-        Ok(())
+    unsafe { Caller::of("halay_gatherv") }.ordered(Kind::Gather, set, r#type, options, |call| {
+        call.root_at(root)?;
+        call.collect(input, count, None, result)
     })
 }
 
@@ -75,16 +62,8 @@ pub unsafe extern "C" fn halay_alltoallv(
     result: *mut halay_buffer,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_alltoallv") }.run_ordered(set, Kind::Alltoall, |caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
-        let splits = call.splits(splits)?;
-        let out = caller.out("result", result)?;
-        let input: Input = call.tensor("input", input, count, 0)?;
-        let block = with_element!(call.dtype, T => {
-            Block::gathered(call.set.alltoall(&input.of::<T>(), splits.as_deref())?)
-        });
-        out.put(block.hand_over());
-        Ok(())
+    unsafe { Caller::of("halay_alltoallv") }.ordered(Kind::Alltoall, set, r#type, options, |call| {
+        call.collect(input, count, call.splits(splits)?, result)
     })
 }
 
@@ -102,16 +81,8 @@ pub unsafe extern "C" fn halay_scatterv(
     result: *mut halay_buffer,
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
-    unsafe { Caller::of("halay_scatterv") }.run_ordered(set, Kind::Scatter, |caller| {
-        let mut call = Call::new(caller, set, r#type, options)?;
-        let root = index("root", root)?;
-        let splits = if call.set.rank() == root { call.splits(splits)? } else { None };
-        let out = caller.out("result", result)?;
-        let input: Input = call.tensor("input", input, count, 0)?;
-        let block = with_element!(call.dtype, T => {
-            Block::of(call.set.scatter(&input.of::<T>(), splits.as_deref(), root)?)
-        });
-        out.put(block.hand_over());
-        Ok(())
+    unsafe { Caller::of("halay_scatterv") }.ordered(Kind::Scatter, set, r#type, options, |call| {
+        let splits = if call.root_at(root)? { call.splits(splits)? } else { None };
+        call.collect(input, count, splits, result)
     })
 }

@@ -1,15 +1,16 @@
 //! A process set's calls.
 
-use halay::{Op, ProcessSet, Reduction, Submission};
-use halay_core::with_element;
-use halay_engine::Position;
+use std::iter::{once, repeat_with};
+
+use halay::call::{Collective, Kind, Operand, Position};
+use halay::{Op, ProcessSet, Reduction};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::batch::{self, Batch};
-use crate::borrow::{Borrower, Guard};
-use crate::failure::refuse;
-use crate::handle::{Handle, Part, in_place};
+use crate::batch::{Batch, Slot, Target};
+use crate::borrow::Borrower;
+use crate::failure::{raise, refuse};
+use crate::handle::Handle;
 use crate::signals::run_aside;
 use crate::tensor::Tensor;
 
@@ -72,9 +73,14 @@ impl Group {
             return refuse("there must be one output for each tensor");
         }
         let outputs = borrower.take_all(&outputs.unwrap_or_default(), true)?;
-        let batches = Batch::sort(inputs, outputs, stream)?;
-        batches.iter().try_for_each(|(batch, _)| batch.check(how))?;
-        self.submit_each(name, borrower, batches, |batch, named| batch.allreduce(named, how))
+        let targets = outputs.into_iter().map(Target::Given).chain(repeat_with(|| Target::InPlace));
+        self.submit(
+            name,
+            Collective::new(Kind::Allreduce),
+            Some(how),
+            borrower,
+            inputs.into_iter().zip(targets),
+        )
     }
 
     #[pyo3(signature = (name, tensors, op, prescale=1.0, postscale=1.0, stream=0))]
@@ -87,20 +93,13 @@ impl Group {
         postscale: f64,
         stream: usize,
     ) -> PyResult<Handle> {
-        let (how, place) = (reduction(op, prescale, postscale)?, (self.rank(), self.size()));
-        let mut borrower = Borrower::new(&name.0, stream);
-        let batches = Batch::sort(borrower.take_all(&tensors, false)?, Vec::new(), stream)?;
-        batches.iter().try_for_each(|(batch, _)| batch.check(how))?;
-        self.submit_each(name, borrower, batches, |batch, named| {
-            batch.reduce_scatter(named, how, place)
-        })
+        let how = reduction(op, prescale, postscale)?;
+        self.allocate(name, Kind::ReduceScatter, Some(how), &tensors, None, stream)
     }
 
     #[pyo3(signature = (name, tensors, stream=0))]
     fn allgather(&self, name: Name, tensors: Objects<'_>, stream: usize) -> PyResult<Handle> {
-        let mut borrower = Borrower::new(&name.0, stream);
-        let batches = Batch::sort(borrower.take_all(&tensors, false)?, Vec::new(), stream)?;
-        self.submit_each(name, borrower, batches, Batch::allgather)
+        self.allocate(name, Kind::Allgather, None, &tensors, None, stream)
     }
 
     #[pyo3(signature = (name, tensor, splits, stream=0))]
@@ -111,10 +110,7 @@ impl Group {
         splits: Option<Vec<usize>>,
         stream: usize,
     ) -> PyResult<Handle> {
-        let mut borrower = Borrower::new(&name.0, stream);
-        let input = borrower.take(&tensor, false)?;
-        let part = batch::alltoall(self.submit(name), input, splits.as_deref(), stream)?;
-        Ok(single(part, borrower.gpu_guards))
+        self.allocate(name, Kind::Alltoall, None, &[tensor], splits, stream)
     }
 
     #[pyo3(signature = (name, tensor, root, stream=0))]
@@ -126,30 +122,29 @@ impl Group {
         stream: usize,
     ) -> PyResult<Handle> {
         let mut borrower = Borrower::new(&name.0, stream);
-        let tensor = borrower.take(&tensor, true)?;
-        Ok(single(batch::broadcast(self.submit(name), tensor, root, stream)?, borrower.gpu_guards))
+        let operand = (borrower.take(&tensor, true)?, Target::InPlace);
+        self.submit(name, Collective::new(Kind::Broadcast).at(root), None, borrower, once(operand))
     }
 
     fn barrier(&self, name: Name) -> PyResult<Handle> {
-        Ok(single(in_place(self.submit(name).barrier())?, Vec::new()))
+        let named = self.0.submit(name.0).origin(1, name.1);
+        let part = named.call(Collective::new(Kind::Barrier), Vec::new(), |_| Ok(Vec::new()));
+        Ok(Handle::new(vec![part.map_err(raise)?], Vec::new()))
     }
 
     fn send(&self, py: Python<'_>, tensor: Bound<'_, PyAny>, to: usize) -> PyResult<()> {
         let (set, tensor) =
             (self.0.clone(), in_host_memory(Borrower::new("send", 0).take(&tensor, false)?)?);
-        run_aside(
-            py,
-            move || with_element!(tensor.layout().kind.dtype(), T => set.send(&tensor.on_host::<T>(), to)),
-        )
+        run_aside(py, move || {
+            set.run_messages(Some((tensor.memory().map(Operand::read), to)), None)
+        })
     }
 
     fn receive(&self, py: Python<'_>, tensor: Bound<'_, PyAny>, source: usize) -> PyResult<()> {
-        let (set, tensor) =
+        let (set, mut tensor) =
             (self.0.clone(), in_host_memory(Borrower::new("recv", 0).take(&tensor, true)?)?);
         run_aside(py, move || {
-            with_element!(tensor.layout().kind.dtype(), T => {
-                set.receive(&mut tensor.on_host::<T>(), source)
-            })
+            set.run_messages(None, Some((tensor.memory_mut().map(Operand::in_place), source)))
         })
     }
 
@@ -165,29 +160,48 @@ impl Group {
 }
 
 impl Group {
-    fn submit(&self, Name(name, position): Name) -> Submission<'_, 'static> {
-        self.0.submit(name).origin(1, position)
+    /// Submits a call that allocates an output for each of its `tensors`.
+    fn allocate(
+        &self,
+        name: Name,
+        kind: Kind,
+        how: Option<Reduction>,
+        tensors: &[Bound<'_, PyAny>],
+        splits: Option<Vec<usize>>,
+        stream: usize,
+    ) -> PyResult<Handle> {
+        let mut borrower = Borrower::new(&name.0, stream);
+        let inputs = borrower.take_all(tensors, false)?.into_iter();
+        let operands = inputs.map(|input| (input, Target::allocated(splits.clone())));
+        self.submit(name, Collective::new(kind), how, borrower, operands)
     }
 
     /// The first batch keeps the plain name, so that ranks with other types meet and disagree.
-    fn submit_each(
+    fn submit(
         &self,
         Name(name, position): Name,
+        collective: Collective,
+        how: Option<Reduction>,
         borrower: Borrower,
-        batches: Vec<(Batch, Vec<usize>)>,
-        start: impl Fn(Batch, Submission<'_, 'static>) -> PyResult<Part>,
+        operands: impl Iterator<Item = (Tensor, Target)>,
     ) -> PyResult<Handle> {
+        let batches = Batch::sort(operands)?;
+        let fit = |batch: &Batch| {
+            how.map_or(Ok(collective), |how| batch.fit(how).map(|how| collective.by(how)))
+        };
+        // No batch may leave before all have passed.
+        batches.iter().try_for_each(|batch| fit(batch).map(drop))?;
         let count = batches.len() as u8;
-        let parts = batches.into_iter().enumerate().map(|(index, (batch, places))| {
+        let parts = batches.into_iter().enumerate().map(|(index, batch)| {
             let name = if index == 0 { name.clone() } else { format!("{name}#{index}") };
-            Ok((start(batch, self.0.submit(name).origin(count, position))?, places))
+            let named = self.0.submit(name).origin(count, position);
+            let part = named.call(fit(&batch)?, batch.slots, |slots| {
+                slots.iter_mut().map(Slot::operand).collect()
+            });
+            part.map_err(raise)
         });
         Ok(Handle::new(parts.collect::<PyResult<_>>()?, borrower.gpu_guards))
     }
-}
-
-fn single(part: Part, gpu_guards: Vec<Guard>) -> Handle {
-    Handle::new(vec![(part, vec![0])], gpu_guards)
 }
 
 fn reduction(op: i64, prescale: f64, postscale: f64) -> PyResult<Reduction> {

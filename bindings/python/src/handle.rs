@@ -1,46 +1,16 @@
-//! Named calls in flight, whatever their types.
+//! Named calls in flight.
 
 use std::time::Duration;
 
-use halay::{Failed, Pending};
+use halay::Pending;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
+use crate::batch::Slot;
 use crate::borrow::Guard;
 use crate::failure::raise;
 use crate::output::Output;
 use crate::signals;
-
-/// One named call.
-pub type Part = Box<dyn Flight>;
-
-pub trait Flight: Send {
-    fn wait_timeout(&self, timeout: Duration) -> bool;
-    fn land(self: Box<Self>) -> halay::Result<Vec<Output>>;
-}
-
-impl<B: Send, F: FnOnce(B) -> Vec<Output> + Send> Flight for (Pending<B>, F) {
-    fn wait_timeout(&self, timeout: Duration) -> bool {
-        self.0.wait_timeout(timeout)
-    }
-
-    fn land(self: Box<Self>) -> halay::Result<Vec<Output>> {
-        Ok((self.1)(self.0.wait()?))
-    }
-}
-
-/// `outputs` finds them in what the call gives back.
-pub fn part<B: Send + 'static>(
-    submitted: Result<Pending<B>, Failed<B>>,
-    outputs: impl FnOnce(B) -> Vec<Output> + Send + 'static,
-) -> PyResult<Part> {
-    Ok(Box::new((submitted.map_err(raise)?, outputs)))
-}
-
-/// For a call that allocates nothing.
-pub fn in_place<B: Send + 'static>(submitted: Result<Pending<B>, Failed<B>>) -> PyResult<Part> {
-    part(submitted, |_| Vec::new())
-}
 
 /// The calls that one Python call became: one for each type among its tensors.
 #[pyclass(frozen, module = "halay._native")]
@@ -48,15 +18,15 @@ pub struct Handle(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// Last first, each with the places that its tensors had in the list.
-    flying: Vec<(Part, Vec<usize>)>,
+    /// Last first.
+    flying: Vec<Pending<Vec<Slot>>>,
     landed: Vec<(usize, Output)>,
     error: Option<halay::Error>,
     gpu_guards: Vec<Guard>,
 }
 
 impl Handle {
-    pub fn new(mut parts: Vec<(Part, Vec<usize>)>, gpu_guards: Vec<Guard>) -> Self {
+    pub fn new(mut parts: Vec<Pending<Vec<Slot>>>, gpu_guards: Vec<Guard>) -> Self {
         parts.reverse();
         Handle(Mutex::new(State { flying: parts, gpu_guards, ..State::default() }))
     }
@@ -65,14 +35,13 @@ impl Handle {
     /// could run Python code under the lock.
     fn advance(&self, timeout: Duration) -> bool {
         let Some(mut state) = self.0.try_lock_for(timeout) else { return false };
-        while let Some((part, places)) = state.flying.pop_if(|(part, _)| part.wait_timeout(timeout))
-        {
-            match part.land() {
-                Ok(outputs) => state.landed.extend(places.into_iter().zip(outputs)),
-                Err(error) => {
+        while let Some(part) = state.flying.pop_if(|part| part.wait_timeout(timeout)) {
+            match part.wait() {
+                Ok(slots) => state.landed.extend(slots.into_iter().filter_map(Slot::into_output)),
+                Err(failed) => {
                     // After a mismatch, the other ranks may not have the later parts.
                     state.flying.clear();
-                    state.error = Some(error);
+                    state.error = Some(failed.into());
                 }
             }
         }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use halay::call::Allocated;
 use halay::gpu::{self, Raw};
-use halay::{Allocation, DType, Element};
+use halay::{Allocation, DType};
 use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::tensor::{Kind, Layout, Shape};
+use crate::tensor::{Kind, Shape};
 
 #[pyclass(frozen, module = "halay._native")]
 #[derive(Clone)]
@@ -23,16 +24,10 @@ pub struct Output {
 }
 
 impl Output {
-    /// `count` rows like those of `input`, of which `rows` came from each rank.
-    pub fn on_host<T: Element>(
-        input: &Layout,
-        count: usize,
-        mut elements: Vec<T>,
-        rows: Vec<usize>,
-    ) -> Self {
-        let shape = [count].into_iter().chain(input.shape.iter().skip(1).copied()).collect();
-        let (address, kind) = (elements.as_mut_ptr() as usize, input.kind);
-        Output { address, kind, shape, is_on_gpu: false, rows, _memory: Arc::new(elements) }
+    pub fn on_host(kind: Kind, mut output: Allocated) -> Self {
+        let (address, shape) = (output.bytes_mut().as_mut_ptr() as usize, output.shape[..].into());
+        let rows = std::mem::take(&mut output.rows);
+        Output { address, kind, shape, is_on_gpu: false, rows, _memory: Arc::new(output) }
     }
 
     pub fn of_bytes(mut memory: Allocation<u8>) -> Self {

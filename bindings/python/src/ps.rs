@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use halay::{DType, Error, ErrorKind};
+use halay::{Error, ErrorKind};
 use halay_ps::{Mode, Plan, Role, Servers, Worker};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -11,7 +11,7 @@ use crate::borrow::Borrower;
 use crate::failure::refuse;
 use crate::member::World;
 use crate::signals::run_aside;
-use crate::tensor::{Host, Kind, Tensor};
+use crate::tensor::{Floats, Tensor};
 
 type Objects<'py> = Vec<Bound<'py, PyAny>>;
 
@@ -126,25 +126,15 @@ fn is_over() -> Error {
 fn borrow<'py>(
     gradients: &[Bound<'py, PyAny>],
     values: &[Bound<'py, PyAny>],
-) -> PyResult<[Vec<Host<f32>>; 2]> {
+) -> PyResult<[Vec<Floats>; 2]> {
     let mut borrower = Borrower::new("of the parameter server", 0);
     let mut all = |what, objects: &[Bound<'py, PyAny>], writes| {
         let one = |(index, object): (usize, &Bound<'py, PyAny>)| {
-            let floats = borrower.take(object, writes).and_then(floats);
+            let floats = borrower.take(object, writes).and_then(Tensor::into_floats);
             floats.or_else(|why| refuse(format!("{what} {index}: {}", why.value(object.py()))))
         };
         objects.iter().enumerate().map(one).collect::<PyResult<Vec<_>>>()
     };
     let values = all("variable", values, true)?;
     Ok([all("gradient", gradients, false)?, values])
-}
-
-fn floats(tensor: Tensor) -> PyResult<Host<f32>> {
-    match tensor.layout() {
-        layout if layout.gpu.is_some() => refuse("it is on a GPU; copy it to host memory"),
-        layout if layout.kind != Kind::Number(DType::F32) => {
-            refuse(format!("it is {}, and a parameter server holds float32", layout.kind.dtype()))
-        }
-        _ => Ok(tensor.on_host()),
-    }
 }

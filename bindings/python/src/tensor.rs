@@ -1,13 +1,13 @@
 //! A Python object's memory as one of Halay's buffers.
 #![allow(unsafe_code)]
 
-use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::slice;
 
+use halay::call::Memory;
 use halay::gpu::Raw;
-use halay::{Buffer, BufferMut, DType, Element};
+use halay::{Buffer, BufferMut, DType};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
@@ -39,13 +39,21 @@ pub struct Layout {
 /// Memory that lasts as long as this does. It may be dropped on any thread.
 pub struct Tensor {
     layout: Layout,
-    count: usize,
-    owner: Py<PyAny>,
+    bytes: usize,
+    owner: Owner,
     pub guard: Option<Guard>,
 }
 
-/// A tensor in host memory whose elements are `T`.
-pub struct Host<T>(Tensor, PhantomData<T>);
+enum Owner {
+    Host {
+        _object: Py<PyAny>,
+    },
+    /// It keeps the object until the GPU is done.
+    Gpu(Box<Raw>),
+}
+
+/// A tensor of float32 in host memory.
+pub struct Floats(Tensor);
 
 impl Kind {
     /// From NumPy's letter for a family of types, and the bytes in an element.
@@ -84,10 +92,10 @@ impl Tensor {
     pub fn describe(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
         let py = object.py();
         if let Ok(capsule) = object.cast::<PyCapsule>() {
-            return Tensor::new(dlpack::describe(capsule)?, object);
+            return Tensor::new(dlpack::describe(capsule)?, object, stream);
         }
         if let Some(interface) = object.getattr_opt(intern!(py, "__array_interface__"))? {
-            return Tensor::new(describe_array(&interface)?, object);
+            return Tensor::new(describe_array(&interface)?, object, stream);
         }
         let Some(export) = object.getattr_opt(intern!(py, "__dlpack__"))? else {
             return refuse(format!("{} is no tensor or array", object.get_type()));
@@ -96,34 +104,70 @@ impl Tensor {
         let on_stream = [("stream", stream.max(1))].into_py_dict(py)?;
         let (device_type, _): (i32, i32) = object.call_method0("__dlpack_device__")?.extract()?;
         let capsule = export.call((), Some(&on_stream).filter(|_| device_type == dlpack::CUDA))?;
-        Tensor::new(dlpack::describe(capsule.cast()?)?, &capsule)
+        Tensor::new(dlpack::describe(capsule.cast()?)?, &capsule, stream)
     }
 
     pub fn addresses(&self) -> Range<usize> {
         let start = self.layout.address;
-        start..start.saturating_add(self.count * self.layout.kind.dtype().size())
+        start..start.saturating_add(self.bytes)
     }
 
     pub fn layout(&self) -> &Layout {
         &self.layout
     }
 
-    /// The tensor must be in host memory and of this type.
-    pub fn on_host<T: Element>(self) -> Host<T> {
-        assert!(self.layout.gpu.is_none() && self.layout.kind.dtype() == T::DTYPE);
-        Host(self, PhantomData)
+    pub fn on_gpu(&self) -> Option<&Raw> {
+        if let Owner::Gpu(raw) = &self.owner { Some(raw) } else { None }
     }
 
-    /// The tensor must be on a GPU.
-    pub fn on_gpu(self, stream: usize) -> Raw {
-        let Layout { address, kind, shape, gpu, .. } = self.layout;
-        let gpu = gpu.expect("the tensor is on a GPU");
-        // SAFETY: the owner keeps the memory, and frameworks use the primary context and never
-        // destroy their streams. Halay checks that the address is on that GPU.
-        unsafe { Raw::new(address as u64, kind.dtype(), &shape, gpu, stream) }.owned_by(self.owner)
+    pub fn memory(&self) -> halay::Result<Memory<'_>> {
+        match &self.owner {
+            Owner::Gpu(raw) => Memory::on_gpu(&**raw),
+            Owner::Host { .. } => Ok(Memory::of_bytes(
+                self.layout.kind.dtype(),
+                Some(&self.layout.shape),
+                self.elements(),
+            )),
+        }
     }
 
-    fn new(layout: Layout, owner: &Bound<'_, PyAny>) -> PyResult<Self> {
+    /// It must have been taken for writing.
+    pub fn memory_mut(&mut self) -> halay::Result<Memory<'_>> {
+        let start = self.start();
+        match &mut self.owner {
+            Owner::Gpu(raw) => Memory::on_gpu_mut(&mut **raw),
+            Owner::Host { .. } => {
+                // SAFETY: as in `elements`, and a loan for writing overlaps no other.
+                let bytes = unsafe { slice::from_raw_parts_mut(start, self.bytes) };
+                Ok(Memory::of_bytes_mut(self.layout.kind.dtype(), Some(&self.layout.shape), bytes))
+            }
+        }
+    }
+
+    pub fn into_floats(self) -> PyResult<Floats> {
+        match self.layout.kind {
+            _ if self.layout.gpu.is_some() => refuse("it is on a GPU; copy it to host memory"),
+            Kind::Number(DType::F32) => Ok(Floats(self)),
+            kind => refuse(format!("it is {}, and a parameter server holds float32", kind.dtype())),
+        }
+    }
+
+    /// It must be in host memory, and `T` a byte or its own type.
+    fn elements<T>(&self) -> &[T] {
+        // SAFETY: the owner and the guard keep so many aligned bytes, and any are valid. The guard's
+        // loan keeps other calls from writing to them.
+        unsafe { slice::from_raw_parts(self.start().cast(), self.bytes / size_of::<T>()) }
+    }
+
+    fn start(&self) -> *mut u8 {
+        if self.bytes == 0 {
+            NonNull::<u64>::dangling().as_ptr().cast()
+        } else {
+            self.layout.address as _
+        }
+    }
+
+    fn new(layout: Layout, object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
         let size = layout.kind.dtype().size();
         let bytes = layout.shape.iter().copied().try_fold(size, usize::checked_mul);
         let Some(bytes) = bytes.filter(|&bytes| bytes <= isize::MAX as usize) else {
@@ -132,27 +176,26 @@ impl Tensor {
         if bytes > 0 && (layout.address == 0 || !layout.address.is_multiple_of(size)) {
             return refuse("the tensor has no memory, or is not aligned; copy it");
         }
-        Ok(Tensor { layout, count: bytes / size, owner: owner.clone().unbind(), guard: None })
+        let object = object.clone().unbind();
+        let owner = match layout.gpu {
+            None => Owner::Host { _object: object },
+            Some(gpu) => {
+                let (address, dtype) = (layout.address as u64, layout.kind.dtype());
+                // SAFETY: the object keeps the memory, and frameworks use the primary context and
+                // never destroy their streams. Halay checks that the address is on that GPU.
+                let raw = unsafe { Raw::new(address, dtype, &layout.shape, gpu, stream) };
+                Owner::Gpu(Box::new(raw.owned_by(object)))
+            }
+        };
+        Ok(Tensor { layout, bytes, owner, guard: None })
     }
 }
 
-impl<T> Host<T> {
-    pub fn layout(&self) -> &Layout {
-        &self.0.layout
-    }
+impl Buffer for Floats {
+    type Element = f32;
 
-    fn start(&self) -> *mut T {
-        if self.0.count == 0 { NonNull::dangling().as_ptr() } else { self.0.layout.address as _ }
-    }
-}
-
-impl<T: Element> Buffer for Host<T> {
-    type Element = T;
-
-    fn elements(&self) -> &[T] {
-        // SAFETY: the owner and the guard keep so many aligned elements of this type, and any
-        // bytes are valid. The guard's loan keeps other calls from writing to them.
-        unsafe { slice::from_raw_parts(self.start(), self.0.count) }
+    fn elements(&self) -> &[f32] {
+        self.0.elements()
     }
 
     fn shape(&self) -> Option<&[usize]> {
@@ -160,11 +203,10 @@ impl<T: Element> Buffer for Host<T> {
     }
 }
 
-impl<T: Element> BufferMut for Host<T> {
-    fn elements_mut(&mut self) -> &mut [T] {
-        assert!(self.0.layout.is_writable);
-        // SAFETY: as above, and a loan for writing overlaps no other.
-        unsafe { slice::from_raw_parts_mut(self.start(), self.0.count) }
+impl BufferMut for Floats {
+    fn elements_mut(&mut self) -> &mut [f32] {
+        // SAFETY: as in `Tensor::memory_mut`.
+        unsafe { slice::from_raw_parts_mut(self.0.start().cast(), self.0.bytes / size_of::<f32>()) }
     }
 }
 

@@ -9,6 +9,7 @@ use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, Result};
 
 use crate::context::Job;
+use crate::gpu::Port;
 use crate::transport::{Transport, upgrade_to};
 use crate::{Rendezvous, World, hotline};
 
@@ -129,7 +130,7 @@ impl Builder {
             let plea = Plea::Failed(error.into());
             agent.iter().for_each(|agent| _ = hotline::send_once(agent, &plea));
         })?;
-        World::new(Job::new(session, settings, agent))
+        World::new(Job::new(session, settings, agent, Box::<Port>::default()))
     }
 }
 

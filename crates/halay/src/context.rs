@@ -14,7 +14,7 @@ use halay_schedule::{CostModel, Fabric};
 use halay_transport::shm::Arena;
 use halay_transport::{Channel, Pacer};
 
-use crate::gpu::Port;
+use crate::backend::Device;
 use crate::office::Office;
 use crate::status::Postmortem;
 
@@ -37,7 +37,7 @@ pub struct Job {
     /// The start of a wait on one of the program's threads.
     pub pacer: Pacer,
     pub office: Arc<Office>,
-    pub gpu: Port,
+    pub device: Box<dyn Device>,
     /// Made by the first `alloc`, if the system allows.
     pub arena: OnceLock<Option<Arc<Arena>>>,
     pub postmortem: Postmortem,
@@ -67,14 +67,19 @@ pub struct Context {
 }
 
 impl Job {
-    pub fn new(session: Session, settings: Settings, agent: Option<Agent>) -> Self {
+    pub fn new(
+        session: Session,
+        settings: Settings,
+        agent: Option<Agent>,
+        device: Box<dyn Device>,
+    ) -> Self {
         let topology = session.topology();
         warn_of_unused_tuning(topology, &settings);
         Job {
             kernels: Arc::new(Kernels::new(topology.core_share())),
             pacer: topology.pacer(),
             office: Arc::new(Office::new(&session)),
-            gpu: Port::default(),
+            device,
             arena: OnceLock::new(),
             session,
             settings,

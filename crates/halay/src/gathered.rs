@@ -2,6 +2,9 @@
 
 use halay_core::Element;
 
+use crate::Buffer;
+use crate::call::{Memory, Operand, zeros};
+
 /// Rows from every rank, one after another in rank order.
 ///
 /// ```
@@ -18,12 +21,6 @@ pub struct Gathered<T> {
     elements: Vec<T>,
     rows: Vec<usize>,
     row_length: usize,
-}
-
-/// A [`Gathered`] of any type.
-pub trait Landing: Send {
-    /// Allocates the output, if there is the memory.
-    fn make_room(&mut self, rows: Vec<usize>, row_bytes: usize, bytes: usize) -> Option<&mut [u8]>;
 }
 
 impl<T> Gathered<T> {
@@ -54,10 +51,19 @@ impl<T> Gathered<T> {
     }
 }
 
-impl<T: Element> Landing for Gathered<T> {
-    fn make_room(&mut self, rows: Vec<usize>, row_bytes: usize, bytes: usize) -> Option<&mut [u8]> {
-        let elements = bytemuck::try_zeroed_vec(bytes / size_of::<T>()).ok()?;
-        *self = Gathered { elements, rows, row_length: row_bytes / size_of::<T>() };
-        Some(bytemuck::cast_slice_mut(&mut self.elements))
+impl<T: Element> Gathered<T> {
+    /// The operand of a call that fills this.
+    pub(crate) fn operand<'a, I>(
+        &'a mut self,
+        input: &'a I,
+        splits: Option<&[usize]>,
+    ) -> Operand<'a>
+    where
+        I: Buffer<Element = T> + ?Sized,
+    {
+        Operand::allocating(Memory::of(input), splits, |shape, rows| {
+            (self.rows, self.row_length) = (rows, shape[1..].iter().product());
+            zeros(&mut self.elements, shape)
+        })
     }
 }

@@ -27,9 +27,12 @@
 //! ranks and the same settings, however timing happened to fuse the tensors.
 
 mod allocation;
+mod backend;
 mod buffer;
 mod builder;
-mod call;
+// For the bindings.
+#[doc(hidden)]
+pub mod call;
 pub mod checkpoint;
 mod context;
 mod counters;

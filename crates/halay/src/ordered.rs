@@ -9,9 +9,9 @@ use halay_engine::Kind;
 use halay_transport::{Channel, Doorbell, Fault, Progress, sleep};
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::backend::{Backend, Dispatcher, Style};
 use crate::call::{Call, Tensor};
 use crate::context::{Context, Traffic};
-use crate::runner::{Runner, Style};
 use crate::signature::{AFTER_REFUSAL, Signature};
 use crate::status::Journal;
 use crate::timeline::Event;
@@ -24,8 +24,8 @@ const KIND_BITS: usize = Kind::ALL.len();
 pub struct Ordered {
     pub context: Arc<Context>,
     /// Threads that call at once take turns.
-    runner: Mutex<Runner>,
-    /// These two are written under the runner's lock.
+    backend: Mutex<Dispatcher>,
+    /// These two are written under the backend's lock.
     journal: Arc<Journal>,
     bytes: AtomicU64,
     /// The calls refused since the last one began: their count, above a bit for each kind.
@@ -36,7 +36,7 @@ pub struct Ordered {
 /// A call in progress.
 struct Turn<'a, 'b> {
     stream: &'a Ordered,
-    runner: MutexGuard<'a, Runner>,
+    backend: MutexGuard<'a, Dispatcher>,
     vigil: Vigil<'a>,
     signature: Signature,
     call: &'a mut Call<'b>,
@@ -47,7 +47,7 @@ struct Turn<'a, 'b> {
 impl Ordered {
     pub fn new(context: Arc<Context>) -> Result<Self> {
         Ok(Ordered {
-            runner: Runner::new(&context, Traffic::Ordered).into(),
+            backend: Dispatcher::new(&context, Traffic::Ordered).into(),
             journal: context.job.office.registry.open_journal(&context),
             bytes: AtomicU64::new(0),
             refused: AtomicU32::new(0),
@@ -71,40 +71,24 @@ impl Ordered {
 
     pub fn run(&self, call: &mut Call) -> Result<()> {
         self.context.job.check_process()?;
-        let mut turn = self.take_turn(call);
-        turn.start()?;
-        while !turn.advance_or_wait()? {}
-        Ok(())
+        let outcome = self.take_turn(call).finish();
+        hand_back(outcome, call)
     }
 
     /// Runs a call on each of two streams at once. One that fails abandons the other.
     pub fn run_both(calls: [(&Ordered, &mut Call); 2]) -> Result<()> {
         let [(first, first_call), (second, second_call)] = calls;
         first.context.job.check_process()?;
-        let (mut first, mut second) = (first.take_turn(first_call), second.take_turn(second_call));
-        first.start()?;
-        second.start().inspect_err(|error| first.abandon(error))?;
-        let (mut first_done, mut second_done) = (false, false);
-        while !(first_done && second_done) {
-            let outcome = match (first_done, second_done) {
-                (false, false) => first.advance_beside(&mut second),
-                (false, _) => first.advance_or_wait().map(|done| (done, true)),
-                _ => second.advance_or_wait().map(|done| (true, done)),
-            };
-            (first_done, second_done) = outcome.inspect_err(|error| {
-                first.abandon(error);
-                second.abandon(error);
-            })?;
-        }
-        Ok(())
+        let outcome = first.take_turn(first_call).finish_beside(&mut second.take_turn(second_call));
+        hand_back(hand_back(outcome, first_call), second_call)
     }
 
     /// Waits for a call in progress, and returns the channel's number and the calls completed on
     /// it. The context must be closing.
     pub fn settle(&self) -> (u64, u64) {
-        let (context, mut runner) = (&self.context, self.runner.lock());
+        let (context, mut backend) = (&self.context, self.backend.lock());
         let calls = self.completed().0;
-        if let Err(Fault::Mismatch { peer, own, theirs }) = runner.catch_up() {
+        if let Err(Fault::Mismatch { peer, own, theirs }) = backend.catch_up() {
             let [own, theirs] =
                 [(context.global(context.rank), own), (context.global(peer), theirs)];
             Log(context.job.settings.log)
@@ -114,12 +98,12 @@ impl Ordered {
     }
 
     pub fn close(&self) {
-        self.runner.lock().close();
+        self.backend.lock().close();
     }
 
     #[inline(always)]
     fn take_turn<'a, 'b>(&'a self, call: &'a mut Call<'b>) -> Turn<'a, 'b> {
-        let (runner, job) = (self.runner.lock(), &*self.context.job);
+        let (backend, job) = (self.backend.lock(), &*self.context.job);
         let mut signature = Signature::of(call, self.completed().0 + 1);
         if self.refused.load(Ordering::Relaxed) != 0 {
             let refused = self.refused.swap(0, Ordering::Relaxed);
@@ -130,7 +114,7 @@ impl Ordered {
         }
         Turn {
             stream: self,
-            runner,
+            backend,
             vigil: Vigil::new(&self.context, job.pacer),
             signature,
             call,
@@ -139,7 +123,41 @@ impl Ordered {
     }
 }
 
+/// Gives a device's buffers back to the program's streams, whatever the `outcome`.
+#[inline(always)]
+fn hand_back(outcome: Result<()>, call: &Call) -> Result<()> {
+    match call.handover() {
+        None => outcome,
+        Some(handover) => outcome.and(handover.complete()),
+    }
+}
+
 impl Turn<'_, '_> {
+    #[inline(always)]
+    fn finish(&mut self) -> Result<()> {
+        self.start()?;
+        while !self.advance_or_wait()? {}
+        Ok(())
+    }
+
+    fn finish_beside(&mut self, other: &mut Turn) -> Result<()> {
+        self.start()?;
+        other.start().inspect_err(|error| self.abandon(error))?;
+        let mut are_done = (false, false);
+        while are_done != (true, true) {
+            let outcome = match are_done {
+                (false, false) => self.advance_beside(other),
+                (false, _) => self.advance_or_wait().map(|done| (done, true)),
+                _ => other.advance_or_wait().map(|done| (true, done)),
+            };
+            are_done = outcome.inspect_err(|error| {
+                self.abandon(error);
+                other.abandon(error);
+            })?;
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     fn start(&mut self) -> Result<()> {
         let (context, job) = (&*self.stream.context, &*self.stream.context.job);
@@ -154,14 +172,14 @@ impl Turn<'_, '_> {
             return Err(error.during(self.signature));
         }
         let started =
-            self.runner.start(context, &self.signature, Style::Ordered, &self.call.tensors);
+            self.backend.start(context, &self.signature, Style::Ordered, &self.call.tensors);
         started.map_err(|fault| self.explain(fault))
     }
 
     #[inline(always)]
     fn advance(&mut self) -> Result<Progress> {
         // Naming each value spares a copy of the large result, which stalls on its stores.
-        Ok(match self.runner.advance(&self.stream.context, &mut self.call.tensors) {
+        Ok(match self.backend.advance(&self.stream.context, &mut self.call.tensors) {
             Ok(Progress::Done) => {
                 self.complete();
                 Progress::Done
@@ -193,7 +211,7 @@ impl Turn<'_, '_> {
         } else if let Some(idle) = self.vigil.pause() {
             let grace = other.vigil.grace(other.finished()).transpose();
             let limit = grace.map_err(|error| other.fail(error))?.unwrap_or(Duration::MAX);
-            self.sleep(idle, Some((other.runner.blocked_on(), limit)))?;
+            self.sleep(idle, Some((other.backend.blocked_on(), limit)))?;
         }
         Ok((progress.0 == Progress::Done, progress.1 == Progress::Done))
     }
@@ -215,7 +233,7 @@ impl Turn<'_, '_> {
     #[cold]
     fn sleep(&mut self, idle: Duration, beside: Option<(&mut Channel, Duration)>) -> Result<()> {
         let (finished, signature, stream) = (self.finished(), self.signature, self.stream);
-        let channel = self.runner.blocked_on();
+        let channel = self.backend.blocked_on();
         let limit = self.vigil.allow_sleep(idle, finished, || {
             let peers = stream.context.awaited_on(channel);
             format!("for {peers} in {signature}; check that every rank makes this call")
@@ -243,7 +261,7 @@ impl Turn<'_, '_> {
     #[cold]
     fn fail(&mut self, error: Error) -> Error {
         self.abandon(&error);
-        let writes = |tensor: &Tensor| tensor.region.output_bytes() > 0 || tensor.gpu.is_some();
+        let writes = |tensor: &Tensor| tensor.region.output_bytes() > 0 || tensor.device.is_some();
         let has_output = self.call.tensors.iter().any(writes);
         if has_output { error.spoiling() } else { error }.during(self.signature)
     }
@@ -252,7 +270,7 @@ impl Turn<'_, '_> {
     fn abandon(&mut self, error: &Error) {
         if self.stream.completed().0 < self.signature.sequence {
             self.stream.context.refuse_calls(error);
-            self.runner.close();
+            self.backend.close();
         }
     }
 }

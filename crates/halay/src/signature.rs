@@ -29,7 +29,7 @@ pub struct Signature {
 impl Signature {
     /// That of an ordered call, which has a tensor at most.
     #[inline]
-    pub fn of(call: &Call, sequence: u64) -> Self {
+    pub(crate) fn of(call: &Call, sequence: u64) -> Self {
         let operation = call.operation;
         let shape = call.shapes.iter().next().unwrap_or(&[0]);
         let counted = &shape[usize::from(operation.uneven)..];

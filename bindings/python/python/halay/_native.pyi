@@ -30,7 +30,7 @@ class Failure:
 class Output:
     """What a collective allocated. bfloat16 shows as int16. It is aligned only to its element."""
 
-    rows: list[int]  # how many came from each rank; empty after a reduce-scatter
+    rows: list[int]  # how many came from each rank; after a reduce-scatter, how many each got
     @property
     def __array_interface__(self) -> dict[str, Any]: ...
     @property

@@ -1,173 +1,145 @@
-//! A call with its types erased and its arguments checked. Both styles of call start here.
+//! The one way in: a collective on untyped buffers, on the host or on a device.
+//!
+//! The typed methods, C and Python all describe a call as a [`Collective`] and its [`Operand`]s, and
+//! give those to [`ProcessSet::run`](crate::ProcessSet::run) or
+//! [`Submission::call`](crate::Submission::call). Its arguments are checked here alone.
 
+mod allocated;
+mod memory;
+mod operand;
 mod rows;
+mod tensor;
 
-use std::borrow::{Borrow, BorrowMut};
 use std::fmt::Display;
+use std::sync::Arc;
 
-use halay_core::{Element, Error, ErrorKind, Op, Reduction, Region, Result};
-use halay_engine::{Kind, NotFinite, Operation, Shapes};
+use halay_core::{DType, Error, ErrorKind, Op, Reduction, Region, Result};
+pub use halay_engine::{Kind, Position};
+use halay_engine::{NotFinite, Operation, Shapes};
 use halay_kernels::Kernels;
 use smallvec::SmallVec;
 
-use self::rows::rows_of;
-pub use self::rows::{
-    check_splits, piece_length, rows_in, share_length, share_of_rows, split_rows,
-};
-use crate::gathered::Landing;
-use crate::gpu::Part;
-use crate::{Buffer, BufferMut, Gathered};
+pub use self::allocated::Allocated;
+pub use self::memory::Memory;
+pub(crate) use self::memory::{DeviceMemory, Place};
+pub use self::operand::Operand;
+use self::operand::Output;
+pub(crate) use self::operand::zeros;
+use self::rows::{piece_length, split_rows};
+pub(crate) use self::rows::{rows_in, share_of_rows};
+pub(crate) use self::tensor::Tensor;
+use self::tensor::{DeviceTensor, Uneven, read_only};
+use crate::backend::Handover;
+use crate::context::Context;
 
 const MAX_GROUP: usize = 16_384;
 
-pub struct Call<'a> {
+/// What a call does to its operands.
+#[derive(Clone, Copy)]
+pub struct Collective {
+    /// Which one it is.
+    pub kind: Kind,
+    reduction: Reduction,
+    root: usize,
+}
+
+/// A call whose arguments have passed.
+pub(crate) struct Call<'a> {
     pub operation: Operation,
     pub shapes: Shapes,
     pub tensors: SmallVec<[Tensor<'a>; 1]>,
 }
 
-pub struct Tensor<'a> {
-    pub region: Region<'a>,
-    /// The size of the input. Where ranks exchange even pieces, the size of one.
-    pub rows: usize,
-    pub row_bytes: usize,
-    /// What an uneven call needs besides.
-    pub uneven: Option<Box<Uneven<'a>>>,
-    /// Its memory, if that is on a GPU. The region is then empty.
-    pub gpu: Option<Box<Part<'a>>>,
-}
-
-pub struct Uneven<'a> {
-    /// The rows for each rank, where this one deals them out.
-    pub splits: Vec<usize>,
-    pub landing: &'a mut dyn Landing,
-}
-
-impl<'a> Call<'a> {
-    /// A call with no tensors yet.
+impl Collective {
+    /// With a plain sum and the root 0, where it has those.
     #[inline]
-    pub fn new<T: Element>(kind: Kind) -> Self {
-        Call::of(Operation::new(kind, T::DTYPE))
+    pub const fn new(kind: Kind) -> Self {
+        Collective { kind, reduction: Reduction::new(Op::Sum), root: 0 }
     }
 
+    /// How it combines elements.
     #[inline]
-    pub fn of(operation: Operation) -> Self {
-        Call { operation, shapes: Shapes::default(), tensors: SmallVec::new() }
+    pub fn by(self, reduction: impl Into<Reduction>) -> Self {
+        Collective { reduction: reduction.into(), ..self }
     }
 
+    /// Its root.
     #[inline]
-    pub fn reduce_by(&mut self, reduction: Reduction) -> Result<()> {
-        let Operation { kind, dtype, .. } = self.operation;
+    pub const fn at(self, root: usize) -> Self {
+        Collective { root, ..self }
+    }
+
+    #[inline(always)]
+    fn check(self, context: &Context, dtype: DType, on_gpu: bool) -> Result<Operation> {
+        let Collective { kind, reduction, root } = self;
         if reduction.op == Op::Adasum && (kind != Kind::Allreduce || !dtype.is_float()) {
             return Err(invalid("Adasum applies only to an allreduce of floats; use Op::Sum"));
         }
         if !(reduction.prescale.is_finite() && reduction.postscale.is_finite()) {
             return Err(invalid("a scale factor is NaN or infinite; give a finite one"));
         }
-        self.operation.reduction = reduction;
-        Ok(())
-    }
-
-    #[inline]
-    pub fn root_at(&mut self, root: usize, size: usize) -> Result<()> {
-        if root >= size {
-            return Err(invalid(format!("there is no root {root}; the last rank is {}", size - 1)));
+        if root != 0 && root >= context.size() {
+            let last = context.size() - 1;
+            return Err(invalid(format!("there is no root {root}; the last rank is {last}")));
         }
-        self.operation.root = root as u16;
-        Ok(())
+        Ok(Operation { reduction, root: root as u16, on_gpu, ..Operation::new(kind, dtype) })
+    }
+}
+
+impl<'a> Call<'a> {
+    /// A call with no tensors yet. It is filled where it lies, since moving it would show in a
+    /// small call.
+    #[inline(always)]
+    pub fn empty(kind: Kind) -> Self {
+        let operation = Operation::new(kind, DType::U8);
+        Call { operation, shapes: Shapes::default(), tensors: SmallVec::new() }
     }
 
-    #[inline]
-    pub fn add_in_place<B: BufferMut + ?Sized>(&mut self, buffer: &'a mut B) -> Result<()> {
-        let size = self.measure(buffer)?;
-        self.add(Region::in_place(buffer.elements_mut()), size)
-    }
-
-    /// `output` must have `length` elements.
-    #[inline]
-    pub fn add_apart<I: Buffer + ?Sized>(
+    /// Checks the arguments of a call with one operand.
+    #[inline(always)]
+    pub fn fill(
         &mut self,
-        input: &'a I,
-        output: &'a mut [I::Element],
-        length: usize,
+        context: &Context,
+        collective: Collective,
+        operand: Operand<'a>,
     ) -> Result<()> {
-        check_length("output", output.len(), length)?;
-        let size = self.measure(input)?;
-        self.add(Region::apart(input.elements(), output), size)
-    }
-
-    /// The input and the output are each so many `pieces` of one `length`, unless that is `None`.
-    #[inline]
-    pub fn add_pieces<T: Element>(
-        &mut self,
-        (input, output): (&'a [T], &'a mut [T]),
-        pieces: [Option<usize>; 2],
-        length: usize,
-    ) -> Result<()> {
-        for (name, found, pieces) in
-            [("input", input.len(), pieces[0]), ("output", output.len(), pieces[1])]
-        {
-            pieces.map_or(Ok(()), |pieces| {
-                check_length(name, found, length.saturating_mul(pieces))
-            })?;
+        if operand.input.on_device().is_some() {
+            return self.fill_group(context, collective, vec![operand]);
         }
-        self.shapes.push_flat(length);
-        self.add(Region::apart(input, output), (length, size_of::<T>()))
+        self.operation = collective.check(context, operand.input.dtype, false)?;
+        self.add(context, operand, None)
     }
 
-    /// `buffer` is a number of equal `pieces`, one of which is the input.
+    /// The same for any number of them, which have one type and place.
+    #[inline(never)]
+    pub fn fill_group(
+        &mut self,
+        context: &Context,
+        collective: Collective,
+        operands: Vec<Operand<'a>>,
+    ) -> Result<()> {
+        if operands.len() > MAX_GROUP {
+            return Err(invalid(format!("a group may have {MAX_GROUP} tensors; split this one")));
+        }
+        let first = operands.first().map(|first| &first.input);
+        let (dtype, on_gpu) =
+            first.map_or((DType::F32, false), |first| (first.dtype, first.on_device().is_some()));
+        self.operation = collective.check(context, dtype, on_gpu)?;
+        let buffers = || operands.iter().flat_map(Operand::buffers);
+        let mut handover = None;
+        if on_gpu {
+            buffers().try_for_each(|buffer| buffer.check_like(dtype, true))?;
+            let buffers = Vec::from_iter(buffers().filter_map(Memory::on_device));
+            handover = Some(context.job.device.borrow(context, &self.operation, &buffers)?);
+        }
+        self.tensors.reserve(operands.len());
+        operands.into_iter().try_for_each(|operand| self.add(context, operand, handover.as_ref()))
+    }
+
+    /// That of its buffers, if they are on a device.
     #[inline]
-    pub fn add_pieces_in_place<T: Element>(
-        &mut self,
-        buffer: &'a mut [T],
-        pieces: usize,
-    ) -> Result<()> {
-        let length = piece_length(buffer.len(), pieces)?;
-        self.shapes.push_flat(length);
-        self.add(Region::in_place(buffer), (length, size_of::<T>()))
-    }
-
-    /// Allocates the `output` of `rank` in a reduce-scatter.
-    pub fn add_scattered<I: Buffer + ?Sized>(
-        &mut self,
-        input: &'a I,
-        output: &'a mut Vec<I::Element>,
-        (rank, size): (usize, usize),
-    ) -> Result<()> {
-        let length = share_length(input, rank, size)?;
-        *output = bytemuck::try_zeroed_vec(length)
-            .map_err(|()| out_of_memory(length * size_of::<I::Element>()))?;
-        self.add_apart(input, output, length)
-    }
-
-    /// `splits` is empty, or comes from [`check_splits`].
-    pub fn add_uneven<I: Buffer + ?Sized>(
-        &mut self,
-        input: &'a I,
-        splits: Vec<usize>,
-        landing: &'a mut Gathered<I::Element>,
-    ) -> Result<()> {
-        let (rows, row_bytes) = rows_of(input)?;
-        self.note_uneven(input.shape().unwrap_or_default());
-        self.add(Region::apart(input.elements(), &mut []), (rows, row_bytes))?;
-        let last = self.tensors.len() - 1;
-        self.tensors[last].uneven = Some(Box::new(Uneven { splits, landing }));
-        Ok(())
-    }
-
-    /// Ranks need agree only on the shape of a row.
-    pub fn note_uneven(&mut self, shape: &[usize]) {
-        let row = shape.iter().skip(1).copied();
-        self.shapes.push(Vec::from_iter([0].into_iter().chain(row)).into_iter());
-        self.operation.uneven = true;
-    }
-
-    /// Its shape must have been noted.
-    pub fn add_on_gpu(&mut self, part: Part<'a>, size: (usize, usize)) -> Result<()> {
-        self.add(Region::in_place::<u8>(&mut []), size)?;
-        let last = self.tensors.len() - 1;
-        self.tensors[last].gpu = Some(Box::new(part));
-        Ok(())
+    pub fn handover(&self) -> Option<&Arc<dyn Handover>> {
+        Some(&self.tensors.first()?.device.as_ref()?.handover)
     }
 
     /// The first NaN or infinity that a reduction would take in.
@@ -181,81 +153,137 @@ impl<'a> Call<'a> {
         })
     }
 
-    #[inline]
-    fn measure<B: Buffer + ?Sized>(&mut self, buffer: &B) -> Result<(usize, usize)> {
-        let size = rows_of(buffer)?;
-        match buffer.shape() {
+    #[inline(always)]
+    fn add(
+        &mut self,
+        context: &Context,
+        Operand { input, output }: Operand<'a>,
+        handover: Option<&Arc<dyn Handover>>,
+    ) -> Result<()> {
+        let Operation { kind, dtype, root, on_gpu, .. } = self.operation;
+        let (rank, ranks, length) = (context.rank, context.size(), input.length());
+        input.check_like(dtype, on_gpu)?;
+        if let Output::Given(output) = &output {
+            output.check_like(dtype, on_gpu)?;
+        }
+        // Where ranks exchange even pieces, a tensor is one piece, and its shape does not count.
+        let piece = match (kind, &output) {
+            (Kind::Allgather, Output::InPlace) => Some(piece_length(length, ranks)?),
+            (
+                Kind::Allgather | Kind::Alltoall | Kind::Gather | Kind::Scatter,
+                Output::Given(output),
+            ) => {
+                Some(even_piece(kind, (rank == usize::from(root), ranks), length, output.length())?)
+            }
+            _ => None,
+        };
+        let (rows, row_bytes) =
+            piece.map_or_else(|| input.rows(), |piece| Ok((piece, dtype.size())))?;
+        self.operation.uneven = matches!(output, Output::Allocated(..)) && !kind.reduces();
+        match input.shape.as_deref().filter(|_| piece.is_none()) {
+            // Ranks need agree only on the shape of a row.
+            shape if self.operation.uneven => {
+                let row = shape.unwrap_or_default().iter().skip(1).copied();
+                self.shapes.push(Vec::from_iter([0].into_iter().chain(row)).into_iter());
+            }
             Some(shape) => self.shapes.push(shape.iter().copied()),
-            None => self.shapes.push_flat(size.0),
+            None => self.shapes.push_flat(rows),
         }
-        Ok(size)
-    }
 
-    #[inline]
-    fn add(&mut self, region: Region<'a>, (rows, row_bytes): (usize, usize)) -> Result<()> {
-        if self.tensors.len() == MAX_GROUP {
-            return Err(invalid(format!("a group may have {MAX_GROUP} tensors; split this one")));
+        let (is_in_place, mut device) = (matches!(output, Output::InPlace), None);
+        let region = match input.place {
+            Place::Write(bytes) if is_in_place => Region::in_place(bytes),
+            Place::Write(bytes) => Region::apart(bytes, &mut []),
+            Place::Read(bytes) if !is_in_place => Region::apart(bytes, &mut []),
+            Place::Device(memory) if memory.is_writable || !is_in_place => {
+                let DeviceMemory { address: output, bytes: input_bytes, .. } = *memory;
+                let own_piece =
+                    if is_in_place && piece.is_some() { rank * rows * row_bytes } else { 0 };
+                let input = output + own_piece as u64;
+                device = handover.cloned().map(|handover| {
+                    Box::new(DeviceTensor { input, input_bytes, output, handover })
+                });
+                Region::in_place::<u8>(&mut [])
+            }
+            _ => return Err(read_only()),
+        };
+        self.tensors.push(Tensor { region, rows, row_bytes, uneven: None, device });
+        let last = self.tensors.len() - 1;
+        let tensor = &mut self.tensors[last];
+
+        let share = |rank| share_of_rows(rows, rank, ranks).len();
+        match output {
+            Output::Nothing | Output::InPlace => Ok(()),
+            Output::Given(output) => {
+                let needed = match kind {
+                    Kind::ReduceScatter => share(rank) * row_bytes / dtype.size(),
+                    _ => piece.map_or(length, |_| output.length()),
+                };
+                check_length("output", output.length(), needed)?;
+                tensor.set_output(output)
+            }
+            Output::Allocated(allocator, splits) => {
+                let deals = matches!(kind, Kind::Alltoall | Kind::Send)
+                    || kind == Kind::Scatter && rank == usize::from(root);
+                let splits = if deals { split_rows(rows, splits, ranks)? } else { Vec::new() };
+                let shape = input.shape.unwrap_or_default().into_owned();
+                tensor.uneven = Some(Box::new(Uneven { splits, dtype, shape, allocator }));
+                match kind {
+                    Kind::ReduceScatter => {
+                        tensor.allocate(share(rank), (0..ranks).map(share).collect())
+                    }
+                    _ => Ok(()),
+                }
+            }
         }
-        self.tensors.push(Tensor::new(region, rows, row_bytes));
-        Ok(())
     }
 }
 
-impl<'a> Tensor<'a> {
-    #[inline]
-    pub fn new(region: Region<'a>, rows: usize, row_bytes: usize) -> Self {
-        Tensor { region, rows, row_bytes, uneven: None, gpu: None }
-    }
-
-    /// Stands in for the tensor that a rank which has joined does not have.
-    pub fn absent(bytes: usize) -> Self {
-        Tensor::new(Region::in_place::<u8>(&mut []), 1, bytes)
-    }
-
-    pub fn is_absent(&self) -> bool {
-        self.region.input_bytes() == 0
-    }
-
-    /// All that this rank gave.
-    #[inline]
-    pub fn input_bytes(&self) -> usize {
-        self.gpu.as_ref().map_or(self.region.input_bytes(), |part| part.input_bytes)
-    }
-
-    #[inline]
-    pub fn bytes(&self) -> usize {
-        self.rows * self.row_bytes
+/// The length of a piece, from those of the `input` and the `output`.
+#[inline(always)]
+fn even_piece(
+    kind: Kind,
+    (is_root, ranks): (bool, usize),
+    input: usize,
+    output: usize,
+) -> Result<usize> {
+    match kind {
+        Kind::Alltoall => piece_length(input, ranks)
+            .and_then(|piece| check_length("output", output, input).map(|()| piece)),
+        Kind::Scatter if is_root => {
+            check_length("input", input, output.saturating_mul(ranks)).map(|()| output)
+        }
+        Kind::Scatter => Ok(output),
+        Kind::Gather if !is_root => Ok(input),
+        _ => check_length("output", output, input.saturating_mul(ranks)).map(|()| input),
     }
 }
 
-impl<'a> Borrow<Region<'a>> for Tensor<'a> {
-    #[inline]
-    fn borrow(&self) -> &Region<'a> {
-        &self.region
-    }
-}
-
-impl<'a> BorrowMut<Region<'a>> for Tensor<'a> {
-    #[inline]
-    fn borrow_mut(&mut self) -> &mut Region<'a> {
-        &mut self.region
+/// Says whose call was refused, where the cause lies in this rank's device.
+#[cold]
+pub(crate) fn attribute(context: &Context, error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Device => {
+            error.during(context.own_label()).blaming(context.global(context.rank))
+        }
+        _ => error,
     }
 }
 
 #[cold]
-pub fn invalid(message: impl Display) -> Error {
+pub(crate) fn invalid(message: impl Display) -> Error {
     Error::new(ErrorKind::InvalidCall, message)
 }
 
 #[cold]
-pub fn out_of_memory(bytes: impl Display) -> Error {
+pub(crate) fn out_of_memory(bytes: impl Display) -> Error {
     let message =
         format!("cannot allocate {bytes} bytes; free some memory, or send less at a time");
     Error::new(ErrorKind::System, message)
 }
 
 #[inline]
-pub fn check_length(name: &str, found: usize, needed: usize) -> Result<()> {
+fn check_length(name: &str, found: usize, needed: usize) -> Result<()> {
     if found == needed {
         return Ok(());
     }

@@ -5,17 +5,10 @@ use std::ops::Range;
 use halay_core::Result;
 
 use super::invalid;
-use crate::Buffer;
 
 const MAX_DIMENSIONS: usize = 64;
 
-/// The rows of a buffer, and the bytes in each. A scalar is one row.
-#[inline]
-pub fn rows_of<B: Buffer + ?Sized>(buffer: &B) -> Result<(usize, usize)> {
-    let (length, element) = (buffer.elements().len(), size_of::<B::Element>());
-    buffer.shape().map_or(Ok((length, element)), |shape| rows_in(shape, length, element))
-}
-
+/// The rows of a buffer of this `shape`, and the bytes in each.
 pub fn rows_in(shape: &[usize], length: usize, element: usize) -> Result<(usize, usize)> {
     if shape.len() > MAX_DIMENSIONS {
         let count = shape.len();
@@ -38,12 +31,6 @@ pub fn share_of_rows(rows: usize, rank: usize, size: usize) -> Range<usize> {
     start(rank)..start(rank + 1)
 }
 
-/// The elements of `input` that fall to `rank`.
-pub fn share_length<B: Buffer + ?Sized>(input: &B, rank: usize, size: usize) -> Result<usize> {
-    let (rows, row_bytes) = rows_of(input)?;
-    Ok(share_of_rows(rows, rank, size).len() * row_bytes / size_of::<B::Element>())
-}
-
 #[inline]
 pub fn piece_length(length: usize, ranks: usize) -> Result<usize> {
     if length.is_multiple_of(ranks) {
@@ -54,16 +41,8 @@ pub fn piece_length(length: usize, ranks: usize) -> Result<usize> {
     )))
 }
 
-/// The rows of `input` for each of `size` ranks.
-pub fn check_splits<B>(input: &B, splits: Option<&[usize]>, size: usize) -> Result<Vec<usize>>
-where
-    B: Buffer + ?Sized,
-{
-    split_rows(rows_of(input)?.0, splits, size)
-}
-
-/// As [`check_splits`], for an input of so many `rows`.
-pub fn split_rows(rows: usize, splits: Option<&[usize]>, size: usize) -> Result<Vec<usize>> {
+/// How many of an input's `rows` go to each of `size` ranks.
+pub fn split_rows(rows: usize, splits: Option<Vec<usize>>, size: usize) -> Result<Vec<usize>> {
     let total = |splits: &[usize]| splits.iter().copied().fold(0, usize::saturating_add);
     Err(invalid(match splits {
         None if rows.is_multiple_of(size) => return Ok(vec![rows / size; size]),
@@ -71,9 +50,9 @@ pub fn split_rows(rows: usize, splits: Option<&[usize]>, size: usize) -> Result<
         Some(splits) if splits.len() != size => {
             format!("there are {} splits for {size} ranks; give one for each", splits.len())
         }
-        Some(splits) if total(splits) > rows => {
-            format!("the splits add up to {}, but there are only {rows} rows", total(splits))
+        Some(splits) if total(&splits) > rows => {
+            format!("the splits add up to {}, but there are only {rows} rows", total(&splits))
         }
-        Some(splits) => return Ok(splits.to_vec()),
+        Some(splits) => return Ok(splits),
     }))
 }

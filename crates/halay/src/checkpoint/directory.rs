@@ -132,7 +132,7 @@ impl Checkpoints {
         let mut snapshot = Snapshot::default();
         snapshot.refill(state)?;
         // A call that failed on the GPU after it had returned has left wrong numbers in the state.
-        ranks.gpu().synchronize()?;
+        ranks.synchronize_device()?;
         let failed = |number, cause| unwritable(&path_of(directory, number), &cause);
         let written = snapshot.draft(directory, Some(origin.clone()));
         let (mut draft, mut taken) = (Some(written.map_err(|cause| failed(number, cause))?), 0);

@@ -155,7 +155,7 @@ impl Member {
     /// ranks call it at the same step.
     pub fn commit(&mut self, state: &(impl State + ?Sized)) -> Result<()> {
         // A call that fails on the GPU after it has returned must not cost the last commit.
-        self.world.gpu().synchronize()?;
+        self.world.synchronize_device()?;
         self.keep(state)?;
         self.check_hosts()
     }
@@ -170,7 +170,7 @@ impl Member {
             return Ok(());
         }
         // The state is about to be committed.
-        self.world.gpu().synchronize()?;
+        self.world.synchronize_device()?;
         Err(Error::new(
             ErrorKind::HostsUpdated,
             "the job's hosts have changed; pass this error to Member::run or Member::regroup",
@@ -234,7 +234,7 @@ impl Member {
         (self.has_lost_commit, self.is_synced) = (true, false);
         self.commit.refill(state)?;
         // The copy has waited for the GPU calls of other process sets, and one may have failed.
-        self.world.gpu().synchronize()?;
+        self.world.synchronize_device()?;
         (self.commits, self.has_lost_commit, self.is_synced) = (number, false, true);
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! backward pass would queue behind the collective.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::sync::Arc;
 
 use halay_core::Result;
@@ -11,10 +12,11 @@ use halay_cuda::{Device, Event, Stream};
 use parking_lot::Mutex;
 
 use super::Raw;
-use crate::call::invalid;
+use crate::backend::Handover;
+use crate::call::{DeviceMemory, Tensor, invalid};
 
 /// One for each call. Whoever enqueues work on its buffers keeps it until that is done.
-pub struct Handover {
+pub struct StreamHandover {
     device: Arc<Device>,
     state: Mutex<State>,
 }
@@ -31,33 +33,18 @@ struct State {
     done: Option<Arc<Event>>,
 }
 
-impl Handover {
+impl StreamHandover {
     pub fn new(device: &Arc<Device>) -> Arc<Self> {
-        Arc::new(Handover { device: device.clone(), state: Mutex::default() })
+        Arc::new(StreamHandover { device: device.clone(), state: Mutex::default() })
     }
 
-    /// Checks `buffers` and takes them in. They must outlast [`complete`](Self::complete), or never
-    /// be worked on.
-    pub fn borrow(&self, buffers: &[&Raw]) -> Result<()> {
-        let (mut state, mut seen) = (self.state.lock(), Vec::new());
-        for raw in buffers {
-            self.check(raw)?;
-            // SAFETY: a buffer's stream lives as long as the buffer does.
-            let stream = || unsafe { Stream::borrow(&self.device, raw.stream) };
-            if !seen.contains(&raw.stream) {
-                if stream().is_capturing()? {
-                    return Err(invalid(
-                        "the buffer's stream is capturing a CUDA graph; make this call outside it",
-                    ));
-                }
-                seen.push(raw.stream);
-                state.ready.push(stream().mark()?);
-                state.streams.push(stream());
-            }
-            state.trackers.extend(raw.tracker.map(|tracker| (stream(), tracker)));
-            state.owners.extend(raw.owner.clone());
-        }
-        Ok(())
+    /// Those of a batch's calls.
+    pub fn of(tensors: &[Tensor]) -> Vec<Arc<Self>> {
+        let all = tensors.iter().filter_map(|tensor| tensor.device.as_ref());
+        let all = all.map(|memory| memory.handover.clone() as Arc<dyn Any + Send + Sync>);
+        let mut handovers = Vec::from_iter(all.filter_map(|handover| handover.downcast().ok()));
+        handovers.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        handovers
     }
 
     /// Holds the later work of `stream` until the buffers are ready.
@@ -68,17 +55,6 @@ impl Handover {
     /// Notes the point after all work on the buffers.
     pub fn end_at(&self, done: &Arc<Event>) {
         self.state.lock().done = Some(done.clone());
-    }
-
-    /// Has the program's streams wait for the work. Only the first call does anything.
-    pub fn complete(&self) -> Result<()> {
-        let state = &mut *self.state.lock();
-        let (streams, trackers) =
-            (std::mem::take(&mut state.streams), std::mem::take(&mut state.trackers));
-        let Some(done) = &state.done else { return Ok(()) };
-        streams.iter().try_for_each(|stream| stream.follow(done))?;
-        // SAFETY: a slice's event lives as long as the slice does.
-        trackers.iter().try_for_each(|(stream, tracker)| unsafe { stream.record(*tracker) })
     }
 
     fn check(&self, raw: &Raw) -> Result<()> {
@@ -102,4 +78,42 @@ impl Handover {
             Some(_) => return Ok(()),
         }))
     }
+}
+
+impl Handover for StreamHandover {
+    fn add(&self, buffers: &[&DeviceMemory]) -> Result<()> {
+        let (mut state, mut seen) = (self.state.lock(), Vec::new());
+        for raw in raws(buffers) {
+            self.check(raw)?;
+            // SAFETY: a buffer's stream lives as long as the buffer does.
+            let stream = || unsafe { Stream::borrow(&self.device, raw.stream) };
+            if !seen.contains(&raw.stream) {
+                if stream().is_capturing()? {
+                    return Err(invalid(
+                        "the buffer's stream is capturing a CUDA graph; make this call outside it",
+                    ));
+                }
+                seen.push(raw.stream);
+                state.ready.push(stream().mark()?);
+                state.streams.push(stream());
+            }
+            state.trackers.extend(raw.tracker.map(|tracker| (stream(), tracker)));
+            state.owners.extend(raw.owner.clone());
+        }
+        Ok(())
+    }
+
+    fn complete(&self) -> Result<()> {
+        let state = &mut *self.state.lock();
+        let (streams, trackers) =
+            (std::mem::take(&mut state.streams), std::mem::take(&mut state.trackers));
+        let Some(done) = &state.done else { return Ok(()) };
+        streams.iter().try_for_each(|stream| stream.follow(done))?;
+        // SAFETY: a slice's event lives as long as the slice does.
+        trackers.iter().try_for_each(|(stream, tracker)| unsafe { stream.record(*tracker) })
+    }
+}
+
+pub fn raws<'a>(buffers: &[&'a DeviceMemory]) -> impl Iterator<Item = &'a Raw> {
+    buffers.iter().filter_map(|buffer| buffer.details.downcast_ref())
 }

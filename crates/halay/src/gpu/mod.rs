@@ -27,10 +27,13 @@
 //!
 //! A rank uses one GPU: that of its first buffer. The driver and NCCL load with the first call.
 
+mod backend;
 mod buffer;
-mod form;
 mod handover;
 mod named;
+// For the bindings.
+#[doc(hidden)]
+pub mod operands;
 mod ordered;
 mod raw;
 mod slices;
@@ -38,11 +41,8 @@ mod station;
 mod voyage;
 
 pub use buffer::{Buffer, BufferMut, Output};
-pub(crate) use form::Part;
 pub use halay_cuda::cudarc;
-pub(crate) use handover::Handover;
 pub use named::Submission;
 pub use ordered::Calls;
 pub use raw::Raw;
 pub(crate) use station::Port;
-pub(crate) use voyage::{Berth, Voyage};

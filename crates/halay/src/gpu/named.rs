@@ -3,8 +3,9 @@
 use halay_core::{Reduction, Result};
 use halay_engine::Kind;
 
-use super::form::{Form, Intent};
+use super::operands::{allocating, apart, in_place};
 use super::{Buffer, BufferMut, Output};
+use crate::call::Collective;
 use crate::{Failed, Pending};
 
 /// A name that waits for its collective on GPU buffers. Each means what the method of the same
@@ -31,8 +32,8 @@ impl<'b> Submission<'_, 'b> {
     where
         B: BufferMut + Send + 'b,
     {
-        let intent = Intent::new(Kind::Allreduce).by(how);
-        self.start(intent, buffer, |buffer| Ok(vec![Form::in_place(buffer)?]))
+        let collective = Collective::new(Kind::Allreduce).by(how);
+        self.0.call_one(collective, buffer, |buffer| in_place(buffer))
     }
 
     /// The same, but leaves `input` as it is and writes `output`.
@@ -46,19 +47,19 @@ impl<'b> Submission<'_, 'b> {
         I: Buffer + Send + 'b,
         O: BufferMut + Send + 'b,
     {
-        let intent = Intent::new(Kind::Allreduce).by(how);
-        self.start(intent, (input, output), |(input, output)| Ok(vec![Form::apart(input, output)?]))
+        let collective = Collective::new(Kind::Allreduce).by(how);
+        self.0.call_one(collective, (input, output), |(input, output)| apart(input, output))
     }
 
     /// Copies the buffer of `root` over every other rank's.
     pub fn broadcast<B: BufferMut + Send + 'b>(self, buffer: B, root: usize) -> Submitted<B> {
-        let intent = Intent::new(Kind::Broadcast).at(root);
-        self.start(intent, buffer, |buffer| Ok(vec![Form::in_place(buffer)?]))
+        let collective = Collective::new(Kind::Broadcast).at(root);
+        self.0.call_one(collective, buffer, |buffer| in_place(buffer))
     }
 
     /// Gives every rank the rows of all, however many each has.
     pub fn allgather<B: Buffer + Send + 'b>(self, input: B) -> Submitted<WithOutput<B>> {
-        self.produce(Intent::new(Kind::Allgather), input, None)
+        self.produce(Collective::new(Kind::Allgather), input, None)
     }
 
     /// Deals out the rows of `input`, `splits[j]` of them to rank `j`, or as many to each.
@@ -66,7 +67,7 @@ impl<'b> Submission<'_, 'b> {
     where
         B: Buffer + Send + 'b,
     {
-        self.produce(Intent::new(Kind::Alltoall), input, splits)
+        self.produce(Collective::new(Kind::Alltoall), input, splits)
     }
 
     /// Combines all ranks' inputs, and gives each rank its share of the rows.
@@ -74,7 +75,7 @@ impl<'b> Submission<'_, 'b> {
     where
         B: Buffer + Send + 'b,
     {
-        self.produce(Intent::new(Kind::ReduceScatter).by(how), input, None)
+        self.produce(Collective::new(Kind::ReduceScatter).by(how), input, None)
     }
 
     /// An allreduce of each buffer, as one call.
@@ -86,8 +87,8 @@ impl<'b> Submission<'_, 'b> {
     where
         B: BufferMut + Send + 'b,
     {
-        let intent = Intent::new(Kind::Allreduce).by(how);
-        self.start(intent, buffers, |buffers| buffers.iter_mut().map(Form::in_place).collect())
+        let collective = Collective::new(Kind::Allreduce).by(how);
+        self.0.call(collective, buffers, |buffers| buffers.iter_mut().map(in_place).collect())
     }
 
     /// The same, from each input to its output.
@@ -100,8 +101,8 @@ impl<'b> Submission<'_, 'b> {
         I: Buffer + Send + 'b,
         O: BufferMut + Send + 'b,
     {
-        self.start(Intent::new(Kind::Allreduce).by(how), pairs, |pairs| {
-            pairs.iter_mut().map(|(input, output)| Form::apart(input, output)).collect()
+        self.0.call(Collective::new(Kind::Allreduce).by(how), pairs, |pairs| {
+            pairs.iter_mut().map(|(input, output)| apart(input, output)).collect()
         })
     }
 
@@ -110,7 +111,7 @@ impl<'b> Submission<'_, 'b> {
     where
         B: Buffer + Send + 'b,
     {
-        self.produce_each(Intent::new(Kind::Allgather), inputs)
+        self.produce_each(Collective::new(Kind::Allgather), inputs)
     }
 
     /// A reduce-scatter of each input, as one call.
@@ -122,43 +123,34 @@ impl<'b> Submission<'_, 'b> {
     where
         B: Buffer + Send + 'b,
     {
-        self.produce_each(Intent::new(Kind::ReduceScatter).by(how), inputs)
+        self.produce_each(Collective::new(Kind::ReduceScatter).by(how), inputs)
     }
 
     fn produce<B>(
         self,
-        intent: Intent,
+        collective: Collective,
         input: B,
         splits: Option<&[usize]>,
     ) -> Submitted<WithOutput<B>>
     where
         B: Buffer + Send + 'b,
     {
-        self.start(intent, (input, None), |(input, output)| {
-            Ok(vec![Form::allocating(input, splits, output)?])
+        self.0.call_one(collective, (input, None), |(input, output)| {
+            allocating(input, splits, output)
         })
     }
 
-    fn produce_each<B>(self, intent: Intent, inputs: Vec<B>) -> Submitted<Vec<WithOutput<B>>>
+    fn produce_each<B>(
+        self,
+        collective: Collective,
+        inputs: Vec<B>,
+    ) -> Submitted<Vec<WithOutput<B>>>
     where
         B: Buffer + Send + 'b,
     {
         let members: Vec<_> = inputs.into_iter().map(|input| (input, None)).collect();
-        self.start(intent, members, |members| {
-            members
-                .iter_mut()
-                .map(|(input, output)| Form::allocating(input, None, output))
-                .collect()
+        self.0.call(collective, members, |members| {
+            members.iter_mut().map(|(input, output)| allocating(input, None, output)).collect()
         })
-    }
-
-    fn start<B: Send + 'b>(
-        self,
-        intent: Intent,
-        buffers: B,
-        forms: impl for<'a> FnOnce(&'a mut B) -> Result<Vec<Form<'a>>>,
-    ) -> Submitted<B> {
-        let context = self.0.set.context();
-        self.0.start(intent.kind, buffers, |buffers| intent.describe(context, forms(buffers)?))
     }
 }

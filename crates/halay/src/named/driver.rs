@@ -16,16 +16,16 @@ use super::join::Join;
 use super::stall::StallWatch;
 use super::wire::Wire;
 use crate::Counters;
+use crate::backend::{Backend, Dispatcher, Style};
 use crate::call::Tensor;
 use crate::context::{Context, Traffic};
-use crate::runner::{Runner, Style};
 use crate::signature::Signature;
 use crate::vigil::{Finished, Stillness, Vigil};
 
 pub struct Driver {
     coordinator: Coordinator,
     wire: Wire,
-    runner: Runner,
+    backend: Dispatcher,
     undecided: NameTable<Option<Submitted>>,
     undecided_count: usize,
     /// While this rank waits in one.
@@ -58,7 +58,7 @@ impl Driver {
                 settings.cache_entries,
             ),
             wire: Wire::new(context.channel(Traffic::Negotiation)),
-            runner: Runner::new(context, Traffic::Batches),
+            backend: Dispatcher::new(context, Traffic::Batches),
             undecided: NameTable::new(Option::is_some),
             undecided_count: 0,
             join: None,
@@ -150,7 +150,7 @@ impl Driver {
     }
 
     pub fn close(&mut self) {
-        self.runner.close();
+        self.backend.close();
         self.wire.close();
     }
 
@@ -190,7 +190,7 @@ impl Driver {
         if self.is_flying {
             let progress = match self.flight.tensors.is_empty() {
                 true => Progress::Done,
-                false => self.runner.advance(context, &mut self.flight.tensors)?,
+                false => self.backend.advance(context, &mut self.flight.tensors)?,
             };
             moved |= progress != Progress::Blocked;
             if progress == Progress::Done {
@@ -246,7 +246,7 @@ impl Driver {
         if self.flight.tensors.is_empty() {
             return Ok(());
         }
-        self.runner.start(
+        self.backend.start(
             context,
             &self.signature,
             Style::Batch { has_absentees },
@@ -296,7 +296,7 @@ impl Driver {
     ) -> Result<()> {
         let (finished, listening) =
             (Finished(Traffic::Batches, self.decisions), self.awaits_decisions());
-        let (data, wire) = (self.runner.blocked_on(), self.wire.blocked_on(listening));
+        let (data, wire) = (self.backend.blocked_on(), self.wire.blocked_on(listening));
         let limit = if self.is_flying || !listening {
             vigil.allow_sleep(idle, finished, || {
                 let peers = context.awaited_on(if self.is_flying { data } else { wire });

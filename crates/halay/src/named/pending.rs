@@ -16,7 +16,8 @@ use super::flight::about;
 use super::ticket::Ticket;
 use super::{Failed, Submission};
 use crate::ProcessSet;
-use crate::call::Call;
+use crate::call::{Call, Collective, Operand, attribute};
+use crate::context::Context as SetContext;
 
 /// A named call in flight. Get its buffer back with [`wait`](Self::wait), or with `.await` on any
 /// runtime.
@@ -64,24 +65,51 @@ unsafe impl<B: Send + ?Sized> Send for Held<B> {}
 unsafe impl<B> Sync for Held<B> {}
 
 impl<'b> Submission<'_, 'b> {
-    /// Submits the call that `describe` makes of `buffer`.
-    ///
+    /// Submits a collective on the `operands` that it finds in `buffers`, as one call.
+    #[doc(hidden)]
+    pub fn call<B: Send + 'b>(
+        self,
+        collective: Collective,
+        buffers: B,
+        operands: impl for<'a> FnOnce(&'a mut B) -> Result<Vec<Operand<'a>>>,
+    ) -> Result<Pending<B>, Failed<B>> {
+        self.start(collective.kind, buffers, |context, call, buffers| {
+            call.fill_group(context, collective, operands(buffers)?)
+        })
+    }
+
+    /// The same for one operand, which needs no list.
+    #[inline(always)]
+    pub(crate) fn call_one<B: Send + 'b>(
+        self,
+        collective: Collective,
+        buffers: B,
+        operand: impl for<'a> FnOnce(&'a mut B) -> Result<Operand<'a>>,
+    ) -> Result<Pending<B>, Failed<B>> {
+        self.start(collective.kind, buffers, |context, call, buffers| {
+            call.fill(context, collective, operand(buffers)?)
+        })
+    }
+
     /// `'b` is `'static`, or else the lifetime of a scope. Before that ends, even by unwinding, the
     /// scope waits for every ticket and drops its orphan.
-    pub(crate) fn start<B: Send + 'b>(
+    fn start<B: Send + 'b>(
         self,
         kind: Kind,
         buffer: B,
-        describe: impl for<'a> FnOnce(&'a mut B) -> Result<Call<'a>>,
+        fill: impl for<'a> FnOnce(&SetContext, &mut Call<'a>, &'a mut B) -> Result<()>,
     ) -> Result<Pending<B>, Failed<B>> {
         let mut held = Held(NonNull::from(Box::leak(Box::new(buffer))));
         // SAFETY: the box is alive, and is not touched again until the ticket is done, by when the
         // engine has dropped the call. The box is freed only after that, or leaks with a forgotten
         // handle. What it borrows lives for `'b`, and the ticket is done before that ends.
-        let call = unsafe {
-            transmute::<Result<Call<'_>>, Result<Call<'static>>>(describe(held.0.as_mut()))
+        let (call, filled) = unsafe {
+            let mut call = Call::empty(kind);
+            let filled = fill(self.set.context(), &mut call, held.0.as_mut());
+            (transmute::<Call<'_>, Call<'static>>(call), filled)
         };
-        let handover = call.as_ref().ok().and_then(Call::handover);
+        let call = filled.map(|()| call).map_err(|error| attribute(self.set.context(), error));
+        let handover = call.as_ref().ok().and_then(Call::handover).cloned();
         let ticket = Arc::new(Ticket::new(self.scope.is_some(), handover));
         let engine = self.set.engine();
         let submit =

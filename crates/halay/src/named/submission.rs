@@ -8,7 +8,7 @@ use halay_engine::{Kind, Position};
 
 use super::scope::Tickets;
 use super::{Failed, Pending};
-use crate::call::{Call, check_splits};
+use crate::call::{Collective, Operand};
 use crate::{Buffer, BufferMut, Gathered, ProcessSet};
 
 /// A name that waits for its collective. See [`ProcessSet::submit`].
@@ -72,9 +72,8 @@ impl<'a, 'b> Submission<'a, 'b> {
     where
         B: BufferMut + Send + 'b,
     {
-        self.start(Kind::Allreduce, buffer, |buffer| {
-            let mut call = reducing::<B>(Kind::Allreduce, reduction.into())?;
-            call.add_in_place(buffer).map(|()| call)
+        self.call_one(Collective::new(Kind::Allreduce).by(reduction), buffer, |buffer| {
+            Ok(Operand::replacing(buffer))
         })
     }
 
@@ -97,10 +96,11 @@ impl<'a, 'b> Submission<'a, 'b> {
         I: Buffer + Send + 'b,
         O: BufferMut<Element = I::Element> + Send + 'b,
     {
-        self.start(Kind::Allreduce, (input, output), |(input, output)| {
-            let mut call = reducing::<I>(Kind::Allreduce, reduction.into())?;
-            call.add_apart::<I>(input, output.elements_mut(), input.elements().len()).map(|()| call)
-        })
+        self.call_one(
+            Collective::new(Kind::Allreduce).by(reduction),
+            (input, output),
+            |(input, output)| Ok(Operand::filling::<I, O>(input, output)),
+        )
     }
 
     /// Copies the buffer of rank `root` over every other rank's.
@@ -112,11 +112,8 @@ impl<'a, 'b> Submission<'a, 'b> {
     /// });
     /// ```
     pub fn broadcast<B: BufferMut + Send + 'b>(self, buffer: B, root: usize) -> Submitted<B> {
-        let size = self.set.size();
-        self.start(Kind::Broadcast, buffer, |buffer| {
-            let mut call = Call::new::<B::Element>(Kind::Broadcast);
-            call.root_at(root, size)?;
-            call.add_in_place(buffer).map(|()| call)
+        self.call_one(Collective::new(Kind::Broadcast).at(root), buffer, |buffer| {
+            Ok(Operand::replacing(buffer))
         })
     }
 
@@ -130,10 +127,11 @@ impl<'a, 'b> Submission<'a, 'b> {
     /// });
     /// ```
     pub fn allgather<B: Buffer + Send + 'b>(self, input: B) -> Submitted<WithRows<B>> {
-        self.start(Kind::Allgather, (input, Gathered::empty()), |(input, output)| {
-            let mut call = Call::new::<B::Element>(Kind::Allgather);
-            call.add_uneven::<B>(input, Vec::new(), output).map(|()| call)
-        })
+        self.call_one(
+            Collective::new(Kind::Allgather),
+            (input, Gathered::empty()),
+            |(input, output)| Ok(output.operand::<B>(input, None)),
+        )
     }
 
     /// Deals out the rows of `input`, `splits[j]` of them to rank `j`, or as many to each.
@@ -150,12 +148,11 @@ impl<'a, 'b> Submission<'a, 'b> {
         input: B,
         splits: Option<&[usize]>,
     ) -> Submitted<WithRows<B>> {
-        let size = self.set.size();
-        self.start(Kind::Alltoall, (input, Gathered::empty()), |(input, output)| {
-            let (mut call, splits) =
-                (Call::new::<B::Element>(Kind::Alltoall), check_splits::<B>(input, splits, size)?);
-            call.add_uneven::<B>(input, splits, output).map(|()| call)
-        })
+        self.call_one(
+            Collective::new(Kind::Alltoall),
+            (input, Gathered::empty()),
+            |(input, output)| Ok(output.operand::<B>(input, splits)),
+        )
     }
 
     /// Combines all ranks' inputs, and gives each rank its share of the rows.
@@ -175,11 +172,11 @@ impl<'a, 'b> Submission<'a, 'b> {
     where
         B: Buffer + Send + 'b,
     {
-        let place = (self.set.rank(), self.set.size());
-        self.start(Kind::ReduceScatter, (input, Vec::new()), |(input, output)| {
-            let mut call = reducing::<B>(Kind::ReduceScatter, reduction.into())?;
-            call.add_scattered::<B>(input, output, place).map(|()| call)
-        })
+        self.call_one(
+            Collective::new(Kind::ReduceScatter).by(reduction),
+            (input, Vec::new()),
+            |(input, output)| Ok(Operand::growing::<B>(input, output)),
+        )
     }
 
     /// Completes once every rank has submitted it. It does not wait for other calls.
@@ -188,7 +185,7 @@ impl<'a, 'b> Submission<'a, 'b> {
     /// halay::testing::run(2, |world| world.submit("saved").barrier().unwrap().wait().unwrap());
     /// ```
     pub fn barrier(self) -> Submitted<()> {
-        self.start(Kind::Barrier, (), |()| Ok(Call::new::<u8>(Kind::Barrier)))
+        self.call(Collective::new(Kind::Barrier), (), |()| Ok(Vec::new()))
     }
 
     /// An [`allreduce`](Self::allreduce) of each of up to 16,384 buffers. They are negotiated,
@@ -209,9 +206,8 @@ impl<'a, 'b> Submission<'a, 'b> {
     where
         B: BufferMut + Send + 'b,
     {
-        self.start(Kind::Allreduce, buffers, |buffers| {
-            let mut call = reducing::<B>(Kind::Allreduce, reduction.into())?;
-            buffers.iter_mut().try_for_each(|buffer| call.add_in_place(buffer)).map(|()| call)
+        self.call(Collective::new(Kind::Allreduce).by(reduction), buffers, |buffers| {
+            Ok(buffers.iter_mut().map(Operand::replacing).collect())
         })
     }
 
@@ -233,12 +229,11 @@ impl<'a, 'b> Submission<'a, 'b> {
         I: Buffer + Send + 'b,
         O: BufferMut<Element = I::Element> + Send + 'b,
     {
-        self.start(Kind::Allreduce, pairs, |pairs| {
-            let mut call = reducing::<I>(Kind::Allreduce, reduction.into())?;
-            for (input, output) in pairs {
-                call.add_apart::<I>(input, output.elements_mut(), input.elements().len())?;
-            }
-            Ok(call)
+        self.call(Collective::new(Kind::Allreduce).by(reduction), pairs, |pairs| {
+            Ok(pairs
+                .iter_mut()
+                .map(|(input, output)| Operand::filling::<I, O>(input, output))
+                .collect())
         })
     }
 
@@ -255,13 +250,9 @@ impl<'a, 'b> Submission<'a, 'b> {
         self,
         inputs: Vec<B>,
     ) -> Submitted<Vec<WithRows<B>>> {
-        let members: Vec<_> = inputs.into_iter().map(|input| (input, Gathered::empty())).collect();
-        self.start(Kind::Allgather, members, |members| {
-            let mut call = Call::new::<B::Element>(Kind::Allgather);
-            for (input, output) in members {
-                call.add_uneven::<B>(input, Vec::new(), output)?;
-            }
-            Ok(call)
+        let members = Vec::from_iter(inputs.into_iter().map(|input| (input, Gathered::empty())));
+        self.call(Collective::new(Kind::Allgather), members, |members| {
+            Ok(members.iter_mut().map(|(input, output)| output.operand::<B>(input, None)).collect())
         })
     }
 
@@ -282,14 +273,12 @@ impl<'a, 'b> Submission<'a, 'b> {
     where
         B: Buffer + Send + 'b,
     {
-        let place = (self.set.rank(), self.set.size());
-        let members: Vec<_> = inputs.into_iter().map(|input| (input, Vec::new())).collect();
-        self.start(Kind::ReduceScatter, members, |members| {
-            let mut call = reducing::<B>(Kind::ReduceScatter, reduction.into())?;
-            for (input, output) in members {
-                call.add_scattered::<B>(input, output, place)?;
-            }
-            Ok(call)
+        let members = Vec::from_iter(inputs.into_iter().map(|input| (input, Vec::new())));
+        self.call(Collective::new(Kind::ReduceScatter).by(reduction), members, |members| {
+            Ok(members
+                .iter_mut()
+                .map(|(input, output)| Operand::growing::<B>(input, output))
+                .collect())
         })
     }
 
@@ -297,11 +286,6 @@ impl<'a, 'b> Submission<'a, 'b> {
     pub(super) fn new(set: &'a ProcessSet, name: String, scope: Option<&'a Tickets>) -> Self {
         Submission { set, name, priority: 0, origin: (1, None), scope, invariant: PhantomData }
     }
-}
-
-fn reducing<'a, B: Buffer>(kind: Kind, reduction: Reduction) -> halay_core::Result<Call<'a>> {
-    let mut call = Call::new::<B::Element>(kind);
-    call.reduce_by(reduction).map(|()| call)
 }
 
 impl fmt::Debug for Submission<'_, '_> {

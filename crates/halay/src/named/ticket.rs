@@ -8,7 +8,7 @@ use halay_core::{Error, Result};
 use parking_lot::Mutex;
 
 use super::pending::Orphan;
-use crate::gpu::Handover;
+use crate::backend::Handover;
 
 #[derive(Default)]
 pub struct Ticket {
@@ -17,7 +17,7 @@ pub struct Ticket {
     /// Its buffer may borrow, so only its scope may drop that.
     is_scoped: bool,
     /// A GPU may still be at work on a call that is done.
-    handover: Option<Arc<Handover>>,
+    handover: Option<Arc<dyn Handover>>,
     state: Mutex<State>,
 }
 
@@ -34,11 +34,11 @@ pub struct Interested {
     waker: Option<Waker>,
     orphan: Option<Orphan>,
     /// That of the orphan.
-    handover: Option<Arc<Handover>>,
+    handover: Option<Arc<dyn Handover>>,
 }
 
 impl Ticket {
-    pub fn new(is_scoped: bool, handover: Option<Arc<Handover>>) -> Self {
+    pub fn new(is_scoped: bool, handover: Option<Arc<dyn Handover>>) -> Self {
         Ticket { is_scoped, handover, ..Ticket::default() }
     }
 

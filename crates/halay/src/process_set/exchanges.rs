@@ -6,7 +6,7 @@
 use halay_core::Result;
 use halay_engine::Kind;
 
-use crate::call::{check_splits, piece_length};
+use crate::call::{Collective, Operand};
 use crate::{Buffer, BufferMut, Gathered, ProcessSet};
 
 impl ProcessSet {
@@ -23,19 +23,12 @@ impl ProcessSet {
     /// });
     /// ```
     pub fn broadcast<B: BufferMut + ?Sized>(&self, buffer: &mut B, root: usize) -> Result<()> {
-        self.call::<B::Element>(Kind::Broadcast, |call| {
-            call.root_at(root, self.size())?;
-            call.add_in_place(buffer)
-        })
+        self.run(Collective::new(Kind::Broadcast).at(root), Ok(Operand::replacing(buffer)))
     }
 
     /// Gives every rank the rows of all, however many each has. [`Gathered`] has an example.
     pub fn allgather<I: Buffer + ?Sized>(&self, input: &I) -> Result<Gathered<I::Element>> {
-        let mut output = Gathered::empty();
-        self.call::<I::Element>(Kind::Allgather, |call| {
-            call.add_uneven(input, Vec::new(), &mut output)
-        })?;
-        Ok(output)
+        self.collect(Collective::new(Kind::Allgather), input, None)
     }
 
     /// Fills `output` with every rank's `input`, in rank order. All inputs have one length, which
@@ -53,11 +46,7 @@ impl ProcessSet {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        let buffers = (input.elements(), output.elements_mut());
-        let length = buffers.0.len();
-        self.call::<I::Element>(Kind::Allgather, |call| {
-            call.add_pieces(buffers, [None, Some(self.size())], length)
-        })
+        self.run(Collective::new(Kind::Allgather), Ok(Operand::filling(input, output)))
     }
 
     /// As [`allgather_into`](Self::allgather_into), with this rank's piece already at its place in
@@ -71,9 +60,7 @@ impl ProcessSet {
     /// });
     /// ```
     pub fn allgather_in_place<B: BufferMut + ?Sized>(&self, buffer: &mut B) -> Result<()> {
-        self.call::<B::Element>(Kind::Allgather, |call| {
-            call.add_pieces_in_place(buffer.elements_mut(), self.size())
-        })
+        self.run(Collective::new(Kind::Allgather), Ok(Operand::replacing(buffer)))
     }
 
     /// Deals out the rows of `input` in order, `splits[j]` of them to rank `j`, and returns those
@@ -89,11 +76,7 @@ impl ProcessSet {
     where
         I: Buffer + ?Sized,
     {
-        let mut output = Gathered::empty();
-        self.call::<I::Element>(Kind::Alltoall, |call| {
-            call.add_uneven(input, check_splits(input, splits, self.size())?, &mut output)
-        })?;
-        Ok(output)
+        self.collect(Collective::new(Kind::Alltoall), input, splits)
     }
 
     /// Cuts `input` and `output` into a piece for each rank. Piece `j` of the input goes to rank
@@ -111,11 +94,7 @@ impl ProcessSet {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        let (buffers, size) = ((input.elements(), output.elements_mut()), self.size());
-        let length = buffers.0.len();
-        self.call::<I::Element>(Kind::Alltoall, |call| {
-            call.add_pieces(buffers, [Some(size); 2], piece_length(length, size)?)
-        })
+        self.run(Collective::new(Kind::Alltoall), Ok(Operand::filling(input, output)))
     }
 
     /// As [`allgather`](Self::allgather), but only rank `root` gets the rows.
@@ -130,11 +109,7 @@ impl ProcessSet {
     where
         I: Buffer + ?Sized,
     {
-        let mut output = Gathered::empty();
-        self.call::<I::Element>(Kind::Gather, |call| {
-            call.root_at(root, self.size())?;
-            call.add_uneven(input, Vec::new(), &mut output)
-        })?;
+        let output = self.collect(Collective::new(Kind::Gather).at(root), input, None)?;
         Ok((self.rank() == root).then_some(output))
     }
 
@@ -153,12 +128,7 @@ impl ProcessSet {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        let buffers = (input.elements(), output.elements_mut());
-        let (length, pieces) = (buffers.0.len(), (self.rank() == root).then_some(self.size()));
-        self.call::<I::Element>(Kind::Gather, |call| {
-            call.root_at(root, self.size())?;
-            call.add_pieces(buffers, [None, pieces], length)
-        })
+        self.run(Collective::new(Kind::Gather).at(root), Ok(Operand::filling(input, output)))
     }
 
     /// As [`alltoall`](Self::alltoall), but only rank `root` deals. Of the others' `input`, only the
@@ -180,13 +150,7 @@ impl ProcessSet {
     where
         I: Buffer + ?Sized,
     {
-        let mut output = Gathered::empty();
-        self.call::<I::Element>(Kind::Scatter, |call| {
-            call.root_at(root, self.size())?;
-            let splits = (self.rank() == root).then(|| check_splits(input, splits, self.size()));
-            call.add_uneven(input, splits.transpose()?.unwrap_or_default(), &mut output)
-        })?;
-        Ok(output.into_vec())
+        Ok(self.collect(Collective::new(Kind::Scatter).at(root), input, splits)?.into_vec())
     }
 
     /// Fills the `output` of rank `j` with piece `j` of the `input` of rank `root`. The others'
@@ -204,11 +168,17 @@ impl ProcessSet {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        let buffers = (input.elements(), output.elements_mut());
-        let (length, pieces) = (buffers.1.len(), (self.rank() == root).then_some(self.size()));
-        self.call::<I::Element>(Kind::Scatter, |call| {
-            call.root_at(root, self.size())?;
-            call.add_pieces(buffers, [pieces, None], length)
-        })
+        self.run(Collective::new(Kind::Scatter).at(root), Ok(Operand::filling(input, output)))
+    }
+
+    fn collect<I: Buffer + ?Sized>(
+        &self,
+        collective: Collective,
+        input: &I,
+        splits: Option<&[usize]>,
+    ) -> Result<Gathered<I::Element>> {
+        let mut output = Gathered::empty();
+        self.run(collective, Ok(output.operand(input, splits)))?;
+        Ok(output)
     }
 }

@@ -5,12 +5,14 @@
 
 use std::sync::Arc;
 
-use halay_core::{Element, Result};
+use halay_core::Result;
 use halay_engine::Kind;
 
-use crate::call::{Call, invalid};
+use crate::call::{Call, Collective, Memory, Operand, attribute, invalid};
 use crate::ordered::Ordered;
 use crate::{Buffer, BufferMut, Gathered, ProcessSet};
+
+type Message<'a> = (Result<Operand<'a>>, usize);
 
 impl ProcessSet {
     /// Sends `buffer` to rank `to`, which must [`receive`](Self::receive) as many elements of the
@@ -31,14 +33,12 @@ impl ProcessSet {
     /// });
     /// ```
     pub fn send<B: Buffer + ?Sized>(&self, buffer: &B, to: usize) -> Result<()> {
-        let (stream, mut call) = self.outgoing(buffer, to)?;
-        stream.run(&mut call)
+        self.run_messages(Some((Ok(Operand::read(Memory::of(buffer))), to)), None)
     }
 
     /// Fills `buffer` with the next message that rank `from` [sends](Self::send).
     pub fn receive<B: BufferMut + ?Sized>(&self, buffer: &mut B, from: usize) -> Result<()> {
-        let (stream, mut call) = self.incoming(buffer, from)?;
-        stream.run(&mut call)
+        self.run_messages(None, Some((Ok(Operand::replacing(buffer)), from)))
     }
 
     /// A [`send`](Self::send) and a [`receive`](Self::receive) at the same time.
@@ -62,65 +62,61 @@ impl ProcessSet {
         I: Buffer + ?Sized,
         O: BufferMut + ?Sized,
     {
-        let (mut sending, mut receiving) =
-            (self.outgoing(input, to)?, self.incoming(output, from)?);
-        Ordered::run_both([(&sending.0, &mut sending.1), (&receiving.0, &mut receiving.1)])
+        let outgoing = (Ok(Operand::read(Memory::of(input))), to);
+        self.run_messages(Some(outgoing), Some((Ok(Operand::replacing(output)), from)))
+    }
+
+    /// Sends a message, receives one, or does both at once. Each comes with its peer.
+    #[doc(hidden)]
+    pub fn run_messages<'a>(
+        &self,
+        outgoing: Option<Message<'a>>,
+        incoming: Option<Message<'a>>,
+    ) -> Result<()> {
+        let sending =
+            outgoing.map(|(operand, to)| self.message(self.rank(), to, operand)).transpose()?;
+        let receiving = incoming.map(|(operand, from)| self.message(from, self.rank(), operand));
+        match (sending, receiving.transpose()?) {
+            (Some(mut first), Some(mut second)) => {
+                Ordered::run_both([(&first.0, &mut first.1), (&second.0, &mut second.1)])
+            }
+            (Some((stream, mut call)), None) | (None, Some((stream, mut call))) => {
+                stream.run(&mut call)
+            }
+            (None, None) => Ok(()),
+        }
     }
 
     /// Passes any number of `bytes` from one rank to another, and returns them on the second.
     pub(super) fn pass_bytes(&self, bytes: &[u8], from: usize, to: usize) -> Result<Vec<u8>> {
         let mut output = Gathered::empty();
-        let splits = if from < to { vec![0, bytes.len()] } else { vec![bytes.len(), 0] };
-        let describe = |call: &mut _| Call::add_uneven(call, bytes, splits, &mut output);
-        self.message::<u8>(from, to, describe)
+        let splits = if from < to { [0, bytes.len()] } else { [bytes.len(), 0] };
+        self.message(from, to, Ok(output.operand(bytes, Some(&splits))))
             .and_then(|(stream, mut call)| stream.run(&mut call))?;
         Ok(output.into_vec())
     }
 
-    fn outgoing<'a, B: Buffer + ?Sized>(
-        &self,
-        buffer: &'a B,
-        to: usize,
-    ) -> Result<(Arc<Ordered>, Call<'a>)> {
-        self.message::<B::Element>(self.rank(), to, |call| call.add_apart(buffer, &mut [], 0))
-    }
-
-    fn incoming<'a, B>(&self, buffer: &'a mut B, from: usize) -> Result<(Arc<Ordered>, Call<'a>)>
-    where
-        B: BufferMut + ?Sized,
-    {
-        self.message::<B::Element>(from, self.rank(), |call| call.add_in_place(buffer))
-    }
-
-    fn message<'a, T: Element>(
+    /// The stream from one member to another, and a call on it.
+    fn message<'a>(
         &self,
         from: usize,
         to: usize,
-        describe: impl FnOnce(&mut Call<'a>) -> Result<()>,
+        operand: Result<Operand<'a>>,
     ) -> Result<(Arc<Ordered>, Call<'a>)> {
-        let mut call = Call::new::<T>(Kind::Send);
-        call.operation.root = (from > to).into();
-        Ok((self.stream_between(from, to, || describe(&mut call))?, call))
-    }
-
-    /// The stream from one member to another, if they are that and the arguments pass `check`.
-    pub(crate) fn stream_between(
-        &self,
-        from: usize,
-        to: usize,
-        check: impl FnOnce() -> Result<()>,
-    ) -> Result<Arc<Ordered>> {
-        let last = self.size() - 1;
-        let checked = match from.max(to) {
-            peer if peer > last => {
-                Err(invalid(format!("there is no rank {peer}; the last is {last}")))
+        let check = || {
+            let (peer, last) = (from.max(to), self.size() - 1);
+            if peer > last {
+                return Err(invalid(format!("there is no rank {peer}; the last is {last}")));
             }
-            _ if from == to => {
-                Err(invalid("a rank cannot send to itself; copy the buffer instead"))
+            if from == to {
+                return Err(invalid("a rank cannot send to itself; copy the buffer instead"));
             }
-            _ => check(),
+            let (stream, mut call) = (self.streams.messages(from, to)?, Call::empty(Kind::Send));
+            let collective = Collective::new(Kind::Send).at((from > to).into());
+            (operand.and_then(|operand| call.fill(&stream.context, collective, operand)))
+                .map_err(|error| attribute(&stream.context, error))?;
+            Ok((stream, call))
         };
-        let stream = checked.and_then(|()| self.streams.messages(from, to));
-        stream.map_err(|error| error.during(format_args!("message from rank {from} to rank {to}")))
+        check().map_err(|error| error.during(format_args!("message from rank {from} to rank {to}")))
     }
 }

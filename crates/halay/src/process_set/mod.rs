@@ -9,11 +9,11 @@ mod values;
 use std::fmt;
 use std::sync::Arc;
 
-use halay_core::{DType, Element, Op, Result};
+use halay_core::{DType, Op, Result};
 use halay_engine::Kind;
 
 pub(crate) use self::streams::Streams;
-use crate::call::{Call, invalid};
+use crate::call::{Call, Collective, Operand, attribute, invalid};
 use crate::context::{Context, WORLD};
 use crate::membership::Membership;
 use crate::named::Engine;
@@ -213,7 +213,7 @@ impl ProcessSet {
     }
 
     pub(crate) fn meet(&self, kind: Kind) -> Result<()> {
-        self.call::<u8>(kind, |_| Ok(()))
+        self.streams.ordered.run(&mut Call::empty(kind))
     }
 
     #[inline]
@@ -221,16 +221,24 @@ impl ProcessSet {
         &self.streams.ordered.context
     }
 
-    /// Makes the ordered call that `describe` fills in.
+    /// Makes an ordered call, and returns when it is done. An error in place of the `operand` is a
+    /// refusal like any other.
+    #[doc(hidden)]
     #[inline(always)]
-    fn call<'a, T: Element>(
-        &self,
-        kind: Kind,
-        describe: impl FnOnce(&mut Call<'a>) -> Result<()>,
-    ) -> Result<()> {
-        let mut call = Call::new::<T>(kind);
-        describe(&mut call).inspect_err(|_| self.note_refusal(kind)).map_err(|e| e.during(kind))?;
-        self.streams.ordered.run(&mut call)
+    pub fn run(&self, collective: Collective, operand: Result<Operand>) -> Result<()> {
+        let mut call = Call::empty(collective.kind);
+        match operand.and_then(|operand| call.fill(self.context(), collective, operand)) {
+            Ok(()) => self.streams.ordered.run(&mut call),
+            Err(error) => {
+                self.note_refusal(collective.kind);
+                Err(attribute(self.context(), error).during(collective.kind))
+            }
+        }
+    }
+
+    /// Waits for this set's work on the rank's device, and reports any failure of that.
+    pub(crate) fn synchronize_device(&self) -> Result<()> {
+        self.context().job.device.synchronize(&self.streams.identifiers())
     }
 }
 

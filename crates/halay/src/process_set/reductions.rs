@@ -3,7 +3,7 @@
 use halay_core::{Reduction, Result};
 use halay_engine::Kind;
 
-use crate::call::share_length;
+use crate::call::{Collective, Operand};
 use crate::{Buffer, BufferMut, ProcessSet};
 
 impl ProcessSet {
@@ -28,10 +28,7 @@ impl ProcessSet {
     where
         B: BufferMut + ?Sized,
     {
-        self.call::<B::Element>(Kind::Allreduce, |call| {
-            call.reduce_by(reduction.into())?;
-            call.add_in_place(buffer)
-        })
+        self.run(Collective::new(Kind::Allreduce).by(reduction), Ok(Operand::replacing(buffer)))
     }
 
     /// As [`allreduce`](Self::allreduce), but leaves `input` as it is and writes `output`, which
@@ -54,10 +51,10 @@ impl ProcessSet {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        self.call::<I::Element>(Kind::Allreduce, |call| {
-            call.reduce_by(reduction.into())?;
-            call.add_apart(input, output.elements_mut(), input.elements().len())
-        })
+        self.run(
+            Collective::new(Kind::Allreduce).by(reduction),
+            Ok(Operand::filling(input, output)),
+        )
     }
 
     /// As [`allreduce`](Self::allreduce), but only rank `root` gets the result. The others' buffers
@@ -79,11 +76,10 @@ impl ProcessSet {
     where
         B: BufferMut + ?Sized,
     {
-        self.call::<B::Element>(Kind::Reduce, |call| {
-            call.reduce_by(reduction.into())?;
-            call.root_at(root, self.size())?;
-            call.add_in_place(buffer)
-        })
+        self.run(
+            Collective::new(Kind::Reduce).by(reduction).at(root),
+            Ok(Operand::replacing(buffer)),
+        )
     }
 
     /// Combines all ranks' inputs, and gives each rank its share of the rows. If they do not divide
@@ -103,11 +99,9 @@ impl ProcessSet {
     where
         I: Buffer + ?Sized,
     {
-        let mut output = Vec::new();
-        self.call::<I::Element>(Kind::ReduceScatter, |call| {
-            call.reduce_by(reduction.into())?;
-            call.add_scattered(input, &mut output, (self.rank(), self.size()))
-        })?;
+        let (mut output, collective) =
+            (Vec::new(), Collective::new(Kind::ReduceScatter).by(reduction));
+        self.run(collective, Ok(Operand::growing(input, &mut output)))?;
         Ok(output)
     }
 
@@ -130,13 +124,9 @@ impl ProcessSet {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        self.call::<I::Element>(Kind::ReduceScatter, |call| {
-            call.reduce_by(reduction.into())?;
-            call.add_apart(
-                input,
-                output.elements_mut(),
-                share_length(input, self.rank(), self.size())?,
-            )
-        })
+        self.run(
+            Collective::new(Kind::ReduceScatter).by(reduction),
+            Ok(Operand::filling(input, output)),
+        )
     }
 }

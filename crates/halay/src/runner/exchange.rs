@@ -51,9 +51,8 @@ impl Exchange {
             self.outgoing.extend(tensors.iter().map(|tensor| tensor.rows as u64));
         } else {
             for rank in 0..context.size() {
-                let split = |tensor: &Tensor| tensor.uneven.as_ref()?.splits.get(rank).copied();
                 self.outgoing
-                    .extend(tensors.iter().map(|tensor| split(tensor).unwrap_or(0) as u64));
+                    .extend(tensors.iter().map(|tensor| tensor.split(rank).unwrap_or(0) as u64));
             }
         }
         self.incoming.clear();
@@ -78,10 +77,10 @@ impl Exchange {
         let (pattern, count, rank) = (pattern(operation), tensors.len(), context.rank);
         let (mut sent, mut received) = (Vec::new(), Vec::new());
         for (index, tensor) in tensors.iter_mut().enumerate() {
-            let Some(uneven) = tensor.uneven.take() else { continue };
+            let Some(uneven) = &mut tensor.uneven else { continue };
             let rows = self.incoming[index..].iter().step_by(count).map(|&rows| rows as usize);
             let mut rows: Vec<_> = rows.collect();
-            let mut splits = uneven.splits;
+            let mut splits = std::mem::take(&mut uneven.splits);
             match pattern {
                 // Away from the root, a schedule touches only this rank's own block.
                 Pattern::Gather { .. } | Pattern::Allgather => {
@@ -97,9 +96,8 @@ impl Exchange {
             sent.push(offsets(&splits, tensor.row_bytes)?);
             let ends = offsets(&rows, tensor.row_bytes)?;
             if !matches!(pattern, Pattern::Gather { root } if root != rank) {
-                let bytes = ends[rows.len()];
-                let output = uneven.landing.make_room(rows, tensor.row_bytes, bytes);
-                tensor.region.set_output(output.ok_or_else(|| Fault::Own(out_of_memory(bytes)))?);
+                let total = rows.iter().copied().fold(0, usize::saturating_add);
+                tensor.allocate(total, rows).map_err(Fault::Own)?;
             }
             received.push(ends);
         }

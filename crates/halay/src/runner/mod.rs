@@ -1,12 +1,11 @@
-//! From a call to rounds on an executor. Both styles of call come through here.
+//! The host's back end: from a call to rounds on an executor.
 //!
 //! Most calls are one round, straight on the caller's memory. The rest are a few, one after another:
 //!
 //! - an uneven call first exchanges its row counts (`exchange`);
 //! - a reduction that must change or hold elements goes a window at a time (`staging`);
 //! - an allreduce of buffers that all members can map works on those (`sharing`);
-//! - Adasum deals out slices, sums their products level by level, and gathers them (`adasum`);
-//! - a call on a GPU is a [`Voyage`], which makes calls of its own here.
+//! - Adasum deals out slices, sums their products level by level, and gathers them (`adasum`).
 
 mod adasum;
 mod codec;
@@ -18,7 +17,6 @@ mod sharing;
 mod staging;
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use halay_core::{DType, Op, Region};
 use halay_engine::{Kind, Operation};
@@ -31,21 +29,11 @@ use self::exchange::Exchange;
 use self::rounds::Rounds;
 use self::sharing::Sharing;
 use self::staging::Staging;
+use crate::backend::{Backend, Style};
 use crate::call::{Tensor, share_of_rows};
 use crate::context::{Context, Traffic};
-use crate::gpu::{Berth, Voyage};
 use crate::signature::Signature;
 
-/// How a call came to be run.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Style {
-    /// Nobody has checked that all ranks make it.
-    Ordered,
-    /// The ranks agreed on it, and timing decided what it holds.
-    Batch { has_absentees: bool },
-}
-
-/// Runs one call at a time on one channel.
 pub struct Runner {
     rounds: Rounds,
     phase: Phase,
@@ -53,8 +41,6 @@ pub struct Runner {
     staging: Staging,
     sharing: Sharing,
     adasum: Adasum,
-    pub berth: Berth,
-    voyage: Option<Box<Voyage>>,
 }
 
 #[derive(Clone, Copy)]
@@ -68,8 +54,44 @@ enum Phase {
     Adasum,
 }
 
+impl Backend for Runner {
+    #[inline(always)]
+    fn start(
+        &mut self,
+        context: &Context,
+        signature: &Signature,
+        style: Style,
+        tensors: &[Tensor],
+    ) -> Result<(), Fault> {
+        self.begin_call(signature, style);
+        self.start_part(context, &signature.operation, style, tensors)
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, context: &Context, tensors: &mut [Tensor]) -> Result<Progress, Fault> {
+        match self.phase {
+            Phase::Direct => self.rounds.advance(tensors),
+            _ => self.advance_in_phases(context, tensors),
+        }
+    }
+
+    fn blocked_on(&mut self) -> &mut Channel {
+        self.rounds.blocked_on()
+    }
+
+    fn catch_up(&mut self) -> Result<(), Fault> {
+        self.rounds.catch_up()
+    }
+
+    fn close(&mut self) {
+        self.rounds.close();
+        self.sharing.abandon();
+        (self.staging, self.adasum) = Default::default();
+    }
+}
+
 impl Runner {
-    pub fn new(context: &Arc<Context>, traffic: Traffic) -> Self {
+    pub fn new(context: &Context, traffic: Traffic) -> Self {
         Runner {
             rounds: Rounds::new(context, traffic),
             phase: Phase::Direct,
@@ -77,33 +99,20 @@ impl Runner {
             staging: Staging::default(),
             sharing: Sharing::new(context),
             adasum: Adasum::default(),
-            berth: Berth::new(context, traffic),
-            voyage: None,
         }
     }
 
+    /// Begins a call of one or more parts, each of which has its signature.
     #[inline(always)]
-    pub fn start(
-        &mut self,
-        context: &Context,
-        signature: &Signature,
-        style: Style,
-        tensors: &[Tensor],
-    ) -> Result<(), Fault> {
-        let operation = &signature.operation;
+    pub fn begin_call(&mut self, signature: &Signature, style: Style) {
         // A sender need not wait to hear from its receiver, who will notice any mismatch.
-        let may_differ = style == Style::Ordered && operation.kind != Kind::Send;
+        let may_differ = style == Style::Ordered && signature.operation.kind != Kind::Send;
         self.rounds.begin_call(signature.encode(), may_differ);
-        if operation.on_gpu {
-            self.voyage = Some(Voyage::start(context, self, signature, style, tensors)?);
-            return Ok(());
-        }
-        self.start_on_cpu(context, operation, style, tensors)
     }
 
-    /// Starts a call, or a part of a voyage.
+    /// Starts the next part of a call.
     #[inline(always)]
-    pub fn start_on_cpu(
+    pub fn start_part(
         &mut self,
         context: &Context,
         operation: &Operation,
@@ -138,27 +147,11 @@ impl Runner {
         Ok(())
     }
 
-    /// `tensors` are those that [`start`](Self::start) was given.
-    #[inline(always)]
-    pub fn advance(
-        &mut self,
-        context: &Context,
-        tensors: &mut [Tensor],
-    ) -> Result<Progress, Fault> {
-        match (&self.phase, &self.voyage) {
-            (Phase::Direct, None) => self.rounds.advance(tensors),
-            _ => self.advance_in_phases(context, tensors),
-        }
-    }
-
     fn advance_in_phases(
         &mut self,
         context: &Context,
         tensors: &mut [Tensor],
     ) -> Result<Progress, Fault> {
-        if self.voyage.is_some() {
-            return self.advance_voyage(context, tensors);
-        }
         let rounds = &mut self.rounds;
         match self.phase {
             Phase::Direct => rounds.advance(tensors),
@@ -179,7 +172,7 @@ impl Runner {
         }
     }
 
-    /// Starts a part of a voyage in which each rank sends and receives any bytes of one tensor.
+    /// Starts a part in which each rank sends and receives any bytes of one tensor.
     pub fn start_exchange(
         &mut self,
         context: &Context,
@@ -190,34 +183,6 @@ impl Runner {
         let (sent, received) =
             (|_, rank: usize| sent[rank].clone(), |_, rank: usize| received[rank].clone());
         exchange::start(context, &mut self.rounds, Pattern::Alltoall, 1, sent, received);
-    }
-
-    pub fn blocked_on(&mut self) -> &mut Channel {
-        self.rounds.blocked_on()
-    }
-
-    /// See [`Executor::catch_up`](halay_transport::Executor::catch_up).
-    pub fn catch_up(&mut self) -> Result<(), Fault> {
-        self.rounds.catch_up()
-    }
-
-    pub fn close(&mut self) {
-        self.rounds.close();
-        self.sharing.abandon();
-        (self.staging, self.adasum, self.voyage) = Default::default();
-    }
-
-    /// The voyage is set aside meanwhile, so that its own calls advance as any other.
-    #[cold]
-    fn advance_voyage(
-        &mut self,
-        context: &Context,
-        tensors: &mut [Tensor],
-    ) -> Result<Progress, Fault> {
-        let Some(mut voyage) = self.voyage.take() else { return Ok(Progress::Done) };
-        let progress = voyage.advance(context, self, tensors);
-        self.voyage = (!matches!(progress, Ok(Progress::Done))).then_some(voyage);
-        progress
     }
 
     /// The commonest call, kept apart so that it is inlined. Returns whether this is one.

@@ -9,9 +9,10 @@ use halay_schedule::Pattern;
 use halay_transport::shm::{Key, Loan, View};
 use halay_transport::{Fault, Piece, Progress};
 
+use super::Codec;
 use super::in_place::InPlace;
 use super::rounds::Rounds;
-use super::{Codec, Style};
+use crate::backend::Style;
 use crate::call::Tensor;
 use crate::context::Context;
 

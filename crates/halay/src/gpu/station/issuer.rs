@@ -12,7 +12,7 @@ use parking_lot::MutexGuard;
 
 use super::{Origin, Station};
 use crate::context::Context;
-use crate::gpu::Handover;
+use crate::gpu::handover::StreamHandover;
 
 /// NCCL enqueues on a thread of its own, which mostly takes less than this.
 const AWAKE: Duration = Duration::from_millis(1);
@@ -24,7 +24,7 @@ pub struct Task {
     pub origin: Origin,
     /// Absent in a set of one, which needs no NCCL.
     pub id: Option<UniqueId>,
-    pub handovers: Vec<Arc<Handover>>,
+    pub handovers: Vec<Arc<StreamHandover>>,
     pub work: Work,
 }
 

@@ -23,7 +23,7 @@ pub use self::issuer::{Issue, Task};
 pub use self::kit::Kit;
 use self::order::Order;
 pub use self::port::Port;
-use super::Handover;
+use super::handover::StreamHandover;
 use crate::context::Context;
 use crate::signature::Signature;
 
@@ -80,7 +80,7 @@ struct Flight {
     origin: Origin,
     done: Arc<Event>,
     needs_peers: bool,
-    _handovers: Vec<Arc<Handover>>,
+    _handovers: Vec<Arc<StreamHandover>>,
     pinned: Mutex<Vec<Pinned>>,
 }
 
@@ -142,7 +142,7 @@ impl Station {
         &self,
         stream: &Stream,
         origin: Origin,
-        handovers: Vec<Arc<Handover>>,
+        handovers: Vec<Arc<StreamHandover>>,
         pinned: Vec<Pinned>,
     ) -> Result<()> {
         let done = Arc::new(stream.mark()?);

@@ -76,14 +76,14 @@ impl Cargo {
         let is_root = rank == usize::from(operation.root);
         let item = |tensor: &Tensor| {
             let (input, output) =
-                tensor.gpu.as_ref().map_or((0, 0), |part| (part.input, part.output));
+                tensor.device.as_ref().map_or((0, 0), |part| (part.input, part.output));
             let (input, output) = match (kind, is_root) {
                 (Kind::Broadcast, true) | (Kind::Reduce, false) => (input, 0),
                 (Kind::Broadcast, false) => (0, output),
                 _ => (input, output),
             };
             let Tensor { rows, row_bytes, .. } = *tensor;
-            Item { input, output, rows, row_bytes, is_absent: tensor.gpu.is_none() }
+            Item { input, output, rows, row_bytes, is_absent: tensor.device.is_none() }
         };
         let load = match is_sliced(kind) {
             true => Load::Sliced(tensors.iter().map(item).collect()),
@@ -173,11 +173,11 @@ fn exchange(
         let incoming: Vec<_> = ranks.clone().map(rows_from).collect();
         let outgoing: Vec<_> =
             ranks.clone().map(|peer| rows_to(context, operation, tensor, peer)).collect();
-        let Some(part) = &mut tensor.gpu else { continue };
         if ranks.clone().any(|peer| sends(operation, peer, rank)) {
             let rows = incoming.iter().copied().try_fold(0, usize::checked_add);
-            part.allocate(rows.ok_or_else(|| out_of_memory("over 2^64"))?, incoming.clone())?;
+            tensor.allocate(rows.ok_or_else(|| out_of_memory("over 2^64"))?, incoming.clone())?;
         }
+        let Some(part) = &tensor.device else { continue };
         let (mut input, mut output) = (part.input, part.output);
         for peer in ranks.clone() {
             let [out, back] = [outgoing[peer], incoming[peer]].map(|rows| rows * tensor.row_bytes);
@@ -210,6 +210,6 @@ fn sends(operation: &Operation, from: usize, to: usize) -> bool {
 }
 
 fn rows_to(context: &Context, operation: &Operation, tensor: &Tensor, peer: usize) -> usize {
-    let split = tensor.gpu.as_ref().and_then(|part| part.splits.get(peer).copied());
+    let split = tensor.split(peer);
     if sends(operation, context.rank, peer) { split.unwrap_or(tensor.rows) } else { 0 }
 }

@@ -25,14 +25,17 @@ use self::cargo::Cargo;
 use self::path::{Card, Path, Terms};
 pub use self::path::{check_demand, takes_nccl};
 use self::relay::Relay;
-use super::station::{Issue, Origin, Station, Task};
+use super::handover::StreamHandover;
+use super::station::{Issue, Origin, Port, Station, Task};
+use crate::backend::{Backend, Style};
 use crate::call::Tensor;
-use crate::context::{Context, Traffic};
-use crate::runner::{Runner, Style};
+use crate::context::Context;
+use crate::runner::Runner;
 use crate::signature::Signature;
 
 /// What a channel keeps between voyages.
 pub struct Berth {
+    pub host: Runner,
     context: Weak<Context>,
     channel: u64,
     /// For the batches that NCCL could carry. All members learn it in the same batch.
@@ -72,9 +75,8 @@ struct Round {
 }
 
 impl Berth {
-    pub fn new(context: &Arc<Context>, traffic: Traffic) -> Self {
-        let channel = context.channel_number(traffic);
-        Berth { context: Arc::downgrade(context), channel, path: None }
+    pub fn new(context: Weak<Context>, channel: u64, host: Runner) -> Self {
+        Berth { host, context, channel, path: None }
     }
 }
 
@@ -82,28 +84,28 @@ impl Voyage {
     #[cold]
     pub fn start(
         context: &Context,
-        runner: &mut Runner,
+        berth: &mut Berth,
         &signature: &Signature,
         style: Style,
         tensors: &[Tensor],
-    ) -> Result<Box<Voyage>, Fault> {
-        let Berth { context: weak, channel, path } = &runner.berth;
-        let mut voyage = Box::new(Voyage {
+    ) -> Result<Voyage, Fault> {
+        let Berth { context: weak, channel, path, .. } = &*berth;
+        let mut voyage = Voyage {
             origin: Origin { context: weak.clone(), set: context.id, channel: *channel, signature },
             has_absentees: style == Style::Batch { has_absentees: true },
-            station: context.job.gpu.station(),
+            station: Port::of(&context.job).station(),
             path: Path::Host,
             stage: Stage::Cards,
             is_placed: false,
             longest: 0,
             round: Round::default(),
-        });
+        };
         let station = voyage.station.as_deref();
         match Path::choose(context, station, &signature.operation, voyage.has_absentees, *path) {
-            Some(path) => voyage.set_out(context, runner, path, tensors)?,
+            Some(path) => voyage.set_out(context, berth, path, tensors)?,
             None => {
                 let card = Card::own(context, station).map_err(Fault::Own)?;
-                voyage.begin(context, runner, Stage::Cards, Kind::Allgather, card.into())?;
+                voyage.begin(context, berth, Stage::Cards, Kind::Allgather, card.into())?;
             }
         }
         Ok(voyage)
@@ -112,22 +114,20 @@ impl Voyage {
     pub fn advance(
         &mut self,
         context: &Context,
-        runner: &mut Runner,
+        berth: &mut Berth,
         tensors: &mut [Tensor],
     ) -> Result<Progress, Fault> {
         match (&mut self.stage, &self.station) {
-            (Stage::Relaying(relay), _) => relay.advance(context, runner),
+            (Stage::Relaying(relay), _) => relay.advance(context, &mut berth.host),
             (Stage::Issuing, Some(station)) => match station.take_outcome(self.origin.channel) {
                 // The station has told the job already.
                 Some(outcome) => outcome.map(|()| Progress::Done).map_err(Fault::Unopened),
                 None => Ok(Progress::Blocked),
             },
             _ => {
-                let progress = runner.advance(context, &mut [self.round.tensor()])?;
+                let progress = berth.host.advance(context, &mut [self.round.tensor()])?;
                 match progress {
-                    Progress::Done => {
-                        self.go_on(context, runner, tensors).map(|()| Progress::Moved)
-                    }
+                    Progress::Done => self.go_on(context, berth, tensors).map(|()| Progress::Moved),
                     _ => Ok(progress),
                 }
             }
@@ -138,25 +138,25 @@ impl Voyage {
     fn go_on(
         &mut self,
         context: &Context,
-        runner: &mut Runner,
+        berth: &mut Berth,
         tensors: &mut [Tensor],
     ) -> Result<(), Fault> {
         let (words, operation) = (std::mem::take(&mut self.round.incoming), self.operation());
         let station = self.station.clone();
         match self.stage {
-            Stage::Cards => match Terms::offer(context, station.as_deref(), &words)
-                .map_err(Fault::Own)?
-            {
-                Some(offer) => self.begin(context, runner, Stage::Terms, Kind::Allreduce, offer),
-                None => self.settle_on(context, runner, Path::Host, tensors),
-            },
+            Stage::Cards => {
+                match Terms::offer(context, station.as_deref(), &words).map_err(Fault::Own)? {
+                    Some(offer) => self.begin(context, berth, Stage::Terms, Kind::Allreduce, offer),
+                    None => self.settle_on(context, berth, Path::Host, tensors),
+                }
+            }
             Stage::Terms => {
-                self.settle_on(context, runner, Path::Nccl(Terms::read(&words)), tensors)
+                self.settle_on(context, berth, Path::Nccl(Terms::read(&words)), tensors)
             }
             Stage::Meeting => {
                 let stamp = station.map_or(0, |station| station.propose(self.origin.channel));
                 self.is_placed = true;
-                self.begin(context, runner, Stage::Stamping, Kind::Allreduce, vec![stamp])
+                self.begin(context, berth, Stage::Stamping, Kind::Allreduce, vec![stamp])
             }
             Stage::Stamping => {
                 match station.filter(|_| self.is_placed) {
@@ -167,7 +167,7 @@ impl Voyage {
                     return self.depart(context, tensors, &[]);
                 }
                 let (kind, counts) = cargo::counts(context, &operation, tensors);
-                self.begin(context, runner, Stage::Counting, kind, counts)
+                self.begin(context, berth, Stage::Counting, kind, counts)
             }
             _ => self.depart(context, tensors, &words),
         }
@@ -176,19 +176,19 @@ impl Voyage {
     fn settle_on(
         &mut self,
         context: &Context,
-        runner: &mut Runner,
+        berth: &mut Berth,
         path: Path,
         tensors: &[Tensor],
     ) -> Result<(), Fault> {
-        runner.berth.path = Some(path);
-        self.set_out(context, runner, path, tensors)
+        berth.path = Some(path);
+        self.set_out(context, berth, path, tensors)
     }
 
     /// Through host memory, a batch needs no stamp, and that round finds its length instead.
     fn set_out(
         &mut self,
         context: &Context,
-        runner: &mut Runner,
+        berth: &mut Berth,
         path: Path,
         tensors: &[Tensor],
     ) -> Result<(), Fault> {
@@ -197,7 +197,7 @@ impl Voyage {
             Path::Host => (Stage::Stamping, cargo::longest(context, &self.operation(), tensors)),
             _ => (Stage::Meeting, 0),
         };
-        self.begin(context, runner, stage, Kind::Allreduce, vec![word as u64])
+        self.begin(context, berth, stage, Kind::Allreduce, vec![word as u64])
     }
 
     fn depart(
@@ -209,9 +209,7 @@ impl Voyage {
         let (operation, origin) = (self.operation(), self.origin.clone());
         let cargo = Cargo::load(context, operation, self.has_absentees, tensors, counts);
         let cargo = cargo.map_err(Fault::Own)?;
-        let parts = tensors.iter().filter_map(|tensor| tensor.gpu.as_ref());
-        let mut handovers: Vec<_> = parts.map(|part| part.handover.clone()).collect();
-        handovers.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        let handovers = StreamHandover::of(tensors);
 
         self.stage = match self.station.as_ref().filter(|_| self.is_placed) {
             Some(station) => {
@@ -234,7 +232,7 @@ impl Voyage {
     fn begin(
         &mut self,
         context: &Context,
-        runner: &mut Runner,
+        berth: &mut Berth,
         stage: Stage,
         kind: Kind,
         outgoing: Vec<u64>,
@@ -243,7 +241,7 @@ impl Voyage {
         let incoming = vec![0; piece * if kind == Kind::Allreduce { 1 } else { context.size() }];
         (self.stage, self.round) = (stage, Round { outgoing, incoming, piece });
         let operation = Operation { reduction: Op::Max.into(), ..Operation::new(kind, DType::U64) };
-        runner.start_on_cpu(context, &operation, Style::Ordered, &[self.round.tensor()])
+        berth.host.start_part(context, &operation, Style::Ordered, &[self.round.tensor()])
     }
 
     fn operation(&self) -> Operation {

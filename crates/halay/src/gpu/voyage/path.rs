@@ -9,7 +9,7 @@ use halay_engine::Operation;
 
 use crate::call::invalid;
 use crate::context::Context;
-use crate::gpu::station::Station;
+use crate::gpu::station::{Port, Station};
 
 const CARD_WORDS: usize = 4;
 const ID_WORDS: usize = size_of::<UniqueId>() / size_of::<u64>();
@@ -49,7 +49,9 @@ pub fn check_demand(context: &Context, operation: &Operation) -> Result<()> {
 
 pub fn takes_nccl(context: &Context, operation: &Operation) -> bool {
     nccl_lacks(operation).is_none()
-        && context.job.gpu.station().is_some_and(|station| station.has_communicator(context.id))
+        && Port::of(&context.job)
+            .station()
+            .is_some_and(|station| station.has_communicator(context.id))
 }
 
 /// What NCCL does not do, or not with the results that Halay promises.

@@ -14,10 +14,11 @@ use halay_transport::{Fault, Progress};
 
 use super::cargo::{Cargo, Load};
 use super::windows::{Window, Work};
+use crate::backend::{Backend, Style};
 use crate::context::Context;
-use crate::gpu::Handover;
+use crate::gpu::handover::StreamHandover;
 use crate::gpu::station::{Origin, Station};
-use crate::runner::{Runner, Style};
+use crate::runner::Runner;
 
 const SLOTS: usize = 3;
 
@@ -37,7 +38,7 @@ struct Copier {
     station: Arc<Station>,
     origin: Origin,
     /// Empty once the station has them.
-    handovers: Vec<Arc<Handover>>,
+    handovers: Vec<Arc<StreamHandover>>,
     slots: Vec<Pinned>,
     loaded: [Option<Arc<Event>>; SLOTS],
     has_alarm: bool,
@@ -47,7 +48,7 @@ impl Relay {
     pub fn start(
         station: Option<Arc<Station>>,
         origin: Origin,
-        handovers: Vec<Arc<Handover>>,
+        handovers: Vec<Arc<StreamHandover>>,
         cargo: &Cargo,
         longest: usize,
     ) -> Result<Relay> {
@@ -85,7 +86,7 @@ impl Relay {
                     runner.start_exchange(context, sent, received)
                 }
                 Work::Slices { .. } => {
-                    runner.start_on_cpu(context, &self.operation, self.style, &tensors)?
+                    runner.start_part(context, &self.operation, self.style, &tensors)?
                 }
             }
         }
