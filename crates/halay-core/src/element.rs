@@ -7,6 +7,10 @@ use serde::{Deserialize, Serialize};
 
 /// A number type that collectives carry: `f16`, `bf16`, `f32`, `f64`, or an integer of 8 to 64
 /// bits.
+#[diagnostic::on_unimplemented(
+    message = "Halay cannot carry elements of type `{Self}`",
+    note = "use f16, bf16, f32, f64 or an integer of 8 to 64 bits: cast a `usize` to `u64` and a `bool` to `u8`, and flatten arrays with `as_flattened_mut()`"
+)]
 pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
     /// This type, as a value.
     const DTYPE: DType;

@@ -1,6 +1,7 @@
 //! The one error type.
 
 use std::fmt::Display;
+use std::io;
 
 use serde::{Deserialize, Serialize};
 
@@ -53,6 +54,8 @@ pub enum ErrorKind {
     Checkpoint,
     /// Hosts have come to an elastic job or left it, so its group must re-form. Nothing is lost.
     HostsUpdated,
+    /// The program's own, from [`Error::other`].
+    Other,
 }
 
 /// How a rank or a path was lost, mostly in an error of kind [`PeerLost`](ErrorKind::PeerLost).
@@ -94,7 +97,13 @@ impl Error {
         self.ends.map(|ends| ends.map(usize::from))
     }
 
-    // The constructors serve Halay's other crates, and are no part of the public interface.
+    /// An error of the program's own, for code that must return Halay's, such as a `State`. `?`
+    /// makes one of an [`io::Error`].
+    pub fn other(message: impl Display) -> Self {
+        Error::new(ErrorKind::Other, message)
+    }
+
+    // These constructors serve Halay's other crates, and are no part of the public interface.
 
     #[doc(hidden)]
     #[cold]
@@ -129,6 +138,12 @@ impl Error {
     #[doc(hidden)]
     pub fn during(self, what: impl Display) -> Self {
         Error { message: format!("{what}: {}", self.message).into(), ..self }
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Error::other(error)
     }
 }
 

@@ -130,7 +130,7 @@ impl Backend for Dispatcher {
         tensors: &[Tensor],
     ) -> Result<(), Fault> {
         if signature.operation.on_gpu && matches!(self.current, Current::Host(_)) {
-            self.change_to(&*context.job.device);
+            self.change_to(context.job.device().map_err(Fault::Own)?);
         }
         dispatch!(self.start(context, signature, style, tensors))
     }

@@ -37,6 +37,11 @@ use smallvec::SmallVec;
 /// halay::init()?.allreduce(&mut matrix, halay::Op::Sum)?;
 /// # Ok::<(), halay::Error>(())
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a buffer that a collective can read",
+    note = "give a number, slice, array or `Vec` of f16, bf16, f32, f64 or an integer of 8 to 64 bits, and wrap it in `halay::Shaped` for a shape",
+    note = "for any other value, use the `_value` calls; for a tensor type of your own, implement `halay::Buffer` and `halay::BufferMut`"
+)]
 pub trait Buffer {
     /// The type of the elements.
     type Element: Element;
@@ -51,6 +56,12 @@ pub trait Buffer {
 }
 
 /// A [`Buffer`] that a collective can also write. [`Buffer`] has an example.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a buffer that a collective can write",
+    note = "give a number, slice, array or `Vec` of f16, bf16, f32, f64 or an integer of 8 to 64 bits, and wrap it in `halay::Shaped` for a shape",
+    note = "for any other value, use the `_value` calls; for a tensor type of your own, implement `halay::Buffer` and `halay::BufferMut`",
+    note = "a named call takes its buffer, unless it is made in `world.scope`, where it may borrow `&mut`"
+)]
 pub trait BufferMut: Buffer {
     /// The elements.
     fn elements_mut(&mut self) -> &mut [Self::Element];

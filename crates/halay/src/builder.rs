@@ -9,7 +9,6 @@ use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, Result};
 
 use crate::context::Job;
-use crate::gpu::Port;
 use crate::transport::{Transport, upgrade_to};
 use crate::{Rendezvous, World, hotline};
 
@@ -130,7 +129,11 @@ impl Builder {
             let plea = Plea::Failed(error.into());
             agent.iter().for_each(|agent| _ = hotline::send_once(agent, &plea));
         })?;
-        World::new(Job::new(session, settings, agent, Box::<Port>::default()))
+        let device = cfg_select! {
+            feature = "cuda" => { Some(Box::<crate::gpu::Port>::default() as _) }
+            _ => { None }
+        };
+        World::new(Job::new(session, settings, agent, device))
     }
 }
 

@@ -37,7 +37,7 @@ pub struct Job {
     /// The start of a wait on one of the program's threads.
     pub pacer: Pacer,
     pub office: Arc<Office>,
-    pub device: Box<dyn Device>,
+    pub device: Option<Box<dyn Device>>,
     /// Made by the first `alloc`, if the system allows.
     pub arena: OnceLock<Option<Arc<Arena>>>,
     pub postmortem: Postmortem,
@@ -71,7 +71,7 @@ impl Job {
         session: Session,
         settings: Settings,
         agent: Option<Agent>,
-        device: Box<dyn Device>,
+        device: Option<Box<dyn Device>>,
     ) -> Self {
         let topology = session.topology();
         warn_of_unused_tuning(topology, &settings);
@@ -93,6 +93,11 @@ impl Job {
     #[cold]
     pub fn tell_launcher(&self, plea: &Plea) {
         self.agent.iter().for_each(|agent| _ = crate::hotline::send_once(agent, plea));
+    }
+
+    pub fn device(&self) -> Result<&dyn Device> {
+        let lack = "this program was built with no GPU support; turn on Halay's feature `cuda`";
+        self.device.as_deref().ok_or_else(|| Error::new(ErrorKind::Device, lack))
     }
 
     /// Refuses in a forked child. It comes before any lock, which a thread of the parent may hold.

@@ -26,6 +26,9 @@
 //! Every rank gets identical bytes from a reduction. So does every run with the same layout of
 //! ranks and the same settings, however timing happened to fuse the tensors.
 
+// Much of what a device needs has no other user.
+#![cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
+
 mod allocation;
 mod backend;
 mod buffer;
@@ -38,6 +41,7 @@ mod context;
 mod counters;
 pub mod elastic;
 mod gathered;
+#[cfg(feature = "cuda")]
 pub mod gpu;
 mod hotline;
 mod membership;

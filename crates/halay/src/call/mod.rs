@@ -130,7 +130,7 @@ impl<'a> Call<'a> {
         if on_gpu {
             buffers().try_for_each(|buffer| buffer.check_like(dtype, true))?;
             let buffers = Vec::from_iter(buffers().filter_map(Memory::on_device));
-            handover = Some(context.job.device.borrow(context, &self.operation, &buffers)?);
+            handover = Some(context.job.device()?.borrow(context, &self.operation, &buffers)?);
         }
         self.tensors.reserve(operands.len());
         operands.into_iter().try_for_each(|operand| self.add(context, operand, handover.as_ref()))

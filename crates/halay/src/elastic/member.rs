@@ -109,6 +109,7 @@ impl Member {
             };
             let mut sources = iter::successors(Some(&*error), |&error| error.source());
             let cause = sources.find_map(|source| source.downcast_ref::<Error>()).cloned();
+            let cause = cause.filter(|cause| cause.kind() != ErrorKind::Other);
             match cause.or_else(|| self.world.streams.ordered.context.check_open().err()) {
                 Some(cause) => self.regroup(state, cause)?,
                 None => return Err(error),

@@ -238,7 +238,8 @@ impl ProcessSet {
 
     /// Waits for this set's work on the rank's device, and reports any failure of that.
     pub(crate) fn synchronize_device(&self) -> Result<()> {
-        self.context().job.device.synchronize(&self.streams.identifiers())
+        let device = self.context().job.device.as_deref();
+        device.map_or(Ok(()), |device| device.synchronize(&self.streams.identifiers()))
     }
 }
 

@@ -76,7 +76,7 @@ impl Streams {
     pub fn settle(&self) -> Vec<(u64, u64)> {
         let mut finished = vec![self.engine.settle()];
         self.each_ordered(|stream| finished.push(stream.settle()));
-        self.ordered.context.job.device.drain(&self.identifiers());
+        self.ordered.context.job.device.iter().for_each(|device| device.drain(&self.identifiers()));
         finished
     }
 
@@ -84,7 +84,7 @@ impl Streams {
         self.engine.close();
         self.each_ordered(Ordered::close);
         let job = &self.ordered.context.job;
-        job.device.close(job, &self.identifiers());
+        job.device.iter().for_each(|device| device.close(job, &self.identifiers()));
     }
 
     /// That of the set, and those of its streams of messages.
