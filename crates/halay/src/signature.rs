@@ -27,15 +27,16 @@ pub struct Signature {
 }
 
 impl Signature {
-    /// That of an ordered call, which has a tensor at most.
+    /// That of an ordered call. A group's count is that of its first tensor.
     #[inline]
     pub(crate) fn of(call: &Call, sequence: u64) -> Self {
         let operation = call.operation;
         let shape = call.shapes.iter().next().unwrap_or(&[0]);
         let counted = &shape[usize::from(operation.uneven)..];
         let count = counted.iter().copied().fold(1, u64::saturating_mul);
-        let is_plain = shape.len() == 1 && operation.reduction.is_plain();
-        let digest = if is_plain { 0 } else { digest(operation.reduction, shape) };
+        let is_plain =
+            shape.len() == 1 && call.tensors.len() <= 1 && operation.reduction.is_plain();
+        let digest = if is_plain { 0 } else { digest(operation.reduction, &call.shapes) };
         Signature { sequence, operation, count, digest }
     }
 
@@ -123,11 +124,12 @@ const fn mask(width: u32) -> u64 {
 }
 
 #[cold]
-fn digest(reduction: Reduction, shape: &[u64]) -> u64 {
+fn digest(reduction: Reduction, shapes: &Shapes) -> u64 {
     // Adding zero makes the two zeros one.
     let factors = [reduction.prescale, reduction.postscale].map(|factor| (factor + 0.0).to_bits());
     let compression = reduction.compression.map_or(0, |compression| compression as u64 + 1);
-    let hash = fingerprint(factors.into_iter().chain([compression]).chain(shape.iter().copied()));
+    let lengths = shapes.iter().flat_map(|shape| shape.iter().copied().chain([u64::MAX]));
+    let hash = fingerprint(factors.into_iter().chain([compression]).chain(lengths));
     (hash ^ hash >> 29) % AFTER_REFUSAL
 }
 

@@ -91,7 +91,7 @@ impl<'a> Call<'a> {
     /// small call.
     #[inline(always)]
     pub fn empty(kind: Kind) -> Self {
-        let operation = Operation::new(kind, DType::U8);
+        let operation = Operation::new(kind, DType::F32);
         Call { operation, shapes: Shapes::default(), tensors: SmallVec::new() }
     }
 

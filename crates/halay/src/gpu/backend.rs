@@ -24,7 +24,9 @@ struct GpuBackend {
 impl Port {
     pub fn of(job: &Job) -> &Port {
         let device = job.device.as_deref().map(|device| device as &dyn Any);
-        device.and_then(<dyn Any>::downcast_ref).expect("with this module, every job is made with a GPU")
+        device
+            .and_then(<dyn Any>::downcast_ref)
+            .expect("with this module, every job is made with a GPU")
     }
 }
 

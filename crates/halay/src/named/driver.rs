@@ -1,4 +1,5 @@
-//! One rank's named calls, from negotiation to completion. One thread at a time drives it.
+//! One rank's named calls, from negotiation to completion, and the ordered ones that it has
+//! started. One thread at a time drives them.
 
 use std::io;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use crate::Counters;
 use crate::backend::{Backend, Dispatcher, Style};
 use crate::call::Tensor;
 use crate::context::{Context, Traffic};
+use crate::ordered::{Ordered, Queue};
 use crate::signature::Signature;
 use crate::vigil::{Finished, Stillness, Vigil};
 
@@ -36,6 +38,7 @@ pub struct Driver {
     is_flying: bool,
     signature: Signature,
     stalls: StallWatch,
+    pub started: Queue,
     /// As the last thread to drive left it.
     pub stillness: Stillness,
     /// How many decisions are carried out.
@@ -47,7 +50,8 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(context: &Arc<Context>) -> Self {
+    pub fn new(ordered: &Arc<Ordered>) -> Self {
+        let context = &ordered.context;
         let (settings, operation) =
             (&context.job.settings, Operation::new(Kind::Barrier, DType::U8));
         Driver {
@@ -67,6 +71,7 @@ impl Driver {
             is_flying: false,
             signature: Signature { sequence: 0, operation, count: 0, digest: 0 },
             stalls: StallWatch::default(),
+            started: Queue::new(ordered.clone()),
             stillness: Stillness::default(),
             decisions: 0,
             outcomes: Vec::new(),
@@ -93,7 +98,13 @@ impl Driver {
     }
 
     pub fn is_idle(&self) -> bool {
-        !self.awaits_decisions() && !self.is_flying && self.wire.is_flushed()
+        !self.has_named_work() && self.started.is_empty()
+    }
+
+    pub fn has_outcomes(&self) -> bool {
+        !self.outcomes.is_empty()
+            || self.join_outcome.is_some()
+            || !self.started.outcomes.is_empty()
     }
 
     /// The cache's hits, and the bytes sent to negotiate.
@@ -109,10 +120,12 @@ impl Driver {
         doorbell: &Doorbell,
     ) -> Result<bool> {
         let finished = Finished(Traffic::Batches, self.decisions);
-        let moved = self.pass(context).map_err(|fault| vigil.explain(fault, finished, doorbell))?;
+        let mut moved = self.has_named_work()
+            && self.pass(context).map_err(|fault| vigil.explain(fault, finished, doorbell))?;
         if let Some(failure) = self.failure.take() {
             return Err(context.spread(failure));
         }
+        moved |= !self.started.is_empty() && self.started.advance()?;
         if moved {
             vigil.reset();
         }
@@ -138,6 +151,7 @@ impl Driver {
     /// Closes the links, and then fails every call.
     pub fn fail(&mut self, error: &Error) {
         self.close();
+        self.started.fail(error);
         self.flight.tensors.clear();
         (self.is_flying, self.undecided_count) = (false, 0);
         let flying = self.flight.passengers.drain(..).map(|call| call.outcome);
@@ -152,6 +166,10 @@ impl Driver {
     pub fn close(&mut self) {
         self.backend.close();
         self.wire.close();
+    }
+
+    fn has_named_work(&self) -> bool {
+        self.awaits_decisions() || self.is_flying || !self.wire.is_flushed()
     }
 
     fn awaits_decisions(&self) -> bool {
@@ -296,8 +314,11 @@ impl Driver {
     ) -> Result<()> {
         let (finished, listening) =
             (Finished(Traffic::Batches, self.decisions), self.awaits_decisions());
+        let has_named_work = self.has_named_work();
         let (data, wire) = (self.backend.blocked_on(), self.wire.blocked_on(listening));
-        let limit = if self.is_flying || !listening {
+        let limit = if !has_named_work {
+            Duration::MAX
+        } else if self.is_flying || !listening {
             vigil.allow_sleep(idle, finished, || {
                 let peers = context.awaited_on(if self.is_flying { data } else { wire });
                 format!(
@@ -310,8 +331,11 @@ impl Driver {
             vigil.grace(finished).unwrap_or_else(stalls)?
         };
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        sleep(&mut [data, wire], doorbell, left.map_or(limit, |left| left.min(limit)));
-        Ok(())
+        let limit = left.map_or(limit, |left| left.min(limit));
+        self.started.sleep(vigil, idle, |ordered, most| match ordered {
+            Some(ordered) => sleep(&mut [data, wire, ordered], doorbell, limit.min(most)),
+            None => sleep(&mut [data, wire], doorbell, limit.min(most)),
+        })
     }
 }
 

@@ -24,6 +24,7 @@ use super::ticket::Ticket;
 use crate::Counters;
 use crate::call::{Call, invalid};
 use crate::context::{Context, Traffic};
+use crate::ordered::{Ordered, Started};
 use crate::vigil::Vigil;
 
 /// Calls that the driver has not seen, at which their submitter drives for a few passes.
@@ -32,6 +33,7 @@ const NUDGE_PASSES: usize = 16;
 
 pub struct Engine {
     pub(super) context: Arc<Context>,
+    ordered: Arc<Ordered>,
     pub(super) state: Mutex<State>,
     /// Signals that a ticket is done, or that the driver is free.
     changed: Condvar,
@@ -47,6 +49,7 @@ pub struct Engine {
 pub(super) struct State {
     /// Submitted, and not yet seen by the driver.
     inbox: Vec<Submitted>,
+    started: Vec<Started>,
     names: Names,
     /// Until it is over.
     join: Option<Arc<JoinOutcome>>,
@@ -60,13 +63,15 @@ pub(super) struct State {
 }
 
 impl Engine {
-    pub fn new(context: Arc<Context>) -> Result<Arc<Self>> {
+    pub fn new(ordered: &Arc<Ordered>) -> Result<Arc<Self>> {
+        let context = ordered.context.clone();
         let state = State {
             inbox: Vec::new(),
+            started: Vec::new(),
             names: Names::new(),
             join: None,
             unseen_join: None,
-            driver: Some(Box::new(Driver::new(&context))),
+            driver: Some(Box::new(Driver::new(ordered))),
             decisions: 0,
             counters: Counters::default(),
             background: Background::new(context.job.session.topology()),
@@ -74,6 +79,7 @@ impl Engine {
         let engine = Arc::new(Engine {
             doorbell: context.job.session.doorbell()?,
             context,
+            ordered: ordered.clone(),
             state: Mutex::new(state),
             changed: Condvar::new(),
             summons: Condvar::new(),
@@ -113,6 +119,22 @@ impl Engine {
         Ok(state.inbox.len() >= NUDGE_CALLS && state.driver.is_some())
     }
 
+    /// Queues an ordered call.
+    pub(super) fn start(self: &Arc<Self>, call: Call<'static>, ticket: Arc<Ticket>) -> Result<()> {
+        self.context.job.check_process()?;
+        let mut state = self.state.lock();
+        self.context.check_open()?;
+        self.start_background(&mut state)?;
+        state.started.push(self.ordered.reserve(call, ticket));
+        self.announce_mail(&mut state);
+        Ok(())
+    }
+
+    #[cold]
+    pub fn wait_for_started(&self) {
+        self.drive_until(|| !self.ordered.has_started(), None);
+    }
+
     /// Does what can be done without waiting. A burst of calls then goes out while its records are
     /// still in cache, and does not pile up for one pass over all of them.
     pub(super) fn nudge(&self) {
@@ -137,10 +159,14 @@ impl Engine {
 
     #[inline]
     pub(super) fn wait_until(&self, ticket: &Ticket, deadline: Option<Instant>) {
-        if self.is_done(ticket) {
-            return;
+        if !self.is_done(ticket) {
+            self.drive_until(|| ticket.is_done(), deadline);
         }
-        let is_over = || ticket.is_done() || deadline.is_some_and(|end| Instant::now() >= end);
+    }
+
+    #[inline]
+    fn drive_until(&self, is_done: impl Fn() -> bool, deadline: Option<Instant>) {
+        let is_over = || is_done() || deadline.is_some_and(|end| Instant::now() >= end);
         let mut state = self.state.lock();
         self.waiters.fetch_add(1, Ordering::Relaxed);
         while !is_over() {
@@ -245,7 +271,7 @@ impl Engine {
                     self.deliver_mail(&mut driver);
                     driver.fail(&error);
                 }
-                if !driver.outcomes.is_empty() || driver.join_outcome.is_some() {
+                if driver.has_outcomes() {
                     self.publish(&mut driver);
                 }
             }
@@ -273,6 +299,7 @@ impl Engine {
         let mut state = self.state.lock();
         self.has_mail.store(false, Ordering::Relaxed);
         state.inbox.drain(..).for_each(|call| driver.submit(&self.context, call));
+        state.started.drain(..).for_each(|call| driver.started.push(call));
         if let Some(join) = state.unseen_join.take() {
             driver.join(&self.context, join);
         }
@@ -288,7 +315,11 @@ impl Engine {
             state.names.release(&entry.name);
             ticket.finish(error)
         };
-        let interested: Vec<_> = driver.outcomes.drain(..).filter_map(finish).collect();
+        let mut interested: Vec<_> = driver.outcomes.drain(..).filter_map(finish).collect();
+        for (ticket, error) in driver.started.outcomes.drain(..) {
+            self.ordered.release();
+            interested.extend(ticket.finish(error));
+        }
         if let Some(outcome) = driver.join_outcome.take()
             && let Some(join) = state.join.take()
         {
@@ -303,6 +334,7 @@ impl Engine {
 impl State {
     pub fn has_work(&self) -> bool {
         self.names.any_pending()
+            || !self.started.is_empty()
             || self.join.is_some()
             || self.driver.as_ref().is_none_or(|driver| !driver.is_idle())
     }

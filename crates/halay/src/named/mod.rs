@@ -23,3 +23,4 @@ pub use failed::Failed;
 pub use pending::Pending;
 pub use scope::Scope;
 pub use submission::Submission;
+pub(crate) use ticket::Ticket;

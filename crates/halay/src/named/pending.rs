@@ -19,7 +19,7 @@ use crate::ProcessSet;
 use crate::call::{Call, Collective, Operand, attribute};
 use crate::context::Context as SetContext;
 
-/// A named call in flight. Get its buffer back with [`wait`](Self::wait), or with `.await` on any
+/// A call in flight. Get its buffer back with [`wait`](Self::wait), or with `.await` on any
 /// runtime.
 ///
 /// Dropping it does not cancel the call, since other ranks count on it: the buffer is freed once the
@@ -73,7 +73,7 @@ impl<'b> Submission<'_, 'b> {
         buffers: B,
         operands: impl for<'a> FnOnce(&'a mut B) -> Result<Vec<Operand<'a>>>,
     ) -> Result<Pending<B>, Failed<B>> {
-        self.start(collective.kind, buffers, |context, call, buffers| {
+        self.launch(collective.kind, buffers, |context, call, buffers| {
             call.fill_group(context, collective, operands(buffers)?)
         })
     }
@@ -86,14 +86,14 @@ impl<'b> Submission<'_, 'b> {
         buffers: B,
         operand: impl for<'a> FnOnce(&'a mut B) -> Result<Operand<'a>>,
     ) -> Result<Pending<B>, Failed<B>> {
-        self.start(collective.kind, buffers, |context, call, buffers| {
+        self.launch(collective.kind, buffers, |context, call, buffers| {
             call.fill(context, collective, operand(buffers)?)
         })
     }
 
     /// `'b` is `'static`, or else the lifetime of a scope. Before that ends, even by unwinding, the
     /// scope waits for every ticket and drops its orphan.
-    fn start<B: Send + 'b>(
+    fn launch<B: Send + 'b>(
         self,
         kind: Kind,
         buffer: B,
@@ -112,13 +112,18 @@ impl<'b> Submission<'_, 'b> {
         let handover = call.as_ref().ok().and_then(Call::handover).cloned();
         let ticket = Arc::new(Ticket::new(self.scope.is_some(), handover));
         let engine = self.set.engine();
-        let submit =
-            |call| engine.submit(&self.name, call, self.priority, self.origin, ticket.clone());
-        let wants_nudge = match call.and_then(submit) {
+        let submitted = match &self.name {
+            Some(name) => (call.and_then(|call| {
+                engine.submit(name, call, self.priority, self.origin, ticket.clone())
+            }))
+            .map_err(|error| about(kind, name, error)),
+            None => (call.inspect_err(|_| self.set.note_refusal(kind)))
+                .and_then(|call| engine.start(call, ticket.clone()).map(|()| false))
+                .map_err(|error| error.during(kind)),
+        };
+        let wants_nudge = match submitted {
             Ok(wants_nudge) => wants_nudge,
-            Err(error) => {
-                return Err(Failed::new(about(kind, &self.name, error), held.into_inner()));
-            }
+            Err(error) => return Err(Failed::new(error, held.into_inner())),
         };
         let into_orphan = |held: Held<B>| {
             let erased: NonNull<dyn Send + 'b> = ManuallyDrop::new(held).0;

@@ -63,13 +63,18 @@ pub struct Scope<'scope, 'env: 'scope> {
 }
 
 #[derive(Default)]
-pub(super) struct Tickets(Mutex<Vec<Arc<Ticket>>>);
+pub(crate) struct Tickets(Mutex<Vec<Arc<Ticket>>>);
 
 impl<'scope, 'env> Scope<'scope, 'env> {
     /// As [`ProcessSet::submit`], for a buffer that borrows. The [`Pending`](crate::Pending) may be
     /// dropped, since the scope waits.
     pub fn submit(&'scope self, name: impl Into<String>) -> Submission<'scope, 'scope> {
-        Submission::new(self.set, name.into(), Some(&self.tickets))
+        Submission::new(self.set, Some(name.into()), Some(&self.tickets))
+    }
+
+    /// As [`ProcessSet::start`], but the call may borrow its buffers for the scope.
+    pub fn start(&'scope self) -> Submission<'scope, 'scope> {
+        Submission::new(self.set, None, Some(&self.tickets))
     }
 
     pub(crate) fn run<R>(

@@ -11,14 +11,15 @@ use super::{Failed, Pending};
 use crate::call::{Collective, Operand};
 use crate::{Buffer, BufferMut, Gathered, ProcessSet};
 
-/// A name that waits for its collective. See [`ProcessSet::submit`].
+/// A call that waits for its collective. See [`ProcessSet::submit`] and [`ProcessSet::start`].
 ///
 /// Each collective takes buffers that live for `'b`, and gives them back with any output that it
 /// allocated. It means what the [`ProcessSet`] method of the same name does.
 #[must_use = "nothing is submitted until a collective is chosen"]
 pub struct Submission<'a, 'b> {
     pub(crate) set: &'a ProcessSet,
-    pub(super) name: String,
+    /// With none, it is an ordered call.
+    pub(super) name: Option<String>,
     pub(super) priority: i32,
     pub(super) origin: (u8, Option<Position>),
     pub(super) scope: Option<&'a Tickets>,
@@ -30,14 +31,8 @@ type Submitted<B> = Result<Pending<B>, Failed<B>>;
 type WithRows<B> = (B, Gathered<<B as Buffer>::Element>);
 type WithShare<B> = (B, Vec<<B as Buffer>::Element>);
 
-impl<'a> Submission<'a, 'static> {
-    pub(crate) fn owning(set: &'a ProcessSet, name: String) -> Self {
-        Submission::new(set, name, None)
-    }
-}
-
 impl<'a, 'b> Submission<'a, 'b> {
-    /// Among calls that are ready, the higher goes first. The default is 0, and the value of the
+    /// Among named calls that are ready, the higher goes first. The default is 0, and the value of the
     /// set's rank 0 counts. Give the first layers the highest, as the next step needs them first.
     ///
     /// ```
@@ -283,7 +278,11 @@ impl<'a, 'b> Submission<'a, 'b> {
     }
 
     /// Without a `scope`, `'b` must be `'static`.
-    pub(super) fn new(set: &'a ProcessSet, name: String, scope: Option<&'a Tickets>) -> Self {
+    pub(crate) fn new(
+        set: &'a ProcessSet,
+        name: Option<String>,
+        scope: Option<&'a Tickets>,
+    ) -> Self {
         Submission { set, name, priority: 0, origin: (1, None), scope, invariant: PhantomData }
     }
 }

@@ -81,7 +81,7 @@ impl ProcessSet {
                 Ordered::run_both([(&first.0, &mut first.1), (&second.0, &mut second.1)])
             }
             (Some((stream, mut call)), None) | (None, Some((stream, mut call))) => {
-                stream.run(&mut call)
+                stream.run(&mut call, || ())
             }
             (None, None) => Ok(()),
         }
@@ -92,7 +92,7 @@ impl ProcessSet {
         let mut output = Gathered::empty();
         let splits = if from < to { [0, bytes.len()] } else { [bytes.len(), 0] };
         self.message(from, to, Ok(output.operand(bytes, Some(&splits))))
-            .and_then(|(stream, mut call)| stream.run(&mut call))?;
+            .and_then(|(stream, mut call)| stream.run(&mut call, || ()))?;
         Ok(output.into_vec())
     }
 

@@ -28,6 +28,8 @@ use crate::{Counters, Route, Scope, Submission};
 /// same ones in the same order. If one fails, other than with `InvalidCall` or `Value`, its output
 /// is undefined and the job is over.
 ///
+/// [`start`](Self::start) makes one that returns at once.
+///
 /// **Named** calls ([`submit`](Self::submit), [`scope`](Self::scope)) return at once and are matched
 /// by name, in any order. The two styles mix freely, and no set's calls wait for another's.
 ///
@@ -100,7 +102,24 @@ impl ProcessSet {
     /// # Ok::<(), halay::Error>(())
     /// ```
     pub fn submit(&self, name: impl Into<String>) -> Submission<'_, 'static> {
-        Submission::owning(self, name.into())
+        Submission::new(self, Some(name.into()), None)
+    }
+
+    /// Begins an ordered call that returns at once, takes its buffer, and gives it back when done.
+    ///
+    /// It takes its turn among the set's ordered calls, and needs no negotiation. So it is quicker
+    /// than a named call, but is never fused, and a mismatch fails the job. Other ranks may make the
+    /// same call in its blocking form. A blocking call first waits for all that were started.
+    ///
+    /// ```
+    /// halay::testing::run(2, |world| {
+    ///     let pending = world.start().allreduce(vec![1.0f32; 256], halay::Op::Sum).unwrap();
+    ///     // Other work goes here.
+    ///     assert_eq!(pending.wait().unwrap(), [2.0; 256]);
+    /// });
+    /// ```
+    pub fn start(&self) -> Submission<'_, 'static> {
+        Submission::new(self, None, None)
     }
 
     /// Runs `work`, whose named calls may borrow their buffers, and then waits for them all.
@@ -213,7 +232,7 @@ impl ProcessSet {
     }
 
     pub(crate) fn meet(&self, kind: Kind) -> Result<()> {
-        self.streams.ordered.run(&mut Call::empty(kind))
+        self.streams.run(&mut Call::empty(kind))
     }
 
     #[inline]
@@ -228,7 +247,7 @@ impl ProcessSet {
     pub fn run(&self, collective: Collective, operand: Result<Operand>) -> Result<()> {
         let mut call = Call::empty(collective.kind);
         match operand.and_then(|operand| call.fill(self.context(), collective, operand)) {
-            Ok(()) => self.streams.ordered.run(&mut call),
+            Ok(()) => self.streams.run(&mut call),
             Err(error) => {
                 self.note_refusal(collective.kind);
                 Err(attribute(self.context(), error).during(collective.kind))

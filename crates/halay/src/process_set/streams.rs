@@ -9,6 +9,7 @@ use halay_core::{Error, Result};
 use parking_lot::Mutex;
 
 use crate::Counters;
+use crate::call::Call;
 use crate::context::{Context, fingerprint};
 use crate::named::Engine;
 use crate::ordered::Ordered;
@@ -17,7 +18,7 @@ use crate::ordered::Ordered;
 const MESSAGES: u64 = u64::MAX;
 
 pub struct Streams {
-    pub ordered: Ordered,
+    pub ordered: Arc<Ordered>,
     pub engine: Arc<Engine>,
     /// By sender and receiver, made on first use.
     messages: Mutex<HashMap<(usize, usize), Arc<Ordered>>>,
@@ -25,12 +26,14 @@ pub struct Streams {
 
 impl Streams {
     pub fn new(context: Context) -> Result<Self> {
-        let context = Arc::new(context);
-        Ok(Streams {
-            ordered: Ordered::new(context.clone())?,
-            engine: Engine::new(context)?,
-            messages: Mutex::default(),
-        })
+        let ordered = Arc::new(Ordered::new(Arc::new(context))?);
+        Ok(Streams { engine: Engine::new(&ordered)?, ordered, messages: Mutex::default() })
+    }
+
+    /// Runs an ordered collective, after those that were started.
+    #[inline(always)]
+    pub fn run(&self, call: &mut Call) -> Result<()> {
+        self.ordered.run(call, || self.engine.wait_for_started())
     }
 
     /// The stream from one member to another, which is a set of those two.
@@ -96,6 +99,6 @@ impl Streams {
 
     fn each_ordered(&self, act: impl FnMut(&Ordered)) {
         let messages: Vec<_> = self.messages.lock().values().cloned().collect();
-        messages.iter().map(|stream| &**stream).chain([&self.ordered]).for_each(act);
+        messages.iter().chain([&self.ordered]).map(|stream| &**stream).for_each(act);
     }
 }

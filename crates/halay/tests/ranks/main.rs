@@ -18,6 +18,7 @@ mod reference;
 mod sets;
 mod shared;
 mod stalls;
+mod started;
 mod startup;
 mod timeline;
 mod training;

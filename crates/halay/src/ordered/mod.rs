@@ -1,7 +1,9 @@
-//! Ordered calls. They run on the caller's thread, with no negotiation.
+//! Ordered calls, which need no negotiation. One that blocks runs on its caller's thread.
+
+mod queue;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use halay_core::{Error, ErrorKind, Log, Result};
@@ -9,6 +11,7 @@ use halay_engine::Kind;
 use halay_transport::{Channel, Doorbell, Fault, Progress, sleep};
 use parking_lot::{Mutex, MutexGuard};
 
+pub use self::queue::{Queue, Started};
 use crate::backend::{Backend, Dispatcher, Style};
 use crate::call::{Call, Tensor};
 use crate::context::{Context, Traffic};
@@ -30,7 +33,17 @@ pub struct Ordered {
     bytes: AtomicU64,
     /// The calls refused since the last one began: their count, above a bit for each kind.
     refused: AtomicU32,
+    /// The calls in the [`Queue`], or on their way to it.
+    started: AtomicUsize,
     doorbell: Arc<Doorbell>,
+}
+
+/// A call that has taken its number.
+#[derive(Clone, Copy)]
+struct Begun {
+    signature: Signature,
+    /// If there is a timeline.
+    start_ns: Option<u64>,
 }
 
 /// A call in progress.
@@ -51,6 +64,7 @@ impl Ordered {
             journal: context.job.office.registry.open_journal(&context),
             bytes: AtomicU64::new(0),
             refused: AtomicU32::new(0),
+            started: AtomicUsize::new(0),
             doorbell: context.job.session.doorbell()?,
             context,
         })
@@ -69,17 +83,33 @@ impl Ordered {
         self.refused.fetch_or(1 << kind as u32, Ordering::Relaxed);
     }
 
-    pub fn run(&self, call: &mut Call) -> Result<()> {
+    /// Whether calls that were started have yet to end.
+    #[inline]
+    pub fn has_started(&self) -> bool {
+        self.started.load(Ordering::Relaxed) != 0
+    }
+
+    /// Runs a call to its end. While started ones are ahead of it, it calls `wait`.
+    pub(crate) fn run(&self, call: &mut Call, wait: impl Fn()) -> Result<()> {
         self.context.job.check_process()?;
-        let outcome = self.take_turn(call).finish();
+        let mut backend = self.backend.lock();
+        while self.has_started() {
+            MutexGuard::unlocked(&mut backend, &wait);
+        }
+        let outcome = self.take_turn(backend, call).finish();
         hand_back(outcome, call)
     }
 
     /// Runs a call on each of two streams at once. One that fails abandons the other.
-    pub fn run_both(calls: [(&Ordered, &mut Call); 2]) -> Result<()> {
+    pub(crate) fn run_both(calls: [(&Ordered, &mut Call); 2]) -> Result<()> {
         let [(first, first_call), (second, second_call)] = calls;
         first.context.job.check_process()?;
-        let outcome = first.take_turn(first_call).finish_beside(&mut second.take_turn(second_call));
+        let mut turns = (
+            first.take_turn(first.backend.lock(), first_call),
+            second.take_turn(second.backend.lock(), second_call),
+        );
+        let outcome = turns.0.finish_beside(&mut turns.1);
+        drop(turns);
         hand_back(hand_back(outcome, first_call), second_call)
     }
 
@@ -102,24 +132,57 @@ impl Ordered {
     }
 
     #[inline(always)]
-    fn take_turn<'a, 'b>(&'a self, call: &'a mut Call<'b>) -> Turn<'a, 'b> {
-        let (backend, job) = (self.backend.lock(), &*self.context.job);
-        let mut signature = Signature::of(call, self.completed().0 + 1);
-        if self.refused.load(Ordering::Relaxed) != 0 {
-            let refused = self.refused.swap(0, Ordering::Relaxed);
-            if refused & 1 << call.operation.kind as u32 != 0 {
-                signature.digest =
-                    (signature.digest ^ u64::from(refused >> KIND_BITS)) | AFTER_REFUSAL;
-            }
+    fn take_turn<'a, 'b>(
+        &'a self,
+        backend: MutexGuard<'a, Dispatcher>,
+        call: &'a mut Call<'b>,
+    ) -> Turn<'a, 'b> {
+        let begun = self.begin(call, self.take_refusals());
+        self.turn(backend, call, begun)
+    }
+
+    #[inline(always)]
+    fn take_refusals(&self) -> u32 {
+        match self.refused.load(Ordering::Relaxed) {
+            0 => 0,
+            _ => self.refused.swap(0, Ordering::Relaxed),
         }
-        Turn {
-            stream: self,
-            backend,
-            vigil: Vigil::new(&self.context, job.pacer),
-            signature,
-            call,
-            start_ns: job.office.is_recording().then(|| job.office.now_ns()),
+    }
+
+    /// The back end must be locked.
+    #[inline(always)]
+    fn begin(&self, call: &Call, refused: u32) -> Begun {
+        let (mut signature, office) =
+            (Signature::of(call, self.completed().0 + 1), &self.context.job.office);
+        if refused & 1 << call.operation.kind as u32 != 0 {
+            signature.digest = (signature.digest ^ u64::from(refused >> KIND_BITS)) | AFTER_REFUSAL;
         }
+        Begun { signature, start_ns: office.is_recording().then(|| office.now_ns()) }
+    }
+
+    #[inline(always)]
+    fn turn<'a, 'b>(
+        &'a self,
+        backend: MutexGuard<'a, Dispatcher>,
+        call: &'a mut Call<'b>,
+        Begun { signature, start_ns }: Begun,
+    ) -> Turn<'a, 'b> {
+        let vigil = Vigil::new(&self.context, self.context.job.pacer);
+        Turn { stream: self, backend, vigil, signature, call, start_ns }
+    }
+
+    /// How long a call that is blocked on `channel` may sleep, or why it must fail.
+    fn allow_sleep(
+        &self,
+        vigil: &mut Vigil,
+        idle: Duration,
+        signature: Signature,
+        channel: &Channel,
+    ) -> Result<Duration> {
+        vigil.allow_sleep(idle, Finished(Traffic::Ordered, signature.sequence - 1), || {
+            let peers = self.context.awaited_on(channel);
+            format!("for {peers} in {signature}; check that every rank makes this call")
+        })
     }
 }
 
@@ -135,12 +198,14 @@ fn hand_back(outcome: Result<()>, call: &Call) -> Result<()> {
 impl Turn<'_, '_> {
     #[inline(always)]
     fn finish(&mut self) -> Result<()> {
+        self.check_open()?;
         self.start()?;
         while !self.advance_or_wait()? {}
         Ok(())
     }
 
     fn finish_beside(&mut self, other: &mut Turn) -> Result<()> {
+        self.check_open().and(other.check_open())?;
         self.start()?;
         other.start().inspect_err(|error| self.abandon(error))?;
         let mut are_done = (false, false);
@@ -159,9 +224,13 @@ impl Turn<'_, '_> {
     }
 
     #[inline(always)]
+    fn check_open(&self) -> Result<()> {
+        self.stream.context.check_open().map_err(|error| error.during(self.signature))
+    }
+
+    #[inline(always)]
     fn start(&mut self) -> Result<()> {
         let (context, job) = (&*self.stream.context, &*self.stream.context.job);
-        context.check_open().map_err(|error| error.during(self.signature))?;
         self.stream.journal.begin(&self.signature, job.office.registry.coarse_time());
         if job.settings.check_finite
             && let Some(flaw) = self.call.find_not_finite(&job.kernels)
@@ -232,12 +301,8 @@ impl Turn<'_, '_> {
     /// Also watches the channel `beside`, for no longer than its limit.
     #[cold]
     fn sleep(&mut self, idle: Duration, beside: Option<(&mut Channel, Duration)>) -> Result<()> {
-        let (finished, signature, stream) = (self.finished(), self.signature, self.stream);
-        let channel = self.backend.blocked_on();
-        let limit = self.vigil.allow_sleep(idle, finished, || {
-            let peers = stream.context.awaited_on(channel);
-            format!("for {peers} in {signature}; check that every rank makes this call")
-        });
+        let (stream, channel) = (self.stream, self.backend.blocked_on());
+        let limit = stream.allow_sleep(&mut self.vigil, idle, self.signature, channel);
         match (limit, beside) {
             (Err(error), _) => return Err(self.fail(error)),
             (Ok(limit), None) => sleep(&mut [channel], &stream.doorbell, limit),
