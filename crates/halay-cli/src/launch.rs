@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use clap::{Args, value_parser};
 use halay_core::settings::Settings;
+use halay_core::text;
 use halay_launch::{Host, Job, Outcome, Output, RemoteShell};
 
 use crate::arguments::{rank_count, spell_out};
 use crate::failure::Failure;
-use crate::text_file;
 
 const MAX_HOSTFILE_KIB: u64 = 8 << 10;
 
@@ -183,7 +183,7 @@ pub fn warn(message: impl std::fmt::Display) {
 
 /// With a line end, so that an error gives its line even if there is only one.
 fn read_hostfile(path: &Path) -> Result<String, String> {
-    Ok(text_file::read(path, MAX_HOSTFILE_KIB)? + "\n")
+    Ok(text::read(path, MAX_HOSTFILE_KIB).map_err(|cause| cause.to_string())? + "\n")
 }
 
 fn start_timeout(text: &str) -> halay::Result<String> {

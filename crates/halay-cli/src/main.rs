@@ -11,7 +11,6 @@ mod run;
 mod simulate;
 mod status;
 mod terminal;
-mod text_file;
 
 use std::env;
 use std::ffi::OsString;

@@ -4,24 +4,22 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-/// The bytes of a file or pipe, or `None` as soon as it turns out to have more than `max_bytes`.
-pub fn read_up_to(path: &Path, max_bytes: u64) -> io::Result<Option<Vec<u8>>> {
+/// The [decoded](decode) text of a file or pipe. The error does not name it.
+pub fn read(path: &Path, max_kib: u64) -> io::Result<String> {
+    Ok(decode(&read_up_to(path, max_kib)?))
+}
+
+/// The bytes of a file or pipe. It fails as soon as there are more than `max_kib`.
+pub fn read_up_to(path: &Path, max_kib: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)?;
-    Ok((bytes.len() as u64 <= max_bytes).then_some(bytes))
+    if File::open(path)?.take((max_kib << 10) + 1).read_to_end(&mut bytes)? as u64 > max_kib << 10 {
+        return Err(io::Error::other(format!("the file is over the limit of {max_kib} KiB")));
+    }
+    Ok(bytes)
 }
 
 /// Reads UTF-8, or UTF-16 with a byte order mark, and makes every line end with LF. A byte from
 /// some other encoding becomes U+FFFD, which does no harm in a comment or a label.
 pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
+    encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n")
 }

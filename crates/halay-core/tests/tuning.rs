@@ -71,7 +71,7 @@ fn a_bad_file_is_an_error_that_says_where() {
         assert_eq!(error.kind(), ErrorKind::Setting);
         assert!(text.starts_with("HALAY_TUNING=") && text.contains(message), "{text}");
     }
-    for (path, message) in [("/dev/zero", "over 64 KiB"), ("/", "cannot read")] {
+    for (path, message) in [("/dev/zero", "limit of 64 KiB"), ("/", "cannot read")] {
         assert!(parse(&[("HALAY_TUNING", path)]).unwrap_err().to_string().contains(message));
     }
 }

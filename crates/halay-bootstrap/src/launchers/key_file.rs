@@ -12,7 +12,7 @@ use crate::handshake::random;
 
 /// Under the home directory, which a cluster's hosts usually share.
 pub const USER_KEY: &str = ".halay/key";
-const MAX_SECRET_BYTES: u64 = 4096;
+const MAX_SECRET_KIB: u64 = 4;
 /// Permission bits. A group may have a file that the user names, as Kubernetes' `fsGroup` makes it.
 pub const OTHERS: u32 = 0o006;
 const GROUP_AND_OTHERS: u32 = 0o066;
@@ -27,9 +27,8 @@ pub fn read(path: &Path, forbidden: u32) -> io::Result<Vec<u8>> {
             file.mode() & 0o777
         )));
     }
-    let bytes = read_up_to(path, MAX_SECRET_BYTES)?.ok_or_else(|| {
-        io::Error::other(format!("the file is over the limit of {MAX_SECRET_BYTES} bytes"))
-    })?;
+    // A secret may be any bytes, and decoding them would make different secrets equal.
+    let bytes = read_up_to(path, MAX_SECRET_KIB)?;
     match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
         [] => Err(io::Error::other("the file is empty")),
         secret => Ok(secret.to_vec()),
@@ -88,10 +87,12 @@ mod tests {
 
     #[test]
     fn a_secret_file_may_come_from_any_editor() {
+        let file = tempfile::NamedTempFile::new().unwrap();
         for text in ["sesame", "sesame\n", "\u{feff}sesame \r\n\r\n"] {
-            let file = tempfile::NamedTempFile::new().unwrap();
             fs::write(&file, text).unwrap();
             assert_eq!(read(file.path(), OTHERS).unwrap(), b"sesame");
         }
+        fs::write(&file, b"\xff\xfe\x80\r\0").unwrap();
+        assert_eq!(read(file.path(), OTHERS).unwrap(), b"\xff\xfe\x80\r\0");
     }
 }

@@ -4,6 +4,7 @@
 //! the training cluster, so it runs alone.
 
 use halay_core::settings::{Address, MAX_RANKS};
+use halay_core::text::decode;
 use serde_json::{Map, Value};
 
 use super::{Launch, Means};
@@ -28,7 +29,7 @@ pub fn is_ps_task(environment: &Environment) -> bool {
 }
 
 fn read(environment: &Environment) -> Result<Value, String> {
-    match environment.get(VARIABLE).unwrap_or_default().trim_start_matches('\u{feff}').trim() {
+    match decode(environment.get(VARIABLE).unwrap_or_default().as_bytes()).trim() {
         "" => Ok(Value::Null),
         text => match serde_json::from_str(text).map_err(|why| format!("it is not JSON: {why}"))? {
             config @ Value::Object(_) => Ok(config),

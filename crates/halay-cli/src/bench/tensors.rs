@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use halay_core::text::{decode, read_up_to};
+use halay_core::text;
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
 
-const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_FILE_KIB: u64 = 16 << 10;
 pub const MAX_TENSORS: usize = 100_000;
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_COUNT: u64 = 1 << 40;
@@ -39,11 +39,8 @@ pub fn equal(tensors: usize, count: usize) -> Vec<Tensor> {
 
 pub fn read(path: &Path) -> Result<Vec<Tensor>, Failure> {
     let refuse = |why| Failure::usage(format!("--tensors {}: {why}", path.display()));
-    let bytes =
-        read_up_to(path, MAX_FILE_BYTES).map_err(|cause| refuse(cause.to_string()))?.ok_or_else(
-            || refuse("the file is over 16 MiB; it should list tensors, not hold them".into()),
-        )?;
-    parse(&decode(&bytes)).map_err(refuse)
+    let text = text::read(path, MAX_FILE_KIB).map_err(|cause| refuse(cause.to_string()))?;
+    parse(&text).map_err(refuse)
 }
 
 fn parse(text: &str) -> Result<Vec<Tensor>, String> {
@@ -78,9 +75,6 @@ fn is_total(row: &Tensor, above: &[Tensor]) -> bool {
 }
 
 fn parse_line(line: &str) -> Result<Option<Tensor>, String> {
-    if line.contains('\0') {
-        return Err("this is not text in UTF-8, or in UTF-16 with a byte order mark".into());
-    }
     let fields = line.split(|c: char| c.is_whitespace() || c == ',' || c == ';');
     let fields = fields.map(|field| field.trim_matches('"')).filter(|field| !field.is_empty());
     let fields: Vec<_> = fields.take_while(|field| !field.starts_with('#')).take(3).collect();
@@ -90,8 +84,7 @@ fn parse_line(line: &str) -> Result<Option<Tensor>, String> {
         [name, _] if name.len() > MAX_NAME_BYTES => {
             Err(format!("the name is longer than {MAX_NAME_BYTES} bytes"))
         }
-        // Data frames write `64.0`. Other points could be thousands marks, or hide lost digits.
-        [name, count] => match count.strip_suffix(".0").unwrap_or(count).parse::<usize>() {
+        [name, count] => match count.parse::<usize>() {
             Ok(count) if count as u64 <= MAX_COUNT => Ok(Some(Tensor::new(name, count))),
             _ => Err(format!(
                 "the count in {:?} is not a whole number from 0 to 2^40; a heading needs a # \
@@ -109,6 +102,8 @@ fn parse_line(line: &str) -> Result<Option<Tensor>, String> {
 
 #[cfg(test)]
 mod tests {
+    use halay_core::text::decode;
+
     use super::*;
 
     #[test]
@@ -121,7 +116,7 @@ mod tests {
         let texts = [
             clean,
             "\u{feff}a#1 10\r\nbé 0",
-            "a#1\t10.0\rbé\u{a0}0\r",
+            "a#1\t10\rbé\u{a0}0\r",
             "# name, count\n\n  a#1, 10  # first\n,,\n\"bé\";\"0\";\n",
         ];
         let encoded = [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)];
@@ -141,7 +136,7 @@ mod tests {
             ("a 1\nb 2\nTotal 3", "line 3: this is the total"),
             ("a -1", "line 1: the count"),
             ("a 1099511627777", "line 1: the count"),
-            ("a\0 \x001\0", "line 1: this is not text"),
+            ("a\0 \x001\0", "line 1: the count"),
             (&format!("{} 1", "a".repeat(1025)), "line 1: the name is longer"),
             (&too_many, "line 100001: a step has at most"),
             ("# nothing\n", "no tensors"),

@@ -7,20 +7,21 @@ use std::path::Path;
 use std::rc::Rc;
 use std::str::Chars;
 
+use halay_core::text;
 use yaml_rust2::parser::{Event, Parser};
 
 use super::tuning::{KNOBS, Tuning};
 use crate::failure::Failure;
 use crate::launch::warn;
-use crate::text_file;
 
 const MAX_FILE_KIB: u64 = 64;
 const MAX_DEPTH: usize = 16;
 
 pub fn read(path: &Path) -> Result<Tuning, Failure> {
     let file = format!("--config-file {}", path.display());
-    let parsed = text_file::read(path, MAX_FILE_KIB).and_then(|text| parse(&text));
-    let (tuning, unknown) = parsed.map_err(|why| Failure::usage(format!("{file}: {why}")))?;
+    let refuse = |why| Failure::usage(format!("{file}: {why}"));
+    let text = text::read(path, MAX_FILE_KIB).map_err(|cause| refuse(cause.to_string()))?;
+    let (tuning, unknown) = parse(&text).map_err(refuse)?;
     if !unknown.is_empty() {
         warn(format_args!(
             "{file}: these keys are not horovodrun's, and have no effect: {}",

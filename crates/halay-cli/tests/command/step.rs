@@ -40,7 +40,7 @@ fn a_bad_list_is_refused_once() {
     refused("twice.txt", "twice.txt: line 3");
     refused("huge.txt", "is available");
     refused("absent.txt", "absent.txt: No such file");
-    refused("/dev/zero", "over 16 MiB");
+    refused("/dev/zero", "over the limit of 16384 KiB");
     finish(&mut halay("bench step -np 2")).failed(2, "--model");
 }
 

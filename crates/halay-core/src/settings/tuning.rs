@@ -7,10 +7,10 @@ use std::path::Path;
 use std::str::FromStr;
 
 use super::values::parse_bytes;
-use crate::text::{decode, read_up_to};
+use crate::text;
 
 const VERSION: u64 = 1;
-const MAX_FILE_BYTES: u64 = 64 << 10;
+const MAX_FILE_KIB: u64 = 64;
 const KEYS: [&str; 7] =
     ["version", "fabric", "latency_us", "message_us", "gbytes_s", "step_bytes", "fusion_bytes"];
 const REMAKE: &str = "write a new file with `halay bench allreduce -np 2 --save-tuning FILE`";
@@ -52,10 +52,9 @@ impl Tuning {
     const FUSION_BYTES: RangeInclusive<u64> = 0..=16 << 30;
 
     pub(super) fn read(path: &Path) -> Result<Self, String> {
-        let bytes = read_up_to(path, MAX_FILE_BYTES)
-            .map_err(|cause| format!("cannot read it: {cause}; every host needs the file"))?
-            .ok_or_else(|| format!("it is over 64 KiB, so it is no tuning file; {REMAKE}"))?;
-        decode(&bytes).parse()
+        text::read(path, MAX_FILE_KIB)
+            .map_err(|cause| format!("cannot read it: {cause}; every host needs the tuning file"))?
+            .parse()
     }
 
     /// What all ranks must share, on one line. Of the fusion size, only rank 0's counts.
