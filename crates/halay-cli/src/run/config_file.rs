@@ -1,14 +1,13 @@
 //! horovodrun's YAML file.
-//!
-//! It is read as a stream of events and nothing is built from them, so aliases cannot multiply it.
 
-use std::collections::HashMap;
+use std::fmt;
 use std::path::Path;
-use std::rc::Rc;
-use std::str::Chars;
 
 use halay_core::text;
-use yaml_rust2::parser::{Event, Parser};
+use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde_saphyr::{
+    DuplicateKeyPolicy, Spanned, budget, options, with_deserializer_from_str_with_options,
+};
 
 use super::tuning::{KNOBS, Tuning};
 use crate::failure::Failure;
@@ -33,28 +32,28 @@ pub fn read(path: &Path) -> Result<Tuning, Failure> {
 
 /// Also returns the keys that mean nothing.
 fn parse(text: &str) -> Result<(Tuning, Vec<String>), String> {
-    let (mut tuning, mut unknown) = (Tuning::default(), Vec::new());
+    let (mut tuning, mut unknown, mut leaves) = (Tuning::default(), Vec::new(), Vec::new());
+    // `Tuning::set` refuses a repeated key only if its values differ.
+    let options = options! {
+        budget: budget! { max_depth: MAX_DEPTH },
+        duplicate_keys: DuplicateKeyPolicy::LastWins,
+        with_snippet: false,
+    };
     let hint =
         if text.contains("\n\t") { "; indent with blanks or with tabs, not both" } else { "" };
-    for Leaf { key, value, line } in leaves(&untab(text)).map_err(|why| why + hint)? {
-        let knob = KNOBS.iter().find(|knob| knob.key == key);
-        let is_section = KNOBS.iter().any(|knob| knob.key.split('.').next() == Some(&key));
-        let outcome = match (knob, value.as_deref()) {
-            (_, Some("" | "~" | "null" | "Null" | "NULL")) => Ok(()),
-            (Some(knob), Some(value)) => tuning.set(knob, value),
-            (Some(_), None) => Err("expected a single value"),
-            _ if key.is_empty() || is_section => {
-                Err("expected lines such as `key: value`, with a blank after the colon")
+    with_deserializer_from_str_with_options(&untab(text), options, |yaml| {
+        Section { prefix: String::new(), leaves: &mut leaves }.deserialize(yaml)
+    })
+    .map_err(|error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter) + hint)?;
+    for (key, value, line) in leaves {
+        match KNOBS.iter().find(|knob| knob.key == key) {
+            Some(_) if value.is_empty() => {}
+            Some(knob) => {
+                tuning.set(knob, &value).map_err(|why| format!("line {line}: {key}: {why}"))?
             }
-            _ if key == "controller" => Ok(()),
-            _ => {
-                unknown.push(format!("{key:?} (line {line})"));
-                Ok(())
-            }
-        };
-        outcome.map_err(|why| {
-            format!("line {line}: {key}{}{why}", if key.is_empty() { "" } else { ": " })
-        })?;
+            None if key == "controller" => {}
+            None => unknown.push(format!("{key:?} (line {line})")),
+        }
     }
     Ok((tuning, unknown))
 }
@@ -68,71 +67,46 @@ fn untab(text: &str) -> String {
     text.replace('\u{a0}', " ").lines().map(widen).collect()
 }
 
-/// A value, under its keys joined by dots. A list, or an alias of more than a scalar, is `None`.
-struct Leaf {
-    key: String,
-    value: Option<Rc<str>>,
-    line: usize,
+/// Reads the whole file, or the section whose keys start with `prefix`.
+struct Section<'a> {
+    prefix: String,
+    /// Each key, joined to its section's by a dot, with its line. An unknown key's value is empty.
+    leaves: &'a mut Vec<(String, String, u64)>,
 }
 
-fn leaves(text: &str) -> Result<Vec<Leaf>, String> {
-    let mut parser = Parser::new_from_str(text);
-    // For each open mapping, the key whose value comes next.
-    let mut keys: Vec<Option<String>> = Vec::new();
-    let (mut found, mut anchors) = (Vec::new(), HashMap::new());
-    loop {
-        let (event, line) = next_event(&mut parser, keys.len())?;
-        let value = match event {
-            Event::StreamEnd => return Ok(found),
-            Event::MappingStart(..) => {
-                keys.push(None);
-                continue;
-            }
-            Event::MappingEnd => {
-                keys.pop();
-                keys.last_mut().map(Option::take);
-                continue;
-            }
-            Event::SequenceStart(..) => skip_list(&mut parser, keys.len()).map(|()| None)?,
-            Event::Scalar(text, _, anchor, _) => {
-                let text = Rc::<str>::from(text);
-                anchors.insert(anchor, text.clone());
-                Some(text)
-            }
-            Event::Alias(anchor) => anchors.get(&anchor).cloned(),
-            _ => continue,
-        };
-        if let Some(key @ None) = keys.last_mut() {
-            let start: String = value.unwrap_or_default().chars().take(80).collect();
-            *key = Some(start.to_lowercase().replace('-', "_"));
-        } else {
-            let key = Vec::from_iter(keys.iter().flatten().map(String::as_str)).join(".");
-            found.push(Leaf { key, value, line });
-            keys.last_mut().map(Option::take);
-        }
+impl<'de> DeserializeSeed<'de> for Section<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, yaml: D) -> Result<(), D::Error> {
+        yaml.deserialize_any(self)
     }
 }
 
-fn skip_list(parser: &mut Parser<Chars>, outer_depth: usize) -> Result<(), String> {
-    let mut depth = 1;
-    while depth > 0 {
-        match next_event(parser, outer_depth + depth)?.0 {
-            Event::SequenceStart(..) | Event::MappingStart(..) => depth += 1,
-            Event::SequenceEnd | Event::MappingEnd | Event::StreamEnd => depth -= 1,
-            _ => {}
-        }
-    }
-    Ok(())
-}
+impl<'de> Visitor<'de> for Section<'_> {
+    type Value = ();
 
-/// With its line.
-fn next_event(parser: &mut Parser<Chars>, depth: usize) -> Result<(Event, usize), String> {
-    match parser.next_token() {
-        Ok((event, place)) if depth <= MAX_DEPTH => Ok((event, place.line())),
-        Ok((_, place)) => Err(format!("line {}: it is nested over {MAX_DEPTH} deep", place.line())),
-        Err(error) => {
-            Err(format!("line {}: this is not YAML: {}", error.marker().line(), error.info()))
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("lines such as `key: value`, with a blank after the colon")
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        let Section { prefix, leaves } = self;
+        while let Some(name) = entries.next_key::<Spanned<String>>()? {
+            let key = format!("{prefix}{:.80}", name.value.to_lowercase().replace('-', "_"));
+            let (prefix, line) = (format!("{key}."), name.referenced.line());
+            if KNOBS.iter().any(|knob| knob.key.starts_with(&prefix)) {
+                entries.next_value_seed(Section { prefix, leaves })?;
+            } else if KNOBS.iter().any(|knob| knob.key == key) {
+                leaves.push((key, entries.next_value::<Option<_>>()?.unwrap_or_default(), line));
+            } else if entries.next_value::<Option<IgnoredAny>>()?.is_some() {
+                leaves.push((key, String::new(), line));
+            }
         }
+        Ok(())
     }
 }
 
@@ -151,6 +125,7 @@ mod tests {
             "controller: gloo\nparams:\n  fusion_threshold_mb: 32\nstall_check:\n  enabled: false\n",
             "---\nParams:\n\tFusion-Threshold-MB: '32' # was 64\n\tcache_capacity:\nstall_check:\n\tenabled: No",
             "{mine: [1, {a: [2]}], size: &s 32.0, params: {fusion_threshold_mb: *s}, stall_check: {enabled: off}}",
+            "mine: &m {fusion_threshold_mb: 32}\nparams: {<<: *m}\nstall_check: {enabled: 0}\nparams:",
         ] {
             assert_eq!(
                 variables(text),
@@ -180,11 +155,12 @@ mod tests {
         for (text, expected) in [
             ("params:\n  cycle_time_ms: -1", "line 2: params.cycle_time_ms: expected a number"),
             ("autotune:\n  gaussian_process_noise: 1.5", "0 to 1"),
-            ("params:\n  cache_capacity: [1]", "single value"),
+            ("params:\n  cache_capacity: [1]", "scalar at line 2"),
             ("params:\n  cache_capacity:1", "a blank after the colon"),
             ("params:\n  cache_capacity: 1\n  cache_capacity: 2", "line 3"),
-            ("params: {", "not YAML"),
-            (&"- ".repeat(10_000), "16 deep"),
+            ("params:\n\tcache_capacity: 1\n  cycle_time_ms: 1", "with tabs, not both"),
+            ("params: {", "unclosed bracket"),
+            (&format!("a:\n{}", "- ".repeat(10_000)), "depth: 17 } at line 2"),
         ] {
             let error = parse(text).unwrap_err();
             assert!(error.contains(expected), "{error}");
