@@ -6,6 +6,7 @@
 mod algorithm;
 mod element;
 mod error;
+pub mod filters;
 pub mod hotline;
 pub mod loans;
 mod log;

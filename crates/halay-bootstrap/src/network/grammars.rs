@@ -1,9 +1,6 @@
 //! What each kind of filter means. Each function picks from `present`, in the order to try.
 
-use std::net::IpAddr;
-
-use ipnet::IpNet;
-use wildmatch::WildMatch;
+use halay_core::filters::{self, entries, nccl_selects, subnet};
 
 use super::Interface;
 
@@ -12,43 +9,14 @@ pub type Selection = Result<Vec<Interface>, String>;
 /// NCCL reads no more entries than this.
 const NCCL_ENTRIES: usize = 16;
 
-/// `HALAY_IFACE`: whole names, globs, addresses and CIDRs in the user's order, each with `^` to
-/// exclude.
+/// `HALAY_IFACE`.
 pub fn halay(list: &str, present: &[Interface]) -> Selection {
-    let (mut wanted, mut unwanted) = (None::<Vec<Interface>>, Vec::new());
-    for entry in list.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
-        let (pattern, into) = match entry.strip_prefix('^') {
-            Some(pattern) => (pattern.trim_start(), &mut unwanted),
-            None => (entry, wanted.get_or_insert_default()),
-        };
-        let net = match pattern.parse::<IpAddr>() {
-            Ok(address) => Some(address.into()),
-            Err(_) => pattern.contains('/').then(|| cidr(pattern)).transpose()?,
-        };
-        let glob = WildMatch::new(pattern);
-        extend(into, present, |interface| match net {
-            Some(net) => net.contains(&interface.net.addr()),
-            None => glob.matches(&interface.name),
-        });
-    }
-    Ok(only(&wanted.unwrap_or_else(|| present.to_vec()), |interface| !unwanted.contains(interface)))
+    filters::halay(list, present, |own| (vec![own.name.clone()], vec![own.net.addr()]))
 }
 
-/// `NCCL_SOCKET_IFNAME`: prefixes. A leading `^` excludes and then `=` asks for whole names, both
-/// for the entire list. The list's order means nothing.
+/// `NCCL_SOCKET_IFNAME`, whose order means nothing.
 pub fn nccl(list: &str, present: &[Interface]) -> Selection {
-    let (excludes, list) = list.strip_prefix('^').map_or((false, list), |rest| (true, rest));
-    let (whole, list) = list.strip_prefix('=').map_or((false, list), |rest| (true, rest));
-    let names =
-        list.split(',').filter_map(|entry| entry.split(':').next()).filter(|name| !name.is_empty());
-    let names: Vec<_> = names.take(NCCL_ENTRIES).collect();
-    let named = |interface: &Interface| {
-        let matches = |name: &&str| {
-            if whole { interface.name == *name } else { interface.name.starts_with(name) }
-        };
-        names.is_empty() || names.iter().any(matches)
-    };
-    Ok(only(present, |interface| named(interface) != excludes))
+    Ok(only(present, |interface| nccl_selects(list, NCCL_ENTRIES, &interface.name, None)))
 }
 
 /// `NCCL_SOCKET_FAMILY`: `AF_INET` or `AF_INET6`.
@@ -83,20 +51,16 @@ pub fn gloo(list: &str, present: &[Interface]) -> Selection {
 /// A CIDR stands for the names of the interfaces in it.
 fn open_mpi_names<'a>(list: &'a str, present: &'a [Interface]) -> Result<Vec<&'a str>, String> {
     let mut names = Vec::new();
-    for entry in list.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
+    for entry in entries(list) {
         if entry.starts_with(char::is_alphabetic) && !entry.contains('/') {
             names.push(entry);
         } else {
-            let net = cidr(entry)?;
+            let net = subnet(entry)?;
             let inside = present.iter().filter(|interface| net.contains(&interface.net.addr()));
             names.extend(inside.map(|interface| interface.name.as_str()));
         }
     }
     Ok(names)
-}
-
-fn cidr(text: &str) -> Result<IpNet, String> {
-    text.parse().map_err(|_| format!("{text:?} is neither a name nor a subnet such as 10.0.0.0/24"))
 }
 
 fn only(among: &[Interface], keep: impl Fn(&Interface) -> bool) -> Vec<Interface> {
