@@ -11,6 +11,7 @@ pub mod hotline;
 pub mod loans;
 mod log;
 mod op;
+pub mod parameter_files;
 mod ranks;
 mod reduction;
 mod region;

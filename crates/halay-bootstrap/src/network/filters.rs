@@ -5,8 +5,10 @@
 
 use std::path::PathBuf;
 
+use halay_core::parameter_files::{self, ParameterFile};
+
+use super::Interface;
 use super::grammars::{self, Selection};
-use super::{Interface, parameter_files};
 use crate::{Choice, Environment};
 
 const INCLUDE: &str = "btl_tcp_if_include";
@@ -115,29 +117,20 @@ fn find(environment: &Environment) -> Vec<Filter> {
         let value = environment.get(&format!("{prefix}{name}"))?.to_owned();
         Some(Filter { name, value, file: None, grammar })
     };
-    let in_file = |name: &'static str, path: &PathBuf, grammar: Grammar| {
-        Some(Filter {
-            name,
-            value: parameter_files::read(path, name)?,
-            file: Some(path.clone()),
-            grammar,
-        })
+    let in_file = |name: &'static str, file: &ParameterFile, grammar: Grammar| {
+        Some(Filter { name, value: file.get(name)?.into(), file: Some(file.path.clone()), grammar })
     };
+    let files = parameter_files::of_nccl(|name| environment.get(name));
     let nccl = |name, grammar: Grammar| {
-        let in_files = || {
-            parameter_files::of_nccl(environment)
-                .iter()
-                .find_map(|path| in_file(name, path, grammar))
-        };
-        variable(name, "", grammar).or_else(in_files)
+        variable(name, "", grammar).or(files.iter().find_map(|file| in_file(name, file, grammar)))
     };
     // One source gives both of Open MPI's, so a user's include beats a site's exclude.
     let open_mpi =
         [(INCLUDE, grammars::open_mpi_include as Grammar), (EXCLUDE, grammars::open_mpi_exclude)];
     let from_variables = open_mpi.map(|(name, grammar)| variable(name, "OMPI_MCA_", grammar));
-    let files = parameter_files::of_open_mpi(environment);
+    let files = parameter_files::of_open_mpi(|name| environment.get(name));
     let from_files =
-        files.iter().map(|path| open_mpi.map(|(name, grammar)| in_file(name, path, grammar)));
+        files.iter().map(|file| open_mpi.map(|(name, grammar)| in_file(name, file, grammar)));
     let [include, exclude] = [from_variables]
         .into_iter()
         .chain(from_files)

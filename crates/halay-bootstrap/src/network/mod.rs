@@ -4,7 +4,6 @@ mod account;
 mod filters;
 mod grammars;
 mod pairs;
-pub mod parameter_files;
 
 use std::cmp::Reverse;
 use std::fmt;

@@ -210,7 +210,8 @@ fn files_count_as_people_type_them_and_yield_to_the_environment() {
             "ib0 docker0"
         );
     }
-    assert_eq!(chosen("NCCL_SOCKET_IFNAME==eth1\n", format!("NCCL_CONF_FILE={path}")), "eth1");
+    let twice = "NCCL_SOCKET_IFNAME==eth1\nNCCL_SOCKET_IFNAME=ib\n";
+    assert_eq!(chosen(twice, format!("NCCL_CONF_FILE={path}")), "eth1");
     assert_eq!(
         chosen(
             "NCCL_SOCKET_IFNAME==eth1\n",

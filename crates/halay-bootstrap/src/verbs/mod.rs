@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use halay_core::settings::{LogLevel, Settings};
-use halay_core::{Error, ErrorKind, Log, Result};
+use halay_core::{Error, ErrorKind, Log, Result, parameter_files};
 use halay_transport::Link;
 use halay_verbs::{Absence, Memory, Options, Port, Rdma, Role, SocketTalk, Tenancy, Verdict};
 pub(crate) use standing::{Standing, judge};
@@ -19,7 +19,7 @@ use tokio::task::spawn_blocking;
 
 use crate::Environment;
 use crate::card::{Card, Cores};
-use crate::network::{Network, parameter_files};
+use crate::network::Network;
 use crate::socket::Socket;
 
 /// One rank's RDMA.
@@ -54,16 +54,16 @@ pub(crate) fn may_have_rdma(settings: &Settings) -> bool {
 }
 
 fn options(settings: &Settings, environment: &Environment) -> Result<Options, String> {
+    let nccl = parameter_files::of_nccl(|name| environment.get(name));
+    let open_mpi = parameter_files::of_open_mpi(|name| environment.get(name));
     let look_up = |name: &str| {
-        let (variable, files) = match name {
-            _ if name.starts_with("NCCL_") => {
-                (name.to_owned(), parameter_files::of_nccl(environment))
-            }
-            _ if name.starts_with("HALAY_") => (name.to_owned(), Vec::new()),
-            _ => (format!("OMPI_MCA_{name}"), parameter_files::of_open_mpi(environment)),
+        let (prefix, files) = match name {
+            _ if name.starts_with("NCCL_") => ("", &nccl[..]),
+            _ if name.starts_with("HALAY_") => ("", &[][..]),
+            _ => ("OMPI_MCA_", &open_mpi[..]),
         };
-        let in_files = || files.iter().find_map(|path| parameter_files::read(path, name));
-        environment.get(&variable).map(str::to_owned).or_else(in_files)
+        let in_files = || files.iter().find_map(|file| file.get(name));
+        environment.get(&format!("{prefix}{name}")).or_else(in_files).map(str::to_owned)
     };
     let mut options = Options::read(&look_up, settings.peer_timeout)?;
     if environment.has("HALAY_IFACE") {

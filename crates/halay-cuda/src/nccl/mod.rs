@@ -1,15 +1,14 @@
 //! NCCL, through a table of its functions.
 
 mod communicator;
-mod environment;
 pub mod interface;
 mod search;
 
-use std::fmt;
 use std::path::{Path, PathBuf};
+use std::{env, fmt};
 
 pub use communicator::{Communicator, Transfer, UniqueId};
-use halay_core::Result;
+use halay_core::{Result, parameter_files};
 
 /// The first release whose non-blocking communicators we rely on.
 pub const OLDEST: Version = Version(21_800);
@@ -36,8 +35,14 @@ impl Nccl {
 
     /// Whether the user has let ranks of one communicator share a GPU.
     pub fn allows_sharing(&self) -> bool {
+        let name = "NCCL_MULTI_RANK_GPU_ENABLE";
+        let in_files = || {
+            let files =
+                parameter_files::of_nccl(|name| env::var_os(name).filter(|it| !it.is_empty()));
+            files.iter().find_map(|file| file.get(name).map(str::to_owned))
+        };
         self.version >= Version(23_000)
-            && environment::setting("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|text| text == "1")
+            && env::var(name).ok().or_else(in_files).is_some_and(|text| text == "1")
     }
 }
 
