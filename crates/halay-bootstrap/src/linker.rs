@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use halay_core::{Loss, Result};
-use halay_transport::{Crew, Link};
+use halay_transport::Link;
 use tokio::time::Instant;
 
 use crate::bulletin::Bulletin;
@@ -19,15 +19,13 @@ use crate::socket::Socket;
 
 pub struct Linker {
     means: Inquirer,
-    crew: Arc<Crew>,
     bulletin: Arc<Bulletin>,
     peer_timeout: Option<Duration>,
 }
 
 impl Linker {
     pub fn new(means: &Inquirer, bulletin: Arc<Bulletin>, peer_timeout: Option<Duration>) -> Self {
-        let crew = Arc::new(Crew::new(means.topology.core_share()));
-        Linker { means: means.clone(), crew, bulletin, peer_timeout }
+        Linker { means: means.clone(), bulletin, peer_timeout }
     }
 
     pub fn dial(&self, channel: u64, peer: usize) {
@@ -72,7 +70,7 @@ impl Linker {
         connecting: impl Future<Output = Option<Result<Socket>>> + Send + 'static,
     ) {
         let (switchboard, bulletin) = (self.means.switchboard.clone(), self.bulletin.clone());
-        let crew = self.crew.clone();
+        let crew = self.means.topology.workers.clone();
         tokio::spawn(async move {
             let link: Result<Box<dyn Link>> = match connecting.await {
                 None => return,

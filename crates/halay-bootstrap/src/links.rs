@@ -1,10 +1,9 @@
 //! Turning a proven connection into a link.
 
 use std::io;
-use std::sync::Arc;
 
 use halay_transport::shm::{Segment, ShmLink};
-use halay_transport::{Crew, Link, StripedLink, TcpLink};
+use halay_transport::{Link, MAX_LANES, StripedLink, TcpLink, Workers};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{TcpStream, UnixStream};
 
@@ -17,7 +16,7 @@ pub async fn link_over(
     socket: Socket,
     (channel, peer): LinkKey,
     switchboard: &Switchboard,
-    crew: Arc<Crew>,
+    crew: Workers,
 ) -> io::Result<Box<dyn Link>> {
     if let (Socket::Network(_), Some(verbs)) = (&socket, &switchboard.verbs)
         && let Some(link) = verbs.upgrade(peer, &socket).await?
@@ -34,7 +33,9 @@ pub async fn link_over(
             Ok(Box::new(ShmLink::new(segment, stream.into_std()?)))
         }
         Socket::Network(mut stream) => {
-            let lanes = switchboard.open_lanes(peer, channel, &mut stream, crew.cores()).await?;
+            let lanes = switchboard
+                .open_lanes(peer, channel, &mut stream, crew.cores().min(MAX_LANES))
+                .await?;
             let (spine, mut lanes) =
                 (stream.into_std()?, lanes.into_iter().map(TcpStream::into_std));
             let Some(reports) = lanes.next() else { return Ok(Box::new(TcpLink::new(spine)?)) };

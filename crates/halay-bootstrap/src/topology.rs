@@ -6,7 +6,7 @@ use std::sync::Arc;
 use halay_core::RankSet;
 use halay_core::settings::Transports;
 use halay_schedule::Fabric;
-use halay_transport::{Pacer, Patience};
+use halay_transport::{Pacer, Patience, Workers};
 
 use crate::card::{Card, Cores, Proof};
 
@@ -29,6 +29,8 @@ pub struct Topology {
     /// Whether two ranks that do were found not to reach each other by it.
     has_rdma_gaps: bool,
     pub(crate) paths: Paths,
+    /// The threads for this rank's share of the cores.
+    pub workers: Workers,
 }
 
 /// What start-up proved on this host, for libraries beside Halay. A job on one host needs none.
@@ -54,7 +56,7 @@ impl Topology {
             cores.merge(&card.cores);
         }
         let crowdings = kernels.values().map(|(ranks, cores)| *ranks as f64 / cores.count() as f64);
-        Topology {
+        let mut topology = Topology {
             rank,
             hosts: proven(Proof::SameHost),
             memories: proven(Proof::SharedMemory),
@@ -64,7 +66,10 @@ impl Topology {
             rdma: Vec::new(),
             has_rdma_gaps: false,
             paths: Paths::default(),
-        }
+            workers: Workers::new(1),
+        };
+        topology.workers = Workers::new(topology.core_share());
+        topology
     }
 
     pub(crate) fn set_rdma(&mut self, users: Vec<bool>, has_gaps: bool) {

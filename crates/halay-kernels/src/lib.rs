@@ -32,11 +32,10 @@ pub use isa::Isa;
 pub use prefetch::{prefetch, prefetch_to_write};
 pub use reduce::Weights;
 pub use whole_tensor::Products;
-pub use workers::PARALLEL_FROM_BYTES;
+pub use workers::{PARALLEL_FROM_BYTES, Workers};
 
 use isa::Cpu;
 use operands::Operands;
-use workers::Workers;
 
 /// The kernels for one instruction set, and the threads that share large work.
 ///
@@ -52,7 +51,12 @@ impl Kernels {
     ///
     /// No thread starts until a call has [`PARALLEL_FROM_BYTES`] to work on.
     pub fn new(threads: usize) -> Self {
-        Self { cpu: Cpu::best(), workers: Workers::new(threads) }
+        Self::with_workers(Workers::new(threads))
+    }
+
+    /// As [`new`](Self::new), on threads that have other work too.
+    pub fn with_workers(workers: Workers) -> Self {
+        Self { cpu: Cpu::best(), workers }
     }
 
     /// The kernels for `isa`, or `None` if this CPU lacks it.

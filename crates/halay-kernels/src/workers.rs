@@ -1,6 +1,6 @@
 //! Splits large work over the cores that a rank has to spare.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -15,16 +15,37 @@ pub const PARALLEL_FROM_BYTES: usize = 1 << 20;
 const PART_BYTES: usize = PARALLEL_FROM_BYTES / 4;
 
 /// A private thread pool that starts on first need. The global one belongs to the user's program.
-#[derive(Debug)]
-pub(crate) struct Workers {
+///
+/// A rank's kernels and striped links share it, through clones. That cannot deadlock, because no
+/// job blocks or starts another.
+#[derive(Clone, Debug)]
+pub struct Workers {
     threads: usize,
     /// Holds `None` if the system refused the threads.
-    pool: OnceLock<Option<ThreadPool>>,
+    pool: Arc<OnceLock<Option<ThreadPool>>>,
 }
 
 impl Workers {
-    pub(crate) fn new(threads: usize) -> Self {
-        Self { threads, pool: OnceLock::new() }
+    /// For a rank that may use this many cores.
+    pub fn new(threads: usize) -> Self {
+        Self { threads: threads.max(1), pool: Arc::default() }
+    }
+
+    /// How many threads may work at once.
+    pub fn cores(&self) -> usize {
+        self.threads
+    }
+
+    /// Does `work` on every job. If they are `large`, the caller does only its share of them.
+    pub fn each<T: Send>(&self, jobs: &mut [T], large: bool, work: impl Fn(&mut T) + Sync) {
+        let pool = (large && jobs.len() > 1 && self.threads > 1).then(|| self.pool()).flatten();
+        let Some(pool) = pool else { return jobs.iter_mut().for_each(work) };
+        let mut shares = jobs.chunks_mut(jobs.len().div_ceil(self.threads));
+        let own = shares.next();
+        pool.in_place_scope(|scope| {
+            shares.for_each(|share| scope.spawn(|_| share.iter_mut().for_each(&work)));
+            own.into_iter().flatten().for_each(&work);
+        });
     }
 
     /// Like [`split`](Self::split), with each part in the default floating-point mode.
@@ -84,6 +105,21 @@ mod tests {
     }
 
     #[test]
+    fn only_large_jobs_go_to_spare_cores() {
+        let caller = std::thread::current().id();
+        let helped = |cores, large| {
+            let mut jobs = [None; 4];
+            Workers::new(cores)
+                .each(&mut jobs, large, |job| *job = Some(std::thread::current().id()));
+            jobs.iter().filter(|job| job.unwrap() != caller).count()
+        };
+        assert_eq!(
+            [helped(1, true), helped(4, false), helped(2, true), helped(8, true)],
+            [0, 0, 2, 3]
+        );
+    }
+
+    #[test]
     fn a_rank_without_spare_cores_starts_no_threads() {
         for workers in [Workers::new(0), Workers::new(1)] {
             assert_eq!(parts_on_pool(&workers, PARALLEL_FROM_BYTES), [false]);
@@ -93,7 +129,7 @@ mod tests {
 
     #[test]
     fn the_caller_does_the_work_when_threads_are_refused() {
-        let workers = Workers { threads: 2, pool: OnceLock::from(None) };
+        let workers = Workers { threads: 2, pool: Arc::new(OnceLock::from(None)) };
         assert_eq!(parts_on_pool(&workers, PARALLEL_FROM_BYTES), [false]);
     }
 }

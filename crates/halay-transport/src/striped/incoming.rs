@@ -5,10 +5,9 @@ use std::net::TcpStream;
 
 use arrayvec::ArrayVec;
 
-use super::crew::WORTH_A_THREAD_BYTES;
 use super::record::{self, MAX_LANES, Record, WORD_BYTES};
 use super::shares::Reporter;
-use super::{Wire, Wires};
+use super::{WORTH_A_THREAD_BYTES, Wire, Wires};
 use crate::link::Link;
 use crate::tcp::{self, TcpLink};
 
@@ -82,7 +81,7 @@ impl Incoming {
         for slice in &self.record {
             let lane = wires.stream(slice.wire);
             let (part, rest) = into.split_at_mut(slice.bytes.min(into.len()));
-            let goes_on = wires.crew.has_help()
+            let goes_on = wires.crew.cores() > 1
                 && rest.len() >= WORTH_A_THREAD_BYTES
                 && rustix::io::ioctl_fionread(lane)? >= part.len() as u64;
             reads.push(Read { lane, into: part, outcome: Ok(0) });

@@ -13,7 +13,6 @@
 //! The bytes come out in the order that they went in, so striping cannot change a result.
 
 mod balance;
-mod crew;
 mod incoming;
 mod outgoing;
 mod record;
@@ -23,9 +22,8 @@ use std::io::{self, IoSlice};
 use std::net::TcpStream;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 
-pub use crew::Crew;
+use halay_kernels::Workers;
 use incoming::Incoming;
 use outgoing::Outgoing;
 pub use record::MAX_LANES;
@@ -35,6 +33,8 @@ use rustix::event::{PollFd, PollFlags, epoll};
 use crate::link::{Interest, Link, receive_lent};
 use crate::tcp::{self, TcpLink};
 
+/// The kernel copies this much in about the time that it takes to wake a thread.
+const WORTH_A_THREAD_BYTES: usize = 64 << 10;
 /// The most that is read ahead of the caller: enough for each of the crew to reduce a part.
 const STAGING_BYTES: usize = 1 << 20;
 
@@ -54,7 +54,7 @@ struct Wires {
     /// Tells each sender how to [share](shares) its bytes among the lanes.
     reports: TcpStream,
     lanes: Vec<TcpStream>,
-    crew: Arc<Crew>,
+    crew: Workers,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +69,7 @@ impl StripedLink {
         spine: TcpStream,
         reports: TcpStream,
         lanes: Vec<TcpStream>,
-        crew: Arc<Crew>,
+        crew: Workers,
     ) -> io::Result<Self> {
         if !(1..=MAX_LANES).contains(&lanes.len()) {
             return Err(io::Error::other(format!("a link takes 1 to {MAX_LANES} lanes")));

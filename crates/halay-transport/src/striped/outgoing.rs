@@ -10,10 +10,9 @@ use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
-use super::crew::WORTH_A_THREAD_BYTES;
 use super::record::{self, Encoded, MAX_LANES, Record, Slice};
 use super::shares::Cutter;
-use super::{Wire, Wires};
+use super::{WORTH_A_THREAD_BYTES, Wire, Wires};
 use crate::tcp;
 
 /// A smaller send gains less from a second network card than its further system calls cost.

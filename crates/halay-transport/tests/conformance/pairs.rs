@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use halay_transport::shm::{Segment, ShmLink};
-use halay_transport::{Crew, Interest, Link, StripedLink, TcpLink};
+use halay_transport::{Interest, Link, StripedLink, TcpLink, Workers};
 use rustix::event::PollFd;
 use rustix::net::sockopt::set_socket_send_buffer_size;
 
@@ -38,7 +38,7 @@ fn striped_over(lanes: usize, cores: usize) -> Pair {
     let link = |mut streams: Vec<TcpStream>| -> Box<dyn Link> {
         set_socket_send_buffer_size(&streams[0], 20_000).unwrap();
         let (spine, reports) = (streams.pop().unwrap(), streams.pop().unwrap());
-        Box::new(StripedLink::new(spine, reports, streams, Crew::new(cores).into()).unwrap())
+        Box::new(StripedLink::new(spine, reports, streams, Workers::new(cores)).unwrap())
     };
     (link(near), link(far))
 }
