@@ -4,9 +4,8 @@
 //! runs on a thread of Halay's, where waiting for the GIL could stop every call.
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
-use std::slice;
-
+use dlpark::DlpackFlags;
+use dlpark::ffi::{DLDataTypeCode as Code, *};
 use halay::DType;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
@@ -14,42 +13,37 @@ use pyo3::types::PyCapsule;
 use crate::failure::refuse;
 use crate::tensor::{Kind, Layout};
 
-const CPU: i32 = 1;
-pub const CUDA: i32 = 2;
-const CUDA_PINNED: i32 = 3;
+pub const CUDA: i32 = DLDeviceType::CUDA.0 as i32;
 
-/// The first member of a `DLManagedTensor`.
-#[repr(C)]
-struct DLTensor {
-    data: *mut c_void,
-    device_type: i32,
-    device_id: i32,
-    ndim: i32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    /// In elements. Null means dense.
-    strides: *const i64,
-    byte_offset: u64,
+/// The capsule's tensor, and whether a write to it reaches its owner.
+fn open<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<(&'a DLTensor, bool)> {
+    if let Ok(pointer) = capsule.pointer_checked(Some(c"dltensor")) {
+        // SAFETY: a capsule of this name points to this type, which lives as long as it does.
+        return Ok((unsafe { &pointer.cast::<DLManagedTensor>().as_ref().dl_tensor }, true));
+    }
+    let Ok(pointer) = capsule.pointer_checked(Some(c"dltensor_versioned")) else {
+        return refuse("this capsule holds no DLPack tensor, or was used already; make a new one");
+    };
+    // SAFETY: as above. Every version of the type starts with its number.
+    let managed = match unsafe { pointer.cast::<DLPackVersion>().read() }.major {
+        // SAFETY: only a new major version changes the layout.
+        DLPACK_MAJOR_VERSION => unsafe { pointer.cast::<DLManagedTensorVersioned>().as_ref() },
+        other => return refuse(format!("the capsule is of DLPack {other}; export it as DLPack 1")),
+    };
+    let unwritable = DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED;
+    Ok((&managed.dl_tensor, !managed.flags.intersects(unwritable)))
 }
 
 pub fn describe(capsule: &Bound<'_, PyCapsule>) -> PyResult<Layout> {
-    let Ok(pointer) = capsule.pointer_checked(Some(c"dltensor")) else {
-        return refuse("this capsule holds no DLPack tensor, or was used already; make a new one");
+    let (tensor, is_writable) = open(capsule)?;
+    // SAFETY: DLPack gives the shape, and any strides, `ndim` entries.
+    let (Ok(shape), Ok(strides)) = (unsafe { (tensor.shape(), tensor.strides()) }) else {
+        return refuse("the DLPack tensor has no shape");
     };
-    // SAFETY: a capsule of this name points to a `DLManagedTensor`, which lives as long as it does.
-    let tensor = unsafe { pointer.cast::<DLTensor>().as_ref() };
-    let list = |start: *const i64| match usize::try_from(tensor.ndim) {
-        // SAFETY: DLPack gives the shape, and any strides, `ndim` entries.
-        Ok(count) if !start.is_null() => unsafe { slice::from_raw_parts(start, count) },
-        _ => &[],
-    };
-    let (shape, strides) = (list(tensor.shape), list(tensor.strides));
-    let gpu = match tensor.device_type {
-        CPU | CUDA_PINNED => None,
-        CUDA => Some(tensor.device_id as usize),
-        other => {
+    let gpu = match tensor.device.device_type {
+        DLDeviceType::CPU | DLDeviceType::CUDAHOST => None,
+        DLDeviceType::CUDA => Some(tensor.device.device_id as usize),
+        DLDeviceType(other) => {
             return refuse(format!(
                 "the tensor is on a device of DLPack type {other}; move it to the CPU or to CUDA"
             ));
@@ -57,13 +51,13 @@ pub fn describe(capsule: &Bound<'_, PyCapsule>) -> PyResult<Layout> {
     };
     let layout = Layout {
         address: (tensor.data as usize).wrapping_add(tensor.byte_offset as usize),
-        kind: kind_of(tensor)?,
+        kind: kind_of(tensor.dtype)?,
         shape: shape.iter().map(|&length| length as usize).collect(),
         gpu,
-        is_writable: true,
+        is_writable,
     };
     let mut step = 1i64;
-    let is_dense = shape.iter().zip(strides).rev().all(|(&length, &stride)| {
+    let is_dense = shape.iter().zip(strides.unwrap_or_default()).rev().all(|(&length, &stride)| {
         let fits = length == 1 || stride == step;
         step = step.saturating_mul(length);
         fits
@@ -74,14 +68,14 @@ pub fn describe(capsule: &Bound<'_, PyCapsule>) -> PyResult<Layout> {
     }
 }
 
-fn kind_of(&DLTensor { code, bits, lanes, .. }: &DLTensor) -> PyResult<Kind> {
+fn kind_of(DLDataType { code, bits, lanes }: DLDataType) -> PyResult<Kind> {
     let letter = match (code, lanes) {
-        (4, 1) if bits == 16 => return Ok(Kind::Number(DType::BF16)),
-        (0, 1) => 'i',
-        (1, 1) => 'u',
-        (2, 1) => 'f',
-        (5, 1) => 'c',
-        (6, 1) => 'b',
+        (Code::BFLOAT, 1) if bits == 16 => return Ok(Kind::Number(DType::BF16)),
+        (Code::INT, 1) => 'i',
+        (Code::UINT, 1) => 'u',
+        (Code::FLOAT, 1) => 'f',
+        (Code::COMPLEX, 1) => 'c',
+        (Code::BOOL, 1) => 'b',
         _ => '?',
     };
     Kind::parse(letter, usize::from(bits / 8))

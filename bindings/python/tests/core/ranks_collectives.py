@@ -145,6 +145,20 @@ def test_dlpack_crosses_with_no_copy(hvd):
         group.allreduce("lent", ["text"], None, hvd.Sum)
 
 
+def test_a_versioned_dlpack_capsule_is_written_only_if_its_owner_allows(hvd):
+    if np.lib.NumpyVersion(np.__version__) < "2.1.0":
+        pytest.skip("this NumPy makes no versioned capsules")
+    group = _process_sets.channel_of(hvd.global_process_set).group
+    own = of_rank(hvd.rank())
+    group.allreduce("versioned", [own.__dlpack__(max_version=(1, 0))], None, hvd.Average).wait()
+    assert_same(own, of_rank(1))
+    copied = own.__dlpack__(max_version=(1, 0), copy=True)
+    own.flags.writeable = False
+    for capsule in [copied, own.__dlpack__(max_version=(1, 0))]:
+        with pytest.raises(ValueError, match="read-only"):
+            group.allreduce("versioned", [capsule], None, hvd.Sum)
+
+
 def test_allgather_takes_any_number_of_rows(hvd):
     for dtype in NUMBERS:
         own = np.full((hvd.rank(), 2), hvd.rank(), dtype)
