@@ -1,8 +1,4 @@
 //! What a rank and `halay run` say to each other: one line of JSON for each message.
-//!
-//! The program and the launcher may be of different releases, so a change to a message needs a new
-//! version in the courier's request, with which a hotline opens. A launcher hangs up on a plea that
-//! it does not know, so a new one must have a connection to itself.
 
 use serde::{Deserialize, Serialize};
 

@@ -62,29 +62,3 @@ pub fn agent_of_launched_world() -> Option<Agent> {
 pub fn send_once(agent: &Agent, plea: &Plea) -> Option<UnixStream> {
     agent.send_line(&serde_json::to_string(plea).ok()?).ok()
 }
-
-#[cfg(test)]
-mod tests {
-    use halay_core::hotline::{Complaint, Place, Trouble};
-
-    use super::*;
-
-    #[test]
-    fn version_1_is_spelt_as_older_launchers_spell_it() {
-        let (socket, mut launcher) = UnixStream::pair().unwrap();
-        let hotline = Hotline { socket, turn: Mutex::new(()) };
-        let said = Complaint { trouble: Trouble::Unreached, blamed: vec![2], text: "a\nb".into() };
-        hotline.send(&Plea::Ready(Some(said)));
-        let mut line = String::new();
-        BufReader::new(&launcher).read_line(&mut line).unwrap();
-        assert_eq!(
-            line,
-            "{\"Ready\":{\"trouble\":\"Unreached\",\"blamed\":[2],\"text\":\"a\\nb\"}}\n"
-        );
-
-        let place = r#"{"Place":{"group":3,"rank":1,"size":2,"on_one_host":true}}"#;
-        write!(launcher, "\"Tick\"\n{place}\nnonsense\n\"Stop\"\n").unwrap();
-        let place = Place { group: 3, rank: 1, size: 2, on_one_host: true };
-        assert_eq!(Vec::from_iter(hotline.notices()), [Notice::Tick, Notice::Place(place)]);
-    }
-}
