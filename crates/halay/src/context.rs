@@ -76,7 +76,7 @@ impl Job {
         let topology = session.topology();
         warn_of_unused_tuning(topology, &settings);
         Job {
-            kernels: Arc::new(Kernels::new(topology.core_share())),
+            kernels: Arc::new(Kernels::with_workers(topology.workers.clone())),
             pacer: topology.pacer(),
             office: Arc::new(Office::new(&session)),
             device,
