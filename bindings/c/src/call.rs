@@ -18,7 +18,7 @@ use crate::world::{Set, halay_set};
 /// The library has the same limit, but would meet it only after the copy.
 const MAX_DIMENSIONS: u64 = 64;
 
-pub(crate) struct Call<'call> {
+pub(crate) struct Arguments<'call> {
     pub set: Arc<Set>,
     pub collective: Collective,
     pub dtype: DType,
@@ -29,7 +29,7 @@ pub(crate) struct Call<'call> {
     pub loans: Vec<Loan>,
 }
 
-impl<'call> Call<'call> {
+impl<'call> Arguments<'call> {
     #[inline]
     pub fn new(
         caller: Caller<'call>,
@@ -38,7 +38,7 @@ impl<'call> Call<'call> {
         r#type: halay_type,
         options: *const halay_options,
     ) -> Result<Self> {
-        Ok(Call {
+        Ok(Arguments {
             set: Set::find(set)?,
             collective: Collective::new(kind),
             dtype: dtype_of(r#type)?,
@@ -184,11 +184,11 @@ impl<'call> Caller<'call> {
         set: halay_set,
         r#type: halay_type,
         options: *const halay_options,
-        body: impl FnOnce(&mut Call<'call>) -> Result,
+        body: impl FnOnce(&mut Arguments<'call>) -> Result,
     ) -> halay_status {
         self.run(|caller| {
-            let outcome =
-                Call::new(caller, kind, set, r#type, options).and_then(|mut call| body(&mut call));
+            let outcome = Arguments::new(caller, kind, set, r#type, options)
+                .and_then(|mut call| body(&mut call));
             if let Err(Failure::Interface(..)) = outcome
                 && let Ok(set) = Set::find(set)
             {

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use halay::call::Kind;
 
-use crate::call::Call;
+use crate::call::Arguments;
 use crate::caller::{Caller, index};
 use crate::options::{halay_options, halay_type};
 use crate::span::Buffers;
@@ -24,7 +24,7 @@ pub unsafe extern "C" fn halay_send(
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
     unsafe { Caller::of("halay_send") }.run(|caller| {
-        let mut call = Call::new(caller, Kind::Send, set, r#type, options)?;
+        let mut call = Arguments::new(caller, Kind::Send, set, r#type, options)?;
         let to = index("to", to)?;
         let mut input = Buffers::Read(call.tensor("input", input, count, 0)?);
         Ok(call.set.run_messages(Some((Ok(input.operand()), to)), None)?)
@@ -43,7 +43,7 @@ pub unsafe extern "C" fn halay_receive(
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
     unsafe { Caller::of("halay_receive") }.run(|caller| {
-        let mut call = Call::new(caller, Kind::Send, set, r#type, options)?;
+        let mut call = Arguments::new(caller, Kind::Send, set, r#type, options)?;
         let from = index("from", from)?;
         let mut output = Buffers::InPlace(call.tensor("output", output, count, 0)?);
         Ok(call.set.run_messages(None, Some((Ok(output.operand()), from)))?)
@@ -65,7 +65,7 @@ pub unsafe extern "C" fn halay_send_receive(
 ) -> halay_status {
     // SAFETY: halay.h asks it of the program.
     unsafe { Caller::of("halay_send_receive") }.run(|caller| {
-        let mut call = Call::new(caller, Kind::Send, set, r#type, options)?;
+        let mut call = Arguments::new(caller, Kind::Send, set, r#type, options)?;
         let to = index("to", to)?;
         let from = index("from", from)?;
         let (input, output) = call.apart((input, count), (output, output_count))?;

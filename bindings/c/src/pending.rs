@@ -45,7 +45,7 @@ pub unsafe extern "C" fn halay_is_done(pending: halay_pending, done: *mut bool) 
     // SAFETY: halay.h asks it of the program.
     unsafe { Caller::of("halay_is_done") }.run(|caller| {
         let out = caller.out("done", done)?;
-        out.put(PENDING.read(pending, |pending| pending.flight.is_done())?);
+        out.put(PENDING.read(pending, |pending| pending.inner.is_done())?);
         Ok(())
     })
 }
@@ -54,7 +54,7 @@ static PENDING: Handles<Pending> = Handles::new("a pending call", "halay_wait or
 
 /// It must be waited for, not dropped, since its buffers are the program's.
 struct Pending {
-    flight: halay::Pending<Vec<Buffers>>,
+    inner: halay::Pending<Vec<Buffers>>,
     kind: Kind,
     results: usize,
     loans: Vec<Loan>,
@@ -63,7 +63,7 @@ struct Pending {
 
 impl Pending {
     fn wait(self) -> Result<Vec<Block>> {
-        let outcome = self.flight.wait();
+        let outcome = self.inner.wait();
         drop(self.loans);
         Ok(outcome?
             .into_iter()
@@ -73,12 +73,12 @@ impl Pending {
 }
 
 pub(crate) fn add(
-    flight: halay::Pending<Vec<Buffers>>,
+    inner: halay::Pending<Vec<Buffers>>,
     (kind, results): (Kind, usize),
     loans: Vec<Loan>,
     job: &Arc<Job>,
 ) -> halay_pending {
-    let handle = PENDING.add(Pending { flight, kind, results, loans, job: job.clone() });
+    let handle = PENDING.add(Pending { inner, kind, results, loans, job: job.clone() });
     job.catch_up();
     handle
 }

@@ -35,7 +35,8 @@ pub(crate) enum Buffers {
 unsafe impl<const WRITABLE: bool> Send for Span<WRITABLE> {}
 
 impl<const WRITABLE: bool> Span<WRITABLE> {
-    /// Only a [`Call`](crate::call::Call) makes these, since it keeps them from overlapping.
+    /// Only [`Arguments`](crate::call::Arguments) makes these, since it keeps them from
+    /// overlapping.
     #[inline]
     pub fn new(
         _: Caller,

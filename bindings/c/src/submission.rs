@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use halay::call::Kind;
 
-use crate::call::Call;
+use crate::call::Arguments;
 use crate::caller::Caller;
 use crate::options::{halay_options, halay_type};
 use crate::pending::{self, halay_pending};
@@ -24,25 +24,25 @@ impl<'call> Caller<'call> {
         r#type: halay_type,
         options: *const halay_options,
         pending: *mut halay_pending,
-        body: impl FnOnce(&mut Call<'call>) -> Result<Vec<Buffers>>,
+        body: impl FnOnce(&mut Arguments<'call>) -> Result<Vec<Buffers>>,
     ) -> halay_status {
         self.run(|caller| {
-            let mut call = Call::new(caller, kind, set, r#type, options)?;
+            let mut call = Arguments::new(caller, kind, set, r#type, options)?;
             let (name, out) = (caller.text("name", name)?, caller.out("pending", pending)?);
             call.name = Some(name.into());
             let group = body(&mut call)?;
             let results = group.iter().filter(|one| matches!(one, Buffers::Allocating(..))).count();
             let named = call.set.submit(name).priority(call.options.priority);
-            let flight = named.call(call.collective, group, |group| {
+            let submitted = named.call(call.collective, group, |group| {
                 Ok(group.iter_mut().map(Buffers::operand).collect())
             })?;
-            out.put(pending::add(flight, (kind, results), call.loans, &call.set.job));
+            out.put(pending::add(submitted, (kind, results), call.loans, &call.set.job));
             Ok(())
         })
     }
 }
 
-impl Call<'_> {
+impl Arguments<'_> {
     /// The buffers of a group, each made by `form`.
     pub fn group<const WRITABLE: bool>(
         &mut self,

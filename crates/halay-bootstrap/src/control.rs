@@ -12,16 +12,16 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::bulletin::Bulletin;
-use crate::clerk::{Clerk, Delivery, Desk};
-use crate::door::{Door, Visitor};
-use crate::edges::{Edges, Errand, Relay, Word};
+use crate::acceptor::{Accepted, Acceptor};
+use crate::edges::{EdgeMessage, Edges, Relay, RelayRequest};
+use crate::handler::{ControlHandler, Delivery, HandlerSlot};
 use crate::handshake::Purpose;
 use crate::inquiry::Inquirer;
+use crate::link_broker::LinkBroker;
 use crate::linker::Linker;
 use crate::rendezvous::expiry;
+use crate::shared_state::SharedState;
 use crate::socket::Socket;
-use crate::switchboard::Switchboard;
 use crate::{Topology, status};
 
 /// For neighbours to take this rank's last notices.
@@ -41,17 +41,17 @@ pub enum Event {
     /// A link has failed, and the error blames its other end.
     Doubt(Error),
     Leave(Departure),
-    Heard(usize, Word),
+    Heard(usize, EdgeMessage),
     Disconnected(usize),
     Adopted(usize, Socket),
-    Inquired(usize, Grounds, Evidence),
-    Employ(Arc<dyn Clerk>),
+    Inquired(usize, InquiryCause, Evidence),
+    SetHandler(Arc<dyn ControlHandler>),
     Post(usize, Vec<u8>),
     Status(oneshot::Sender<Vec<u8>>),
 }
 
 /// Why a rank is inquired into.
-pub enum Grounds {
+pub enum InquiryCause {
     NoHeartbeat,
     /// It is no neighbour, and what was relayed to it brought no answer.
     NoAnswer,
@@ -64,11 +64,11 @@ pub struct Control {
     label: Labels,
     inquirer: Inquirer,
     linker: Linker,
-    bulletin: Arc<Bulletin>,
+    shared_state: Arc<SharedState>,
     edges: Edges,
     liveness: Liveness,
     progress: ProgressClock,
-    desk: Desk,
+    handler_slot: HandlerSlot,
     /// Former neighbours.
     parted: RankSet,
     mended_at: Instant,
@@ -78,25 +78,25 @@ pub struct Control {
 impl Control {
     /// `events` feeds the receiver that [`run`](Self::run) gets.
     pub fn new(
-        switchboard: Switchboard,
+        link_broker: LinkBroker,
         topology: Arc<Topology>,
         peer_timeout: Option<Duration>,
-        bulletin: Arc<Bulletin>,
+        shared_state: Arc<SharedState>,
         events: UnboundedSender<Event>,
     ) -> Self {
         let (rank, size, pulse) = (topology.rank(), topology.size(), Pulse::new(peer_timeout));
         let labelled = topology.clone();
         let label: Labels = Arc::new(move |rank| labelled.label(rank));
-        let inquirer = Inquirer { switchboard: Arc::new(switchboard), topology, events };
+        let inquirer = Inquirer { link_broker: Arc::new(link_broker), topology, events };
         Control {
             rank,
             pulse,
-            linker: Linker::new(&inquirer, bulletin.clone(), peer_timeout),
-            bulletin,
+            linker: Linker::new(&inquirer, shared_state.clone(), peer_timeout),
+            shared_state,
             edges: Edges::new(rank, inquirer.events.clone()),
             liveness: Liveness::new(rank, size, pulse, label.clone()),
             progress: ProgressClock::new(pulse),
-            desk: Desk::default(),
+            handler_slot: HandlerSlot::default(),
             parted: RankSet::default(),
             mended_at: Instant::now(),
             departure: None,
@@ -113,9 +113,9 @@ impl Control {
     /// Returns when this rank has left.
     pub async fn run(
         mut self,
-        mut door: Door,
+        mut acceptor: Acceptor,
         edges: Vec<(usize, Socket)>,
-        visitors: Vec<Visitor>,
+        visitors: Vec<Accepted>,
         mut events: UnboundedReceiver<Event>,
     ) {
         edges.into_iter().for_each(|(rank, socket)| self.edges.add(rank, socket));
@@ -130,16 +130,16 @@ impl Control {
                     self.tick();
                     next_tick = Instant::now() + self.pulse.tick;
                 }
-                visitor = door.next() => self.welcome(visitor),
+                visitor = acceptor.next() => self.welcome(visitor),
                 () = expiry(self.departure.as_ref().map(|_| self.mended_at)) => {}
             }
             self.follow_progress();
             self.follow_liveness();
             let (news, mended_at) = (self.liveness.news(), self.mended_at);
             if news.failure.is_some() {
-                self.inquirer.switchboard.verbs.iter().for_each(|verbs| verbs.abandon());
+                self.inquirer.link_broker.verbs.iter().for_each(|verbs| verbs.abandon());
             }
-            self.bulletin.post_news(news);
+            self.shared_state.post_news(news);
             let may_go = |own: &mut _| !news.lacks(own) || mended_at <= Instant::now();
             if let Some(departure) = self.departure.take_if(may_go) {
                 break departure;
@@ -147,7 +147,7 @@ impl Control {
         };
 
         // An orphan must not be taken in by a rank that has said its farewell.
-        drop(door);
+        drop(acceptor);
         self.liveness.handle_shutdown(departure);
         self.follow_liveness();
         let _ = timeout(FAREWELL_TIMEOUT, self.edges.close()).await;
@@ -159,36 +159,40 @@ impl Control {
             Event::Fail(error) => self.liveness.handle_failure(error),
             Event::Doubt(error) => match error.rank() {
                 Some(peer) if peer != self.rank && peer < self.inquirer.topology.size() => {
-                    self.inquire(peer, Grounds::Symptom(error));
+                    self.inquire(peer, InquiryCause::Symptom(error));
                 }
                 _ => self.liveness.handle_failure(error),
             },
             Event::Leave(departure) => self.departure = Some(departure),
-            Event::Heard(from, Word::Notice(notice)) => self.liveness.handle_notice(from, notice),
-            Event::Heard(from, Word::Letter(letter)) => {
-                self.desk.deliver(Delivery::Letter(from, letter));
+            Event::Heard(from, EdgeMessage::Notice(notice)) => {
+                self.liveness.handle_notice(from, notice)
             }
-            Event::Heard(from, Word::Relay(relay)) => self.relay(from, relay),
+            Event::Heard(from, EdgeMessage::Message(message)) => {
+                self.handler_slot.deliver(Delivery::Message(from, message));
+            }
+            Event::Heard(from, EdgeMessage::Relay(relay)) => self.relay(from, relay),
             Event::Disconnected(rank) => self.liveness.handle_disconnect(rank),
             Event::Adopted(parent, socket) => self.attach(parent, socket),
-            Event::Inquired(suspect, grounds, evidence) => self.judge(suspect, grounds, evidence),
-            Event::Employ(clerk) => self.desk.employ(clerk),
-            Event::Post(to, letter) => self.edges.send(to, Word::Letter(letter)),
-            Event::Status(asker) => _ = asker.send(self.desk.status(self.liveness.news())),
+            Event::Inquired(suspect, inquiry_cause, evidence) => {
+                self.judge(suspect, inquiry_cause, evidence)
+            }
+            Event::SetHandler(handler) => self.handler_slot.set_handler(handler),
+            Event::Post(to, message) => self.edges.send(to, EdgeMessage::Message(message)),
+            Event::Status(asker) => _ = asker.send(self.handler_slot.status(self.liveness.news())),
         }
     }
 
     fn tick(&mut self) {
         self.liveness.handle_tick();
-        let (meters, news) = (&self.bulletin.meters, self.liveness.news());
+        let (meters, news) = (&self.shared_state.meters, self.liveness.news());
         meters.take_sample();
         if news.failure.is_none() {
             self.progress.handle_tick(&meters.readings(), &news.left);
         }
-        self.desk.deliver(Delivery::Tick);
+        self.handler_slot.deliver(Delivery::Tick);
     }
 
-    fn welcome(&mut self, visitor: Visitor) {
+    fn welcome(&mut self, visitor: Accepted) {
         let is_above = (self.rank + 1..self.inquirer.topology.size()).contains(&visitor.rank);
         match visitor.purpose {
             Purpose::Inquiry => _ = tokio::spawn(self.inquirer.clone().answer(visitor.socket)),
@@ -201,24 +205,28 @@ impl Control {
         if !self.edges.has(neighbour) {
             self.edges.add(neighbour, socket);
             self.liveness.handle_attachment(neighbour);
-            self.desk.deliver(Delivery::Attachment(neighbour));
+            self.handler_slot.deliver(Delivery::Attachment(neighbour));
         }
     }
 
     fn relay(&mut self, neighbour: usize, relay: Relay) {
-        let Relay { from, to, channel, errand, .. } = relay;
-        let own = || self.bulletin.meters.reading((channel, from));
-        match errand {
+        let Relay { from, to, channel, relay_request, .. } = relay;
+        let own = || self.shared_state.meters.reading((channel, from));
+        match relay_request {
             _ if from.max(to) >= self.inquirer.topology.size() => {}
             _ if to != self.rank => self.edges.forward(relay, neighbour),
-            Errand::CallBack => self.linker.call_back(channel, from),
-            Errand::ReadingWanted => self.send_errand(channel, from, Errand::Reading(own())),
-            Errand::Reading(theirs) => self.progress.handle_answer((channel, from), own(), theirs),
+            RelayRequest::CallBack => self.linker.call_back(channel, from),
+            RelayRequest::ReadingWanted => {
+                self.send_relay_request(channel, from, RelayRequest::Reading(own()))
+            }
+            RelayRequest::Reading(theirs) => {
+                self.progress.handle_answer((channel, from), own(), theirs)
+            }
         }
     }
 
-    fn send_errand(&self, channel: u64, to: usize, errand: Errand) {
-        let relay = Relay { from: self.rank, to, channel, errand, is_astray: false };
+    fn send_relay_request(&self, channel: u64, to: usize, relay_request: RelayRequest) {
+        let relay = Relay { from: self.rank, to, channel, relay_request, is_astray: false };
         self.edges.forward(relay, self.rank);
     }
 
@@ -226,23 +234,23 @@ impl Control {
         while let Some(alarm) = self.progress.poll_alarm() {
             match alarm {
                 Alarm::Ask((channel, peer)) => {
-                    self.send_errand(channel, peer, Errand::ReadingWanted)
+                    self.send_relay_request(channel, peer, RelayRequest::ReadingWanted)
                 }
                 Alarm::Stopped(peer) => {
                     self.liveness.handle_symptom(progress::stopped(peer, self.rank, &self.label));
                 }
-                Alarm::Unheard(peer) => self.inquire(peer, Grounds::NoAnswer),
+                Alarm::Unheard(peer) => self.inquire(peer, InquiryCause::NoAnswer),
             }
         }
     }
 
     fn follow_liveness(&mut self) {
         while let Some((to, notice)) = self.liveness.poll_notice() {
-            self.edges.send(to, Word::Notice(notice));
+            self.edges.send(to, EdgeMessage::Notice(notice));
         }
         while let Some(change) = self.liveness.poll_change() {
             match change {
-                Change::Suspected(neighbour) => self.inquire(neighbour, Grounds::NoHeartbeat),
+                Change::Suspected(neighbour) => self.inquire(neighbour, InquiryCause::NoHeartbeat),
                 Change::Parted(neighbour) => self.part(neighbour),
             }
         }
@@ -250,7 +258,7 @@ impl Control {
 
     fn part(&mut self, neighbour: usize) {
         self.edges.remove(neighbour);
-        self.desk.deliver(Delivery::Loss(neighbour));
+        self.handler_slot.deliver(Delivery::Loss(neighbour));
         self.parted.merge(&RankSet::from_iter([neighbour]));
         let mut orphans = tree::children(neighbour, self.inquirer.topology.size());
         if neighbour < self.rank || orphans.next().is_some() {
@@ -267,15 +275,15 @@ impl Control {
         }
     }
 
-    fn inquire(&self, suspect: usize, grounds: Grounds) {
+    fn inquire(&self, suspect: usize, inquiry_cause: InquiryCause) {
         let (inquirer, gone, limit) = self.dialling_kit();
         tokio::spawn(async move {
             let evidence = inquirer.investigate(suspect, &gone, limit).await;
-            let _ = inquirer.events.send(Event::Inquired(suspect, grounds, evidence));
+            let _ = inquirer.events.send(Event::Inquired(suspect, inquiry_cause, evidence));
         });
     }
 
-    fn judge(&mut self, suspect: usize, grounds: Grounds, mut evidence: Evidence) {
+    fn judge(&mut self, suspect: usize, inquiry_cause: InquiryCause, mut evidence: Evidence) {
         // The witnesses may be behind firewalls, and still be heard.
         let topology = &self.inquirer.topology;
         let is_elsewhere = |rank| {
@@ -285,13 +293,13 @@ impl Control {
             evidence.witnesses.push(Testimony::Reached);
         }
         let (verdict, own, label) = (evidence.verdict(), self.rank, &self.label);
-        match grounds {
-            Grounds::NoHeartbeat => self.liveness.handle_verdict(suspect, verdict),
-            Grounds::NoAnswer if evidence.suspect == Response::Answered => {}
-            Grounds::NoAnswer => {
+        match inquiry_cause {
+            InquiryCause::NoHeartbeat => self.liveness.handle_verdict(suspect, verdict),
+            InquiryCause::NoAnswer if evidence.suspect == Response::Answered => {}
+            InquiryCause::NoAnswer => {
                 self.liveness.handle_symptom(verdict.on_silence(own, suspect, label))
             }
-            Grounds::Symptom(error) => {
+            InquiryCause::Symptom(error) => {
                 self.liveness.handle_symptom(verdict.on_symptom(error, own, suspect, label));
             }
         }

@@ -17,9 +17,9 @@ use crate::socket::Socket;
 
 /// What neighbours tell each other.
 #[derive(Serialize, Deserialize)]
-pub enum Word {
+pub enum EdgeMessage {
     Notice(Notice),
-    Letter(Vec<u8>),
+    Message(Vec<u8>),
     Relay(Relay),
 }
 
@@ -29,13 +29,13 @@ pub struct Relay {
     pub from: usize,
     pub to: usize,
     pub channel: u64,
-    pub errand: Errand,
+    pub relay_request: RelayRequest,
     /// Its way led through a rank that is gone, so it goes everywhere.
     pub is_astray: bool,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Errand {
+pub enum RelayRequest {
     /// The sender cannot dial, and asks to be dialled.
     CallBack,
     ReadingWanted,
@@ -45,7 +45,7 @@ pub enum Errand {
 pub struct Edges {
     rank: usize,
     events: UnboundedSender<Event>,
-    open: HashMap<usize, (UnboundedSender<Word>, JoinHandle<()>)>,
+    open: HashMap<usize, (UnboundedSender<EdgeMessage>, JoinHandle<()>)>,
 }
 
 impl Edges {
@@ -68,7 +68,7 @@ impl Edges {
         self.open.remove(&neighbour);
     }
 
-    pub fn send(&self, neighbour: usize, word: Word) {
+    pub fn send(&self, neighbour: usize, word: EdgeMessage) {
         if let Some((outbox, _)) = self.open.get(&neighbour) {
             let _ = outbox.send(word);
         }
@@ -78,10 +78,10 @@ impl Edges {
     pub fn forward(&self, relay: Relay, neighbour: usize) {
         let next = tree::toward(self.rank, relay.to).filter(|&next| self.has(next));
         if let Some(next) = next.filter(|_| !relay.is_astray) {
-            return self.send(next, Word::Relay(relay));
+            return self.send(next, EdgeMessage::Relay(relay));
         }
         for &next in self.open.keys().filter(|&&next| next != neighbour || !relay.is_astray) {
-            self.send(next, Word::Relay(Relay { is_astray: true, ..relay }));
+            self.send(next, EdgeMessage::Relay(Relay { is_astray: true, ..relay }));
         }
     }
 
@@ -106,7 +106,7 @@ pub async fn share_failure<T>(
         0 => shared.between([rank, 0], Loss::BrokenPath),
         culprit => shared.blaming(culprit),
     };
-    let word = Word::Notice(Notice::Failed(shared));
+    let word = EdgeMessage::Notice(Notice::Failed(shared));
     for (_, socket) in edges {
         let _ = frame::write(&mut socket.stream(), &word).await;
     }
@@ -117,7 +117,7 @@ pub async fn share_failure<T>(
 async fn serve(
     rank: usize,
     socket: Socket,
-    mut outbox: UnboundedReceiver<Word>,
+    mut outbox: UnboundedReceiver<EdgeMessage>,
     events: UnboundedSender<Event>,
 ) {
     let (mut reader, mut writer) = tokio::io::split(socket.into_stream());

@@ -24,15 +24,15 @@ static ENTRIES: AtomicUsize = AtomicUsize::new(0);
 
 /// The process in which something was made.
 #[derive(Clone, Copy, Debug)]
-pub struct Birthplace(usize);
+pub struct ForkGuard(usize);
 
-impl Birthplace {
+impl ForkGuard {
     /// This process.
     pub fn here() -> Self {
         static HANDLER: Once = Once::new();
         // SAFETY: the handler makes only calls that are safe between a fork and an exec.
         HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
-        Birthplace(FORKS.load(Relaxed))
+        ForkGuard(FORKS.load(Relaxed))
     }
 
     /// Whether this is that process, and not a fork of it.

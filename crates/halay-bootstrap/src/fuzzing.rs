@@ -8,7 +8,7 @@ use halay_core::settings::LogLevel;
 use halay_engine::{Liveness, Pulse};
 use serde::de::DeserializeOwned;
 
-use crate::edges::Word;
+use crate::edges::EdgeMessage;
 use crate::handshake::{self, Credentials, Purpose, Refusal};
 use crate::inquiry::Question;
 use crate::launchers::{pmi, torch_store};
@@ -72,7 +72,7 @@ pub fn control(mut bytes: &[u8]) -> bool {
     let mut liveness = Liveness::new(8, 10, Pulse::default(), Arc::new(|rank| rank.to_string()));
     let mut words = 0;
     while let Ok((word, rest)) = postcard::take_from_bytes(bytes) {
-        if let Word::Notice(notice) = word {
+        if let EdgeMessage::Notice(notice) = word {
             liveness.handle_notice([0, 9][words % 2], notice);
         }
         liveness.handle_tick();

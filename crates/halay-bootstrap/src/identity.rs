@@ -7,7 +7,9 @@ use halay_core::{Error, ErrorKind, Result};
 use tokio::sync::watch;
 
 use crate::Environment;
-use crate::launchers::{self, Agent, BY_HAND, Courier, Kind, Launch, Means, Share, TicketChannel};
+use crate::launchers::{
+    self, Agent, BY_HAND, Kind, Launch, LauncherChannel, Means, Share, TicketChannel,
+};
 use crate::secret::{self, Hosts};
 
 /// A process's place in a job of two ranks or more.
@@ -81,7 +83,8 @@ impl Identity {
                 let agent = Agent::of(&environment, rank);
                 let on_one_host =
                     agent.is_some() && environment.number("HALAY_LOCAL_SIZE") == Some(size);
-                let means = agent.map(|agent| Means::Courier(Courier::Agent(agent)));
+                let means =
+                    agent.map(|agent| Means::LauncherChannel(LauncherChannel::Agent(agent)));
                 Launch { launcher: "halay run", rank, size, on_one_host, means }
             }
             (None, Some(_)) => return Err(missing("HALAY_RANK")),
@@ -139,8 +142,8 @@ impl Identity {
 fn meeting(launch: Launch, settings: &Settings, environment: &Environment) -> Result<Meeting> {
     let (coordinator, job) = match (settings.coordinator.clone(), launch.means) {
         (None, None) => return Err(missing("HALAY_COORDINATOR")),
-        (None, Some(Means::Courier(courier))) => {
-            let channel = courier.into_channel(launch.launcher);
+        (None, Some(Means::LauncherChannel(launcher_channel))) => {
+            let channel = launcher_channel.into_channel(launch.launcher);
             return through(channel, launch.on_one_host, settings, environment);
         }
         (None, Some(Means::Derived { host, port, job })) => {

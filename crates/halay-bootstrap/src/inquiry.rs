@@ -18,8 +18,8 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::control::Event;
 use crate::handshake::Purpose;
+use crate::link_broker::LinkBroker;
 use crate::socket::Socket;
-use crate::switchboard::Switchboard;
 use crate::{Topology, frame};
 
 const WITNESSES: usize = 3;
@@ -35,7 +35,7 @@ pub enum Question {
 
 #[derive(Clone)]
 pub struct Inquirer {
-    pub switchboard: Arc<Switchboard>,
+    pub link_broker: Arc<LinkBroker>,
     pub topology: Arc<Topology>,
     pub events: UnboundedSender<Event>,
 }
@@ -145,7 +145,7 @@ impl Inquirer {
         purpose: Purpose,
         limit: Duration,
     ) -> Result<Socket, Response> {
-        let (card, local) = (&self.switchboard.cards[rank], self.topology.shares_host(rank));
-        self.switchboard.dialler.knock(rank, card, local, purpose, limit).await
+        let (card, local) = (&self.link_broker.cards[rank], self.topology.shares_host(rank));
+        self.link_broker.dialler.knock(rank, card, local, purpose, limit).await
     }
 }

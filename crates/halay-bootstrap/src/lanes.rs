@@ -26,9 +26,9 @@ use tokio::time::timeout;
 use crate::card::Endpoint;
 use crate::dialler::{CONNECT_TIMEOUT, Path};
 use crate::handshake::{Purpose, Refusal};
+use crate::link_broker::LinkBroker;
 use crate::network::{Pair, Source, route};
 use crate::socket::Socket;
-use crate::switchboard::Switchboard;
 
 /// What an interface that leads nowhere costs: the first time, and once it has reached nobody.
 const FIRST_PATIENCE: Duration = Duration::from_millis(250);
@@ -50,7 +50,7 @@ impl Lanes {
     }
 }
 
-impl Switchboard {
+impl LinkBroker {
     /// The names, at both ends, of the interfaces that links to `peer` will use. The end that did
     /// not dial `connection` gives only its own.
     pub async fn prove_interfaces(&self, peer: usize, connection: &TcpStream) -> Vec<String> {

@@ -5,19 +5,18 @@
 //!
 //! This crate is internal to Halay and promises no stable interface. Depend on `halay`.
 
-mod bulletin;
+mod acceptor;
 mod card;
 pub mod checkup;
-mod clerk;
 mod control;
 mod dialler;
-mod door;
 mod edges;
 mod environment;
 mod fork;
 mod frame;
 #[doc(hidden)]
 pub mod fuzzing;
+mod handler;
 mod handshake;
 mod identity;
 mod inquiry;
@@ -25,6 +24,7 @@ mod inventory;
 mod knock;
 mod lanes;
 mod launchers;
+mod link_broker;
 mod linker;
 mod links;
 mod listen;
@@ -34,21 +34,21 @@ mod peer_user;
 mod rendezvous;
 mod secret;
 mod session;
+mod shared_state;
 mod silence;
 mod socket;
 mod startup;
 pub mod status;
-mod switchboard;
 mod topology;
 pub mod verbs;
 
-pub use bulletin::Upgrade;
-pub use clerk::{Clerk, Delivery, Mailer};
 pub use environment::Environment;
-pub use fork::Birthplace;
+pub use fork::ForkGuard;
+pub use handler::{ControlHandler, ControlSender, Delivery};
 pub use identity::Identity;
 pub use inventory::{Choice, Inventory};
 pub use launchers::{Agent, Share};
 pub use meters::Meters;
 pub use session::Session;
+pub use shared_state::Upgrade;
 pub use topology::{Paths, Topology};

@@ -7,25 +7,25 @@ use halay_transport::{Link, MAX_LANES, StripedLink, TcpLink, Workers};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{TcpStream, UnixStream};
 
-use crate::bulletin::LinkKey;
+use crate::link_broker::LinkBroker;
+use crate::shared_state::LinkKey;
 use crate::socket::Socket;
-use crate::switchboard::Switchboard;
 
 /// Over a Unix socket the link is shared memory, which the higher rank makes.
 pub async fn link_over(
     socket: Socket,
     (channel, peer): LinkKey,
-    switchboard: &Switchboard,
-    crew: Workers,
+    link_broker: &LinkBroker,
+    workers: Workers,
 ) -> io::Result<Box<dyn Link>> {
-    if let (Socket::Network(_), Some(verbs)) = (&socket, &switchboard.verbs)
+    if let (Socket::Network(_), Some(verbs)) = (&socket, &link_broker.verbs)
         && let Some(link) = verbs.upgrade(peer, &socket).await?
     {
         return Ok(link);
     }
     match socket {
         Socket::Local(mut stream) => {
-            let segment = if switchboard.rank() > peer {
+            let segment = if link_broker.rank() > peer {
                 offer_memory(&mut stream).await?
             } else {
                 accept_memory(&mut stream).await?
@@ -33,8 +33,8 @@ pub async fn link_over(
             Ok(Box::new(ShmLink::new(segment, stream.into_std()?)))
         }
         Socket::Network(mut stream) => {
-            let lanes = switchboard
-                .open_lanes(peer, channel, &mut stream, crew.cores().min(MAX_LANES))
+            let lanes = link_broker
+                .open_lanes(peer, channel, &mut stream, workers.cores().min(MAX_LANES))
                 .await?;
             let (spine, mut lanes) =
                 (stream.into_std()?, lanes.into_iter().map(TcpStream::into_std));
@@ -43,7 +43,7 @@ pub async fn link_over(
                 spine,
                 reports?,
                 lanes.collect::<io::Result<_>>()?,
-                crew,
+                workers,
             )?))
         }
     }

@@ -18,13 +18,13 @@ const MAX_ENDPOINTS: usize = 16;
 const FREE_PORT_ATTEMPTS: usize = 16;
 
 /// Where a rank may listen.
-pub struct Premises<'a> {
+pub struct ListenScope<'a> {
     pub settings: &'a Settings,
     pub network: &'a Network,
     pub on_one_host: bool,
 }
 
-impl Premises<'_> {
+impl ListenScope<'_> {
     /// A Unix socket and a TCP port: new ones, or those of the card `again`.
     pub async fn listen(&self, again: Option<&Card>) -> io::Result<(Vec<Listener>, Card)> {
         let local_name = match again {

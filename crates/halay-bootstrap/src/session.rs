@@ -13,11 +13,11 @@ use halay_verbs::Memory;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
-use crate::bulletin::Bulletin;
 use crate::control::{Control, Event};
+use crate::shared_state::SharedState;
 use crate::startup::{Started, start};
 use crate::verbs::Verbs;
-use crate::{Birthplace, Clerk, Identity, Mailer, Meters, Topology, Upgrade};
+use crate::{ControlHandler, ControlSender, ForkGuard, Identity, Meters, Topology, Upgrade};
 
 /// A rank that fails the others' start-up ends this long before them, so that a launcher blames it.
 const CULPRITS_LEAD: Duration = Duration::from_millis(250);
@@ -25,10 +25,10 @@ const CULPRITS_LEAD: Duration = Duration::from_millis(250);
 /// A rank's membership of a job. It lasts until [`leave`](Self::leave), or until it is dropped.
 pub struct Session {
     job: u32,
-    birthplace: Birthplace,
+    fork_guard: ForkGuard,
     topology: Arc<Topology>,
     verbs: Option<Arc<Verbs>>,
-    bulletin: Arc<Bulletin>,
+    shared_state: Arc<SharedState>,
     events: UnboundedSender<Event>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -40,15 +40,16 @@ impl Session {
         settings: &Settings,
         upgrade: Option<Upgrade>,
     ) -> Result<Self> {
-        let (bulletin, (events, inbox)) = (Arc::new(Bulletin::new(upgrade)), unbounded_channel());
-        let birthplace = Birthplace::here();
+        let (shared_state, (events, inbox)) =
+            (Arc::new(SharedState::new(upgrade)), unbounded_channel());
+        let fork_guard = ForkGuard::here();
         let Some(identity) = identity else {
             return Ok(Session {
                 job: 0,
-                birthplace,
+                fork_guard,
                 topology: Topology::alone().into(),
                 verbs: None,
-                bulletin,
+                shared_state,
                 events,
                 thread: None.into(),
             });
@@ -63,17 +64,18 @@ impl Session {
             .blaming(rank)
         };
         let (report, outcome) = mpsc::channel();
-        let (settings, posted, own_events) = (settings.clone(), bulletin.clone(), events.clone());
+        let (settings, posted, own_events) =
+            (settings.clone(), shared_state.clone(), events.clone());
         let live = async move |report: mpsc::Sender<_>| match start(identity, &settings).await {
             Err(error) => _ = report.send(Err(error)),
-            Ok(Started { switchboard, topology, door, edges, visitors }) => {
-                let (job, topology) = (switchboard.job(), Arc::new(topology));
-                let verbs = switchboard.verbs.clone();
+            Ok(Started { link_broker, topology, acceptor, edges, visitors }) => {
+                let (job, topology) = (link_broker.job(), Arc::new(topology));
+                let verbs = link_broker.verbs.clone();
                 let (shared, timeout) = (topology.clone(), settings.peer_timeout);
-                let control = Control::new(switchboard, shared, timeout, posted, own_events);
+                let control = Control::new(link_broker, shared, timeout, posted, own_events);
                 control.open_to_status();
                 let _ = report.send(Ok((job, topology, verbs)));
-                control.run(door, edges, visitors, inbox).await;
+                control.run(acceptor, edges, visitors, inbox).await;
             }
         };
         let run = move || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
@@ -92,10 +94,10 @@ impl Session {
         match outcome.recv().unwrap_or_else(|error| Err(no_thread(&error))) {
             Ok((job, topology, verbs)) => Ok(Session {
                 job,
-                birthplace,
+                fork_guard,
                 topology,
                 verbs,
-                bulletin,
+                shared_state,
                 events,
                 thread: Some(thread).into(),
             }),
@@ -123,12 +125,12 @@ impl Session {
     /// Whether this is a forked child of the rank, which must touch nothing of the session.
     #[inline]
     pub fn is_inherited(&self) -> bool {
-        !self.birthplace.is_here()
+        !self.fork_guard.is_here()
     }
 
     /// The gauges of this rank's links.
     pub fn meters(&self) -> Arc<Meters> {
-        self.bulletin.meters.clone()
+        self.shared_state.meters.clone()
     }
 
     /// Lets this rank's RDMA links, if it has any, send `memory` with no copy.
@@ -145,39 +147,39 @@ impl Session {
                 format!("{own} cannot make an eventfd: {error}; check `ulimit -n`"),
             )
         })?);
-        self.bulletin.subscribe(&doorbell);
+        self.shared_state.subscribe(&doorbell);
         Ok(doorbell)
     }
 
     /// Rings every doorbell.
     pub fn wake_sleepers(&self) {
-        self.bulletin.ring();
+        self.shared_state.ring();
     }
 
     /// The channel that has this number on each of `members`, which are sorted and have this rank
     /// at place `rank`. Its peers are places too. Ask once for each number.
     pub fn channel(&self, number: u64, members: Arc<[usize]>, rank: usize) -> Channel {
         let size = members.len();
-        let (bulletin, events) = (self.bulletin.clone(), self.events.clone());
-        let (dialled, birthplace) = (HashSet::new(), self.birthplace);
+        let (shared_state, events) = (self.shared_state.clone(), self.events.clone());
+        let (dialled, fork_guard) = (HashSet::new(), self.fork_guard);
         let connector =
-            OnDemand { rank, members, channel: number, dialled, birthplace, bulletin, events };
+            OnDemand { rank, members, channel: number, dialled, fork_guard, shared_state, events };
         Channel::new(rank, size, Box::new(connector))
     }
 
-    /// For letters to this rank's neighbours.
-    pub fn mailer(&self) -> Mailer {
-        Mailer(self.events.clone())
+    /// For messages to this rank's neighbours.
+    pub fn control_sender(&self) -> ControlSender {
+        ControlSender(self.events.clone())
     }
 
-    /// Gives `clerk` the letters that have come, and all that will.
-    pub fn employ(&self, clerk: Arc<dyn Clerk>) {
-        let _ = self.events.send(Event::Employ(clerk));
+    /// Gives `handler` the messages that have come, and all that will.
+    pub fn set_handler(&self, handler: Arc<dyn ControlHandler>) {
+        let _ = self.events.send(Event::SetHandler(handler));
     }
 
     /// What is known to have gone wrong.
     pub fn news(&self) -> News {
-        self.bulletin.news()
+        self.shared_state.news()
     }
 
     /// Fails the job on every rank, unless it has failed already.
@@ -199,7 +201,7 @@ impl Session {
         if let Some(thread) = thread.take() {
             let _ = self.events.send(Event::Leave(Departure { rank, finished, panicked }));
             let _ = thread.join();
-            self.bulletin.discard_links(|_| true);
+            self.shared_state.discard_links(|_| true);
         }
     }
 }
@@ -215,8 +217,8 @@ struct OnDemand {
     members: Arc<[usize]>,
     channel: u64,
     dialled: HashSet<usize>,
-    birthplace: Birthplace,
-    bulletin: Arc<Bulletin>,
+    fork_guard: ForkGuard,
+    shared_state: Arc<SharedState>,
     events: UnboundedSender<Event>,
 }
 
@@ -226,19 +228,19 @@ impl Connector for OnDemand {
         if place < self.rank && self.dialled.insert(peer) {
             let _ = self.events.send(Event::Dial { channel: self.channel, peer });
         }
-        self.bulletin.take_link((self.channel, peer)).transpose()
+        self.shared_state.take_link((self.channel, peer)).transpose()
     }
 
     fn gauge(&mut self, place: usize) -> Arc<Gauge> {
-        self.bulletin.meters.gauge((self.channel, self.members[place]))
+        self.shared_state.meters.gauge((self.channel, self.members[place]))
     }
 }
 
 impl Drop for OnDemand {
     fn drop(&mut self) {
-        if self.birthplace.is_here() {
-            self.bulletin.discard_links(|channel| channel == self.channel);
-            self.bulletin.meters.forget(self.channel);
+        if self.fork_guard.is_here() {
+            self.shared_state.discard_links(|channel| channel == self.channel);
+            self.shared_state.meters.forget(self.channel);
         }
     }
 }

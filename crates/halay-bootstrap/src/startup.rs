@@ -10,31 +10,31 @@ use halay_engine::tree;
 use halay_schedule::Fabric;
 use tokio::time::Instant;
 
+use crate::acceptor::{Accepted, Acceptor};
 use crate::card::{Card, Proof, host_name};
 use crate::dialler::Dialler;
-use crate::door::{Door, Visitor};
 use crate::edges::share_failure;
 use crate::handshake::Purpose;
 use crate::lanes::Lanes;
+use crate::link_broker::{Line, LinkBroker};
 use crate::links::{accept_memory, offer_memory};
-use crate::listen::Premises;
+use crate::listen::ListenScope;
 use crate::network::Network;
 use crate::rendezvous::{Findings, Role, Roster};
 use crate::socket::Socket;
-use crate::switchboard::{Line, Switchboard};
 use crate::topology::leaders;
-use crate::verbs::{Standing, Verbs, judge, may_have_rdma};
+use crate::verbs::{RdmaStatus, Verbs, judge, may_have_rdma};
 use crate::{Identity, Topology};
 
 /// A rank whose job has formed.
 pub struct Started {
-    pub switchboard: Switchboard,
+    pub link_broker: LinkBroker,
     pub topology: Topology,
-    pub door: Door,
+    pub acceptor: Acceptor,
     /// The edges of the control tree, by neighbour.
     pub edges: Vec<(usize, Socket)>,
     /// Links that faster ranks have dialled already.
-    pub visitors: Vec<Visitor>,
+    pub visitors: Vec<Accepted>,
 }
 
 pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
@@ -48,11 +48,11 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
     let network =
         if on_one_host { Ok(Network::default()) } else { Network::survey(&environment, log) };
     let network = network.map_err(|why| own_fault(ErrorKind::Setting, why))?;
-    let premises = Premises { settings, network: &network, on_one_host };
-    let (mut role, mut credentials) = Role::take(rank, meeting, &premises, deadline).await?;
+    let listen_scope = ListenScope { settings, network: &network, on_one_host };
+    let (mut role, mut credentials) = Role::take(rank, meeting, &listen_scope, deadline).await?;
     role.keep_pulse(settings.peer_timeout);
 
-    let (listeners, card) = match premises.listen(None).await {
+    let (listeners, card) = match listen_scope.listen(None).await {
         Ok((listeners, card)) => {
             (listeners, Ok(Card { may_have_rdma: may_have_rdma(settings), ..card }))
         }
@@ -62,37 +62,37 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
     };
     let Roster { generation, cards } = role.exchange_cards(size, settings.agreed(), card).await?;
     credentials.generation = generation;
-    let mut door = Door::open(listeners, &credentials, log);
-    door.expect(size);
-    let mut switchboard =
-        Switchboard::new(Dialler::new(credentials, network), cards.into(), Lanes::new(settings));
+    let mut acceptor = Acceptor::open(listeners, &credentials, log);
+    acceptor.expect(size);
+    let mut link_broker =
+        LinkBroker::new(Dialler::new(credentials, network), cards.into(), Lanes::new(settings));
 
-    let reserve = |peer| (peer, switchboard.reserve(peer, Purpose::Control));
+    let reserve = |peer| (peer, link_broker.reserve(peer, Purpose::Control));
     let (parent, children) =
         (tree::parent(rank).map(reserve), tree::children(rank, size).map(reserve).collect());
     let (mut edges, mut visitors, mut verbs) = (Vec::new(), Vec::new(), None);
     let proving = async {
-        let proof = probe_host(&switchboard, settings).await;
-        edges = join_tree(&switchboard, parent, children, proof).await?;
+        let proof = probe_host(&link_broker, settings).await;
+        edges = join_tree(&link_broker, parent, children, proof).await?;
         let prove = async |(peer, socket): &(usize, Socket)| match socket {
-            Socket::Network(stream) => switchboard.prove_interfaces(*peer, stream).await,
+            Socket::Network(stream) => link_broker.prove_interfaces(*peer, stream).await,
             Socket::Local(_) => Vec::new(),
         };
         let interfaces = join_all(edges.iter().map(prove)).await.into_iter().flatten().collect();
-        let opened = Verbs::open(rank, switchboard.cards.clone(), settings, &environment).await?;
+        let opened = Verbs::open(rank, link_broker.cards.clone(), settings, &environment).await?;
         let standing =
-            Standing::find(verbs.insert(opened), &mut edges, settings.transports).await?;
+            RdmaStatus::find(verbs.insert(opened), &mut edges, settings.transports).await?;
         Ok(Findings { proofs: vec![proof], interfaces, rdma: vec![standing] })
     };
     let findings = tokio::select! {
         findings = role.exchange_findings(size, proving) => findings,
-        never = receive_visitors(&mut door, &switchboard, &mut visitors) => match never {},
+        never = receive_visitors(&mut acceptor, &link_broker, &mut visitors) => match never {},
     };
     let findings = share_failure(findings, rank, &mut edges).await?;
 
-    let mut topology = Topology::new(rank, switchboard.cards.clone(), &findings.proofs);
+    let mut topology = Topology::new(rank, link_broker.cards.clone(), &findings.proofs);
     let is_own = |name: &&String| {
-        switchboard.cards[rank].endpoints.iter().any(|endpoint| endpoint.interface == **name)
+        link_broker.cards[rank].endpoints.iter().any(|endpoint| endpoint.interface == **name)
     };
     topology.paths.interfaces = findings.interfaces.iter().filter(is_own).cloned().collect();
     if let Some(apart) = topology.out_of_reach(settings.transports) {
@@ -104,7 +104,7 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
     }
     let judged = verbs.as_mut().map(|verbs| judge(verbs, &mut topology, &findings.rdma, settings));
     let ports = judged.transpose()?.unwrap_or_default();
-    switchboard.verbs = verbs.map(Arc::new);
+    link_broker.verbs = verbs.map(Arc::new);
     if rank == 0 {
         let tcp_carries_data = !matches!(topology.fabric(), Fabric::Rdma { .. });
         let interfaces = findings.interfaces.into_iter().filter(|_| tcp_carries_data);
@@ -120,19 +120,19 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
             own.unwrap_or_default(),
         ));
     }
-    Ok(Started { switchboard, topology, door, edges, visitors })
+    Ok(Started { link_broker, topology, acceptor, edges, visitors })
 }
 
 /// Tries the Unix socket, and then shared memory, of the lowest rank that may be on this host.
-async fn probe_host(switchboard: &Switchboard, settings: &Settings) -> Proof {
-    let (rank, cards): (_, &[Card]) = (switchboard.rank(), &switchboard.cards);
+async fn probe_host(link_broker: &LinkBroker, settings: &Settings) -> Proof {
+    let (rank, cards): (_, &[Card]) = (link_broker.rank(), &link_broker.cards);
     let leader = leaders(cards)[rank];
     let best = if settings.transports.shm { Proof::SharedMemory } else { Proof::SameHost };
     if leader == rank {
         return best;
     }
     let (proof, cause) =
-        match switchboard.dialler.dial(leader, &cards[leader], true, Purpose::Probe).await {
+        match link_broker.dialler.dial(leader, &cards[leader], true, Purpose::Probe).await {
             Ok(Socket::Local(mut stream)) if settings.transports.shm => {
                 match offer_memory(&mut stream).await {
                     Ok(_) => return best,
@@ -151,16 +151,16 @@ async fn probe_host(switchboard: &Switchboard, settings: &Settings) -> Proof {
 }
 
 async fn join_tree(
-    switchboard: &Switchboard,
+    link_broker: &LinkBroker,
     parent: Option<(usize, Line)>,
     children: Vec<(usize, Line)>,
     proof: Proof,
 ) -> Result<Vec<(usize, Socket)>> {
     let upward = async {
         let Some((parent, line)) = parent else { return Ok(None) };
-        let local = proof != Proof::Apart && switchboard.cards[parent].may_share_this_host();
+        let local = proof != Proof::Apart && link_broker.cards[parent].may_share_this_host();
         // A parent calls back unasked.
-        match switchboard.connect(line, local, || ()).await {
+        match link_broker.connect(line, local, || ()).await {
             Ok(socket) => Ok(Some((parent, socket))),
             Err(error) => Err(error
                 .rank()
@@ -168,7 +168,7 @@ async fn join_tree(
                 .fold(Error::new(ErrorKind::Start, &error), Error::blaming)),
         }
     };
-    let expect = async |(child, line)| (child, switchboard.expect(line).await);
+    let expect = async |(child, line)| (child, link_broker.expect(line).await);
     let downward = async { Ok(join_all(children.into_iter().map(expect)).await) };
     let (up, down) = tokio::try_join!(upward, downward)?;
     Ok(up.into_iter().chain(down).collect())
@@ -176,17 +176,17 @@ async fn join_tree(
 
 /// Answers probes, and keeps links for the control thread.
 async fn receive_visitors(
-    door: &mut Door,
-    switchboard: &Switchboard,
-    kept: &mut Vec<Visitor>,
+    acceptor: &mut Acceptor,
+    link_broker: &LinkBroker,
+    kept: &mut Vec<Accepted>,
 ) -> Infallible {
     loop {
-        match door.next().await {
-            Visitor { purpose: Purpose::Probe, socket: Socket::Local(mut stream), .. } => {
+        match acceptor.next().await {
+            Accepted { purpose: Purpose::Probe, socket: Socket::Local(mut stream), .. } => {
                 // The rank that probes reports a failure.
                 tokio::spawn(async move { accept_memory(&mut stream).await.is_ok() });
             }
-            visitor => kept.extend(switchboard.hand_over(visitor)),
+            visitor => kept.extend(link_broker.hand_over(visitor)),
         }
     }
 }

@@ -60,7 +60,7 @@ pub struct Answer {
 /// A rank of this user's that listens on this host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs)]
-pub struct Window {
+pub struct StatusSocket {
     pub job: u32,
     pub rank: usize,
 }
@@ -72,18 +72,18 @@ pub struct Visit {
     pub greeting: Greeting,
 }
 
-impl Window {
+impl StatusSocket {
     /// Those that the kernel lists, in order. Another user may have put a name on that list.
-    pub fn all() -> io::Result<Vec<Window>> {
+    pub fn all() -> io::Result<Vec<StatusSocket>> {
         let (table, prefix) = (fs::read("/proc/net/unix")?, format!(" @{}", prefix()));
         let parse = |row: &str| {
             let (job, rank) = row.split_once(&prefix)?.1.split_once('-')?;
-            Some(Window { job: u32::from_str_radix(job, 16).ok()?, rank: rank.parse().ok()? })
+            Some(StatusSocket { job: u32::from_str_radix(job, 16).ok()?, rank: rank.parse().ok()? })
         };
-        let mut windows = Vec::from_iter(String::from_utf8_lossy(&table).lines().filter_map(parse));
-        windows.sort();
-        windows.dedup();
-        Ok(windows)
+        let mut sockets = Vec::from_iter(String::from_utf8_lossy(&table).lines().filter_map(parse));
+        sockets.sort();
+        sockets.dedup();
+        Ok(sockets)
     }
 
     /// Fails with `WouldBlock` if the rank does not greet within `patience`.
@@ -124,8 +124,8 @@ impl Visit {
 
 /// A job that cannot open the socket runs without.
 pub(crate) fn serve(inquirer: Inquirer) {
-    let window = Window { job: inquirer.switchboard.job(), rank: inquirer.topology.rank() };
-    let Ok(listener) = Listener::bind_local(&window.name()) else { return };
+    let socket = StatusSocket { job: inquirer.link_broker.job(), rank: inquirer.topology.rank() };
+    let Ok(listener) = Listener::bind_local(&socket.name()) else { return };
     let (start, seats) = (Instant::now(), Arc::new(Semaphore::new(VISITORS_AT_ONCE)));
     tokio::spawn(async move {
         while let Ok(seat) = seats.clone().acquire_owned().await {

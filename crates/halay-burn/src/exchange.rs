@@ -10,7 +10,7 @@ use halay::{Buffer, BufferMut, ProcessSet, Reduction, Result, Submission, bf16, 
 use crate::parameters::Parameters;
 
 /// Waits for a call, and gives its gradient back.
-type Landing = Box<dyn FnOnce() -> Result<TensorData>>;
+type Completion = Box<dyn FnOnce() -> Result<TensorData>>;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Exchange {
@@ -39,21 +39,22 @@ impl Exchange {
             (path, parameter, own.unwrap_or_else(zeros))
         }));
         let sizes = Vec::from_iter(wanted.iter().map(|(.., gradient)| gradient.bytes().len()));
-        let (mut wanted, mut flights) = (wanted.into_iter(), Vec::new());
+        let (mut wanted, mut in_flight) = (wanted.into_iter(), Vec::new());
         for (part, range) in adapter::parts(&sizes).into_iter().enumerate() {
             let of_part = wanted.by_ref().take(range.len()).map(|(path, parameter, gradient)| {
                 let call = ranks.submit(format!("{}{path}", self.prefix)).priority(-(part as i32));
                 (parameter, start(call, gradient, self.reduction))
             });
-            flights.push(Vec::from_iter(of_part));
+            in_flight.push(Vec::from_iter(of_part));
         }
 
         // All are waited for even after a failure, so that their names are free for the next step.
         let (mut reduced, mut outcome) = (GradientsParams::new(), Ok(()));
-        for part in flights {
-            for (parameter, land) in part {
-                let landed = land().map(|gradient| parameter.put_gradient(&mut reduced, gradient));
-                outcome = outcome.and(landed);
+        for part in in_flight {
+            for (parameter, complete) in part {
+                let placed =
+                    complete().map(|gradient| parameter.put_gradient(&mut reduced, gradient));
+                outcome = outcome.and(placed);
             }
             if outcome.is_ok() {
                 take(&mut reduced);
@@ -63,7 +64,7 @@ impl Exchange {
     }
 }
 
-fn start(call: Submission<'_, 'static>, gradient: TensorData, how: Reduction) -> Landing {
+fn start(call: Submission<'_, 'static>, gradient: TensorData, how: Reduction) -> Completion {
     match gradient.dtype() {
         DType::F64 => start_as::<f64>(call, gradient, how),
         DType::F16 => start_as::<f16>(call, gradient, how),
@@ -76,7 +77,7 @@ fn start_as<T: Float>(
     call: Submission<'_, 'static>,
     gradient: TensorData,
     how: Reduction,
-) -> Landing {
+) -> Completion {
     let submitted = call.allreduce(Elements::<T>(gradient, PhantomData), how);
     Box::new(|| Ok(submitted?.wait()?.0))
 }

@@ -10,13 +10,13 @@ use halay::gpu::{BufferMut, Raw};
 use halay::{Element, Reduction, Shaped, Submission};
 
 use crate::Result;
-use crate::flight::Landing;
+use crate::pending_gradient::Completion;
 
 pub(crate) fn start<T: Element + CudaDType>(
     call: Submission<'_, 'static>,
     gradient: Tensor,
     how: Reduction,
-) -> Result<Landing<'static>> {
+) -> Result<Completion<'static>> {
     let locate = Locate::<T>(Cell::new(None), PhantomData);
     gradient.inplace_op1(&locate)?;
     let raw = locate.0.take().expect("the operation has run")?.owned_by(gradient.clone());

@@ -10,7 +10,7 @@ use halay::training::adapter;
 use halay::{Op, ProcessSet, Reduction};
 
 use crate::Result;
-use crate::flight::{Flight, StandIn, fills_storage, storage_key};
+use crate::pending_gradient::{PendingGradient, StandIn, fills_storage, storage_key};
 use crate::state::by_name;
 
 pub(crate) struct Exchange {
@@ -62,7 +62,7 @@ impl Exchange {
         mut take: impl FnMut(usize, GradStore) -> Result<()>,
     ) -> Result<()> {
         let mut wanted = self.wanted(ranks)?.into_iter().zip(&mut self.parameters);
-        let mut flights = Vec::new();
+        let mut in_flight = Vec::new();
         for (part, range) in parts.iter().enumerate() {
             let mut of_part = Vec::new();
             for (gradient, parameter) in wanted.by_ref().take(range.len()) {
@@ -71,15 +71,15 @@ impl Exchange {
                 let call = ranks.submit(format!("{}{name}", self.prefix)).priority(-(part as i32));
                 of_part.push((
                     variable.id(),
-                    Flight::start(call, gradient, self.reduction, stand_in)?,
+                    PendingGradient::start(call, gradient, self.reduction, stand_in)?,
                 ));
             }
-            flights.push(of_part);
+            in_flight.push(of_part);
         }
-        for (part, flights) in flights.into_iter().enumerate() {
+        for (part, in_flight) in in_flight.into_iter().enumerate() {
             let mut reduced = GradStore::default();
-            for (id, flight) in flights {
-                reduced.insert_id(id, flight.land()?);
+            for (id, gradient) in in_flight {
+                reduced.insert_id(id, gradient.wait()?);
             }
             take(part, reduced)?;
         }

@@ -32,8 +32,8 @@ mod adamw;
 mod cuda;
 mod error;
 mod exchange;
-mod flight;
 mod optimizer;
+mod pending_gradient;
 mod state;
 
 pub use adamw::AdamW;

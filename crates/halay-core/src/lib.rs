@@ -7,7 +7,7 @@ mod algorithm;
 mod element;
 mod error;
 pub mod filters;
-pub mod hotline;
+pub mod launcher_connection;
 pub mod loans;
 mod log;
 mod op;

@@ -32,7 +32,7 @@ pub struct Findings {
 /// What neighbours tell each other.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub enum Word {
+pub enum CensusMessage {
     Wanted,
     RollCall,
     Answer(Findings),
@@ -48,7 +48,7 @@ pub struct Census {
     wanted: bool,
     /// During a roll call: the children yet to answer, and the answers so far.
     round: Option<(Vec<usize>, Findings)>,
-    outgoing: VecDeque<(usize, Word)>,
+    outgoing: VecDeque<(usize, CensusMessage)>,
     result: Option<Findings>,
 }
 
@@ -102,26 +102,31 @@ impl Census {
         }
     }
 
-    /// Notes a word from a neighbour, or [`Word::Wanted`] from this rank. `own` gives this rank's
-    /// answer, if one is due.
-    pub fn handle_word(&mut self, from: usize, word: Word, own: impl FnOnce() -> Findings) {
+    /// Notes a word from a neighbour, or [`CensusMessage::Wanted`] from this rank. `own` gives this
+    /// rank's answer, if one is due.
+    pub fn handle_word(
+        &mut self,
+        from: usize,
+        word: CensusMessage,
+        own: impl FnOnce() -> Findings,
+    ) {
         match (word, self.parent) {
-            (Word::Wanted, _) if self.wanted || self.round.is_some() => {}
-            (Word::Wanted, Some(parent)) => {
+            (CensusMessage::Wanted, _) if self.wanted || self.round.is_some() => {}
+            (CensusMessage::Wanted, Some(parent)) => {
                 self.wanted = true;
-                self.outgoing.push_back((parent, Word::Wanted));
+                self.outgoing.push_back((parent, CensusMessage::Wanted));
             }
-            (Word::Wanted | Word::RollCall, _) => {
-                self.tell_children(&Word::RollCall);
+            (CensusMessage::Wanted | CensusMessage::RollCall, _) => {
+                self.tell_children(&CensusMessage::RollCall);
                 self.round = Some((self.children.clone(), own()));
             }
-            (Word::Answer(findings), _) => {
+            (CensusMessage::Answer(findings), _) => {
                 if let Some((awaited, gathered)) = &mut self.round {
                     awaited.retain(|&child| child != from);
                     gathered.merge(findings);
                 }
             }
-            (Word::Result(findings), _) => self.publish(findings),
+            (CensusMessage::Result(findings), _) => self.publish(findings),
         }
         self.conclude();
     }
@@ -159,7 +164,7 @@ impl Census {
     }
 
     /// The next word to send, and to whom.
-    pub fn poll_word(&mut self) -> Option<(usize, Word)> {
+    pub fn poll_word(&mut self) -> Option<(usize, CensusMessage)> {
         self.outgoing.pop_front()
     }
 
@@ -173,17 +178,17 @@ impl Census {
             return;
         };
         match self.parent {
-            Some(parent) => self.outgoing.push_back((parent, Word::Answer(findings))),
+            Some(parent) => self.outgoing.push_back((parent, CensusMessage::Answer(findings))),
             None => self.publish(findings),
         }
     }
 
     fn publish(&mut self, findings: Findings) {
-        self.tell_children(&Word::Result(findings.clone()));
+        self.tell_children(&CensusMessage::Result(findings.clone()));
         (self.wanted, self.result) = (false, Some(findings));
     }
 
-    fn tell_children(&mut self, word: &Word) {
+    fn tell_children(&mut self, word: &CensusMessage) {
         self.outgoing.extend(self.children.iter().map(|&child| (child, word.clone())));
     }
 }
@@ -203,7 +208,7 @@ mod tests {
         let mut ranks: Vec<_> = (0..SIZE).map(|rank| Census::new(rank, SIZE)).collect();
         for (rank, census) in ranks.iter_mut().enumerate() {
             lost.inspect(|&lost| census.handle_loss(lost));
-            census.handle_word(rank, Word::Wanted, || own(rank));
+            census.handle_word(rank, CensusMessage::Wanted, || own(rank));
         }
         let mut words = 0;
         while let Some((from, (to, word))) =

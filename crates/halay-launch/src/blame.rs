@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use halay_core::RankSet;
-use halay_core::hotline::Complaint;
+use halay_core::launcher_connection::Complaint;
 
 /// The rank that most complaints of a lost peer concern, as their author or their subject, and a
 /// complaint to quote. Of the two sides of a broken network, the smaller is thus at fault. A tie
@@ -55,14 +55,14 @@ impl Stall {
 
 #[cfg(test)]
 mod tests {
-    use halay_core::hotline::Trouble;
+    use halay_core::launcher_connection::FailureKind;
 
     use super::*;
 
     fn suspect_of(pairs: &[(usize, usize)], expendable: usize) -> Option<(usize, String)> {
         let complain = |&(author, blamed): &(usize, usize)| {
             let text = format!("{author} lost {blamed}");
-            (author, Complaint { trouble: Trouble::Unreached, blamed: vec![blamed], text })
+            (author, Complaint { trouble: FailureKind::Unreached, blamed: vec![blamed], text })
         };
         let complaints = pairs.iter().map(complain).collect();
         suspect(&complaints, |rank| rank == expendable)

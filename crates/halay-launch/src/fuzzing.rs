@@ -7,7 +7,7 @@ use halay_core::settings::MAX_RANKS;
 use halay_core::text;
 use tokio::sync::mpsc::unbounded_channel;
 
-use crate::agent::courier::Desk;
+use crate::agent::socket::Handler;
 use crate::protocol::{Note, Order, Report};
 use crate::{Host, elastic, link, plan};
 
@@ -45,15 +45,18 @@ pub fn frames(bytes: &[u8]) -> bool {
     is_heard(bytes) | is_heard(&framed)
 }
 
-/// As a call to the courier of ranks 2 and 3, whose pass is `pass`.
-pub fn courier_call(bytes: &[u8]) -> bool {
+/// As a call to the agent socket of ranks 2 and 3, whose pass is `pass`.
+pub fn agent_socket_call(bytes: &[u8]) -> bool {
     let (report, mut reports) = unbounded_channel();
-    let desk = Desk::new(PASS.into(), 2..4, 2, report);
-    let _ = run(desk.attend(tokio::io::join(Cursor::new(bytes), tokio::io::sink()), true, ()));
+    let handler = Handler::new(PASS.into(), 2..4, 2, report);
+    let _ = run(handler.attend(tokio::io::join(Cursor::new(bytes), tokio::io::sink()), true, ()));
     let is_heard = !reports.is_empty();
     assert!(!is_heard || bytes.starts_with(format!("{PASS} 1 ").as_bytes()), "a stranger is heard");
     while let Ok(report) = reports.try_recv() {
-        assert!(matches!(report, Report::Plea(2..4, _) | Report::Post(Note { author: 2..4, .. })));
+        assert!(matches!(
+            report,
+            Report::RankMessage(2..4, _) | Report::Post(Note { author: 2..4, .. })
+        ));
     }
     is_heard
 }

@@ -198,7 +198,8 @@ impl Job {
         let children: usize =
             sites.iter().map(|site| if site.is_local { site.ranks.len() } else { 1 }).sum();
         let logs = if self.style.log_directory.is_some() { 2 * size } else { 0 };
-        // The courier takes calls as far as room is left, which only logins and logs compete for.
+        // The agent socket takes calls as far as room is left, which only logins and logs compete
+        // for.
         let is_plain = sites.len() == 1 && logs == 0;
         let each = if is_plain { LEAST_DESCRIPTORS_A_RANK } else { DESCRIPTORS_A_RANK };
         system::reserve_descriptors(children as u64 * each + logs as u64, size)?;

@@ -13,10 +13,10 @@
 //! of ssh, which is all that passes between hosts until the ranks dial each other.
 
 mod agent;
+mod agent_group;
 mod attempts;
 mod blame;
 mod clock;
-mod crew;
 mod elastic;
 mod environment;
 mod error;

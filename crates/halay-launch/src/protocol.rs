@@ -9,7 +9,7 @@
 use std::ffi::OsString;
 use std::ops::Range;
 
-use halay_core::hotline::{Notice, Plea};
+use halay_core::launcher_connection::{Notice, RankMessage};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -44,7 +44,7 @@ pub enum Order {
     Post(Note),
     /// This rank has ended, so no more notes will come from it.
     Silence(usize),
-    /// For each hotline that this rank has open.
+    /// For each launcher connection that this rank has open.
     Tell(usize, Notice),
     /// Reserve `MASTER_PORT`, or the user's `port`, for ranks that will have these `variables`. If
     /// it `is_probed`, answer other agents there until [`Order::Start`].
@@ -72,7 +72,7 @@ pub enum Report {
     /// Asks for one [`Order::Input`].
     InputWanted,
     Post(Note),
-    Plea(usize, Plea),
+    RankMessage(usize, RankMessage),
     /// The rank's own process ended with this wait status, at this reading of [`clock_ns`].
     Ended {
         rank: usize,

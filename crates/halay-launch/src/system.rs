@@ -9,7 +9,7 @@ use crate::Error;
 
 /// The descriptors that an agent always holds for a rank: its keeper, and two pipes.
 pub const LEAST_DESCRIPTORS_A_RANK: u64 = 3;
-/// Those, and a call to the courier.
+/// Those, and a call to the agent socket.
 pub const DESCRIPTORS_A_RANK: u64 = LEAST_DESCRIPTORS_A_RANK + 1;
 
 /// Makes room for `held` descriptors of our own in a job of `ranks`. Returns how many more fit.

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use crate::crew::Crew;
+use crate::agent_group::AgentGroup;
 use crate::plan::Site;
 use crate::protocol::{Assignment, MasterOffer, Order, Report};
 use crate::system::random_hex;
@@ -62,7 +62,7 @@ pub fn of_rank(assignment: &Assignment, rank: usize, slot: usize) -> [(&'static 
 /// Each site's `MASTER_ADDR`, and `MASTER_PORT`. The agents must have had no other orders.
 pub async fn find_master(
     job: &Job,
-    crew: &mut Crew,
+    agent_group: &mut AgentGroup,
     sites: &[Site],
 ) -> Result<(Vec<String>, u16), Error> {
     let given = |name| job.variable(name).map(|value| value.to_string_lossy().into_owned());
@@ -71,15 +71,15 @@ pub async fn find_master(
     // Halay's own commands use neither.
     let is_probed = job.program.is_some() && address.is_none() && sites.len() > 1;
     let variables = job.assignment(&sites[0], None, &[]).variables;
-    crew.order(0, Order::ReserveMaster { variables, port, is_probed });
+    agent_group.order(0, Order::ReserveMaster { variables, port, is_probed });
 
     let (mut offer, mut reached) = (None, BTreeMap::new());
     let offer: MasterOffer = loop {
-        match crew.next().await {
+        match agent_group.next().await {
             (_, Err(fault)) => return Err(Error::Hosts(vec![fault])),
             (0, Ok(Report::Master(made))) => {
                 let others = (1..sites.len()).filter(|_| is_probed);
-                others.for_each(|site| crew.order(site, Order::ProbeMaster(made.clone())));
+                others.for_each(|site| agent_group.order(site, Order::ProbeMaster(made.clone())));
                 offer = Some(made);
             }
             (site, Ok(Report::Reached(places))) => _ = reached.insert(site, places),

@@ -15,7 +15,7 @@ use halay::transport::Interest;
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::wire::Wire;
+use crate::wire::PeerRequests;
 
 /// Every MPI has tags up to here. A link takes two.
 const MAX_TAG: c_int = 32_767;
@@ -48,7 +48,7 @@ pub struct Line {
 #[derive(Default)]
 pub struct State {
     /// MPI is called only through this, so not at all once it is gone.
-    wire: Option<Wire>,
+    wire: Option<PeerRequests>,
     /// Why it is gone.
     fault: Option<String>,
     pub awaited: Option<Interest>,
@@ -57,7 +57,10 @@ pub struct State {
 
 impl State {
     /// A failure of MPI is final, and is what every later call gets.
-    pub fn with_wire<R>(&mut self, work: impl FnOnce(&mut Wire) -> io::Result<R>) -> io::Result<R> {
+    pub fn with_wire<R>(
+        &mut self,
+        work: impl FnOnce(&mut PeerRequests) -> io::Result<R>,
+    ) -> io::Result<R> {
         let Some(wire) = &mut self.wire else {
             return Err(io::Error::other(self.fault.clone().unwrap_or_default()));
         };
@@ -69,7 +72,7 @@ impl State {
     }
 
     /// Gives the line its wire, unless MPI was finalised meanwhile.
-    pub fn begin(&mut self, make: impl FnOnce() -> io::Result<Wire>) -> io::Result<()> {
+    pub fn begin(&mut self, make: impl FnOnce() -> io::Result<PeerRequests>) -> io::Result<()> {
         match &self.fault {
             Some(fault) => Err(io::Error::other(fault.clone())),
             None => make().map(|wire| self.wire = Some(wire)),
@@ -113,8 +116,9 @@ impl Hub {
     /// Lets the last messages leave, and then ends every link. MPI is not called afterwards.
     pub fn finalize(&self) {
         let start = Instant::now();
-        let is_sending =
-            |line: &Arc<Line>| line.state.lock().wire.as_ref().is_some_and(Wire::is_sending);
+        let is_sending = |line: &Arc<Line>| {
+            line.state.lock().wire.as_ref().is_some_and(PeerRequests::is_sending)
+        };
         self.wake();
         while start.elapsed() < FLUSH_TIMEOUT && self.board.lock().lines.values().any(is_sending) {
             thread::sleep(NAP);
@@ -161,14 +165,14 @@ impl Line {
         // Whoever holds it is calling MPI.
         let Some(mut state) = self.state.try_lock() else { return Some(true) };
         if state.is_closed {
-            if state.with_wire(Wire::wind_down).unwrap_or(true) {
+            if state.with_wire(PeerRequests::wind_down).unwrap_or(true) {
                 state.wire = None;
                 return None;
             }
             return Some(true);
         }
         let awaited = state.awaited;
-        if awaited.is_none() && !state.wire.as_ref().is_some_and(Wire::is_sending) {
+        if awaited.is_none() && !state.wire.as_ref().is_some_and(PeerRequests::is_sending) {
             return Some(false);
         }
         if state.with_wire(|wire| wire.is_ready(awaited.unwrap_or_default())).unwrap_or(true)

@@ -13,7 +13,7 @@ use mpi::traits::Communicator;
 
 use crate::hub::{Hub, Line};
 use crate::request::{Address, Private, before_finalizing};
-use crate::wire::Wire;
+use crate::wire::PeerRequests;
 
 /// Carries Halay's schedules over MPI's point-to-point calls. Give it to
 /// [`Builder::transport`](halay::Builder::transport).
@@ -86,7 +86,7 @@ impl Transport for MpiTransport {
             return Err(io::Error::other("the other end is in another communicator"));
         }
         let (to, from) = (Address { rank, tag: their_tag }, Address { rank, tag });
-        link.line.state.lock().begin(|| Wire::new(self.communicator, to, from))?;
+        link.line.state.lock().begin(|| PeerRequests::new(self.communicator, to, from))?;
         Ok(Box::new(link))
     }
 }
@@ -132,7 +132,7 @@ impl Link for MpiLink {
 impl Drop for MpiLink {
     fn drop(&mut self) {
         let mut state = self.line.state.lock();
-        let _ = state.with_wire(Wire::say_farewell);
+        let _ = state.with_wire(PeerRequests::say_farewell);
         state.is_closed = true;
         self.hub.wake();
     }

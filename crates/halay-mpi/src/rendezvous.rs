@@ -9,7 +9,7 @@ use mpi::traits::{Communicator, CommunicatorCollectives, Root};
 use parking_lot::Mutex;
 
 /// Hands the sharing of the ticket to the thread that called [`init`].
-struct Errand {
+struct TicketRequest {
     place: (usize, usize),
     is_on_one_host: bool,
     /// `None` says that `init` has ended.
@@ -23,7 +23,7 @@ struct Errand {
 pub fn init(communicator: &impl Communicator, builder: Builder) -> Result<World> {
     let (rank, size) = (communicator.rank(), communicator.size());
     let ((requests, request), (answer, answers)) = (channel(), channel());
-    let errand = Errand {
+    let request = TicketRequest {
         place: (rank as usize, size as usize),
         is_on_one_host: communicator.split_shared(0).size() == size,
         requests: requests.clone(),
@@ -31,7 +31,7 @@ pub fn init(communicator: &impl Communicator, builder: Builder) -> Result<World>
     };
     thread::scope(|scope| {
         let start = move || {
-            let world = builder.rendezvous(errand).init();
+            let world = builder.rendezvous(request).init();
             let _ = requests.send(None);
             world
         };
@@ -62,7 +62,7 @@ fn share(communicator: &impl Communicator, own: Option<Vec<u8>>) -> io::Result<S
     String::from_utf8(ticket).map_err(io::Error::other)
 }
 
-impl Rendezvous for Errand {
+impl Rendezvous for TicketRequest {
     fn place(&self) -> (usize, usize) {
         self.place
     }

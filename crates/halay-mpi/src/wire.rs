@@ -15,7 +15,7 @@ const RECEIVES: usize = 4;
 /// One send in this many is synchronous, or MPI would queue small messages without limit.
 const SENDS: usize = 8;
 
-pub struct Wire {
+pub struct PeerRequests {
     communicator: Private,
     /// Where this end sends, and where its messages come from.
     to: Address,
@@ -30,10 +30,10 @@ pub struct Wire {
     peer_total: Option<u64>,
 }
 
-impl Wire {
+impl PeerRequests {
     pub fn new(communicator: Private, to: Address, from: Address) -> io::Result<Self> {
         let receive = |_| communicator.receive(Vec::with_capacity(MESSAGE_BYTES), from);
-        Ok(Wire {
+        Ok(PeerRequests {
             receives: (0..RECEIVES).map(receive).collect::<io::Result<_>>()?,
             farewell: Some(
                 communicator.receive(Vec::with_capacity(size_of::<u64>()), next_tag(from))?,

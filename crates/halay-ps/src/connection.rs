@@ -7,12 +7,12 @@
 use std::time::{Duration, Instant};
 
 use halay::{Error, ErrorKind, Loss, World};
-use halay_core::hotline::abridged;
+use halay_core::launcher_connection::abridged;
 use halay_engine::Pulse;
 use halay_transport::{Channel, Fault, sleep};
 use serde::{Deserialize, Serialize};
 
-use crate::wire::Wire;
+use crate::wire::DataLink;
 
 const MAX_SIGNAL_BYTES: usize = 128 << 10;
 /// More would fill the link to a frozen peer, and leave no room to say why it was given up.
@@ -25,8 +25,8 @@ const TRAFFIC: u64 = 3;
 pub const TOKEN_BITS: u32 = 29;
 
 pub struct Connection {
-    pub data: Wire,
-    signals: Wire,
+    pub data: DataLink,
+    signals: DataLink,
     world: World,
     peer: usize,
     /// What the peer is to this end: a server or a worker.
@@ -53,7 +53,7 @@ impl Connection {
         let (peer, role) =
             if world.rank() == server { (worker, "worker") } else { (server, "server") };
         let pair = u64::from(token) << 32 | (server as u64) << 16 | worker as u64;
-        let wire = |which: u64| Wire::new(world, (pair << 1 | which) << 2 | TRAFFIC, peer);
+        let wire = |which: u64| DataLink::new(world, (pair << 1 | which) << 2 | TRAFFIC, peer);
         Connection {
             data: wire(0),
             signals: wire(1),

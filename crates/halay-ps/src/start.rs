@@ -33,7 +33,7 @@ struct Application {
 }
 
 /// Who does what.
-struct Cast {
+struct Roles {
     servers: Vec<usize>,
     workers: Vec<usize>,
     token: u32,
@@ -43,7 +43,7 @@ pub fn start<V>(plan: Plan, world: &World, variables: &mut [V]) -> Result<Role>
 where
     V: BufferMut<Element = f32>,
 {
-    let cast = Cast::agree(plan, world)?;
+    let cast = Roles::agree(plan, world)?;
     let [as_server, as_worker] = [&cast.servers, &cast.workers]
         .map(|ranks| ranks.iter().position(|&rank| rank == world.rank()));
 
@@ -81,7 +81,7 @@ where
     Ok(Role::Worker(worker))
 }
 
-impl Cast {
+impl Roles {
     fn agree(plan: Plan, world: &World) -> Result<Self> {
         let is_ps_task = Environment::of_this_process().is_ps_task();
         let token = fastrand::u32(..1 << TOKEN_BITS);
@@ -101,7 +101,7 @@ impl Cast {
         }
         let tasks = Vec::from_iter(all.iter().map(|rank| rank.is_ps_task));
         let (servers, workers) = plan.servers.place(&tasks).map_err(refused)?;
-        Ok(Cast { servers, workers, token: all[0].token })
+        Ok(Roles { servers, workers, token: all[0].token })
     }
 
     /// One for each of `peers`, and `None` for this rank. `ends` gives the server and the worker.

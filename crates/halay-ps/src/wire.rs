@@ -8,9 +8,9 @@ use arrayvec::ArrayVec;
 use halay::World;
 use halay_transport::{Channel, Fault, Interest, Metered};
 
-use crate::request::{Port, WORD_BYTES, Word};
+use crate::request::{Header, Port, WORD_BYTES};
 
-pub struct Wire {
+pub struct DataLink {
     /// A channel of two, since only a whole channel can be closed.
     channel: Channel,
     peer: usize,
@@ -25,12 +25,12 @@ pub struct Wire {
     split_word: ArrayVec<u8, WORD_BYTES>,
 }
 
-impl Wire {
+impl DataLink {
     /// Both ends give the same `number`, which no other channel has.
     pub fn new(world: &World, number: u64, peer: usize) -> Self {
         let (own, place) = (world.rank(), usize::from(world.rank() > peer));
         let members = [own.min(peer), own.max(peer)].into();
-        Wire {
+        DataLink {
             channel: world.foundations().0.channel(number, members, place),
             peer: 1 - place,
             fault: None,
@@ -110,8 +110,8 @@ impl Wire {
     }
 }
 
-impl Port for Wire {
-    fn lend(&mut self, most: usize) -> &[Word] {
+impl Port for DataLink {
+    fn lend(&mut self, most: usize) -> &[Header] {
         let wanted = most * WORD_BYTES;
         while !self.split_word.is_full() {
             match self.attempt(|link| link.lend(wanted).map(<[u8]>::len)) {
@@ -148,7 +148,7 @@ impl Port for Wire {
 
     /// A link may stop in the middle of a word, and values change between calls. So what it leaves
     /// is copied.
-    fn put(&mut self, words: &[Word]) -> usize {
+    fn put(&mut self, words: &[Header]) -> usize {
         if self.has_backlog() {
             return 0;
         }

@@ -7,8 +7,8 @@
 //! This crate is internal to Halay and promises no stable interface. Depend on `halay`.
 #![forbid(unsafe_code)]
 
-mod agenda;
 mod cluster;
+mod event_queue;
 mod network;
 mod planner;
 mod runner;

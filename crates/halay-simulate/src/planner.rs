@@ -32,7 +32,7 @@ pub struct Plan {
 }
 
 /// One sum of `f32` tensors.
-pub struct Call {
+pub struct SimulatedSum {
     pub plan: Rc<Plan>,
     /// For each chunk, its bytes in the blocks before each block, and then in all.
     pub chunks: Vec<Vec<usize>>,
@@ -49,7 +49,7 @@ impl Planner {
     }
 
     /// The call on tensors of these `sizes`, which is a batch of named ones if it is `fused`.
-    pub fn call(&mut self, sizes: &[u64], fused: bool) -> Result<Call, Error> {
+    pub fn call(&mut self, sizes: &[u64], fused: bool) -> Result<SimulatedSum, Error> {
         let bytes = sizes.iter().copied().fold(0, u64::saturating_add);
         let too_large = Error::Transfers { bytes, ranks: self.hosts.len() };
         if bytes > MAX_BYTES {
@@ -74,7 +74,7 @@ impl Planner {
             }
             sums
         };
-        Ok(Call { chunks: (0..chunks).map(sums).collect(), plan })
+        Ok(SimulatedSum { chunks: (0..chunks).map(sums).collect(), plan })
     }
 
     fn plan(&mut self, algorithm: Algorithm) -> Result<Rc<Plan>, Error> {
@@ -98,7 +98,7 @@ impl Planner {
     }
 }
 
-impl Call {
+impl SimulatedSum {
     pub fn bytes(&self, blocks: Blocks, chunk: usize) -> usize {
         let sums = &self.chunks[chunk];
         let (total, end) = (sums.len() - 1, blocks.first + blocks.count);

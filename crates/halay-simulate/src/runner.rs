@@ -13,7 +13,7 @@ use std::rc::Rc;
 use halay_schedule::{Blocks, Cursor};
 
 use crate::network::Span;
-use crate::planner::Call;
+use crate::planner::SimulatedSum;
 
 const WIDTH: usize = 16;
 
@@ -22,7 +22,7 @@ type Places = u16;
 
 pub struct Runner {
     rank: usize,
-    call: Option<Rc<Call>>,
+    call: Option<Rc<SimulatedSum>>,
     cursor: Cursor,
     /// Places are filled in rotation.
     next: usize,
@@ -71,7 +71,7 @@ impl Runner {
         }
     }
 
-    pub fn start(&mut self, call: Rc<Call>, now_us: f64) {
+    pub fn start(&mut self, call: Rc<SimulatedSum>, now_us: f64) {
         self.cursor = Cursor::new(call.chunks.len());
         (self.call, self.admitted_us, self.finished_us) = (Some(call), now_us, now_us);
     }
@@ -79,7 +79,8 @@ impl Runner {
     /// The peer and the bytes of the send at `place`, and when those come to hand.
     pub fn send(&self, place: usize) -> (usize, usize, Span) {
         let transfer = self.transfers[place];
-        let bytes = |call: &Rc<Call>| call.bytes(transfer.blocks(), transfer.chunk as usize);
+        let bytes =
+            |call: &Rc<SimulatedSum>| call.bytes(transfer.blocks(), transfer.chunk as usize);
         (transfer.peer.into(), self.call.as_ref().map_or(0, bytes), self.spans[place])
     }
 
@@ -135,7 +136,7 @@ impl Runner {
     }
 
     /// Admits steps while both halves of one fit. Returns whether none is left.
-    fn fill_window(&mut self, call: &Call) -> bool {
+    fn fill_window(&mut self, call: &SimulatedSum) -> bool {
         while self.unsettled.rotate_right(self.next as u32) & 0b11 == 0 {
             let schedule = &call.plan.schedules[self.rank];
             let Some((step, chunk)) = self.cursor.next(schedule) else { return true };

@@ -9,7 +9,7 @@ use halay_engine::{
 };
 use postcard::ser_flavors::Size;
 
-use crate::planner::{Call, Planner};
+use crate::planner::{Planner, SimulatedSum};
 use crate::traffic::{News, Traffic};
 use crate::{Error, Prediction, Simulator};
 
@@ -39,7 +39,7 @@ struct Step<'a> {
     traffic: Traffic<Event>,
     planner: &'a mut Planner,
     /// The stream of batches, which is the same on all ranks.
-    batches: Vec<Rc<Call>>,
+    batches: Vec<Rc<SimulatedSum>>,
 }
 
 struct Rank {
@@ -54,7 +54,7 @@ struct Rank {
 enum Event {
     /// Every rank has computed the next few gradients.
     Ready(usize),
-    Letter([usize; 2], Rc<Message>),
+    Message([usize; 2], Rc<Message>),
 }
 
 pub fn simulate(
@@ -102,7 +102,7 @@ impl Step<'_> {
                         self.drive(rank)?;
                     }
                 }
-                News::Due(Event::Letter([from, to], message)) => {
+                News::Due(Event::Message([from, to], message)) => {
                     self.ranks[to].hear(from, Rc::unwrap_or_clone(message))?;
                     self.drive(to)?;
                 }
@@ -152,7 +152,7 @@ impl Step<'_> {
                     self.ranks[end].messages += 1;
                     self.ranks[end].bytes += bytes;
                 }
-                self.traffic.post([from, to], bytes, Event::Letter([from, to], message.clone()));
+                self.traffic.post([from, to], bytes, Event::Message([from, to], message.clone()));
             }
         }
     }

@@ -5,16 +5,16 @@ use std::rc::Rc;
 use halay_core::settings::Settings;
 
 use crate::Cluster;
-use crate::agenda::Agenda;
+use crate::event_queue::EventQueue;
 use crate::network::{Network, Sent, Span};
-use crate::planner::Call;
+use crate::planner::SimulatedSum;
 use crate::runner::Runner;
 
 /// It moves the data by itself, and hands back its user's own events `E` when they are due.
 pub struct Traffic<E> {
     runners: Vec<Runner>,
     network: Network,
-    agenda: Agenda<Event<E>>,
+    event_queue: EventQueue<Event<E>>,
     pub now_us: f64,
 }
 
@@ -39,18 +39,18 @@ impl<E> Traffic<E> {
         Traffic {
             runners: (0..cluster.ranks()).map(Runner::new).collect(),
             network: Network::new(cluster, settings),
-            agenda: Agenda::new(),
+            event_queue: EventQueue::new(),
             now_us: 0.0,
         }
     }
 
-    pub fn start(&mut self, rank: usize, call: Rc<Call>) {
+    pub fn start(&mut self, rank: usize, call: Rc<SimulatedSum>) {
         self.runners[rank].start(call, self.now_us);
         self.advance(rank);
     }
 
     pub fn remind(&mut self, time_us: f64, event: E) {
-        self.agenda.add(time_us, Event::News(News::Due(event)));
+        self.event_queue.add(time_us, Event::News(News::Due(event)));
     }
 
     /// Sends a message that is no part of a call. `event` is due when it has arrived.
@@ -69,7 +69,7 @@ impl<E> Traffic<E> {
     pub fn poll(&mut self) -> Option<News<E>> {
         loop {
             let event;
-            (self.now_us, event) = self.agenda.pop()?;
+            (self.now_us, event) = self.event_queue.pop()?;
             match event {
                 Event::Send { rank, place, sent_bytes } => self.send(rank, place, sent_bytes),
                 Event::News(news) => return Some(news),
@@ -81,7 +81,7 @@ impl<E> Traffic<E> {
         let (peer, bytes, span) = self.runners[rank].send(place);
         match self.network.send([rank, peer], bytes, sent_bytes, span.max(Span::at(self.now_us))) {
             Sent::Part { sent_bytes, next_us } => {
-                self.agenda.add(next_us, Event::Send { rank, place, sent_bytes })
+                self.event_queue.add(next_us, Event::Send { rank, place, sent_bytes })
             }
             Sent::Whole { left, arrival } => {
                 self.runners[rank].settle(place, left);
@@ -93,10 +93,11 @@ impl<E> Traffic<E> {
     }
 
     fn advance(&mut self, rank: usize) {
-        let launch =
-            |place, time_us| self.agenda.add(time_us, Event::Send { rank, place, sent_bytes: 0 });
+        let launch = |place, time_us| {
+            self.event_queue.add(time_us, Event::Send { rank, place, sent_bytes: 0 })
+        };
         if let Some(time_us) = self.runners[rank].advance(launch) {
-            self.agenda.add(time_us, Event::News(News::Finished(rank)));
+            self.event_queue.add(time_us, Event::News(News::Finished(rank)));
         }
     }
 }

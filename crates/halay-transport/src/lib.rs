@@ -17,7 +17,7 @@ mod tcp;
 mod wait;
 
 pub use channel::{Channel, Connector, Fault};
-pub use executor::{Call, Executor, Layout, Piece, Progress};
+pub use executor::{Executor, Layout, Piece, Progress, Round};
 pub use gauge::{Gauge, Metered};
 pub use halay_kernels::Workers;
 pub use link::{Interest, Link, closed};

@@ -20,4 +20,4 @@ pub use choice::{Gid, Layer, Options, Port, Verdict, choose};
 pub use link::VerbsLink;
 pub use meeting::{Role, SocketTalk, Speed, Talk, Trial};
 pub use memory::Memory;
-pub use rdma::{Absence, Rdma, Tenancy};
+pub use rdma::{Absence, RankPlace, Rdma};

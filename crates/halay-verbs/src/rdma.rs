@@ -19,13 +19,13 @@ pub struct Rdma {
     ports: Vec<(usize, u8)>,
     pub(crate) endpoints: Vec<Endpoint>,
     pub(crate) budget: Budget,
-    pub(crate) tenancy: Tenancy,
+    pub(crate) rank_place: RankPlace,
     pub(crate) record: Record,
-    pub(crate) commons: Arc<Commons>,
+    pub(crate) resources: Arc<SharedResources>,
 }
 
 /// What a rank's links share.
-pub struct Commons {
+pub struct SharedResources {
     pub options: Options,
     pub memories: Memories,
     pub is_job_lost: AtomicBool,
@@ -33,7 +33,7 @@ pub struct Commons {
 
 /// How a rank stands in its job.
 #[derive(Clone, Debug)]
-pub struct Tenancy {
+pub struct RankPlace {
     /// The number of ranks.
     pub ranks: usize,
     /// Its place among the ranks on its host, and their number.
@@ -61,19 +61,20 @@ impl Absence {
 impl Rdma {
     /// Opens the ports that `options` allow, and makes a queue pair on each. Also gives a verdict on
     /// every port. libibverbs is loaded only if some port is worth opening.
-    pub fn open(options: Options, tenancy: Tenancy) -> (Result<Rdma, Absence>, Vec<Verdict>) {
-        let mut verdicts = choose(Port::all(), &options, &tenancy.cores);
+    pub fn open(options: Options, rank_place: RankPlace) -> (Result<Rdma, Absence>, Vec<Verdict>) {
+        let mut verdicts = choose(Port::all(), &options, &rank_place.cores);
         let is_surprising =
             !options.disabled && verdicts.iter().any(|verdict| verdict.port.objection().is_none());
-        let commons = Commons { options, memories: Memories::default(), is_job_lost: false.into() };
+        let resources =
+            SharedResources { options, memories: Memories::default(), is_job_lost: false.into() };
         let mut rdma = Rdma {
             devices: Vec::new(),
             ports: Vec::new(),
             endpoints: Vec::new(),
-            budget: Budget::of_this_process(tenancy.ranks),
-            tenancy,
+            budget: Budget::of_this_process(rank_place.ranks),
+            rank_place,
             record: Record::default(),
-            commons: commons.into(),
+            resources: resources.into(),
         };
         let mut opened = HashMap::new();
         for verdict in &mut verdicts {
@@ -102,7 +103,7 @@ impl Rdma {
             .budget
             .lease_buffer(bytes)
             .ok_or_else(|| self.budget.shortage(bytes.saturating_mul(2)))?;
-        self.commons
+        self.resources
             .memories
             .register(memory, &self.devices, lease)
             .map_err(|error| self.explain(&error, bytes, "memory cannot be registered"))
@@ -110,7 +111,7 @@ impl Rdma {
 
     /// Notes that the job has failed, so that a link need not deliver its last bytes.
     pub fn abandon(&self) {
-        self.commons.is_job_lost.store(true, Ordering::Relaxed);
+        self.resources.is_job_lost.store(true, Ordering::Relaxed);
     }
 
     /// A rail on the port at place `port`, with smaller rings if no more memory can be locked.
@@ -123,7 +124,7 @@ impl Rdma {
                 number,
                 ring_bytes,
                 lease,
-                &self.commons.options,
+                &self.resources.options,
             ) {
                 Ok(rail) => return Ok(rail),
                 Err(error)

@@ -10,7 +10,7 @@ use halay_transport::{Channel, Fault, Progress};
 
 use crate::call::{DeviceMemory, Tensor};
 use crate::context::{Context, Job, Traffic};
-use crate::runner::Runner;
+use crate::host::HostBackend;
 use crate::signature::Signature;
 
 /// How a call came to be run.
@@ -56,7 +56,7 @@ pub trait Device: Any + Send + Sync {
     ) -> Result<Arc<dyn Handover>>;
 
     /// The back end of a channel. It passes calls in host memory on to `host`.
-    fn backend(&self, context: Weak<Context>, channel: u64, host: Runner) -> Box<dyn Backend>;
+    fn backend(&self, context: Weak<Context>, channel: u64, host: HostBackend) -> Box<dyn Backend>;
 
     /// Waits for the work that these `sets` have enqueued, unless that fails.
     fn synchronize(&self, sets: &[u64]) -> Result<()>;
@@ -87,7 +87,7 @@ pub struct Dispatcher {
 
 #[expect(clippy::large_enum_variant, reason = "a box would slow every call on the host")]
 enum Current {
-    Host(Runner),
+    Host(HostBackend),
     Device(Box<dyn Backend>),
     Changing,
 }
@@ -105,7 +105,7 @@ macro_rules! dispatch {
 impl Dispatcher {
     pub fn new(context: &Arc<Context>, traffic: Traffic) -> Self {
         let (current, channel) =
-            (Current::Host(Runner::new(context, traffic)), context.channel_number(traffic));
+            (Current::Host(HostBackend::new(context, traffic)), context.channel_number(traffic));
         Dispatcher { current, context: Arc::downgrade(context), channel }
     }
 

@@ -4,13 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use halay_bootstrap::{Environment, Identity, Session};
-use halay_core::hotline::Plea;
+use halay_core::launcher_connection::RankMessage;
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, Result};
 
 use crate::context::Job;
 use crate::transport::{Transport, upgrade_to};
-use crate::{Rendezvous, World, hotline};
+use crate::{Rendezvous, World, launcher_connection};
 
 /// Starts a [`World`] with settings from code, which override those in the environment.
 ///
@@ -124,13 +124,13 @@ impl Builder {
         let upgrade = self.transport.zip(identity.as_ref());
         let upgrade =
             upgrade.map(|(to, identity)| upgrade_to(to, identity.rank(), settings.peer_timeout));
-        let agent = hotline::agent_of_launched_world().filter(|_| !gives_place);
+        let agent = launcher_connection::agent_of_launched_world().filter(|_| !gives_place);
         let session = Session::join(identity, &settings, upgrade).inspect_err(|error| {
-            let plea = Plea::Failed(error.into());
-            agent.iter().for_each(|agent| _ = hotline::send_once(agent, &plea));
+            let rank_message = RankMessage::Failed(error.into());
+            agent.iter().for_each(|agent| _ = launcher_connection::send_once(agent, &rank_message));
         })?;
         let device = cfg_select! {
-            feature = "cuda" => { Some(Box::<crate::gpu::Port>::default() as _) }
+            feature = "cuda" => { Some(Box::<crate::gpu::Gpu>::default() as _) }
             _ => { None }
         };
         World::new(Job::new(session, settings, agent, device))

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use fnv::FnvHasher;
 use halay_bootstrap::{Agent, Session, Topology};
-use halay_core::hotline::{Plea, abridged};
+use halay_core::launcher_connection::{RankMessage, abridged};
 use halay_core::settings::Settings;
 use halay_core::{Algorithm, DType, Error, ErrorKind, Log, Op, RankSet, Result};
 use halay_kernels::Kernels;
@@ -15,7 +15,7 @@ use halay_transport::shm::Arena;
 use halay_transport::{Channel, Pacer};
 
 use crate::backend::Device;
-use crate::office::Office;
+use crate::diagnostics::Diagnostics;
 use crate::status::Postmortem;
 
 /// The identifier of the set of all ranks.
@@ -36,7 +36,7 @@ pub struct Job {
     pub kernels: Arc<Kernels>,
     /// The start of a wait on one of the program's threads.
     pub pacer: Pacer,
-    pub office: Arc<Office>,
+    pub diagnostics: Arc<Diagnostics>,
     pub device: Option<Box<dyn Device>>,
     /// Made by the first `alloc`, if the system allows.
     pub arena: OnceLock<Option<Arc<Arena>>>,
@@ -78,7 +78,7 @@ impl Job {
         Job {
             kernels: Arc::new(Kernels::with_workers(topology.workers.clone())),
             pacer: topology.pacer(),
-            office: Arc::new(Office::new(&session)),
+            diagnostics: Arc::new(Diagnostics::new(&session)),
             device,
             arena: OnceLock::new(),
             session,
@@ -91,8 +91,10 @@ impl Job {
 
     /// Says why a call has failed. The launcher itself sees only which rank exits first.
     #[cold]
-    pub fn tell_launcher(&self, plea: &Plea) {
-        self.agent.iter().for_each(|agent| _ = crate::hotline::send_once(agent, plea));
+    pub fn tell_launcher(&self, rank_message: &RankMessage) {
+        self.agent
+            .iter()
+            .for_each(|agent| _ = crate::launcher_connection::send_once(agent, rank_message));
     }
 
     pub fn device(&self) -> Result<&dyn Device> {
@@ -206,17 +208,18 @@ impl Context {
     /// has left ends only the sets that it was in.
     pub fn refuse_calls(&self, error: &Error) {
         let is_first = self.failure.set(error.clone()).is_ok();
-        let tell = |plea| self.job.tell_launcher(&plea);
+        let tell = |rank_message| self.job.tell_launcher(&rank_message);
         match error.kind() {
-            ErrorKind::PeerLeft if is_first => tell(Plea::PeerLeft(error.into())),
+            ErrorKind::PeerLeft if is_first => tell(RankMessage::PeerLeft(error.into())),
             ErrorKind::PeerLeft | ErrorKind::ShutDown => {}
             kind => {
                 self.job.failure.get_or_init(|| {
                     tell(match kind {
-                        ErrorKind::Timeout if error.rank().is_none() => {
-                            Plea::Stalled(self.members.iter().copied().collect(), abridged(error))
-                        }
-                        _ => Plea::Failed(error.into()),
+                        ErrorKind::Timeout if error.rank().is_none() => RankMessage::Stalled(
+                            self.members.iter().copied().collect(),
+                            abridged(error),
+                        ),
+                        _ => RankMessage::Failed(error.into()),
                     });
                     error.clone()
                 });

@@ -39,19 +39,19 @@ pub mod call;
 pub mod checkpoint;
 mod context;
 mod counters;
+mod diagnostics;
 pub mod elastic;
 mod gathered;
 #[cfg(feature = "cuda")]
 pub mod gpu;
-mod hotline;
+mod host;
+mod launcher_connection;
 mod membership;
 mod named;
-mod office;
 mod ordered;
 mod process_set;
 mod rendezvous;
 mod route;
-mod runner;
 mod signature;
 #[doc(hidden)]
 pub mod status;
@@ -60,7 +60,7 @@ pub mod testing;
 mod timeline;
 pub mod training;
 pub mod transport;
-mod vigil;
+mod waiter;
 mod world;
 
 pub use allocation::Allocation;

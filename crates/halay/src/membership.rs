@@ -100,7 +100,7 @@ impl Membership {
 
         live.iter().for_each(|streams| streams.begin_closing(&shut_down()));
         finished.extend(live.iter().flat_map(|streams| streams.settle()));
-        if let Err(error) = self.job.office.stop_timeline() {
+        if let Err(error) = self.job.diagnostics.stop_timeline() {
             Log(self.job.settings.log).warn(error);
         }
         self.job.session.leave(finished);

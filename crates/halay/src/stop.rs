@@ -10,7 +10,7 @@ use std::sync::{Arc, Once};
 use std::thread;
 use std::time::Duration;
 
-use halay_core::hotline::{Notice, Plea};
+use halay_core::launcher_connection::{Notice, RankMessage};
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, Op, Result};
 use parking_lot::Mutex;
@@ -18,7 +18,7 @@ use signal_hook::consts::{SIGTERM, SIGUSR1};
 use signal_hook::low_level::{emulate_default_handler, register};
 
 use crate::World;
-use crate::hotline::{Hotline, own_agent, send_once};
+use crate::launcher_connection::{LauncherConnection, own_agent, send_once};
 
 static CATCHER: Mutex<Option<Arc<Catcher>>> = Mutex::new(None);
 /// How many [`SaveGuard`]s this process holds.
@@ -83,7 +83,9 @@ pub(crate) struct SaveGuard {
 impl SaveGuard {
     pub(crate) fn new() -> Self {
         SAVES.fetch_add(1, SeqCst);
-        SaveGuard { _connection: own_agent().and_then(|agent| send_once(&agent, &Plea::Saving)) }
+        SaveGuard {
+            _connection: own_agent().and_then(|agent| send_once(&agent, &RankMessage::Saving)),
+        }
     }
 }
 
@@ -97,16 +99,20 @@ struct Catcher {
     is_requested: AtomicBool,
     /// Wakes the thread that times the grace.
     bell: PipeWriter,
-    hotline: Option<Hotline>,
+    launcher_connection: Option<LauncherConnection>,
     told: Once,
 }
 
 impl Catcher {
     fn start(settings: &Settings) -> io::Result<Arc<Self>> {
         let (ear, bell) = io::pipe()?;
-        let hotline = call_launcher(settings);
-        let catcher =
-            Arc::new(Catcher { is_requested: false.into(), bell, hotline, told: Once::new() });
+        let launcher_connection = call_launcher(settings);
+        let catcher = Arc::new(Catcher {
+            is_requested: false.into(),
+            bell,
+            launcher_connection,
+            told: Once::new(),
+        });
 
         let (timed, limits) = (catcher.clone(), settings.clone());
         thread::Builder::new().name("halay-stop".into()).spawn(move || timed.time(ear, &limits))?;
@@ -120,12 +126,12 @@ impl Catcher {
             // SAFETY: the handler makes only system calls and atomic operations, and cannot panic.
             unsafe { register(signal, handle) }?;
         }
-        if let Some(hotline) = &catcher.hotline {
+        if let Some(launcher_connection) = &catcher.launcher_connection {
             let listening = catcher.clone();
             thread::Builder::new()
-                .name("halay-hotline".into())
+                .name("halay-launcher".into())
                 .spawn(move || listening.listen())?;
-            hotline.send(&Plea::CatchesStops);
+            launcher_connection.send(&RankMessage::CatchesStops);
         }
         Ok(catcher)
     }
@@ -138,11 +144,13 @@ impl Catcher {
     }
 
     fn tell_launcher(&self) {
-        self.told.call_once(|| self.hotline.iter().for_each(|line| line.send(&Plea::Stopping)));
+        self.told.call_once(|| {
+            self.launcher_connection.iter().for_each(|line| line.send(&RankMessage::Stopping))
+        });
     }
 
     fn listen(&self) {
-        let notices = self.hotline.iter().flat_map(Hotline::notices);
+        let notices = self.launcher_connection.iter().flat_map(LauncherConnection::notices);
         notices.filter(|notice| *notice == Notice::Stop).for_each(|_| self.request());
     }
 
@@ -181,10 +189,10 @@ impl Catcher {
 }
 
 /// Gives `None` unless `halay run` started this process, and answers.
-fn call_launcher(settings: &Settings) -> Option<Hotline> {
+fn call_launcher(settings: &Settings) -> Option<LauncherConnection> {
     let agent = own_agent()?;
     let warn = |cause: &io::Error| {
         Log(settings.log).warn(format_args!("`halay run` cannot pass stop requests on: {cause}"));
     };
-    Hotline::open(&agent, settings.start_timeout).inspect_err(warn).ok()
+    LauncherConnection::open(&agent, settings.start_timeout).inspect_err(warn).ok()
 }

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::path::Path;
 
 use halay_bootstrap::{Session, Topology};
-use halay_core::hotline::Plea;
+use halay_core::launcher_connection::RankMessage;
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
 use halay_engine::Kind;
@@ -101,14 +101,14 @@ impl World {
     pub fn start_timeline(&self, path: impl AsRef<Path>) -> Result<()> {
         let job = &self.membership.job;
         job.check_process()?;
-        job.office.start_timeline(job, path.as_ref())
+        job.diagnostics.start_timeline(job, path.as_ref())
     }
 
     /// Stops recording. On rank 0, it stops all ranks and returns when the file is complete.
     /// Shutting down does the same.
     pub fn stop_timeline(&self) -> Result<()> {
         self.membership.job.check_process()?;
-        self.membership.job.office.stop_timeline()
+        self.membership.job.diagnostics.stop_timeline()
     }
 
     /// Fails the job on every rank, with an error that names this one and gives the first 1,000
@@ -160,16 +160,16 @@ impl World {
 
     #[doc(hidden)]
     pub fn complain_to_launcher(&self, error: &Error) {
-        self.membership.job.tell_launcher(&Plea::Failed(error.into()));
+        self.membership.job.tell_launcher(&RankMessage::Failed(error.into()));
     }
 
     pub(crate) fn new(job: Job) -> Result<Self> {
         if let Some(path) = &job.settings.timeline {
-            job.office
+            job.diagnostics
                 .start_timeline(&job, path)
                 .inspect_err(|error| job.session.fail(error.clone()))?;
         }
-        job.session.employ(job.office.clone());
+        job.session.set_handler(job.diagnostics.clone());
         let (membership, streams) = Membership::new(job)?;
         Ok(World(ProcessSet { streams, membership }))
     }

@@ -86,12 +86,12 @@ pub const PARSERS: &[Parser] = &[
         ],
     },
     Parser {
-        name: "courier",
-        parse: halay_launch::fuzzing::courier_call,
+        name: "agent_socket",
+        parse: halay_launch::fuzzing::agent_socket_call,
         samples: &[
             b"pass 1 2 put port\ntext\n",
             b"pass 1 3 get port 0\n",
-            b"pass 1 2 hotline\n\"Alive\"\n{\"Ticket\":[1,\"abc\"]}\n{\"Ready\":null}\n",
+            b"pass 1 2 connect\n\"Alive\"\n{\"Ticket\":[1,\"abc\"]}\n{\"Ready\":null}\n",
         ],
     },
     Parser {

@@ -21,7 +21,7 @@ T = TypeVar("T", bound=Tensor)
 Scales = tuple[float, float]
 
 
-class Flight:
+class Operation:
     """A call under way. `finish` makes its result from the outputs that it allocated."""
 
     __slots__ = ("finish", "handle")
@@ -32,7 +32,7 @@ class Flight:
     def wait(self) -> Any:
         return self.finish(self.handle.wait())
 
-    def only(self) -> Flight:
+    def only(self) -> Operation:
         """The call of a single tensor, whose result is then no list."""
         finish = self.finish
         self.finish = lambda outputs: finish(outputs)[0]
@@ -42,43 +42,43 @@ class Flight:
 class _Issued(int):
     """Horovod's handles are numbers. This one owns its call, so dropping it frees the tensors."""
 
-    flight: Flight | None
+    operation: Operation | None
 
 
 _numbers = itertools.count(1)
 
 
-def issue(flight: Flight) -> int:
+def issue(operation: Operation) -> int:
     """The handle that an asynchronous call returns."""
     handle = _Issued(next(_numbers))
-    handle.flight = flight
+    handle.operation = operation
     return handle
 
 
 def poll(handle: int) -> bool:
     """Whether `synchronize` would return at once."""
-    flight = _flight_of(handle)
-    if flight is None:
+    operation = _operation_of(handle)
+    if operation is None:
         raise ValueError(f"{handle!r} is not the handle of a call, or was synchronized already")
-    return flight.handle.is_done()
+    return operation.handle.is_done()
 
 
 def synchronize(handle: int) -> Any:
     """Waits for an asynchronous call, and returns its result. A spent handle gives None."""
-    flight = _flight_of(handle)
-    if flight is None:
+    operation = _operation_of(handle)
+    if operation is None:
         return None
     try:
-        return flight.wait()
+        return operation.wait()
     finally:
         # After Ctrl-C the call goes on, and can be waited for again.
-        if flight.handle.is_done():
-            cast(_Issued, handle).flight = None
+        if operation.handle.is_done():
+            cast(_Issued, handle).operation = None
 
 
-def _flight_of(handle: int) -> Flight | None:
+def _operation_of(handle: int) -> Operation | None:
     if isinstance(handle, _Issued):
-        return handle.flight
+        return handle.operation
     # To pass it off as spent would be to say that its call is over.
     if handle > 0:
         raise ValueError(f"{handle} is not a handle; give the very object that the call returned")
@@ -129,7 +129,7 @@ class Framework(ABC, Generic[T]):
         process_set: ProcessSet,
         *,
         in_place: bool,
-    ) -> Flight:
+    ) -> Operation:
         """Its result is a list."""
         channel, tensors = channel_of(process_set), list(tensors)
         with channel.call("allreduce", name) as call:
@@ -143,7 +143,9 @@ class Framework(ABC, Generic[T]):
                 *scales,
                 self.stream(inputs),
             )
-        return Flight(handle, lambda _: self._put_back(tensors, results) if in_place else results)
+        return Operation(
+            handle, lambda _: self._put_back(tensors, results) if in_place else results
+        )
 
     def broadcast(
         self,
@@ -153,7 +155,7 @@ class Framework(ABC, Generic[T]):
         process_set: ProcessSet,
         *,
         in_place: bool,
-    ) -> Flight:
+    ) -> Operation:
         channel = channel_of(process_set)
         with channel.call("broadcast", name) as call:
             root = channel.root(root_rank)
@@ -166,9 +168,11 @@ class Framework(ABC, Generic[T]):
             stream = self.stream([result])
             handle = channel.group.broadcast(call, self._lend_for(result, tensor), root, stream)
         target = tensor if in_place else result
-        return Flight(handle, lambda _: self._put_back([target], [result])[0])
+        return Operation(handle, lambda _: self._put_back([target], [result])[0])
 
-    def allgather(self, tensors: Sequence[T], name: str | None, process_set: ProcessSet) -> Flight:
+    def allgather(
+        self, tensors: Sequence[T], name: str | None, process_set: ProcessSet
+    ) -> Operation:
         """Its result is a list."""
         channel, tensors = channel_of(process_set), list(tensors)
         with channel.call("allgather", name) as call:
@@ -176,16 +180,18 @@ class Framework(ABC, Generic[T]):
             handle = channel.group.allgather(
                 call, list(map(self._lend_for, inputs, tensors)), self.stream(inputs)
             )
-        return Flight(handle, lambda outputs: list(map(self.adopt, outputs, inputs)))
+        return Operation(handle, lambda outputs: list(map(self.adopt, outputs, inputs)))
 
-    def alltoall(self, tensor: T, splits: Any, name: str | None, process_set: ProcessSet) -> Flight:
+    def alltoall(
+        self, tensor: T, splits: Any, name: str | None, process_set: ProcessSet
+    ) -> Operation:
         """Its result is the rows, and how many came from each member."""
         channel = channel_of(process_set)
         with channel.call("alltoall", name) as call:
             (dense,), sizes = self._with_rows("alltoall", [tensor]), split_sizes(splits)
             stream = self.stream([dense])
             handle = channel.group.alltoall(call, self._lend_for(dense, tensor), sizes, stream)
-        return Flight(handle, lambda got: (self.adopt(got[0], dense), self.counts(got[0].rows)))
+        return Operation(handle, lambda got: (self.adopt(got[0], dense), self.counts(got[0].rows)))
 
     def reducescatter(
         self,
@@ -194,7 +200,7 @@ class Framework(ABC, Generic[T]):
         op: int,
         scales: Scales,
         process_set: ProcessSet,
-    ) -> Flight:
+    ) -> Operation:
         """Its result is a list."""
         channel, tensors = channel_of(process_set), list(tensors)
         with channel.call("reducescatter", name) as call:
@@ -203,7 +209,7 @@ class Framework(ABC, Generic[T]):
             handle = channel.group.reduce_scatter(
                 call, list(map(self._lend_for, inputs, tensors)), op, *scales, self.stream(inputs)
             )
-        return Flight(handle, lambda outputs: list(map(self.adopt, outputs, inputs)))
+        return Operation(handle, lambda outputs: list(map(self.adopt, outputs, inputs)))
 
     def _lend_for(self, dense: T, original: T) -> object:
         """Where `dense` is a copy, the extension would not see calls that overlap the original."""

@@ -79,8 +79,8 @@ class Exchanges(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """Returns a copy of the tensor of `root_rank`, which is a global rank."""
-        flight = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=False)
-        result: T = flight.wait()
+        operation = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=False)
+        result: T = operation.wait()
         return result
 
     def broadcast_(
@@ -91,8 +91,8 @@ class Exchanges(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """A `broadcast` in place."""
-        flight = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=True)
-        flight.wait()
+        operation = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=True)
+        operation.wait()
         return tensor
 
     def broadcast_async(
@@ -103,8 +103,8 @@ class Exchanges(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts a `broadcast`."""
-        flight = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=False)
-        return issue(flight)
+        operation = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=False)
+        return issue(operation)
 
     def broadcast_async_(
         self,
@@ -114,8 +114,8 @@ class Exchanges(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts a `broadcast` in place."""
-        flight = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=True)
-        return issue(flight)
+        operation = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=True)
+        return issue(operation)
 
     def alltoall(
         self,

@@ -32,8 +32,8 @@ class Reductions(Generic[T]):
         """Returns the combination of all members' tensors: by default, their average."""
         tensor, context = compression.compress(tensor)
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
-        flight = self._allreduce([tensor], name, op, scales, process_set, in_place=False)
-        result: T = compression.decompress(flight.wait()[0], context)
+        operation = self._allreduce([tensor], name, op, scales, process_set, in_place=False)
+        result: T = compression.decompress(operation.wait()[0], context)
         return result
 
     def allreduce_(
@@ -48,8 +48,8 @@ class Reductions(Generic[T]):
     ) -> T:
         """An `allreduce` in place."""
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
-        flight = self._allreduce([tensor], name, op, scales, process_set, in_place=True)
-        flight.wait()
+        operation = self._allreduce([tensor], name, op, scales, process_set, in_place=True)
+        operation.wait()
         return tensor
 
     def allreduce_async(
@@ -64,8 +64,8 @@ class Reductions(Generic[T]):
     ) -> int:
         """Starts an `allreduce`, and returns a handle for `synchronize`."""
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
-        flight = self._allreduce([tensor], name, op, scales, process_set, in_place=False)
-        return issue(flight.only())
+        operation = self._allreduce([tensor], name, op, scales, process_set, in_place=False)
+        return issue(operation.only())
 
     def allreduce_async_(
         self,
@@ -79,8 +79,8 @@ class Reductions(Generic[T]):
     ) -> int:
         """Starts an `allreduce` in place."""
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
-        flight = self._allreduce([tensor], name, op, scales, process_set, in_place=True)
-        return issue(flight.only())
+        operation = self._allreduce([tensor], name, op, scales, process_set, in_place=True)
+        return issue(operation.only())
 
     def grouped_allreduce(
         self,
@@ -97,8 +97,8 @@ class Reductions(Generic[T]):
         packed = [compression.compress(tensor) for tensor in tensors]
         tensors, contexts = [pair[0] for pair in packed], [pair[1] for pair in packed]
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
-        flight = self._allreduce(tensors, name, op, scales, process_set, in_place=False)
-        return list(map(compression.decompress, flight.wait(), contexts))
+        operation = self._allreduce(tensors, name, op, scales, process_set, in_place=False)
+        return list(map(compression.decompress, operation.wait(), contexts))
 
     def grouped_allreduce_(
         self,
@@ -112,8 +112,8 @@ class Reductions(Generic[T]):
     ) -> list[T]:
         """A `grouped_allreduce` in place."""
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
-        flight = self._allreduce(tensors, name, op, scales, process_set, in_place=True)
-        return list(flight.wait())
+        operation = self._allreduce(tensors, name, op, scales, process_set, in_place=True)
+        return list(operation.wait())
 
     def grouped_allreduce_async(
         self,
@@ -127,8 +127,8 @@ class Reductions(Generic[T]):
     ) -> int:
         """Starts a `grouped_allreduce`."""
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
-        flight = self._allreduce(tensors, name, op, scales, process_set, in_place=False)
-        return issue(flight)
+        operation = self._allreduce(tensors, name, op, scales, process_set, in_place=False)
+        return issue(operation)
 
     def grouped_allreduce_async_(
         self,
@@ -142,8 +142,8 @@ class Reductions(Generic[T]):
     ) -> int:
         """Starts a `grouped_allreduce` in place."""
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
-        flight = self._allreduce(tensors, name, op, scales, process_set, in_place=True)
-        return issue(flight)
+        operation = self._allreduce(tensors, name, op, scales, process_set, in_place=True)
+        return issue(operation)
 
     def reducescatter(
         self,
@@ -158,8 +158,8 @@ class Reductions(Generic[T]):
         """Returns this member's share of the combined rows. The first members get any extra one."""
         tensor, context = compression.compress(tensor)
         scales = (prescale_factor, postscale_factor)
-        flight = self._reducescatter([tensor], name, op, scales, process_set)
-        result: T = compression.decompress(flight.wait()[0], context)
+        operation = self._reducescatter([tensor], name, op, scales, process_set)
+        result: T = compression.decompress(operation.wait()[0], context)
         return result
 
     def reducescatter_async(
@@ -173,8 +173,8 @@ class Reductions(Generic[T]):
     ) -> int:
         """Starts a `reducescatter`."""
         scales = (prescale_factor, postscale_factor)
-        flight = self._reducescatter([tensor], name, op, scales, process_set)
-        return issue(flight.only())
+        operation = self._reducescatter([tensor], name, op, scales, process_set)
+        return issue(operation.only())
 
     def grouped_reducescatter(
         self,
@@ -190,8 +190,8 @@ class Reductions(Generic[T]):
         packed = [compression.compress(tensor) for tensor in tensors]
         tensors, contexts = [pair[0] for pair in packed], [pair[1] for pair in packed]
         scales = (prescale_factor, postscale_factor)
-        flight = self._reducescatter(tensors, name, op, scales, process_set)
-        return list(map(compression.decompress, flight.wait(), contexts))
+        operation = self._reducescatter(tensors, name, op, scales, process_set)
+        return list(map(compression.decompress, operation.wait(), contexts))
 
     def grouped_reducescatter_async(
         self,
@@ -204,5 +204,5 @@ class Reductions(Generic[T]):
     ) -> int:
         """Starts a `grouped_reducescatter`."""
         scales = (prescale_factor, postscale_factor)
-        flight = self._reducescatter(tensors, name, op, scales, process_set)
-        return issue(flight)
+        operation = self._reducescatter(tensors, name, op, scales, process_set)
+        return issue(operation)

@@ -17,7 +17,9 @@ HERE = Path(__file__).parent
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_the_tests_of_every_rank(launcher):
-    files = [HERE / f"ranks_{topic}.py" for topic in ["basics", "collectives", "misuse", "released"]]
+    files = [
+        HERE / f"ranks_{topic}.py" for topic in ["basics", "collectives", "misuse", "released"]
+    ]
     assert launch(3, "-m", "pytest", "-x", *files, launcher=launcher).stdout.count(" passed") == 3
 
 

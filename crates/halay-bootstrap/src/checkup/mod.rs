@@ -18,11 +18,11 @@ use tokio::runtime::Runtime;
 use tokio::sync::oneshot;
 
 use crate::Environment;
+use crate::acceptor::Acceptor;
 use crate::card::Card;
 use crate::dialler::Dialler;
-use crate::door::Door;
 use crate::handshake::Credentials;
-use crate::listen::Premises;
+use crate::listen::ListenScope;
 use crate::network::Network;
 pub use finding::{Finding, Level};
 use roll::{Entry, Roll};
@@ -89,11 +89,11 @@ impl Group<'_> {
         settings: &Settings,
         network: Network,
     ) -> io::Result<Vec<Finding>> {
-        let premises =
-            Premises { settings, network: &network, on_one_host: roll.hosts().len() == 1 };
+        let listen_scope =
+            ListenScope { settings, network: &network, on_one_host: roll.hosts().len() == 1 };
         // Rank 0 needs a second port, for the rendezvous.
-        let spare = (self.rank == 0).then(|| runtime.block_on(premises.listen(None)));
-        let listening = runtime.block_on(premises.listen(None));
+        let spare = (self.rank == 0).then(|| runtime.block_on(listen_scope.listen(None)));
+        let listening = runtime.block_on(listen_scope.listen(None));
         let refusals = listening
             .as_ref()
             .err()
@@ -108,9 +108,10 @@ impl Group<'_> {
             Credentials { secret: roll.secret().into(), generation: 0, rank: self.rank };
         let (stop, stopped) = oneshot::channel::<()>();
         let serve = async {
-            let door = Door::open(listeners.unwrap_or_default(), &credentials, Log(LogLevel::Off));
+            let acceptor =
+                Acceptor::open(listeners.unwrap_or_default(), &credentials, Log(LogLevel::Off));
             tokio::select! {
-                never = paths::answer(door) => match never {},
+                never = paths::answer(acceptor) => match never {},
                 _ = stopped => {}
             }
         };

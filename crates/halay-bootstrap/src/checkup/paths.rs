@@ -13,9 +13,9 @@ use tokio::time::timeout;
 
 use super::roll::Roll;
 use super::{Finding, Level};
+use crate::acceptor::Acceptor;
 use crate::card::Card;
 use crate::dialler::{Dialler, Unreached};
-use crate::door::Door;
 use crate::handshake::{Purpose, Refusal};
 use crate::links::{accept_memory, offer_memory};
 use crate::socket::Socket;
@@ -37,9 +37,9 @@ pub struct Attempts {
     faults: Vec<(usize, Finding)>,
 }
 
-pub async fn answer(mut door: Door) -> Infallible {
+pub async fn answer(mut acceptor: Acceptor) -> Infallible {
     loop {
-        let socket = door.next().await.socket;
+        let socket = acceptor.next().await.socket;
         // The end that dialled reports any failure.
         tokio::spawn(async move {
             match socket {

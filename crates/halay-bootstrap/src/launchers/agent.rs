@@ -51,9 +51,9 @@ impl Agent {
         network.allowed.iter().map(|interface| interface.net.addr()).collect()
     }
 
-    /// Opens a connection for the lines of `halay_core::hotline`.
-    pub fn hotline(&self, patience: Option<Duration>) -> io::Result<UnixStream> {
-        let socket = self.call("hotline")?;
+    /// Opens a connection for the lines of `halay_core::launcher_connection`.
+    pub fn launcher_connection(&self, patience: Option<Duration>) -> io::Result<UnixStream> {
+        let socket = self.call("connect")?;
         socket.set_read_timeout(patience)?;
         // Nothing that follows the answer may be read here.
         let mut answer = [0; 3];
@@ -65,9 +65,9 @@ impl Agent {
         Ok(socket)
     }
 
-    /// Opens a hotline with one line on it, and waits for nothing.
+    /// Opens a launcher connection with one line on it, and waits for nothing.
     pub fn send_line(&self, line: &str) -> io::Result<UnixStream> {
-        self.call(&format!("hotline\n{line}"))
+        self.call(&format!("connect\n{line}"))
     }
 
     /// Every rank's `own` bytes, in order. All ranks must call it.

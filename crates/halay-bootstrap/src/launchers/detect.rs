@@ -6,7 +6,7 @@
 
 use halay_core::settings::{Address, MAX_RANKS};
 
-use super::{Courier, mpi, pmix, slurm, tf_config};
+use super::{LauncherChannel, mpi, pmix, slurm, tf_config};
 use crate::Environment;
 
 /// Where a launcher with no channel gets its port: below the kernel's own range.
@@ -34,7 +34,7 @@ pub struct Launch {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Means {
-    Courier(Courier),
+    LauncherChannel(LauncherChannel),
     /// Rank 0's host, and a port and a name that no other job there should have.
     Derived {
         host: String,
@@ -148,17 +148,18 @@ impl Launcher {
         let pmi = || {
             let descriptor = environment.number("PMI_FD")?.try_into().ok()?;
             // An outer step's descriptor may be left over.
-            (Pmi.size(environment) == self.size(environment)).then_some(Courier::Pmi { descriptor })
+            (Pmi.size(environment) == self.size(environment))
+                .then_some(LauncherChannel::Pmi { descriptor })
         };
         // A container may have the variables and neither library.
         let pmix = || {
             (environment.has("PMIX_RANK") && (pmix::is_loadable() || mpi::is_loadable()))
-                .then_some(Courier::Pmix)
+                .then_some(LauncherChannel::Pmix)
         };
-        let channel = || pmi().or_else(pmix).map(Means::Courier);
+        let channel = || pmi().or_else(pmix).map(Means::LauncherChannel);
         match self {
             Torchrun | PyTorch => torch_store(environment).or_else(|| master(environment)),
-            OpenMpi => Some(Means::Courier(Courier::Pmix)),
+            OpenMpi => Some(Means::LauncherChannel(LauncherChannel::Pmix)),
             // Its store is Horovod's own.
             Horovodrun => None,
             Srun => channel().or_else(|| slurm::first_node(environment)),
@@ -255,9 +256,9 @@ fn master_address(environment: &Environment) -> Option<(String, u16)> {
 fn torch_store(environment: &Environment) -> Option<Means> {
     let (host, port) = master_address(environment)?;
     let run = environment.get("TORCHELASTIC_RUN_ID").unwrap_or_default().to_owned();
-    let store = Courier::TorchStore { address: Address::Network(host, port), run };
+    let store = LauncherChannel::TorchStore { address: Address::Network(host, port), run };
     (environment.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True"))
-        .then_some(Means::Courier(store))
+        .then_some(Means::LauncherChannel(store))
 }
 
 fn master(environment: &Environment) -> Option<Means> {

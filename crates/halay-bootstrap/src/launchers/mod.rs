@@ -24,7 +24,7 @@ const KEY: &str = "halay-ticket";
 
 /// A launcher's own way from rank 0 to the other ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Courier {
+pub enum LauncherChannel {
     /// That of `halay run`.
     Agent(Agent),
     /// PMI-1, on an inherited socket.
@@ -39,12 +39,12 @@ pub enum Courier {
     },
 }
 
-impl Courier {
+impl LauncherChannel {
     pub fn into_channel(self, launcher: &'static str) -> TicketChannel {
         let kind = match self {
-            Courier::Agent(_) => Kind::Agent,
-            Courier::Pmi { .. } | Courier::Pmix => Kind::Mpi,
-            Courier::TorchStore { .. } => Kind::Store,
+            LauncherChannel::Agent(_) => Kind::Agent,
+            LauncherChannel::Pmi { .. } | LauncherChannel::Pmix => Kind::Mpi,
+            LauncherChannel::TorchStore { .. } => Kind::Store,
         };
         TicketChannel { owner: launcher, kind, share: Arc::new(move |text| self.share(text)) }
     }
@@ -52,12 +52,12 @@ impl Courier {
     /// Blocks until every rank has the text that rank 0 gave. It is made of letters and digits.
     fn share(&self, text: Option<&str>) -> io::Result<String> {
         match self {
-            Courier::Agent(agent) => agent.share(KEY, text),
-            Courier::TorchStore { address, run } => torch_store::share(address, run, text),
+            LauncherChannel::Agent(agent) => agent.share(KEY, text),
+            LauncherChannel::TorchStore { address, run } => torch_store::share(address, run, text),
             // The program's own MPI holds the launcher's channel already.
             _ if mpi::is_running() => mpi::share(text),
-            Courier::Pmi { descriptor } => pmi::share(*descriptor, text),
-            Courier::Pmix => pmix::share(text).unwrap_or_else(|| mpi::share(text)),
+            LauncherChannel::Pmi { descriptor } => pmi::share(*descriptor, text),
+            LauncherChannel::Pmix => pmix::share(text).unwrap_or_else(|| mpi::share(text)),
         }
     }
 }

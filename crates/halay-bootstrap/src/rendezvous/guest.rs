@@ -30,7 +30,7 @@ const FILTER_ADVICE: &str = "; if the filter bars that address on rank 0's host,
                              resolve to it there too, or give HALAY_COORDINATOR an allowed one";
 
 /// Where rank 0 is.
-pub enum Whereabouts {
+pub enum CoordinatorSource {
     Given(Address),
     /// If it `listens_already`, a failure to reach it is final.
     Announced {
@@ -56,26 +56,26 @@ struct Miss {
 impl Guest {
     /// Dials rank 0 until it answers, refuses, or the deadline passes.
     pub async fn arrive(
-        whereabouts: &Whereabouts,
+        coordinator_source: &CoordinatorSource,
         dialler: &Dialler,
         deadline: Option<Instant>,
         log: Log,
     ) -> Result<Self> {
         let rank = dialler.credentials.rank;
-        let target = match whereabouts {
-            Whereabouts::Given(coordinator) => format!("rank 0 at {coordinator}"),
-            Whereabouts::Announced { card, .. } => card.label(0),
+        let target = match coordinator_source {
+            CoordinatorSource::Given(coordinator) => format!("rank 0 at {coordinator}"),
+            CoordinatorSource::Announced { card, .. } => card.label(0),
         };
         let unreached = |why: &str| {
             format!("rank {rank} ({}) cannot reach {target}: {why}", host_name().escape_debug())
         };
-        let advice = match whereabouts {
-            Whereabouts::Given(_) if dialler.network.filter.is_some() => {
+        let advice = match coordinator_source {
+            CoordinatorSource::Given(_) if dialler.network.filter.is_some() => {
                 [ADVICE, FILTER_ADVICE].concat()
             }
-            Whereabouts::Given(_) => ADVICE.into(),
+            CoordinatorSource::Given(_) => ADVICE.into(),
             // The dialler gives its own.
-            Whereabouts::Announced { .. } => String::new(),
+            CoordinatorSource::Announced { .. } => String::new(),
         };
         let mut warn_at = Some(Instant::now() + QUIET_WAIT);
         let (mut pause, mut last_miss) = (Duration::ZERO, Miss::passing("no answer").why);
@@ -84,7 +84,7 @@ impl Guest {
                 if !pause.is_zero() {
                     sleep(pause).await;
                 }
-                let outcome = timeout(ATTEMPT_TIMEOUT, whereabouts.dial(dialler)).await;
+                let outcome = timeout(ATTEMPT_TIMEOUT, coordinator_source.dial(dialler)).await;
                 outcome.unwrap_or_else(|_| Err(Miss::passing("no answer")))
             };
             tokio::select! {
@@ -191,23 +191,23 @@ impl Guest {
     }
 }
 
-impl Whereabouts {
+impl CoordinatorSource {
     async fn dial(&self, dialler: &Dialler) -> Result<Socket, Miss> {
         let outcome = match self {
-            Whereabouts::Given(Address::Local(name)) => {
+            CoordinatorSource::Given(Address::Local(name)) => {
                 dialler.race(0, vec![Path::Local(name.clone())], Purpose::Rendezvous).await
             }
-            Whereabouts::Given(Address::Network(host, port)) => {
+            CoordinatorSource::Given(Address::Network(host, port)) => {
                 let addresses = lookup_host((host.as_str(), *port)).await.map_err(Miss::passing)?;
                 dialler.race(0, addresses.map(Path::given).collect(), Purpose::Rendezvous).await
             }
-            Whereabouts::Announced { card, .. } => {
+            CoordinatorSource::Announced { card, .. } => {
                 dialler.dial(0, card, card.may_share_this_host(), Purpose::Rendezvous).await
             }
         };
         match (outcome, self) {
             (Ok(socket), _) => Ok(socket),
-            (Err(unreached), Whereabouts::Announced { card, listens_already }) => Err(Miss {
+            (Err(unreached), CoordinatorSource::Announced { card, listens_already }) => Err(Miss {
                 why: dialler.advise(card, &unreached).await,
                 is_final: *listens_already || unreached.is_final(),
             }),

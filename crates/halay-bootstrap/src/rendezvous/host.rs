@@ -14,8 +14,8 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{Application, Findings, QUIET_WAIT, Reply, Report, Roster, descriptors, expiry};
+use crate::acceptor::{Accepted, Acceptor};
 use crate::card::Card;
-use crate::door::{Door, Visitor};
 use crate::frame;
 use crate::handshake::{self, Credentials, Purpose};
 use crate::silence::Silence;
@@ -30,7 +30,7 @@ const LATECOMER_TIMEOUT: Duration = Duration::from_millis(750);
 type Writer = WriteHalf<Box<dyn Stream>>;
 
 pub struct Host {
-    door: Door,
+    acceptor: Acceptor,
     deadline: Option<Instant>,
     pub pulse: Pulse,
     silence: Silence,
@@ -64,9 +64,9 @@ impl Host {
             None => "check that every rank runs and calls init",
         };
         let (sender, events) = mpsc::unbounded_channel();
-        let door = Door::open(listeners, own, log);
+        let acceptor = Acceptor::open(listeners, own, log);
         Host {
-            door,
+            acceptor,
             deadline,
             pulse: Pulse::default(),
             silence: Silence::default(),
@@ -88,12 +88,12 @@ impl Host {
         let roster = self.gather_cards(Application { size, agreed, card }).await;
         if let Ok(Roster { cards, .. }) = &roster {
             self.silence = Silence::new(leaders(cards));
-            self.door.close().await;
+            self.acceptor.close().await;
         }
         let roster = self.announce(roster, Reply::Roster).await;
         if let Err(error) = &roster {
             let _ = timeout(LATECOMER_TIMEOUT, self.warn_latecomers(size, error)).await;
-            self.door.close().await;
+            self.acceptor.close().await;
         }
         roster
     }
@@ -118,7 +118,7 @@ impl Host {
     async fn warn_latecomers(&mut self, size: usize, error: &Error) {
         while self.guests.len() + 1 < size {
             tokio::select! {
-                visitor = self.door.next() => self.listen_to(visitor),
+                visitor = self.acceptor.next() => self.listen_to(visitor),
                 Some(event) = self.events.recv() => if let Event::Applied(rank, _, mut writer, _) = event {
                     let _ = frame::write(&mut writer, &Reply::Failed(error.clone())).await;
                     self.guests.insert(rank, writer);
@@ -130,7 +130,7 @@ impl Host {
     async fn gather_cards(&mut self, own: Application) -> Result<Roster> {
         let (size, advice) = (own.size, self.advice);
         descriptors::reserve(size)?;
-        self.door.expect(size);
+        self.acceptor.expect(size);
         let mut applications = BTreeMap::from([(0, own)]);
         let mut warn_at = Some(Instant::now() + QUIET_WAIT);
         while applications.len() < size {
@@ -141,7 +141,7 @@ impl Host {
                 late().first().into_iter().fold(error, Error::blaming)
             };
             tokio::select! {
-                visitor = self.door.next() => self.listen_to(visitor),
+                visitor = self.acceptor.next() => self.listen_to(visitor),
                 Some(event) = self.events.recv() => match event {
                     Event::Applied(rank, application, writer, seated) => {
                         match objection(rank, &application, &applications) {
@@ -224,7 +224,7 @@ impl Host {
         Ok(all)
     }
 
-    fn listen_to(&mut self, Visitor { rank, purpose, socket }: Visitor) {
+    fn listen_to(&mut self, Accepted { rank, purpose, socket }: Accepted) {
         if purpose != Purpose::Rendezvous {
             return;
         }

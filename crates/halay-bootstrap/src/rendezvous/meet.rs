@@ -7,7 +7,7 @@ use halay_core::{Error, ErrorKind, Log, Result};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::guest::Whereabouts;
+use super::guest::CoordinatorSource;
 use super::ticket::Ticket;
 use super::{Findings, Guest, Host, Roster, expiry};
 use crate::card::Card;
@@ -15,7 +15,7 @@ use crate::dialler::Dialler;
 use crate::handshake::Credentials;
 use crate::identity::{CallOff, Meeting};
 use crate::launchers::{Kind, TicketChannel};
-use crate::listen::Premises;
+use crate::listen::ListenScope;
 use crate::socket::Listener;
 
 /// Where a launcher's channel serves a process once, a later `init` meets where the first did. This is
@@ -35,24 +35,24 @@ impl Role {
     pub async fn take(
         rank: usize,
         meeting: Meeting,
-        premises: &Premises<'_>,
+        listen_scope: &ListenScope<'_>,
         deadline: Option<Instant>,
     ) -> Result<(Role, Credentials)> {
         match meeting {
             Meeting::At { coordinator, secret } => {
-                let arrival = Arrival { rank, premises, deadline, off: CallOff::default() };
+                let arrival = Arrival { rank, listen_scope, deadline, off: CallOff::default() };
                 if rank > 0 {
-                    return arrival.dial(Whereabouts::Given(coordinator), secret).await;
+                    return arrival.dial(CoordinatorSource::Given(coordinator), secret).await;
                 }
                 let fix =
                     "; HALAY_COORDINATOR must name a free port, and only one process may be rank 0";
-                let listeners = premises.listen_at(&coordinator).await;
+                let listeners = listen_scope.listen_at(&coordinator).await;
                 let listeners = listeners
                     .map_err(|error| cannot_listen(format!(" at {coordinator}"), error, fix))?;
                 Ok(arrival.host(listeners, secret))
             }
             Meeting::Through { channel, key, off } => {
-                let arrival = Arrival { rank, premises, deadline, off: off.clone() };
+                let arrival = Arrival { rank, listen_scope, deadline, off: off.clone() };
                 off.unless(arrival.by_ticket(&channel, &key)).await
             }
         }
@@ -108,7 +108,7 @@ impl<T> DerefMut for Cancellable<T> {
 /// One rank on its way to a meeting.
 struct Arrival<'a> {
     rank: usize,
-    premises: &'a Premises<'a>,
+    listen_scope: &'a ListenScope<'a>,
     deadline: Option<Instant>,
     off: CallOff,
 }
@@ -120,10 +120,11 @@ impl Arrival<'_> {
         let listens_already = earlier.is_none() && channel.kind != Kind::Store;
         let (mut listeners, mut own) = (Vec::new(), None);
         if self.rank == 0 {
-            let bound = self.premises.listen(earlier.as_ref().map(|ticket| &ticket.card)).await;
+            let bound = self.listen_scope.listen(earlier.as_ref().map(|ticket| &ticket.card)).await;
             let (bound, card) = bound.map_err(|error| cannot_listen(String::new(), error, ""))?;
             (listeners, own) = (bound, Some(card));
-            listeners.retain(|listener| !self.premises.on_one_host || listener.port().is_none());
+            listeners
+                .retain(|listener| !self.listen_scope.on_one_host || listener.port().is_none());
         }
         let mut ticket = match earlier {
             Some(ticket) => ticket,
@@ -137,8 +138,10 @@ impl Arrival<'_> {
         }
         loop {
             let card = Box::new(ticket.card.clone());
-            let dial = self
-                .dial(Whereabouts::Announced { card, listens_already }, ticket.secret_with(key));
+            let dial = self.dial(
+                CoordinatorSource::Announced { card, listens_already },
+                ticket.secret_with(key),
+            );
             if channel.kind != Kind::Store {
                 return dial.await;
             }
@@ -159,13 +162,17 @@ impl Arrival<'_> {
 
     fn host(&self, listeners: Vec<Listener>, secret: Vec<u8>) -> (Role, Credentials) {
         let credentials = self.credentials(secret);
-        let host = Host::open(listeners, &credentials, self.deadline, self.premises.settings);
+        let host = Host::open(listeners, &credentials, self.deadline, self.listen_scope.settings);
         (Role::Host(Cancellable(host, self.off.clone())), credentials)
     }
 
-    async fn dial(&self, whereabouts: Whereabouts, secret: Vec<u8>) -> Result<(Role, Credentials)> {
-        let dialler = Dialler::new(self.credentials(secret), self.premises.network.clone());
-        let guest = Guest::arrive(&whereabouts, &dialler, self.deadline, self.log()).await?;
+    async fn dial(
+        &self,
+        coordinator_source: CoordinatorSource,
+        secret: Vec<u8>,
+    ) -> Result<(Role, Credentials)> {
+        let dialler = Dialler::new(self.credentials(secret), self.listen_scope.network.clone());
+        let guest = Guest::arrive(&coordinator_source, &dialler, self.deadline, self.log()).await?;
         Ok((Role::Guest(Cancellable(guest, self.off.clone())), dialler.credentials))
     }
 
@@ -174,7 +181,7 @@ impl Arrival<'_> {
     }
 
     fn log(&self) -> Log {
-        Log(self.premises.settings.log)
+        Log(self.listen_scope.settings.log)
     }
 }
 

@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::card::{Card, Proof};
-use crate::verbs::Standing;
+use crate::verbs::RdmaStatus;
 
 /// A start that takes longer says what it is waiting for.
 const QUIET_WAIT: Duration = Duration::from_secs(10);
@@ -44,7 +44,7 @@ pub struct Findings {
     /// The interfaces by which they reached other hosts.
     pub interfaces: BTreeSet<String>,
     /// One for each of them.
-    pub rdma: Vec<Standing>,
+    pub rdma: Vec<RdmaStatus>,
 }
 
 #[derive(Serialize, Deserialize)]

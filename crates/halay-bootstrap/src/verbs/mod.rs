@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use halay_core::settings::{LogLevel, Settings};
 use halay_core::{Error, ErrorKind, Log, Result, parameter_files};
 use halay_transport::Link;
-use halay_verbs::{Absence, Memory, Options, Port, Rdma, Role, SocketTalk, Tenancy, Verdict};
-pub(crate) use standing::{Standing, judge};
+use halay_verbs::{Absence, Memory, Options, Port, RankPlace, Rdma, Role, SocketTalk, Verdict};
+pub(crate) use standing::{RdmaStatus, judge};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::spawn_blocking;
 
@@ -43,9 +43,9 @@ pub fn survey(
     environment: &Environment,
     ranks: usize,
 ) -> Result<(Result<Rdma, Absence>, Vec<Verdict>), String> {
-    let tenancy =
-        Tenancy { ranks, on_host: (0, 1), cores: Cores::of_this_thread().allowed().collect() };
-    Ok(Rdma::open(options(settings, environment)?, tenancy))
+    let rank_place =
+        RankPlace { ranks, on_host: (0, 1), cores: Cores::of_this_thread().allowed().collect() };
+    Ok(Rdma::open(options(settings, environment)?, rank_place))
 }
 
 /// What goes on a rank's card.
@@ -97,9 +97,9 @@ impl Verbs {
         } else {
             let options = options(settings, environment)
                 .map_err(|why| own_fault(ErrorKind::Setting, &why))?;
-            let tenancy =
-                Tenancy { ranks: cards.len(), on_host, cores: own.cores.allowed().collect() };
-            let opened = spawn_blocking(|| Rdma::open(options, tenancy).0).await;
+            let rank_place =
+                RankPlace { ranks: cards.len(), on_host, cores: own.cores.allowed().collect() };
+            let opened = spawn_blocking(|| Rdma::open(options, rank_place).0).await;
             opened.map_err(|error| own_fault(ErrorKind::System, &error))?.map(Arc::new)
         };
         Ok(Verbs {

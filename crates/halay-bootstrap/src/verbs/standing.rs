@@ -16,7 +16,7 @@ use crate::socket::Socket;
 
 /// What one rank found.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Standing {
+pub struct RdmaStatus {
     absence: Option<Absence>,
     /// Its ports that reached a neighbour in the control tree.
     ports: BTreeSet<String>,
@@ -24,7 +24,7 @@ pub struct Standing {
     unreached: Option<String>,
 }
 
-impl Standing {
+impl RdmaStatus {
     /// Proves RDMA on those of the control tree's `edges` whose data would not go through memory.
     pub async fn find(
         verbs: &Verbs,
@@ -38,7 +38,7 @@ impl Standing {
             Ok::<_, Error>((*peer, verbs.prove(*peer, socket).await?))
         };
         let mut standing =
-            Standing { absence: verbs.rdma.as_ref().err().cloned(), ..Standing::default() };
+            RdmaStatus { absence: verbs.rdma.as_ref().err().cloned(), ..RdmaStatus::default() };
         for (peer, outcome) in try_join_all(apart.map(prove)).await? {
             match outcome {
                 Some(Ok(ports)) => standing.ports.extend(ports),
@@ -55,7 +55,7 @@ impl Standing {
 pub fn judge(
     verbs: &mut Verbs,
     topology: &mut Topology,
-    all: &[Standing],
+    all: &[RdmaStatus],
     settings: &Settings,
 ) -> Result<BTreeSet<String>> {
     verbs.ready = (0..topology.size())
@@ -67,7 +67,7 @@ pub fn judge(
     {
         return Ok(BTreeSet::new());
     }
-    let ports_of = |ranks: &mut dyn Iterator<Item = &Standing>| {
+    let ports_of = |ranks: &mut dyn Iterator<Item = &RdmaStatus>| {
         ranks.flat_map(|own| own.ports.iter().cloned()).collect::<BTreeSet<_>>()
     };
     let proven = ports_of(&mut all.iter());
@@ -101,7 +101,7 @@ pub fn judge(
 }
 
 /// The rank that most needs looking into, and what is wrong with it and with those like it.
-fn first_lack(topology: &Topology, all: &[Standing]) -> Option<(usize, String)> {
+fn first_lack(topology: &Topology, all: &[RdmaStatus]) -> Option<(usize, String)> {
     let absent =
         || all.iter().enumerate().filter_map(|(rank, own)| Some((rank, own.absence.as_ref()?)));
     let Some((rank, absence)) = absent().min_by_key(|(_, absence)| !absence.is_surprising) else {

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use halay::status::Overview;
-use halay_bootstrap::status::{Visit, Window};
+use halay_bootstrap::status::{StatusSocket, Visit};
 use serde::Serialize;
 
 use crate::failure::Failure;
@@ -41,11 +41,11 @@ struct Report {
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let windows = Window::all()
+    let sockets = StatusSocket::all()
         .map_err(|error| Failure::failed(format!("cannot read /proc/net/unix: {error}")))?;
     let wanted = arguments.job.as_deref().unwrap_or_default().trim().to_ascii_lowercase();
-    let mut jobs: Vec<_> = (windows.chunk_by(|a, b| a.job == b.job))
-        .filter(|windows| name(windows).starts_with(&wanted))
+    let mut jobs: Vec<_> = (sockets.chunk_by(|a, b| a.job == b.job))
+        .filter(|sockets| name(sockets).starts_with(&wanted))
         .filter_map(find)
         .collect();
     if jobs.is_empty() && !arguments.list {
@@ -63,15 +63,15 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     print(&reports, arguments.json)
 }
 
-fn name(windows: &[Window]) -> String {
-    format!("{:08x}", windows[0].job)
+fn name(sockets: &[StatusSocket]) -> String {
+    format!("{:08x}", sockets[0].job)
 }
 
 /// Visits the first rank of a job that greets. Gives `None` if the job has ended, or is not the user's.
-fn find(windows: &[Window]) -> Option<(Report, io::Result<Visit>)> {
+fn find(sockets: &[StatusSocket]) -> Option<(Report, io::Result<Visit>)> {
     let mut outcome = None;
-    for (place, window) in windows.iter().enumerate() {
-        match window.visit(if place + 1 == windows.len() { LAST_PATIENCE } else { PATIENCE }) {
+    for (place, socket) in sockets.iter().enumerate() {
+        match socket.visit(if place + 1 == sockets.len() { LAST_PATIENCE } else { PATIENCE }) {
             Ok(visit) => {
                 outcome = Some(Ok(visit));
                 break;
@@ -90,8 +90,8 @@ fn find(windows: &[Window]) -> Option<(Report, io::Result<Visit>)> {
     let outcome = outcome?;
     let greeting = outcome.as_ref().ok().map(|visit| &visit.greeting);
     let report = Report {
-        job: name(windows),
-        local_ranks: windows.iter().map(|window| window.rank).collect(),
+        job: name(sockets),
+        local_ranks: sockets.iter().map(|socket| socket.rank).collect(),
         program: greeting.map(|greeting| greeting.program.clone()),
         size: greeting.map(|greeting| greeting.size),
         age_s: greeting.map(|greeting| greeting.age.as_secs_f64()),

@@ -27,13 +27,13 @@ fn another_user_cannot_join_with_a_ranks_environment() {
     let script =
         format!("[ $HALAY_RANK = 0 ] && exec \"$0\" {BENCH}; echo $HALAY_COURIER; sleep 600");
     let job = Running::start(ranks_of(2, &script).arg(HALAY));
-    let courier = job.stdout.next().unwrap().split_off(4);
+    let address = job.stdout.next().unwrap().split_off(4);
 
     // That user may not be let into the directory of the build.
     let program = fs::File::open(HALAY).unwrap();
     let mut stranger = isolated("/proc/self/fd/0");
     stranger.stdin(program).uid(65534).gid(65534).current_dir(env::temp_dir());
     stranger.envs([("HALAY_RANK", "1"), ("HALAY_SIZE", "2"), ("HALAY_LOCAL_SIZE", "2")]);
-    stranger.env("HALAY_COURIER", courier).args(BENCH.split(' '));
+    stranger.env("HALAY_COURIER", address).args(BENCH.split(' '));
     finish(&mut stranger).failed(1, "runs as another user than the job does");
 }

@@ -1,12 +1,12 @@
 //! The agent: starts one host's ranks, signals them, and reports on them.
 
-pub mod courier;
 mod descendants;
-mod hotlines;
 mod keeper;
 mod master;
 mod pipes;
 mod rank;
+mod rank_connections;
+pub mod socket;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -27,10 +27,10 @@ use tokio::task::yield_now;
 use crate::protocol::{Assignment, GREETING, Order, Report, VERSION, clock_ns};
 use crate::system::{self, LEAST_DESCRIPTORS_A_RANK};
 use crate::{Error, link, torchrun};
-use courier::Courier;
 use master::Reservation;
 use pipes::Pipes;
 use rank::{Event, Rank};
+use socket::AgentSocket;
 
 /// Obeys a launcher on stdin and stdout until it hangs up, or is silent for longer than `patience`.
 /// Whatever still runs is then killed. This is `halay agent`.
@@ -93,7 +93,7 @@ struct Agent {
     report: UnboundedSender<Report>,
     event: UnboundedSender<Event>,
     pipes: Pipes,
-    duty: Option<(Assignment, Courier)>,
+    duty: Option<(Assignment, AgentSocket)>,
     /// The ranks that have yet to start.
     waiting: Range<usize>,
     /// The ranks of which some process remains.
@@ -104,7 +104,7 @@ struct Agent {
 
 impl Agent {
     fn obey(&mut self, order: Order) {
-        let courier = self.duty.as_ref().map(|(_, courier)| courier);
+        let agent_socket = self.duty.as_ref().map(|(_, agent_socket)| agent_socket);
         match order {
             Order::Start(assignment) => self.accept(*assignment),
             Order::Terminate => {
@@ -118,12 +118,14 @@ impl Agent {
             }
             Order::Expel(rank) if self.waiting.contains(&rank) => self.cancel_waiting(),
             Order::Expel(rank) => self.ranks.get_mut(&rank).into_iter().for_each(Rank::kill),
-            Order::Tell(rank, notice) => courier.into_iter().for_each(|to| to.tell(rank, &notice)),
+            Order::Tell(rank, notice) => {
+                agent_socket.into_iter().for_each(|to| to.tell(rank, &notice))
+            }
             Order::Drain => self.pipes.drain(),
             Order::Written { stream, reader_gone } => self.pipes.acknowledge(stream, reader_gone),
             Order::Input(bytes) => self.pipes.take_input(bytes),
-            Order::Post(note) => courier.into_iter().for_each(|to| to.post(note.clone())),
-            Order::Silence(author) => courier.into_iter().for_each(|to| to.silence(author)),
+            Order::Post(note) => agent_socket.into_iter().for_each(|to| to.post(note.clone())),
+            Order::Silence(author) => agent_socket.into_iter().for_each(|to| to.silence(author)),
             Order::ReserveMaster { variables, port, is_probed } => {
                 let (reservation, offer) = Reservation::make(variables, port, is_probed);
                 self.master = Some(reservation);
@@ -163,7 +165,7 @@ impl Agent {
             assignment.directory = None;
         }
         match self.prepare(&mut assignment) {
-            Ok(courier) => self.duty = Some((assignment, courier)),
+            Ok(agent_socket) => self.duty = Some((assignment, agent_socket)),
             Err(error) => {
                 let fix = "`halay doctor` checks the hosts' limits".into();
                 self.tell(Report::Refused { what: error.to_string(), fix });
@@ -173,7 +175,7 @@ impl Agent {
     }
 
     /// Adds to `assignment` what only this host knows.
-    fn prepare(&self, assignment: &mut Assignment) -> Result<Courier, Error> {
+    fn prepare(&self, assignment: &mut Assignment) -> Result<AgentSocket, Error> {
         let (count, size) = (assignment.ranks.len(), assignment.size);
         let held = count as u64 * LEAST_DESCRIPTORS_A_RANK;
         let spare = system::reserve_descriptors(held, size.unwrap_or(count))?;
@@ -191,15 +193,16 @@ impl Agent {
                 assignment.variables.insert(0, (name.into(), Some(value.to_string().into())));
             }
         }
-        Courier::open(assignment.ranks.clone(), spare, self.report.clone())
+        AgentSocket::open(assignment.ranks.clone(), spare, self.report.clone())
             .map_err(Error::system("open a Unix socket for its ranks"))
     }
 
     fn start_next(&mut self) {
-        let (Some(rank), Some((assignment, courier))) = (self.waiting.next(), &self.duty) else {
+        let (Some(rank), Some((assignment, agent_socket))) = (self.waiting.next(), &self.duty)
+        else {
             return;
         };
-        let command = command(assignment, rank, courier);
+        let command = command(assignment, rank, agent_socket);
         match Rank::start(rank, command, &mut self.pipes, self.event.clone()) {
             Ok(started) => _ = self.ranks.insert(rank, started),
             Err(cause) => {
@@ -244,7 +247,7 @@ impl Agent {
     }
 }
 
-fn command(assignment: &Assignment, rank: usize, courier: &Courier) -> Command {
+fn command(assignment: &Assignment, rank: usize, agent_socket: &AgentSocket) -> Command {
     let mut command = Command::new(assignment.program.as_deref().unwrap_or_default());
     command.args(&assignment.arguments);
     for (name, value) in &assignment.variables {
@@ -267,7 +270,9 @@ fn command(assignment: &Assignment, rank: usize, courier: &Courier) -> Command {
             None => command.env_remove(name),
         };
     }
-    command.envs(torchrun::of_rank(assignment, rank, slot)).env("HALAY_COURIER", courier.address());
+    command
+        .envs(torchrun::of_rank(assignment, rank, slot))
+        .env("HALAY_COURIER", agent_socket.address());
     if let Some(directory) = &assignment.directory {
         command.current_dir(directory).env("PWD", directory);
     }

@@ -1,12 +1,12 @@
 //! Elastic jobs, which lose and gain processes as they run.
 //!
 //! A *worker* is a process, and keeps its number for life. A *group* is the workers that train
-//! together for a while, and gives each a rank. The [`muster`] decides who is in each group, the
-//! [`pool`] where workers should run, and the [`driver`] does what they say.
+//! together for a while, and gives each a rank. The [`membership`] decides who is in each group,
+//! the [`pool`] where workers should run, and the [`driver`] does what they say.
 
 mod discovery;
 mod driver;
-mod muster;
+mod membership;
 mod pool;
 
 use std::ffi::OsString;

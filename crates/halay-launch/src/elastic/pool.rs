@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::{Range, RangeInclusive};
 use std::time::{Duration, Instant};
 
-use super::muster::Seat;
+use super::membership::Seat;
 use crate::Host;
 use crate::hosts::{Login, OwnNames};
 use crate::plan::Site;

@@ -7,11 +7,11 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use halay_core::RankSet;
-use halay_core::hotline::{Complaint, Plea, Trouble};
+use halay_core::launcher_connection::{Complaint, FailureKind, RankMessage};
 
+use crate::agent_group::AgentGroup;
 use crate::blame::Stall;
 use crate::clock::{Timer, expiry};
-use crate::crew::Crew;
 use crate::outcome::label;
 use crate::plan::Site;
 use crate::protocol::Order;
@@ -27,23 +27,23 @@ pub async fn supervise(job: &Job, signals: &mut StopSignals) -> Result<Attempt, 
     let sites = job.sites()?;
     let size = sites.last().map_or(0, |site| site.ranks.end);
     let assemble = async {
-        let mut crew = Crew::assemble(job, &sites).await?;
-        let master = torchrun::find_master(job, &mut crew, &sites).await?;
-        Ok::<_, Error>((crew, master))
+        let mut agent_group = AgentGroup::assemble(job, &sites).await?;
+        let master = torchrun::find_master(job, &mut agent_group, &sites).await?;
+        Ok::<_, Error>((agent_group, master))
     };
-    let (crew, (addresses, port)) = tokio::select! {
+    let (agent_group, (addresses, port)) = tokio::select! {
         assembled = assemble => assembled?,
         signal = signals.next() => {
             return Ok(Attempt { result: Ok(Outcome::Interrupted { signal }), is_final: true });
         }
     };
-    let mut supervisor = Supervisor::new(job, crew, size)?;
+    let mut supervisor = Supervisor::new(job, agent_group, size)?;
     supervisor.printer.open_logs(0..size)?;
     for (agent, (site, address)) in sites.iter().zip(&addresses).enumerate() {
         let defaults = torchrun::of_site(agent, sites.len(), address, port);
         supervisor.deploy(agent, site.clone(), job.assignment(site, Some(size), &defaults));
     }
-    let mut inquest = Inquest {
+    let mut analysis = FailureAnalysis {
         supervisor,
         sites,
         failed_at_ns: None,
@@ -56,22 +56,22 @@ pub async fn supervise(job: &Job, signals: &mut StopSignals) -> Result<Attempt, 
         standstill: None,
         peer_timeout: job.patience().silence,
     };
-    while inquest.supervisor.has_ranks() {
-        let standstill = inquest.standstill.as_mut().map(|(timer, _)| timer);
+    while analysis.supervisor.has_ranks() {
+        let standstill = analysis.standstill.as_mut().map(|(timer, _)| timer);
         tokio::select! {
             biased;
-            event = inquest.supervisor.step(signals) => {
-                event.into_iter().for_each(|event| inquest.judge(event));
+            event = analysis.supervisor.step(signals) => {
+                event.into_iter().for_each(|event| analysis.judge(event));
             }
-            () = expiry(inquest.hearing.as_mut()) => inquest.end_hearing(),
-            () = expiry(standstill) => inquest.end_standstill(),
+            () = expiry(analysis.hearing.as_mut()) => analysis.end_hearing(),
+            () = expiry(standstill) => analysis.end_standstill(),
         }
     }
-    Ok(inquest.close().finish(signals).await)
+    Ok(analysis.close().finish(signals).await)
 }
 
 /// Finds the first cause among the failures that follow from it.
-struct Inquest<'a> {
+struct FailureAnalysis<'a> {
     supervisor: Supervisor<'a>,
     sites: Vec<Site>,
     /// When the first failure was, if it was a rank's end.
@@ -93,13 +93,13 @@ struct Inquest<'a> {
     peer_timeout: Option<Duration>,
 }
 
-impl<'a> Inquest<'a> {
+impl<'a> FailureAnalysis<'a> {
     fn judge(&mut self, event: Event) {
         match event {
             Event::Ended { rank, status, at_ns } => self.end_rank(rank, status, at_ns),
             // The end of the job wakes a frozen rank, which then blames the others.
-            Event::Plea(rank, plea) if self.supervisor.stage < Stage::Terminated => {
-                self.hear(rank, plea);
+            Event::RankMessage(rank, rank_message) if self.supervisor.stage < Stage::Terminated => {
+                self.hear(rank, rank_message);
             }
             Event::Stopped(rank, is_so) if self.supervisor.stage < Stage::Terminated => {
                 let _ = if is_so { self.stopped.insert(rank) } else { self.stopped.remove(&rank) };
@@ -110,24 +110,24 @@ impl<'a> Inquest<'a> {
                 self.supervisor.abort(error);
             }
             Event::Severed(ranks, fault) => self.lose_host(&ranks, fault),
-            Event::Plea(..) | Event::Stopped(..) | Event::Gone(_) => {}
+            Event::RankMessage(..) | Event::Stopped(..) | Event::Gone(_) => {}
         }
     }
 
-    fn hear(&mut self, rank: usize, plea: Plea) {
-        match plea {
-            Plea::Failed(said) => {
-                self.supervisor.is_final |= said.trouble == Trouble::Mismatch;
+    fn hear(&mut self, rank: usize, rank_message: RankMessage) {
+        match rank_message {
+            RankMessage::Failed(said) => {
+                self.supervisor.is_final |= said.trouble == FailureKind::Mismatch;
                 if let [blamed] = said.blamed[..] {
                     self.given_up.insert(blamed);
-                    if said.trouble == Trouble::Lost {
+                    if said.trouble == FailureKind::Lost {
                         self.supervisor.forget_saves(blamed);
                     }
                 }
                 self.complaints.insert(rank, said);
             }
-            Plea::PeerLeft(said) => _ = self.complaints.entry(rank).or_insert(said),
-            Plea::Stalled(among, text) => self.stall.add(rank, &among, text),
+            RankMessage::PeerLeft(said) => _ = self.complaints.entry(rank).or_insert(said),
+            RankMessage::Stalled(among, text) => self.stall.add(rank, &among, text),
             _ => {}
         }
     }
@@ -186,7 +186,7 @@ impl<'a> Inquest<'a> {
         }
         // Only rank 0 waits for other ranks' notes. Telling every host would be quadratic.
         match rank {
-            0 => supervisor.crew.order_all(&Order::Silence(rank)),
+            0 => supervisor.agent_group.order_all(&Order::Silence(rank)),
             _ => supervisor.order_for(0, Order::Silence(rank)),
         }
     }

@@ -2,7 +2,7 @@
 
 use halay_core::RankSet;
 
-use super::Inquest;
+use super::FailureAnalysis;
 use crate::Outcome;
 use crate::blame::suspect;
 use crate::outcome::exit_code;
@@ -13,7 +13,7 @@ const HOSTS_SHOWN: usize = 4;
 /// The ranks at fault, if any can be named, and the job's last line.
 type Verdict = (RankSet, String);
 
-impl Inquest<'_> {
+impl FailureAnalysis<'_> {
     /// If all ranks that still run are at fault, and so will never end.
     pub(super) fn verdict_on_the_rest(&self) -> Option<Verdict> {
         let running = &self.supervisor.running;

@@ -40,7 +40,7 @@ pub struct Patience {
 type Logins = JoinSet<(usize, Result<Session, HostFault>)>;
 
 /// What all logins of a job share.
-pub struct Keyring {
+pub struct LoginPool {
     shell: RemoteShell,
     executable: Executable,
     patience: Patience,
@@ -48,12 +48,12 @@ pub struct Keyring {
     successes: AtomicU64,
 }
 
-impl Keyring {
+impl LoginPool {
     pub fn new(shell: &RemoteShell, patience: Patience) -> Result<Arc<Self>, Error> {
         let executable = Executable::read(&shell.halay, patience.silence)
             .map_err(Error::system("read the halay executable, to offer it to other hosts"))?;
         let (turns, successes) = (Semaphore::new(MAX_LOGINS), AtomicU64::new(0));
-        Ok(Arc::new(Keyring { shell: shell.clone(), executable, patience, turns, successes }))
+        Ok(Arc::new(LoginPool { shell: shell.clone(), executable, patience, turns, successes }))
     }
 
     pub async fn log_in(self: Arc<Self>, host: Host) -> Result<Session, HostFault> {
@@ -101,9 +101,9 @@ pub fn log_in(
     let Some(shell) = shell.filter(|_| remote.clone().next().is_some()) else {
         return Ok(JoinSet::new());
     };
-    let keyring = Keyring::new(shell, patience)?;
+    let login_pool = LoginPool::new(shell, patience)?;
     let log_in = |(index, host): (usize, &Host)| {
-        let login = keyring.clone().log_in(host.clone());
+        let login = login_pool.clone().log_in(host.clone());
         async move { (index, login.await) }
     };
     Ok(remote.map(log_in).collect())

@@ -41,7 +41,7 @@ struct Login {
 }
 
 /// Why no agent came. Without a fix of its own, ssh's words suggest one.
-struct Mishap(String, Option<&'static str>);
+struct LoginError(String, Option<&'static str>);
 
 impl Session {
     pub(super) async fn open(
@@ -72,18 +72,19 @@ impl Session {
         let mut streams = (BufReader::new(stdout), stdin);
 
         let limit = patience.start.unwrap_or(Duration::MAX);
-        let mishap = match crate::clock::timeout(limit, summon(&mut streams, executable)).await {
+        let login_error = match crate::clock::timeout(limit, summon(&mut streams, executable)).await
+        {
             Ok(Ok(delivery)) => {
                 return Ok(Session { delivery, login, streams, silence: patience.silence });
             }
-            Ok(Err(mishap)) => mishap,
-            Err(_) => Mishap(
+            Ok(Err(login_error)) => login_error,
+            Err(_) => LoginError(
                 format!("the login gave no shell within {limit:?}"),
                 Some("see whether a login script waits for input, or raise --start-timeout"),
             ),
         };
         drop(streams);
-        Err(login.explain(mishap).await)
+        Err(login.explain(login_error).await)
     }
 
     /// Carries `orders` until they close, and hands over reports with their times on our clock.
@@ -116,7 +117,7 @@ impl Session {
                 ("the connection to it was lost".into(), "check the host, its sshd and its network")
             }
         };
-        Err(login.explain(Mishap(what, Some(fix))).await.fault)
+        Err(login.explain(LoginError(what, Some(fix))).await.fault)
     }
 }
 
@@ -124,7 +125,7 @@ impl Session {
 async fn summon(
     (stdout, stdin): &mut (BufReader<ChildStdout>, ChildStdin),
     executable: &Executable,
-) -> Result<Delivery, Mishap> {
+) -> Result<Delivery, LoginError> {
     // If ssh is gone, the next read shows it.
     let _ = stdin.write_all(&executable.script).await;
     let (mut stdout, mut delivery) = (stdout.take(MAX_CHATTER_BYTES), None);
@@ -138,14 +139,14 @@ async fn summon(
             (Some("sent"), _) => delivery = Some(Delivery::Sent),
             (Some("unlike"), _) => delivery = Some(Delivery::Unlike),
             (Some(_), _) => {
-                return Err(Mishap("it cannot take a copy of Halay".into(), Some(INSTALL)));
+                return Err(LoginError("it cannot take a copy of Halay".into(), Some(INSTALL)));
             }
             (_, Some((version, delivery))) if version.parse() == Ok(VERSION) => {
                 return Ok(delivery);
             }
             (_, Some((version, _))) => {
                 let what = format!("its Halay speaks protocol {version:?}, and this one {VERSION}");
-                return Err(Mishap(what, Some(INSTALL)));
+                return Err(LoginError(what, Some(INSTALL)));
             }
             (None, None) => chatter.push(&line),
         }
@@ -153,16 +154,16 @@ async fn summon(
     }
     Err(match (delivery, chatter.lines().last()) {
         _ if stdout.limit() == 0 => {
-            Mishap("the login printed over 1 MiB".into(), Some("quieten its login scripts"))
+            LoginError("the login printed over 1 MiB".into(), Some("quieten its login scripts"))
         }
-        (Some(_), _) => Mishap("Halay did not start there".into(), Some(INSTALL)),
-        (None, Some(last)) => Mishap(format!("the login ended after printing {last:?}"), None),
-        (None, None) => Mishap("the login failed".into(), None),
+        (Some(_), _) => LoginError("Halay did not start there".into(), Some(INSTALL)),
+        (None, Some(last)) => LoginError(format!("the login ended after printing {last:?}"), None),
+        (None, None) => LoginError("the login failed".into(), None),
     })
 }
 
 impl Login {
-    async fn explain(mut self, Mishap(mut what, fix): Mishap) -> Failure {
+    async fn explain(mut self, LoginError(mut what, fix): LoginError) -> Failure {
         let mut status = None;
         let parting = async {
             status = self.process.wait().await.ok();

@@ -10,11 +10,11 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use halay_core::RankSet;
-use halay_core::hotline::{Notice, Plea};
+use halay_core::launcher_connection::{Notice, RankMessage};
 use tokio::time::sleep;
 
+use crate::agent_group::{AgentGroup, News};
 use crate::clock::{self, Timer};
-use crate::crew::{Crew, News};
 use crate::lines::Tail;
 use crate::output::Printer;
 use crate::plan::Site;
@@ -34,7 +34,7 @@ pub enum Event {
     },
     /// Nothing of the rank is left. It may never have started.
     Gone(usize),
-    Plea(usize, Plea),
+    RankMessage(usize, RankMessage),
     /// A signal has stopped the rank's own process, or continued it.
     Stopped(usize, bool),
     /// These ranks cannot start.
@@ -52,7 +52,7 @@ pub struct Attempt {
 
 pub struct Supervisor<'a> {
     job: &'a Job,
-    pub crew: Crew,
+    pub agent_group: AgentGroup,
     pub printer: Printer,
     /// The sites that may have more to say, by their agents' numbers.
     sites: BTreeMap<usize, Site>,
@@ -79,10 +79,10 @@ pub struct Supervisor<'a> {
 
 impl<'a> Supervisor<'a> {
     /// `size` is the most ranks that are expected.
-    pub fn new(job: &'a Job, crew: Crew, size: usize) -> Result<Self, Error> {
+    pub fn new(job: &'a Job, agent_group: AgentGroup, size: usize) -> Result<Self, Error> {
         Ok(Supervisor {
             job,
-            crew,
+            agent_group,
             printer: Printer::start(&job.style, size)?,
             sites: BTreeMap::new(),
             present: BTreeMap::new(),
@@ -108,7 +108,7 @@ impl<'a> Supervisor<'a> {
         self.present.extend(site.ranks.clone().map(|rank| (rank, agent)));
         self.running.extend(site.ranks.clone());
         self.sites.insert(agent, site);
-        self.crew.order(agent, Order::Start(assignment.into()));
+        self.agent_group.order(agent, Order::Start(assignment.into()));
     }
 
     /// Whether anything of the job is left to wait for.
@@ -133,7 +133,7 @@ impl<'a> Supervisor<'a> {
         self.present
             .get(&rank)
             .into_iter()
-            .for_each(|&agent| self.crew.order(agent, order.clone()));
+            .for_each(|&agent| self.agent_group.order(agent, order.clone()));
     }
 
     /// Handles one signal, deadline or piece of news. Nothing is lost if it is cancelled.
@@ -145,7 +145,7 @@ impl<'a> Supervisor<'a> {
             signal = signals.next_of_any_kind() => self.handle_signal(signal),
             () = clock::expiry(suspension) => self.suspend(),
             tick = clock::tick(self.deadline.as_mut()) => self.handle_tick(tick),
-            news = self.crew.next() => return self.handle_news(news),
+            news = self.agent_group.next() => return self.handle_news(news),
         }
         None
     }
@@ -157,22 +157,24 @@ impl<'a> Supervisor<'a> {
                 if stream == Stream::Stderr {
                     self.stderr.entry(rank).or_default().push(&bytes);
                 }
-                self.printer.print(rank, stream, bytes, self.crew.agent(agent)?.clone());
+                self.printer.print(rank, stream, bytes, self.agent_group.agent(agent)?.clone());
             }
             Ok(Report::InputWanted) => {
-                _ = tokio::spawn(input::send_chunk(self.crew.agent(agent)?.downgrade()))
+                _ = tokio::spawn(input::send_chunk(self.agent_group.agent(agent)?.downgrade()))
             }
-            Ok(Report::Post(note)) => self.crew.order_all(&Order::Post(note)),
-            Ok(Report::Plea(rank, Plea::CatchesStops)) => self.add_catcher(rank),
-            Ok(Report::Plea(rank, Plea::Stopping)) => {
+            Ok(Report::Post(note)) => self.agent_group.order_all(&Order::Post(note)),
+            Ok(Report::RankMessage(rank, RankMessage::CatchesStops)) => self.add_catcher(rank),
+            Ok(Report::RankMessage(rank, RankMessage::Stopping)) => {
                 self.begin_stopping(format_args!("{} {rank} got a stop request", self.job.noun()))
             }
-            Ok(Report::Plea(rank, Plea::Saving)) => self.saves.begin(rank),
-            Ok(Report::Plea(rank, Plea::Saved)) => self.saves.end(rank),
+            Ok(Report::RankMessage(rank, RankMessage::Saving)) => self.saves.begin(rank),
+            Ok(Report::RankMessage(rank, RankMessage::Saved)) => self.saves.end(rank),
             Ok(Report::Stopped(rank, is_so)) => return Some(Event::Stopped(rank, is_so)),
             Ok(Report::Suspended) => self.note_suspended(agent),
             Ok(Report::Master(_) | Report::Reached(_)) => {}
-            Ok(Report::Plea(rank, plea)) => return Some(Event::Plea(rank, plea)),
+            Ok(Report::RankMessage(rank, rank_message)) => {
+                return Some(Event::RankMessage(rank, rank_message));
+            }
             Ok(Report::Ended { rank, status, at_ns }) => {
                 self.running.remove(&rank);
                 return Some(Event::Ended { rank, status: ExitStatus::from_raw(status), at_ns });
@@ -213,14 +215,14 @@ impl<'a> Supervisor<'a> {
         self.catchers.remove(&rank);
         self.forget_saves(rank);
         if self.sites.get(&agent)?.ranks.clone().all(|rank| !self.present.contains_key(&rank)) {
-            self.crew.order(agent, Order::Drain);
+            self.agent_group.order(agent, Order::Drain);
         }
         Some(Event::Gone(rank))
     }
 
     /// Hangs up on an agent, and returns the ranks that it still had.
     fn release(&mut self, agent: usize) -> Vec<usize> {
-        self.crew.release(agent);
+        self.agent_group.release(agent);
         let ranks = self.sites.remove(&agent).map(|site| site.ranks).unwrap_or_default();
         let left: Vec<_> = ranks.filter(|rank| self.present.remove(rank).is_some()).collect();
         for rank in &left {
@@ -252,10 +254,10 @@ impl<'a> Supervisor<'a> {
                  rank-keeper"
             ));
             let agents = BTreeSet::from_iter(self.present.values().copied());
-            agents.into_iter().for_each(|agent| self.crew.order(agent, Order::Drain));
+            agents.into_iter().for_each(|agent| self.agent_group.order(agent, Order::Drain));
         }
         while !self.sites.is_empty() {
-            let news = self.crew.next().await;
+            let news = self.agent_group.next().await;
             self.handle_news(news);
         }
         let is_tagged = self.job.style.output != Output::Inherited;
@@ -264,6 +266,6 @@ impl<'a> Supervisor<'a> {
                 self.printer.remark(format_args!("{name} said: {line}"));
             }
         }
-        tokio::join!(self.printer.finish(), self.crew.dismiss());
+        tokio::join!(self.printer.finish(), self.agent_group.dismiss());
     }
 }

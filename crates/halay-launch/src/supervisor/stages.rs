@@ -9,7 +9,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
 use halay_core::RankSet;
-use halay_core::hotline::Notice;
+use halay_core::launcher_connection::Notice;
 
 use super::Supervisor;
 use crate::clock::Timer;
@@ -195,11 +195,11 @@ impl Supervisor<'_> {
             }
             Stage::Settling => Some(SETTLE),
             Stage::Terminated => {
-                self.crew.order_all(&Order::Terminate);
+                self.agent_group.order_all(&Order::Terminate);
                 Some(GRACE)
             }
             Stage::Killed => {
-                self.crew.order_all(&Order::Kill);
+                self.agent_group.order_all(&Order::Kill);
                 Some(KILL_WAIT)
             }
         };

@@ -20,7 +20,7 @@ pub struct Suspension {
 
 impl Supervisor<'_> {
     pub(super) fn begin_suspension(&mut self) {
-        self.crew.order_all(&Order::Suspend);
+        self.agent_group.order_all(&Order::Suspend);
         let awaited = self.sites.keys().copied().collect();
         self.suspension = Some(Suspension { awaited, timer: Timer::new(ANSWER_TIMEOUT) });
     }
@@ -38,6 +38,6 @@ impl Supervisor<'_> {
     pub(super) fn suspend(&mut self) {
         self.suspension = None;
         signals::suspend_this_process();
-        self.crew.order_all(&Order::Resume);
+        self.agent_group.order_all(&Order::Resume);
     }
 }

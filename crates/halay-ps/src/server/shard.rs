@@ -11,7 +11,7 @@
 use bytemuck::cast_slice;
 
 use super::store::Store;
-use crate::request::{Port, Request, Word};
+use crate::request::{Header, Port, Request};
 use crate::{Mode, Plan};
 
 /// The most elements that go to or from one worker in a pass.
@@ -43,7 +43,7 @@ pub struct Seat {
     is_silent: bool,
     pushes: u64,
     progress: u64,
-    header: Vec<Word>,
+    header: Vec<Header>,
     request: Option<Request>,
     /// The words of the answer that have gone.
     answered: usize,

@@ -2,7 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut, try_zeroed_vec};
 
-use crate::request::Word;
+use crate::request::Header;
 
 pub struct Store {
     values: Vec<f32>,
@@ -18,16 +18,16 @@ impl Store {
         Some(Store { values: try_zeroed_vec(length).ok()?, velocities, momentum })
     }
 
-    pub fn values(&self) -> &[Word] {
+    pub fn values(&self) -> &[Header] {
         cast_slice(&self.values)
     }
 
-    pub fn assign(&mut self, offset: usize, values: &[Word]) {
+    pub fn assign(&mut self, offset: usize, values: &[Header]) {
         cast_slice_mut(&mut self.values[offset..][..values.len()]).copy_from_slice(values);
     }
 
     /// Updates the values from `offset` on. Each of `sums` holds this many workers' gradients.
-    pub fn update(&mut self, offset: usize, sums: &[Word], workers: usize, learning_rate: f32) {
+    pub fn update(&mut self, offset: usize, sums: &[Header], workers: usize, learning_rate: f32) {
         let values = self.values[offset..][..sums.len()].iter_mut();
         let sums = sums.iter().map(|&sum| f32::from_ne_bytes(sum));
         if self.velocities.is_empty() {

@@ -10,9 +10,9 @@ use halay::Result;
 
 use super::Loan;
 use crate::connection::Connection;
-use crate::request::{Port, Request, WORD_BYTES, Word};
+use crate::request::{Header, Port, Request, WORD_BYTES};
 use crate::shards::Shards;
-use crate::wire::Wire;
+use crate::wire::DataLink;
 
 const HEADER_BYTES: usize = 2 * WORD_BYTES;
 /// Small variables share a send, until it has this many parts or bytes.
@@ -34,7 +34,7 @@ pub struct Client {
 struct Exchange {
     shards: Shards,
     request: Option<Request>,
-    header: [Word; 2],
+    header: [Header; 2],
     /// By variable, and empty until they are lent.
     inputs: Vec<&'static [u8]>,
     outputs: Vec<&'static mut [u8]>,
@@ -131,7 +131,7 @@ impl Client {
 
 /// How this rank's own server reaches its worker, with no copy between.
 impl Port for Client {
-    fn lend(&mut self, most: usize) -> &[Word] {
+    fn lend(&mut self, most: usize) -> &[Header] {
         let Some(server) = self.own_transfer() else { return &[] };
         let unsent = self.exchange.outgoing(server, self.exchange.transfers[server].sent_bytes);
         unsent[..unsent.len().min(most * WORD_BYTES)].as_chunks().0
@@ -143,7 +143,7 @@ impl Port for Client {
         }
     }
 
-    fn put(&mut self, words: &[Word]) -> usize {
+    fn put(&mut self, words: &[Header]) -> usize {
         let Some(server) = self.own_transfer() else { return 0 };
         let room = self.exchange.incoming(server);
         let bytes = room.len().min(size_of_val(words));
@@ -154,7 +154,7 @@ impl Port for Client {
 }
 
 impl Exchange {
-    fn pump(&mut self, server: usize, wire: &mut Wire) -> bool {
+    fn pump(&mut self, server: usize, wire: &mut DataLink) -> bool {
         let start = self.transfers[server].sent_bytes;
         let (mut parts, mut offered) = (ArrayVec::<_, SEND_PARTS>::new(), 0);
         while offered < SEND_BYTES

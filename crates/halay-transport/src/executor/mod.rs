@@ -1,18 +1,17 @@
 //! The executor: it runs any schedule over any mix of links, and never blocks.
 
-mod arrears;
 mod greeting;
 mod layout;
 mod refill;
 mod sprint;
 mod transfer;
 mod turns;
+mod unread_signatures;
 mod window;
 
 use std::borrow::BorrowMut;
 use std::sync::Arc;
 
-use arrears::Arrears;
 use greeting::Greetings;
 use halay_core::{DType, Op, Region};
 use halay_kernels::Kernels;
@@ -20,14 +19,15 @@ use halay_schedule::{Cursor, Schedule, Source};
 pub use layout::{Layout, Piece};
 use sprint::{Sprint, Track};
 use transfer::Action;
-use window::Window;
+use unread_signatures::UnreadSignatures;
+use window::TransferWindow;
 
 use crate::{Channel, Fault, Interest};
 
 /// What a run of a schedule does, beyond the schedule itself. All ranks give the same, but for
 /// `may_run_ahead`.
 #[derive(Clone, Copy, Debug)]
-pub struct Call {
+pub struct Round {
     /// Goes ahead of the data on every link, and must come back the same.
     pub signature: u128,
     /// Whether ranks might be in different calls. Their schedules might then never meet, so each
@@ -62,12 +62,12 @@ pub struct Executor {
     arithmetic: (DType, Op),
     layout: Layout,
     cursor: Cursor,
-    window: Window,
+    window: TransferWindow,
     sprint: Sprint,
     /// If so, the window holds only the signatures for the neighbours.
     is_sprinting: bool,
     greetings: Greetings,
-    arrears: Arrears,
+    unread_signatures: UnreadSignatures,
     /// The rank before this one, around the ring.
     previous: usize,
 }
@@ -77,14 +77,14 @@ impl Executor {
     pub fn new(channel: Channel, kernels: Arc<Kernels>) -> Self {
         Executor {
             greetings: Greetings::new(channel.size()),
-            arrears: Arrears::default(),
+            unread_signatures: UnreadSignatures::default(),
             previous: (channel.rank() + channel.size() - 1) % channel.size(),
             channel,
             kernels,
             arithmetic: (DType::U8, Op::Sum),
             layout: Layout::default(),
             cursor: Cursor::new(0),
-            window: Window::new(),
+            window: TransferWindow::new(),
             sprint: Sprint::default(),
             is_sprinting: false,
         }
@@ -95,7 +95,7 @@ impl Executor {
     #[inline(always)]
     pub fn start(
         &mut self,
-        call: Call,
+        call: Round,
         schedule: &Schedule,
         tensors: usize,
         place: impl Fn(usize, usize) -> Piece,
@@ -103,7 +103,7 @@ impl Executor {
         self.arithmetic = (call.dtype, call.op);
         self.is_sprinting = (schedule.blocks, tensors) == (1, 1)
             && self.channel.size() > 1
-            && (call.may_run_ahead || self.arrears.is_settled())
+            && (call.may_run_ahead || self.unread_signatures.is_settled())
             && self.sprint.start(place(0, 0));
         if !self.is_sprinting {
             let chunks = self.layout.cut(tensors, schedule.blocks, call.chunk_bytes, place);
@@ -139,12 +139,12 @@ impl Executor {
             moved |= self.take_turns(regions)?;
         }
         let is_through = exhausted && self.window.is_empty();
-        if !self.arrears.is_settled()
-            && (if is_through { !self.arrears.lets_call_end() } else { !moved })
+        if !self.unread_signatures.is_settled()
+            && (if is_through { !self.unread_signatures.lets_call_end() } else { !moved })
         {
-            moved |= self.arrears.collect(&mut self.channel, self.previous)?;
+            moved |= self.unread_signatures.collect(&mut self.channel, self.previous)?;
         }
-        Ok(match (is_through && self.arrears.lets_call_end(), moved) {
+        Ok(match (is_through && self.unread_signatures.lets_call_end(), moved) {
             (true, _) => Progress::Done,
             (false, true) => Progress::Moved,
             (false, false) => Progress::Blocked,
@@ -163,7 +163,7 @@ impl Executor {
                 self.channel.watch(transfer.peer, interest);
             }
         }
-        if !self.arrears.is_settled() {
+        if !self.unread_signatures.is_settled() {
             self.channel.watch(self.previous, Interest::BYTES);
         }
         &mut self.channel
@@ -171,7 +171,7 @@ impl Executor {
 
     /// Reads the signatures that earlier calls left unread, as far as they have come.
     pub fn catch_up(&mut self) -> Result<(), Fault> {
-        while self.arrears.collect(&mut self.channel, self.previous)? {}
+        while self.unread_signatures.collect(&mut self.channel, self.previous)? {}
         Ok(())
     }
 
@@ -179,7 +179,7 @@ impl Executor {
     pub fn close(&mut self) {
         self.window.clear();
         self.is_sprinting = false;
-        self.arrears = Arrears::default();
+        self.unread_signatures = UnreadSignatures::default();
         self.channel.close();
     }
 
@@ -196,7 +196,7 @@ impl Executor {
         }
         // The previous rank may be waiting for this one to open the link.
         if let Some(signature) = deferrable.filter(|_| self.channel.is_open(previous)) {
-            self.arrears.defer(signature);
+            self.unread_signatures.defer(signature);
         } else if !(at_once && first.receive.is_some_and(|receive| receive.peer == previous)) {
             self.admit_greeting(previous, Action::Copy);
         }

@@ -20,7 +20,7 @@ const FORWARD_BYTES: usize = 16 << 10;
 /// One bit for each place in the window.
 pub type Places = u16;
 
-pub struct Window {
+pub struct TransferWindow {
     transfers: [Transfer; WIDTH],
     /// For each transfer, those that must end before it starts, and those that it trails.
     follows: [Places; WIDTH],
@@ -30,10 +30,10 @@ pub struct Window {
     next: usize,
 }
 
-impl Window {
+impl TransferWindow {
     pub fn new() -> Self {
         let transfers = std::array::from_fn(|_| Transfer::idle());
-        Window { transfers, follows: [0; WIDTH], trails: [0; WIDTH], live: 0, next: 0 }
+        TransferWindow { transfers, follows: [0; WIDTH], trails: [0; WIDTH], live: 0, next: 0 }
     }
 
     #[inline]
@@ -138,7 +138,7 @@ impl Window {
     }
 }
 
-impl Index<usize> for Window {
+impl Index<usize> for TransferWindow {
     type Output = Transfer;
 
     #[inline]
@@ -147,7 +147,7 @@ impl Index<usize> for Window {
     }
 }
 
-impl IndexMut<usize> for Window {
+impl IndexMut<usize> for TransferWindow {
     #[inline]
     fn index_mut(&mut self, place: usize) -> &mut Transfer {
         &mut self.transfers[place]

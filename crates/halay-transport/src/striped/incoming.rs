@@ -7,7 +7,7 @@ use arrayvec::ArrayVec;
 
 use super::record::{self, MAX_LANES, Record, WORD_BYTES};
 use super::shares::Reporter;
-use super::{WORTH_A_THREAD_BYTES, Wire, Wires};
+use super::{LaneSocket, Sockets, WORTH_A_THREAD_BYTES};
 use crate::link::Link;
 use crate::tcp::{self, TcpLink};
 
@@ -40,14 +40,14 @@ impl Incoming {
     }
 
     /// The connection on which the next bytes will come.
-    pub fn awaited(&self) -> Wire {
-        if self.is_whole { self.record[0].wire } else { Wire::Spine }
+    pub fn awaited(&self) -> LaneSocket {
+        if self.is_whole { self.record[0].wire } else { LaneSocket::Spine }
     }
 
     /// Reads a record if none is current. Returns where the next bytes are and how many are there,
     /// or `None` until the record has come.
     #[inline]
-    pub fn advance(&mut self, spine: &mut TcpLink) -> io::Result<Option<(Wire, usize)>> {
+    pub fn advance(&mut self, spine: &mut TcpLink) -> io::Result<Option<(LaneSocket, usize)>> {
         while !self.is_whole {
             // A small send comes in the same system call as its record.
             let lent = spine.lend(WORD_BYTES + super::outgoing::SMALL_BYTES)?;
@@ -76,12 +76,12 @@ impl Incoming {
 
     /// Reads on in a record that is on the lanes. Several are read at once only as far as the kernel
     /// holds every byte, so that `into` is left with no hole.
-    pub fn read(&mut self, wires: &Wires, mut into: &mut [u8]) -> io::Result<usize> {
+    pub fn read(&mut self, wires: &Sockets, mut into: &mut [u8]) -> io::Result<usize> {
         let mut reads = ArrayVec::<Read, MAX_LANES>::new();
         for slice in &self.record {
             let lane = wires.stream(slice.wire);
             let (part, rest) = into.split_at_mut(slice.bytes.min(into.len()));
-            let goes_on = wires.crew.cores() > 1
+            let goes_on = wires.workers.cores() > 1
                 && rest.len() >= WORTH_A_THREAD_BYTES
                 && rustix::io::ioctl_fionread(lane)? >= part.len() as u64;
             reads.push(Read { lane, into: part, outcome: Ok(0) });
@@ -92,7 +92,7 @@ impl Incoming {
         }
         let is_large = reads[0].into.len() >= WORTH_A_THREAD_BYTES;
         wires
-            .crew
+            .workers
             .each(&mut reads, is_large, |read| read.outcome = tcp::read(read.lane, read.into));
 
         let (mut total, mut holes) = (0, 0);
@@ -101,7 +101,7 @@ impl Incoming {
             if bytes > 0 && holes > 0 {
                 return Err(io::Error::other("the kernel withheld bytes that it had announced"));
             }
-            if let (Wire::Lane(lane), 0) = (self.record[0].wire, total) {
+            if let (LaneSocket::Lane(lane), 0) = (self.record[0].wire, total) {
                 self.reporter.note_read(&wires.reports, lane, bytes);
             }
             self.pass(bytes);

@@ -35,30 +35,30 @@ use crate::tcp::{self, TcpLink};
 
 /// The kernel copies this much in about the time that it takes to wake a thread.
 const WORTH_A_THREAD_BYTES: usize = 64 << 10;
-/// The most that is read ahead of the caller: enough for each of the crew to reduce a part.
+/// The most that is read ahead of the caller: enough for each of the workers to reduce a part.
 const STAGING_BYTES: usize = 1 << 20;
 
 /// A [`Link`] over several TCP connections.
 pub struct StripedLink {
-    wires: Wires,
+    wires: Sockets,
     outgoing: Outgoing,
     incoming: Incoming,
     staging: Vec<u8>,
     unread: Range<usize>,
     /// Stands for two connections in a sleep, and lists those that it watches.
-    both: (OwnedFd, Vec<Wire>),
+    both: (OwnedFd, Vec<LaneSocket>),
 }
 
-struct Wires {
+struct Sockets {
     spine: TcpLink,
     /// Tells each sender how to [share](shares) its bytes among the lanes.
     reports: TcpStream,
     lanes: Vec<TcpStream>,
-    crew: Workers,
+    workers: Workers,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Wire {
+enum LaneSocket {
     Spine,
     Lane(usize),
 }
@@ -69,7 +69,7 @@ impl StripedLink {
         spine: TcpStream,
         reports: TcpStream,
         lanes: Vec<TcpStream>,
-        crew: Workers,
+        workers: Workers,
     ) -> io::Result<Self> {
         if !(1..=MAX_LANES).contains(&lanes.len()) {
             return Err(io::Error::other(format!("a link takes 1 to {MAX_LANES} lanes")));
@@ -81,11 +81,11 @@ impl StripedLink {
             staging: Vec::new(),
             unread: 0..0,
             both: (epoll::create(epoll::CreateFlags::CLOEXEC)?, Vec::with_capacity(2)),
-            wires: Wires { spine: TcpLink::new(spine)?, reports, lanes, crew },
+            wires: Sockets { spine: TcpLink::new(spine)?, reports, lanes, workers },
         })
     }
 
-    fn watch(&mut self, wire: Wire, events: epoll::EventFlags) -> Option<()> {
+    fn watch(&mut self, wire: LaneSocket, events: epoll::EventFlags) -> Option<()> {
         let (set, watched) = &mut self.both;
         epoll::add(&*set, self.wires.stream(wire), epoll::EventData::new_u64(0), events).ok()?;
         watched.push(wire);
@@ -102,11 +102,11 @@ impl Link for StripedLink {
         if self.unread.is_empty() {
             match self.incoming.advance(&mut self.wires.spine)? {
                 None => return Ok(&[]),
-                Some((Wire::Spine, left)) => {
+                Some((LaneSocket::Spine, left)) => {
                     let lent = self.wires.spine.lend(left)?;
                     return Ok(&lent[..lent.len().min(left)]);
                 }
-                Some((Wire::Lane(_), _)) => {
+                Some((LaneSocket::Lane(_), _)) => {
                     let room = wanted.clamp(outgoing::SMALL_BYTES, STAGING_BYTES);
                     if self.staging.len() < room {
                         self.staging.resize(room, 0);
@@ -133,8 +133,8 @@ impl Link for StripedLink {
         }
         match self.incoming.advance(&mut self.wires.spine)? {
             None => Ok(0),
-            Some((Wire::Lane(_), _)) => self.incoming.read(&self.wires, into),
-            Some((Wire::Spine, left)) => {
+            Some((LaneSocket::Lane(_), _)) => self.incoming.read(&self.wires, into),
+            Some((LaneSocket::Spine, left)) => {
                 let room = left.min(into.len());
                 let bytes = self.wires.spine.receive(&mut into[..room])?;
                 self.incoming.pass(bytes);
@@ -145,7 +145,7 @@ impl Link for StripedLink {
 
     fn arm(&mut self, interest: Interest) -> Option<PollFd<'_>> {
         let (from, to) = (self.incoming.awaited(), self.outgoing.awaited());
-        let spine_has_bytes = from == Wire::Spine && self.wires.spine.has_unread();
+        let spine_has_bytes = from == LaneSocket::Spine && self.wires.spine.has_unread();
         if interest.bytes && (spine_has_bytes || !self.unread.is_empty()) {
             return None;
         }
@@ -169,11 +169,11 @@ impl Link for StripedLink {
     }
 }
 
-impl Wires {
-    fn stream(&self, wire: Wire) -> &TcpStream {
+impl Sockets {
+    fn stream(&self, wire: LaneSocket) -> &TcpStream {
         match wire {
-            Wire::Spine => self.spine.stream(),
-            Wire::Lane(lane) => &self.lanes[lane],
+            LaneSocket::Spine => self.spine.stream(),
+            LaneSocket::Lane(lane) => &self.lanes[lane],
         }
     }
 }

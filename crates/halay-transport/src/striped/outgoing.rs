@@ -12,7 +12,7 @@ use arrayvec::ArrayVec;
 
 use super::record::{self, Encoded, MAX_LANES, Record, Slice};
 use super::shares::Cutter;
-use super::{WORTH_A_THREAD_BYTES, Wire, Wires};
+use super::{LaneSocket, Sockets, WORTH_A_THREAD_BYTES};
 use crate::tcp;
 
 /// A smaller send gains less from a second network card than its further system calls cost.
@@ -31,7 +31,7 @@ pub struct Outgoing {
     /// What has yet to be sent of the current record, and of each of its slices. Ranges count from
     /// the record's first byte.
     header: Encoded,
-    unsent: ArrayVec<(Wire, Range<usize>), MAX_LANES>,
+    unsent: ArrayVec<(LaneSocket, Range<usize>), MAX_LANES>,
     /// The record's bytes that were reported as taken, and all of them.
     taken: usize,
     length: usize,
@@ -57,12 +57,14 @@ impl Outgoing {
     }
 
     /// The connection that must have room for the stream to go on.
-    pub fn awaited(&self) -> Wire {
-        self.first_gap().filter(|_| self.header.is_empty()).map_or(Wire::Spine, |&(wire, _)| wire)
+    pub fn awaited(&self) -> LaneSocket {
+        self.first_gap()
+            .filter(|_| self.header.is_empty())
+            .map_or(LaneSocket::Spine, |&(wire, _)| wire)
     }
 
     #[inline]
-    pub fn send(&mut self, wires: &Wires, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+    pub fn send(&mut self, wires: &Sockets, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let offered: usize = parts.iter().map(|part| part.len()).sum();
         if offered == 0 {
             return Ok(0);
@@ -72,7 +74,7 @@ impl Outgoing {
             self.begin_record(wires, offered);
         }
         self.send_on_spine(wires.spine.stream(), parts)?;
-        if self.header.is_empty() && self.unsent[0].0 != Wire::Spine {
+        if self.header.is_empty() && self.unsent[0].0 != LaneSocket::Spine {
             // Lanes that were full once are held up by the network, which no thread can help.
             self.send_on_lanes(wires, parts, is_new)?;
         }
@@ -82,18 +84,18 @@ impl Outgoing {
         Ok(taken)
     }
 
-    fn first_gap(&self) -> Option<&(Wire, Range<usize>)> {
+    fn first_gap(&self) -> Option<&(LaneSocket, Range<usize>)> {
         self.unsent.iter().find(|(_, unsent)| !unsent.is_empty())
     }
 
-    fn begin_record(&mut self, wires: &Wires, offered: usize) {
+    fn begin_record(&mut self, wires: &Sockets, offered: usize) {
         let mut record = Record::new();
         if offered >= LARGE_BYTES {
             self.credit_bytes =
                 MOST_CREDIT_BYTES.min(offered.saturating_mul(CREDIT_FACTOR)).max(self.credit_bytes);
         }
         if offered < SMALL_BYTES || self.credit_bytes == 0 {
-            record.push(Slice { wire: Wire::Spine, bytes: offered });
+            record.push(Slice { wire: LaneSocket::Spine, bytes: offered });
         } else {
             self.cutter.listen(&wires.reports);
             record = self.cutter.cut(offered);
@@ -110,7 +112,7 @@ impl Outgoing {
 
     fn send_on_spine(&mut self, spine: &TcpStream, parts: &[IoSlice<'_>]) -> io::Result<()> {
         let (wire, unsent) = &mut self.unsent[0];
-        let data = if *wire == Wire::Spine { unsent.len() } else { 0 };
+        let data = if *wire == LaneSocket::Spine { unsent.len() } else { 0 };
         if self.header.len() + data > 0 {
             let sent = write(spine, &self.header, parts, 0..data)?;
             let of_header = sent.min(self.header.len());
@@ -120,14 +122,19 @@ impl Outgoing {
         Ok(())
     }
 
-    fn send_on_lanes(&mut self, wires: &Wires, parts: &[IoSlice], is_new: bool) -> io::Result<()> {
+    fn send_on_lanes(
+        &mut self,
+        wires: &Sockets,
+        parts: &[IoSlice],
+        is_new: bool,
+    ) -> io::Result<()> {
         let (taken, is_large) =
             (self.taken, self.length >= self.unsent.len() * WORTH_A_THREAD_BYTES);
         let mut writes: ArrayVec<_, MAX_LANES> = (self.unsent.iter_mut())
             .filter(|(_, unsent)| unsent.start < unsent.end)
             .map(|(wire, unsent)| Write { lane: wires.stream(*wire), unsent, outcome: Ok(0) })
             .collect();
-        wires.crew.each(&mut writes, is_new && is_large, |Write { lane, unsent, outcome }| {
+        wires.workers.each(&mut writes, is_new && is_large, |Write { lane, unsent, outcome }| {
             *outcome = write(lane, &[], parts, unsent.start - taken..unsent.end - taken);
         });
         for Write { unsent, outcome, .. } in writes {

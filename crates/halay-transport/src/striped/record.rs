@@ -7,7 +7,7 @@ use std::io;
 
 use arrayvec::ArrayVec;
 
-use super::Wire;
+use super::LaneSocket;
 
 /// The most lanes in a link.
 pub const MAX_LANES: usize = 32;
@@ -20,7 +20,7 @@ const LAST: u32 = 1 << 31;
 /// Bytes of the stream that go one way.
 #[derive(Clone, Copy)]
 pub struct Slice {
-    pub wire: Wire,
+    pub wire: LaneSocket,
     /// Not 0, and under 16 MiB.
     pub bytes: usize,
 }
@@ -31,7 +31,7 @@ pub type Encoded = ArrayVec<u8, { MAX_LANES * WORD_BYTES }>;
 
 pub fn encode(record: &[Slice], into: &mut Encoded) {
     for (place, slice) in record.iter().enumerate() {
-        let wire = if let Wire::Lane(lane) = slice.wire { lane as u32 } else { ON_SPINE };
+        let wire = if let LaneSocket::Lane(lane) = slice.wire { lane as u32 } else { ON_SPINE };
         let last = if place + 1 == record.len() { LAST } else { 0 };
         into.extend((last | wire << LENGTH_BITS | slice.bytes as u32).to_le_bytes());
     }
@@ -42,8 +42,8 @@ pub fn decode(word: [u8; WORD_BYTES], lanes: usize, record: &mut Record) -> io::
     let word = u32::from_le_bytes(word);
     let (bytes, is_last) = ((word % (1 << LENGTH_BITS)) as usize, word & LAST != 0);
     let wire = match (word & !LAST) >> LENGTH_BITS {
-        ON_SPINE => (is_last && record.is_empty()).then_some(Wire::Spine),
-        lane => ((lane as usize) < lanes).then_some(Wire::Lane(lane as usize)),
+        ON_SPINE => (is_last && record.is_empty()).then_some(LaneSocket::Spine),
+        lane => ((lane as usize) < lanes).then_some(LaneSocket::Lane(lane as usize)),
     };
     match wire.filter(|&wire| bytes > 0 && record.iter().all(|slice| slice.wire != wire)) {
         Some(wire) => record.push(Slice { wire, bytes }),

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use arrayvec::ArrayVec;
 
-use super::Wire;
+use super::LaneSocket;
 use super::balance::Balance;
 use super::record::{MAX_LANES, Record, Slice};
 use crate::tcp;
@@ -94,8 +94,10 @@ impl Cutter {
         self.turn = chosen.clone().next().map_or(0, |(lane, _)| lane + 1);
         self.unlooked_bytes += length;
 
-        let slice =
-            |(lane, weight)| Slice { wire: Wire::Lane(lane), bytes: length * weight / weights };
+        let slice = |(lane, weight)| Slice {
+            wire: LaneSocket::Lane(lane),
+            bytes: length * weight / weights,
+        };
         let mut record: Record = chosen.map(slice).collect();
         record[0].bytes += length - record.iter().map(|slice| slice.bytes).sum::<usize>();
         record
@@ -112,7 +114,7 @@ mod tests {
         let mut cut = |offered| -> Vec<_> {
             cutter.cut(offered).iter().map(|slice| (slice.wire, slice.bytes)).collect()
         };
-        let [a, c, d] = [0, 2, 3].map(Wire::Lane);
+        let [a, c, d] = [0, 2, 3].map(LaneSocket::Lane);
         assert_eq!(cut(20_001), [(a, 15_001), (c, 5_000)]);
         assert_eq!(cut(70_000), [(c, 10_000), (d, 30_000), (a, 30_000)]);
         assert_eq!(cut(7_000_000)[0], (d, 130_436));

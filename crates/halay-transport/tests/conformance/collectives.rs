@@ -10,12 +10,12 @@ use halay_kernels::Kernels;
 use halay_schedule::{Broadcast, Pattern, Schedule};
 use halay_transport::conformance::Connect;
 use halay_transport::{
-    Call, Channel, Connector, Doorbell, Executor, Fault, Link, Piece, Progress, sleep,
+    Channel, Connector, Doorbell, Executor, Fault, Link, Piece, Progress, Round, sleep,
 };
 
 const DEADLINE: Duration = Duration::from_secs(30);
 const HOSTS: [usize; 11] = [0, 0, 1, 1, 1, 2, 2, 0, 2, 3, 3];
-const SUM: Call = Call {
+const SUM: Round = Round {
     signature: 1,
     may_differ: true,
     may_run_ahead: false,
@@ -63,7 +63,7 @@ fn on_ranks<R: Send>(
 /// Sleeps whenever it is blocked, so that a lost wake-up fails the test.
 fn run(
     executor: &mut Executor,
-    call: Call,
+    call: Round,
     schedule: &Schedule,
     regions: &mut [Region],
 ) -> Result<(), Fault> {
@@ -123,7 +123,7 @@ pub fn fusion_and_chunking_leave_the_bits_alone(connect: Connect) {
             }
             let mut regions: Vec<_> =
                 fused.iter_mut().rev().map(|tensor| Region::in_place(tensor)).collect();
-            run(executor, Call { chunk_bytes: 7000, ..SUM }, &schedule, &mut regions).unwrap();
+            run(executor, Round { chunk_bytes: 7000, ..SUM }, &schedule, &mut regions).unwrap();
             assert!(alone == fused && alone != tensors, "{algorithm}");
         }
     });
@@ -142,11 +142,11 @@ pub fn two_ranks_reduce_ragged_batches(connect: Connect) {
                 lengths.iter().map(tensor).collect::<Vec<Vec<_>>>()
             };
             let (mut inputs, mut outputs) = (tensors(&|at| at + rank), tensors(&|_| 0));
-            let call = Call { chunk_bytes: [128 << 10, 70_000, 3000][round % 3], ..SUM };
+            let call = Round { chunk_bytes: [128 << 10, 70_000, 3000][round % 3], ..SUM };
             let apart = inputs.iter().zip(&mut outputs).map(|(from, to)| Region::apart(from, to));
             run(executor, call, &schedule, &mut Vec::from_iter(apart)).unwrap();
             let in_place = inputs.iter_mut().map(|tensor| Region::in_place(tensor));
-            run(executor, Call { op: Op::Max, ..call }, &schedule, &mut Vec::from_iter(in_place))
+            run(executor, Round { op: Op::Max, ..call }, &schedule, &mut Vec::from_iter(in_place))
                 .unwrap();
             assert!(outputs == tensors(&|at| 2 * at + 1) && inputs == tensors(&|at| at + 1));
         }
@@ -161,7 +161,7 @@ pub fn broadcasts_reach_everyone(connect: Connect) {
             let data_of =
                 |rank: usize| (0..100_003).map(|at| (at % 251 + rank) as u8).collect::<Vec<_>>();
             let mut data = data_of(rank);
-            let call = Call { dtype: DType::U8, ..SUM };
+            let call = Round { dtype: DType::U8, ..SUM };
             run(
                 executor,
                 call,
@@ -177,7 +177,7 @@ pub fn broadcasts_reach_everyone(connect: Connect) {
 pub fn ranks_whose_schedules_never_meet_still_notice(connect: Connect) {
     // Each rank takes another for the root, so both only wait to receive.
     let faults = on_ranks(connect, 2, |rank, executor| {
-        let call = Call { signature: u128::MAX - rank as u128, ..SUM };
+        let call = Round { signature: u128::MAX - rank as u128, ..SUM };
         let schedule = Pattern::Broadcast { shape: Broadcast::Binomial, root: 1 - rank }
             .schedule(rank, &[0; 2]);
         let outcome = run(executor, call, &schedule, &mut [Region::in_place(&mut [0.0])]);

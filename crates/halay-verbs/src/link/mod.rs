@@ -23,7 +23,7 @@ use halay_transport::{Interest, Link, closed};
 pub use rail::{Address, LEAST_MESSAGE_BYTES, Rail};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 
-use crate::rdma::Commons;
+use crate::rdma::SharedResources;
 
 pub const MAX_RAILS: usize = 16;
 /// Stands for the socket among the rails' events.
@@ -43,12 +43,12 @@ pub struct VerbsLink {
     sending: usize,
     receiving: usize,
     is_closed: bool,
-    commons: Arc<Commons>,
+    resources: Arc<SharedResources>,
 }
 
 impl VerbsLink {
     /// Both ends list their 1 to [`MAX_RAILS`] connected rails in one order.
-    pub(crate) fn new(rails: Vec<Rail>, commons: Arc<Commons>) -> io::Result<Self> {
+    pub(crate) fn new(rails: Vec<Rail>, resources: Arc<SharedResources>) -> io::Result<Self> {
         let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         for (place, rail) in (0..).zip(&rails) {
             epoll::add(
@@ -66,7 +66,7 @@ impl VerbsLink {
             sending: 0,
             receiving: 0,
             is_closed: false,
-            commons,
+            resources,
         })
     }
 
@@ -115,7 +115,7 @@ impl VerbsLink {
     /// as the device goes on trying and anybody could care.
     fn linger(&mut self, patience: Duration) {
         let start = Instant::now();
-        while start.elapsed() < patience && !self.commons.is_job_lost.load(Ordering::Relaxed) {
+        while start.elapsed() < patience && !self.resources.is_job_lost.load(Ordering::Relaxed) {
             self.listen(true);
             let undelivered =
                 self.rails.iter_mut().map(Rail::is_delivered).filter(|done| !done).count();
@@ -129,7 +129,7 @@ impl VerbsLink {
 
 impl Link for VerbsLink {
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        let (first, copied) = self.direct.divide(parts, &self.commons.memories)?;
+        let (first, copied) = self.direct.divide(parts, &self.resources.memories)?;
         let taken = if copied == 0 {
             self.direct.send(first, &mut self.rails, &mut self.sending)
         } else {
@@ -179,7 +179,7 @@ impl Drop for VerbsLink {
     fn drop(&mut self) {
         // A link with no lifeline was only a trial, whose ends know what has arrived.
         if self.lifeline.is_some() && !self.rails.iter().any(Rail::is_inherited) {
-            self.linger(self.commons.options.patience());
+            self.linger(self.resources.options.patience());
         }
     }
 }

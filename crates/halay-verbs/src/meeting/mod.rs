@@ -70,13 +70,13 @@ impl Rdma {
         role: Role,
     ) -> io::Result<Result<VerbsLink, String>> {
         let mut round = Round::begin(self, talk, role)?;
-        let (options, far) = (&self.commons.options, round.far.clone());
+        let (options, far) = (&self.resources.options, round.far.clone());
         let plan = round.settle(|proven| {
             let ports = rails_among(
                 proven,
                 (&self.endpoints, &far),
                 options.is_ordered(),
-                self.tenancy.on_host,
+                self.rank_place.on_host,
             );
             let layers = options.queue_pairs.min(MAX_RAILS / ports.len().max(1));
             Plan::Open(ports.repeat(layers))

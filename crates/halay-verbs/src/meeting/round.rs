@@ -44,7 +44,7 @@ impl<'a> Round<'a> {
 
     /// Whether each of `pairs` carries a full packet both ways.
     pub fn prove(&mut self, pairs: &[Pair]) -> io::Result<Vec<Result<(), String>>> {
-        let mut hasty = self.rdma.commons.options.clone();
+        let mut hasty = self.rdma.resources.options.clone();
         hasty.timeout = PROOF_RETRY;
         let rails = self.connect(pairs, LEAST_RING_BYTES, &hasty)?;
         let (start, first_took) = (Instant::now(), OnceLock::new());
@@ -61,7 +61,7 @@ impl<'a> Round<'a> {
 
     /// A link with a rail on each of `pairs`.
     pub fn open(&mut self, pairs: &[Pair]) -> io::Result<Result<VerbsLink, String>> {
-        let options = &self.rdma.commons.options;
+        let options = &self.rdma.resources.options;
         let rails = self.connect(pairs, self.rdma.budget.ring_bytes(pairs.len()), options)?;
         let (rails, start) = (rails.into_iter().collect::<Result<Vec<_>, _>>(), Instant::now());
         let patience = PROOF_TIMEOUT.max(options.patience());
@@ -116,7 +116,7 @@ impl<'a> Round<'a> {
 /// A link over `rails`, once a full packet has come over each.
 fn greet(rdma: &Rdma, rails: Vec<Rail>, is_late: &dyn Fn() -> bool) -> Result<VerbsLink, String> {
     let (count, packet) = (rails.len(), pattern(LEAST_MESSAGE_BYTES));
-    let greeted = VerbsLink::new(rails, rdma.commons.clone()).and_then(|mut link| {
+    let greeted = VerbsLink::new(rails, rdma.resources.clone()).and_then(|mut link| {
         let mut blocking = Blocking { link: &mut link, is_late };
         (0..count).try_for_each(|_| blocking.send(&packet))?;
         (0..count).try_for_each(|_| blocking.expect(&packet))?;

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use halay_bootstrap::{Agent, Birthplace};
-use halay_core::hotline::{Complaint, Notice, Place, Plea, Trouble, abridged};
+use halay_bootstrap::{Agent, ForkGuard};
+use halay_core::launcher_connection::{
+    Complaint, FailureKind, Notice, Place, RankMessage, abridged,
+};
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
 use parking_lot::{Condvar, Mutex};
 
-use crate::hotline::{self, Hotline};
+use crate::launcher_connection::{self, LauncherConnection};
 use crate::{Builder, Rendezvous, World};
 
 /// Silence is counted in these, so that a job which is suspended as a whole gives nothing up.
@@ -21,11 +23,11 @@ pub struct Launcher {
     agent: Agent,
     line: Arc<Line>,
     listener: Option<JoinHandle<()>>,
-    birthplace: Birthplace,
+    fork_guard: ForkGuard,
 }
 
 struct Line {
-    hotline: Hotline,
+    launcher_connection: LauncherConnection,
     patience: Option<Duration>,
     inbox: Mutex<Inbox>,
     changed: Condvar,
@@ -56,7 +58,8 @@ impl Launcher {
             Error::new(ErrorKind::Start, format!("this worker cannot reach `halay run`: {cause}"))
         };
         let line = Arc::new(Line {
-            hotline: Hotline::open(agent, settings.start_timeout).map_err(unreached)?,
+            launcher_connection: LauncherConnection::open(agent, settings.start_timeout)
+                .map_err(unreached)?,
             patience: settings.peer_timeout,
             inbox: Mutex::default(),
             changed: Condvar::new(),
@@ -68,12 +71,12 @@ impl Launcher {
             agent: agent.clone(),
             line,
             listener: Some(listener),
-            birthplace: Birthplace::here(),
+            fork_guard: ForkGuard::here(),
         })
     }
 
-    pub fn send(&self, plea: &Plea) {
-        self.line.hotline.send(plea);
+    pub fn send(&self, rank_message: &RankMessage) {
+        self.line.launcher_connection.send(rank_message);
     }
 
     /// Asks for a place in the next group. `cause` ended the last, unless new hosts did.
@@ -82,10 +85,10 @@ impl Launcher {
         self.line.changed.notify_all();
         let complaint = cause.map(Complaint::from).map(|said| match said.blamed[..] {
             // It only repeats what the launcher said.
-            [] if was_abandoned => Complaint { trouble: Trouble::Other, ..said },
+            [] if was_abandoned => Complaint { trouble: FailureKind::Other, ..said },
             _ => said,
         });
-        self.send(&Plea::Ready(complaint));
+        self.send(&RankMessage::Ready(complaint));
     }
 
     /// Waits for the place that was applied for, and meets that group, or a later one if it fails.
@@ -121,7 +124,7 @@ impl Launcher {
 
     /// Returns once the whole group is done, or has failed.
     pub fn finish(&self) -> Result<()> {
-        self.send(&Plea::Done);
+        self.send(&RankMessage::Done);
         self.line.wait(|group| match &group.abandoned {
             Some(why) => Some(Err(Error::new(ErrorKind::PeerLost, why))),
             None => group.is_finished.then_some(Ok(())),
@@ -132,10 +135,10 @@ impl Launcher {
     pub fn give_up(&self, cause: &Error) {
         if cause.kind() == ErrorKind::Timeout {
             let size = self.line.inbox.lock().group.place.map_or(0, |place| place.size);
-            let stalled = Plea::Stalled((0..size).into(), abridged(cause));
-            hotline::send_once(&self.agent, &stalled);
+            let stalled = RankMessage::Stalled((0..size).into(), abridged(cause));
+            launcher_connection::send_once(&self.agent, &stalled);
         }
-        self.send(&Plea::GivesUp(abridged(cause)));
+        self.send(&RankMessage::GivesUp(abridged(cause)));
         let _ = self.line.wait(|group| group.is_finished.then_some(()));
     }
 }
@@ -144,19 +147,19 @@ impl Drop for Launcher {
     fn drop(&mut self) {
         let listener = self.listener.take();
         // A forked child shares the socket, and has no such thread.
-        if !self.birthplace.is_here() {
+        if !self.fork_guard.is_here() {
             return std::mem::forget(listener);
         }
-        self.line.hotline.hang_up();
+        self.line.launcher_connection.hang_up();
         let _ = listener.map(JoinHandle::join);
     }
 }
 
 impl Line {
     fn listen(&self) {
-        for notice in self.hotline.notices() {
+        for notice in self.launcher_connection.notices() {
             if notice == Notice::Tick {
-                self.hotline.send(&Plea::Alive);
+                self.launcher_connection.send(&RankMessage::Alive);
             }
             self.take(notice);
         }
@@ -224,7 +227,9 @@ impl Rendezvous for Meeting {
 
     fn share(&self, ticket: Option<&str>) -> io::Result<String> {
         if let Some(ticket) = ticket {
-            self.line.hotline.send(&Plea::Ticket(self.place.group, ticket.into()));
+            self.line
+                .launcher_connection
+                .send(&RankMessage::Ticket(self.place.group, ticket.into()));
             return Ok(ticket.into());
         }
         let ticket = self.line.wait(|group| match group.place == Some(self.place) {

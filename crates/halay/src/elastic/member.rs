@@ -4,7 +4,7 @@ use std::error::Error as StdError;
 use std::{convert, fmt, iter, mem};
 
 use halay_bootstrap::Agent;
-use halay_core::hotline::Plea;
+use halay_core::launcher_connection::RankMessage;
 use halay_core::{Error, ErrorKind, Op, Result};
 
 use super::launcher::Launcher;
@@ -148,7 +148,7 @@ impl Member {
             self.restore(state)?;
         }
         self.is_synced = true;
-        self.launcher.iter().for_each(|launcher| launcher.send(&Plea::Synced));
+        self.launcher.iter().for_each(|launcher| launcher.send(&RankMessage::Synced));
         Ok(())
     }
 

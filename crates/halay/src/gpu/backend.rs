@@ -7,22 +7,22 @@ use halay_core::Result;
 use halay_engine::Operation;
 use halay_transport::{Channel, Fault, Progress};
 
+use super::device_batch::{ChannelState, DeviceBatch, check_demand};
+use super::device_queue::Gpu;
 use super::handover::{StreamHandover, raws};
-use super::station::Port;
-use super::voyage::{Berth, Voyage, check_demand};
 use crate::backend::{Backend, Device, Handover, Style};
 use crate::call::{DeviceMemory, Tensor};
 use crate::context::{Context, Job};
-use crate::runner::Runner;
+use crate::host::HostBackend;
 use crate::signature::Signature;
 
 struct GpuBackend {
-    berth: Berth,
-    voyage: Option<Voyage>,
+    channel_state: ChannelState,
+    device_batch: Option<DeviceBatch>,
 }
 
-impl Port {
-    pub fn of(job: &Job) -> &Port {
+impl Gpu {
+    pub fn of(job: &Job) -> &Gpu {
         let device = job.device.as_deref().map(|device| device as &dyn Any);
         device
             .and_then(<dyn Any>::downcast_ref)
@@ -30,7 +30,7 @@ impl Port {
     }
 }
 
-impl Device for Port {
+impl Device for Gpu {
     fn borrow(
         &self,
         context: &Context,
@@ -44,20 +44,23 @@ impl Device for Port {
         Ok(handover)
     }
 
-    fn backend(&self, context: Weak<Context>, channel: u64, host: Runner) -> Box<dyn Backend> {
-        Box::new(GpuBackend { berth: Berth::new(context, channel, host), voyage: None })
+    fn backend(&self, context: Weak<Context>, channel: u64, host: HostBackend) -> Box<dyn Backend> {
+        Box::new(GpuBackend {
+            channel_state: ChannelState::new(context, channel, host),
+            device_batch: None,
+        })
     }
 
     fn synchronize(&self, sets: &[u64]) -> Result<()> {
-        Port::synchronize(self, sets)
+        Gpu::synchronize(self, sets)
     }
 
     fn drain(&self, sets: &[u64]) {
-        Port::drain(self, sets);
+        Gpu::drain(self, sets);
     }
 
     fn close(&self, job: &Job, sets: &[u64]) {
-        Port::close(self, job, sets);
+        Gpu::close(self, job, sets);
     }
 }
 
@@ -70,32 +73,33 @@ impl Backend for GpuBackend {
         tensors: &[Tensor],
     ) -> Result<(), Fault> {
         if !signature.operation.on_gpu {
-            return self.berth.host.start(context, signature, style, tensors);
+            return self.channel_state.host.start(context, signature, style, tensors);
         }
-        self.berth.host.begin_call(signature, style);
-        self.voyage = Some(Voyage::start(context, &mut self.berth, signature, style, tensors)?);
+        self.channel_state.host.begin_call(signature, style);
+        self.device_batch =
+            Some(DeviceBatch::start(context, &mut self.channel_state, signature, style, tensors)?);
         Ok(())
     }
 
     fn advance(&mut self, context: &Context, tensors: &mut [Tensor]) -> Result<Progress, Fault> {
-        let Some(voyage) = &mut self.voyage else {
-            return self.berth.host.advance(context, tensors);
+        let Some(device_batch) = &mut self.device_batch else {
+            return self.channel_state.host.advance(context, tensors);
         };
-        let progress = voyage.advance(context, &mut self.berth, tensors)?;
-        self.voyage.take_if(|_| progress == Progress::Done);
+        let progress = device_batch.advance(context, &mut self.channel_state, tensors)?;
+        self.device_batch.take_if(|_| progress == Progress::Done);
         Ok(progress)
     }
 
     fn blocked_on(&mut self) -> &mut Channel {
-        self.berth.host.blocked_on()
+        self.channel_state.host.blocked_on()
     }
 
     fn catch_up(&mut self) -> Result<(), Fault> {
-        self.berth.host.catch_up()
+        self.channel_state.host.catch_up()
     }
 
     fn close(&mut self) {
-        self.berth.host.close();
-        self.voyage = None;
+        self.channel_state.host.close();
+        self.device_batch = None;
     }
 }

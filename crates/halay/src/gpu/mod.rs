@@ -32,17 +32,17 @@ mod buffer;
 mod handover;
 mod named;
 // For the bindings.
+mod device_batch;
+mod device_queue;
 #[doc(hidden)]
 pub mod operands;
 mod ordered;
 mod raw;
 mod slices;
-mod station;
-mod voyage;
 
 pub use buffer::{Buffer, BufferMut, Output};
+pub(crate) use device_queue::Gpu;
 pub use halay_cuda::cudarc;
 pub use named::Submission;
 pub use ordered::Calls;
 pub use raw::Raw;
-pub(crate) use station::Port;

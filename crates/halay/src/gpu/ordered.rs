@@ -3,8 +3,8 @@
 use halay_core::{DType, Op, Reduction, Result};
 use halay_engine::{Kind, Operation};
 
+use super::device_batch::takes_nccl;
 use super::operands::{allocating, apart, in_place, read};
-use super::voyage::takes_nccl;
 use super::{Buffer, BufferMut, Output};
 use crate::call::{Collective, invalid};
 use crate::{ProcessSet, Route};

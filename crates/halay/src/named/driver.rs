@@ -12,21 +12,21 @@ use halay_engine::{
 };
 use halay_transport::{Doorbell, Fault, Progress, sleep};
 
-use super::flight::{Flight, Outcome, Submitted};
+use super::batch::{ActiveBatch, Outcome, Submitted};
 use super::join::Join;
 use super::stall::StallWatch;
-use super::wire::Wire;
+use super::tree_links::TreeLinks;
 use crate::Counters;
 use crate::backend::{Backend, Dispatcher, Style};
 use crate::call::Tensor;
 use crate::context::{Context, Traffic};
 use crate::ordered::{Ordered, Queue};
 use crate::signature::Signature;
-use crate::vigil::{Finished, Stillness, Vigil};
+use crate::waiter::{Finished, IdleState, Waiter};
 
 pub struct Driver {
     coordinator: Coordinator,
-    wire: Wire,
+    links: TreeLinks,
     backend: Dispatcher,
     undecided: NameTable<Option<Submitted>>,
     undecided_count: usize,
@@ -34,13 +34,13 @@ pub struct Driver {
     join: Option<Join>,
     /// A decision has shown that no further call can be trusted.
     failure: Option<Error>,
-    flight: Flight,
-    is_flying: bool,
+    active: ActiveBatch,
+    is_running: bool,
     signature: Signature,
     stalls: StallWatch,
     pub started: Queue,
     /// As the last thread to drive left it.
-    pub stillness: Stillness,
+    pub idle_state: IdleState,
     /// How many decisions are carried out.
     pub decisions: u64,
     /// What has happened since the engine last took these three. A join ends with its last rank.
@@ -61,18 +61,18 @@ impl Driver {
                 context.fusion_bytes,
                 settings.cache_entries,
             ),
-            wire: Wire::new(context.channel(Traffic::Negotiation)),
+            links: TreeLinks::new(context.channel(Traffic::Negotiation)),
             backend: Dispatcher::new(context, Traffic::Batches),
             undecided: NameTable::new(Option::is_some),
             undecided_count: 0,
             join: None,
             failure: None,
-            flight: Flight::default(),
-            is_flying: false,
+            active: ActiveBatch::default(),
+            is_running: false,
             signature: Signature { sequence: 0, operation, count: 0, digest: 0 },
             stalls: StallWatch::default(),
             started: Queue::new(ordered.clone()),
-            stillness: Stillness::default(),
+            idle_state: IdleState::default(),
             decisions: 0,
             outcomes: Vec::new(),
             join_outcome: None,
@@ -85,7 +85,7 @@ impl Driver {
         self.coordinator.handle_submission(
             entry.clone(),
             call.priority,
-            context.job.office.to_job_clock(call.time_ns),
+            context.job.diagnostics.to_job_clock(call.time_ns),
         );
         let row = self.undecided.entry(&entry.name);
         *row = Some(call);
@@ -93,7 +93,8 @@ impl Driver {
     }
 
     pub fn join(&mut self, context: &Context, join: Join) {
-        self.coordinator.handle_join(context.job.office.to_job_clock(join.made_ns), join.scope);
+        self.coordinator
+            .handle_join(context.job.diagnostics.to_job_clock(join.made_ns), join.scope);
         self.join = Some(join);
     }
 
@@ -109,29 +110,29 @@ impl Driver {
 
     /// The cache's hits, and the bytes sent to negotiate.
     pub fn totals(&self) -> (u64, u64) {
-        (self.coordinator.cache_hits(), self.wire.sent_bytes)
+        (self.coordinator.cache_hits(), self.links.sent_bytes)
     }
 
     /// Makes one pass, which finishes at most one decision. Returns whether anything moved.
     pub fn advance(
         &mut self,
         context: &Context,
-        vigil: &mut Vigil,
+        waiter: &mut Waiter,
         doorbell: &Doorbell,
     ) -> Result<bool> {
         let finished = Finished(Traffic::Batches, self.decisions);
         let mut moved = self.has_named_work()
-            && self.pass(context).map_err(|fault| vigil.explain(fault, finished, doorbell))?;
+            && self.pass(context).map_err(|fault| waiter.explain(fault, finished, doorbell))?;
         if let Some(failure) = self.failure.take() {
             return Err(context.spread(failure));
         }
         moved |= !self.started.is_empty() && self.started.advance()?;
         if moved {
-            vigil.reset();
+            waiter.reset();
         }
         // A forgotten call is found even while others keep moving.
         if self.decisions > finished.1 && self.awaits_decisions() {
-            self.join.iter().for_each(|join| join.note_activity(context.job.office.now_ns()));
+            self.join.iter().for_each(|join| join.note_activity(context.job.diagnostics.now_ns()));
             self.stalls.check(context, &self.undecided, self.join.as_ref())?;
         }
         Ok(moved)
@@ -141,21 +142,21 @@ impl Driver {
     pub fn pause(
         &mut self,
         context: &Context,
-        vigil: &mut Vigil,
+        waiter: &mut Waiter,
         doorbell: &Doorbell,
         deadline: Option<Instant>,
     ) -> Result<()> {
-        vigil.pause().map_or(Ok(()), |idle| self.sleep(context, vigil, idle, doorbell, deadline))
+        waiter.pause().map_or(Ok(()), |idle| self.sleep(context, waiter, idle, doorbell, deadline))
     }
 
     /// Closes the links, and then fails every call.
     pub fn fail(&mut self, error: &Error) {
         self.close();
         self.started.fail(error);
-        self.flight.tensors.clear();
-        (self.is_flying, self.undecided_count) = (false, 0);
-        let flying = self.flight.passengers.drain(..).map(|call| call.outcome);
-        self.outcomes.extend(flying.map(|outcome| outcome.failing(error.clone().spoiling())));
+        self.active.tensors.clear();
+        (self.is_running, self.undecided_count) = (false, 0);
+        let running = self.active.own_calls.drain(..).map(|call| call.outcome);
+        self.outcomes.extend(running.map(|outcome| outcome.failing(error.clone().spoiling())));
         let calls = self.undecided.drain().flatten().map(|call| call.outcome);
         self.outcomes.extend(calls.map(|outcome| outcome.failing(error.clone())));
         if self.join.take().is_some() {
@@ -165,11 +166,11 @@ impl Driver {
 
     pub fn close(&mut self) {
         self.backend.close();
-        self.wire.close();
+        self.links.close();
     }
 
     fn has_named_work(&self) -> bool {
-        self.awaits_decisions() || self.is_flying || !self.wire.is_flushed()
+        self.awaits_decisions() || self.is_running || !self.links.is_flushed()
     }
 
     fn awaits_decisions(&self) -> bool {
@@ -183,12 +184,12 @@ impl Driver {
     /// Returns whether anything moved.
     fn pass(&mut self, context: &Context) -> Result<bool, Fault> {
         let mut moved = self.awaits_decisions()
-            && self.wire.receive(|from, message| self.coordinator.handle_message(from, message));
-        let decision = if self.is_flying { None } else { self.coordinator.poll_decision() };
+            && self.links.receive(|from, message| self.coordinator.handle_message(from, message));
+        let decision = if self.is_running { None } else { self.coordinator.poll_decision() };
         while let Some((direction, message)) = self.coordinator.poll_message() {
-            self.wire.queue(direction, &message);
+            self.links.queue(direction, &message);
         }
-        moved |= self.wire.flush() || decision.is_some();
+        moved |= self.links.flush() || decision.is_some();
 
         match decision {
             Some(Decision::Batch { calls, has_absentees }) => {
@@ -202,24 +203,24 @@ impl Driver {
                 }
                 self.decisions += 1;
             }
-            None if !moved && !self.is_flying => self.wire.take_fault().map_or(Ok(()), Err)?,
+            None if !moved && !self.is_running => self.links.take_fault().map_or(Ok(()), Err)?,
             None => {}
         }
-        if self.is_flying {
-            let progress = match self.flight.tensors.is_empty() {
+        if self.is_running {
+            let progress = match self.active.tensors.is_empty() {
                 true => Progress::Done,
-                false => self.backend.advance(context, &mut self.flight.tensors)?,
+                false => self.backend.advance(context, &mut self.active.tensors)?,
             };
             moved |= progress != Progress::Blocked;
             if progress == Progress::Done {
-                (self.is_flying, self.decisions) = (false, self.decisions + 1);
-                self.flight.land(
+                (self.is_running, self.decisions) = (false, self.decisions + 1);
+                self.active.finish(
                     context,
                     self.decisions,
-                    context.job.office.now_ns(),
+                    context.job.diagnostics.now_ns(),
                     &mut self.counters,
                 );
-                self.outcomes.extend(self.flight.passengers.drain(..).map(|call| call.outcome));
+                self.outcomes.extend(self.active.own_calls.drain(..).map(|call| call.outcome));
             }
         }
         Ok(moved)
@@ -240,12 +241,12 @@ impl Driver {
                 Some(call) => {
                     let own = &call.outcome.entry.request;
                     let is_same = own.operation == operation && own.shapes == request.shapes;
-                    let time_ns = context.job.office.to_own_clock(latest.time_ns);
-                    self.flight.board(call, Arrival { time_ns, ..latest });
+                    let time_ns = context.job.diagnostics.to_own_clock(latest.time_ns);
+                    self.active.add(call, Arrival { time_ns, ..latest });
                     is_same
                 }
                 None => {
-                    self.flight
+                    self.active
                         .tensors
                         .extend(request.sizes().map(|bytes| Tensor::absent(bytes as usize)));
                     may_lack
@@ -258,17 +259,17 @@ impl Driver {
         }
         let count = bytes / operation.dtype.size() as u64;
         self.signature = Signature { sequence: self.decisions + 1, operation, count, digest: 0 };
-        self.is_flying = true;
-        self.flight.take_off(context);
+        self.is_running = true;
+        self.active.begin(context);
         // For a barrier or an empty group, agreeing was all there was to do.
-        if self.flight.tensors.is_empty() {
+        if self.active.tensors.is_empty() {
             return Ok(());
         }
         self.backend.start(
             context,
             &self.signature,
             Style::Batch { has_absentees },
-            &self.flight.tensors,
+            &self.active.tensors,
         )
     }
 
@@ -307,7 +308,7 @@ impl Driver {
     fn sleep(
         &mut self,
         context: &Context,
-        vigil: &mut Vigil,
+        waiter: &mut Waiter,
         idle: Duration,
         doorbell: &Doorbell,
         deadline: Option<Instant>,
@@ -315,12 +316,12 @@ impl Driver {
         let (finished, listening) =
             (Finished(Traffic::Batches, self.decisions), self.awaits_decisions());
         let has_named_work = self.has_named_work();
-        let (data, wire) = (self.backend.blocked_on(), self.wire.blocked_on(listening));
+        let (data, links) = (self.backend.blocked_on(), self.links.blocked_on(listening));
         let limit = if !has_named_work {
             Duration::MAX
-        } else if self.is_flying || !listening {
-            vigil.allow_sleep(idle, finished, || {
-                let peers = context.awaited_on(if self.is_flying { data } else { wire });
+        } else if self.is_running || !listening {
+            waiter.allow_sleep(idle, finished, || {
+                let peers = context.awaited_on(if self.is_running { data } else { links });
                 format!(
                     "for {peers} in a batch of named calls, {}; check those ranks",
                     self.signature
@@ -328,13 +329,13 @@ impl Driver {
             })?
         } else {
             let stalls = || self.stalls.check(context, &self.undecided, self.join.as_ref());
-            vigil.grace(finished).unwrap_or_else(stalls)?
+            waiter.grace(finished).unwrap_or_else(stalls)?
         };
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let limit = left.map_or(limit, |left| left.min(limit));
-        self.started.sleep(vigil, idle, |ordered, most| match ordered {
-            Some(ordered) => sleep(&mut [data, wire, ordered], doorbell, limit.min(most)),
-            None => sleep(&mut [data, wire], doorbell, limit.min(most)),
+        self.started.sleep(waiter, idle, |ordered, most| match ordered {
+            Some(ordered) => sleep(&mut [data, links, ordered], doorbell, limit.min(most)),
+            None => sleep(&mut [data, links], doorbell, limit.min(most)),
         })
     }
 }

@@ -16,8 +16,8 @@ use halay_transport::{Doorbell, Pacer};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::background::Background;
+use super::batch::{Outcome, Submitted};
 use super::driver::Driver;
-use super::flight::{Outcome, Submitted};
 use super::join::{Join, JoinOutcome};
 use super::names::Names;
 use super::ticket::Ticket;
@@ -25,7 +25,7 @@ use crate::Counters;
 use crate::call::{Call, invalid};
 use crate::context::{Context, Traffic};
 use crate::ordered::{Ordered, Started};
-use crate::vigil::Vigil;
+use crate::waiter::Waiter;
 
 /// Calls that the driver has not seen, at which their submitter drives for a few passes.
 const NUDGE_CALLS: usize = 128;
@@ -86,7 +86,7 @@ impl Engine {
             has_mail: AtomicBool::new(false),
             waiters: AtomicUsize::new(0),
         });
-        engine.context.job.office.register(&engine);
+        engine.context.job.diagnostics.register(&engine);
         Ok(engine)
     }
 
@@ -103,7 +103,7 @@ impl Engine {
         job.check_process()?;
         let not_finite =
             job.settings.check_finite.then(|| call.find_not_finite(&job.kernels)).flatten();
-        let (Call { operation, shapes, tensors }, time_ns) = (call, job.office.now_ns());
+        let (Call { operation, shapes, tensors }, time_ns) = (call, job.diagnostics.now_ns());
         let mut state = self.state.lock();
         // Small tensors lie scattered, and negotiating them takes as long as fetching them does.
         tensors
@@ -251,8 +251,8 @@ impl Engine {
     ) {
         let Some(mut driver) = state.driver.take() else { return };
         MutexGuard::unlocked(state, || {
-            let mut vigil = Vigil::new(&self.context, pacer.unwrap_or(self.context.job.pacer));
-            vigil.stillness = driver.stillness;
+            let mut waiter = Waiter::new(&self.context, pacer.unwrap_or(self.context.job.pacer));
+            waiter.idle_state = driver.idle_state;
             let mut is_blocked = false;
             while !is_blocked && !enough() {
                 if self.has_mail.load(Ordering::Relaxed) {
@@ -260,9 +260,9 @@ impl Engine {
                 } else if driver.is_idle() {
                     break;
                 }
-                let outcome = match driver.advance(&self.context, &mut vigil, &self.doorbell) {
+                let outcome = match driver.advance(&self.context, &mut waiter, &self.doorbell) {
                     Ok(false) if pacer.is_some() => {
-                        driver.pause(&self.context, &mut vigil, &self.doorbell, deadline)
+                        driver.pause(&self.context, &mut waiter, &self.doorbell, deadline)
                     }
                     outcome => outcome.map(|moved| is_blocked = !moved),
                 };
@@ -275,7 +275,7 @@ impl Engine {
                     self.publish(&mut driver);
                 }
             }
-            driver.stillness = vigil.stillness;
+            driver.idle_state = waiter.idle_state;
         });
         state.driver = Some(driver);
         self.changed.notify_all();

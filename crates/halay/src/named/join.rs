@@ -31,7 +31,7 @@ impl Engine {
     /// come to the same call, so none of these joins waits for ever. Returns the last to join.
     pub fn join(self: &Arc<Self>, others: &[Arc<Engine>]) -> Result<usize> {
         let context = &self.context;
-        let made_ns = context.job.office.now_ns();
+        let made_ns = context.job.diagnostics.now_ns();
         let join = Join { scope: scope_of(context), made_ns, active_ns: Arc::new(made_ns.into()) };
         let own = self.start_join(&join)?;
         let is_within = |other: &&Arc<Engine>| {

@@ -5,10 +5,10 @@
 //! the batches, and finishes the tickets.
 
 mod background;
+mod batch;
 mod driver;
 mod engine;
 mod failed;
-mod flight;
 mod join;
 mod names;
 mod pending;
@@ -16,7 +16,7 @@ mod scope;
 mod stall;
 mod submission;
 mod ticket;
-mod wire;
+mod tree_links;
 
 pub(crate) use engine::Engine;
 pub use failed::Failed;

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use halay_core::Result;
 use halay_engine::Kind;
 
-use super::flight::about;
+use super::batch::about;
 use super::ticket::Ticket;
 use super::{Failed, Submission};
 use crate::ProcessSet;

@@ -9,10 +9,10 @@ use halay_engine::census::Findings;
 use halay_engine::{Entry, Name, NameTable};
 
 use super::Engine;
-use super::flight::Submitted;
+use super::batch::Submitted;
 use super::join::Join;
 use crate::context::Context;
-use crate::vigil::{stall, time_out};
+use crate::waiter::{stall, time_out};
 
 /// The most names that a report lists, on each side.
 const NAMES_SHOWN: usize = 4;
@@ -59,7 +59,7 @@ impl StallWatch {
         undecided: &NameTable<Option<Submitted>>,
         join: Option<&Join>,
     ) -> Result<Duration> {
-        let (settings, now_ns) = (&context.job.settings, context.job.office.now_ns());
+        let (settings, now_ns) = (&context.job.settings, context.job.diagnostics.now_ns());
         if now_ns >= self.due_ns {
             let named = undecided
                 .iter()
@@ -95,7 +95,7 @@ impl StallWatch {
 /// Gives `None` if no rank is missing.
 fn report(context: &Context, mut own: Vec<Wait>) -> Option<Report> {
     own.sort();
-    let findings = context.job.office.take_census().unwrap_or_default();
+    let findings = context.job.diagnostics.take_census().unwrap_or_default();
     let all: HashMap<_, _> = findings.waits(context.id).collect();
     let sampled: Vec<_> =
         own.iter().filter_map(|(_, name)| Some((*name, *all.get(name)?))).collect();

@@ -18,7 +18,7 @@ use crate::context::{Context, Traffic};
 use crate::signature::{AFTER_REFUSAL, Signature};
 use crate::status::Journal;
 use crate::timeline::Event;
-use crate::vigil::{Finished, Vigil};
+use crate::waiter::{Finished, Waiter};
 
 const KIND_BITS: usize = Kind::ALL.len();
 
@@ -50,7 +50,7 @@ struct Begun {
 struct Turn<'a, 'b> {
     stream: &'a Ordered,
     backend: MutexGuard<'a, Dispatcher>,
-    vigil: Vigil<'a>,
+    waiter: Waiter<'a>,
     signature: Signature,
     call: &'a mut Call<'b>,
     /// If there is a timeline.
@@ -61,7 +61,7 @@ impl Ordered {
     pub fn new(context: Arc<Context>) -> Result<Self> {
         Ok(Ordered {
             backend: Dispatcher::new(&context, Traffic::Ordered).into(),
-            journal: context.job.office.registry.open_journal(&context),
+            journal: context.job.diagnostics.registry.open_journal(&context),
             bytes: AtomicU64::new(0),
             refused: AtomicU32::new(0),
             started: AtomicUsize::new(0),
@@ -152,12 +152,12 @@ impl Ordered {
     /// The back end must be locked.
     #[inline(always)]
     fn begin(&self, call: &Call, refused: u32) -> Begun {
-        let (mut signature, office) =
-            (Signature::of(call, self.completed().0 + 1), &self.context.job.office);
+        let (mut signature, diagnostics) =
+            (Signature::of(call, self.completed().0 + 1), &self.context.job.diagnostics);
         if refused & 1 << call.operation.kind as u32 != 0 {
             signature.digest = (signature.digest ^ u64::from(refused >> KIND_BITS)) | AFTER_REFUSAL;
         }
-        Begun { signature, start_ns: office.is_recording().then(|| office.now_ns()) }
+        Begun { signature, start_ns: diagnostics.is_recording().then(|| diagnostics.now_ns()) }
     }
 
     #[inline(always)]
@@ -167,19 +167,19 @@ impl Ordered {
         call: &'a mut Call<'b>,
         Begun { signature, start_ns }: Begun,
     ) -> Turn<'a, 'b> {
-        let vigil = Vigil::new(&self.context, self.context.job.pacer);
-        Turn { stream: self, backend, vigil, signature, call, start_ns }
+        let waiter = Waiter::new(&self.context, self.context.job.pacer);
+        Turn { stream: self, backend, waiter, signature, call, start_ns }
     }
 
     /// How long a call that is blocked on `channel` may sleep, or why it must fail.
     fn allow_sleep(
         &self,
-        vigil: &mut Vigil,
+        waiter: &mut Waiter,
         idle: Duration,
         signature: Signature,
         channel: &Channel,
     ) -> Result<Duration> {
-        vigil.allow_sleep(idle, Finished(Traffic::Ordered, signature.sequence - 1), || {
+        waiter.allow_sleep(idle, Finished(Traffic::Ordered, signature.sequence - 1), || {
             let peers = self.context.awaited_on(channel);
             format!("for {peers} in {signature}; check that every rank makes this call")
         })
@@ -231,7 +231,7 @@ impl Turn<'_, '_> {
     #[inline(always)]
     fn start(&mut self) -> Result<()> {
         let (context, job) = (&*self.stream.context, &*self.stream.context.job);
-        self.stream.journal.begin(&self.signature, job.office.registry.coarse_time());
+        self.stream.journal.begin(&self.signature, job.diagnostics.registry.coarse_time());
         if job.settings.check_finite
             && let Some(flaw) = self.call.find_not_finite(&job.kernels)
         {
@@ -254,7 +254,7 @@ impl Turn<'_, '_> {
                 Progress::Done
             }
             Ok(Progress::Moved) => {
-                self.vigil.reset();
+                self.waiter.reset();
                 Progress::Moved
             }
             Ok(Progress::Blocked) => Progress::Blocked,
@@ -266,7 +266,7 @@ impl Turn<'_, '_> {
     #[inline(always)]
     fn advance_or_wait(&mut self) -> Result<bool> {
         let progress = self.advance()?;
-        if let Some(idle) = (progress == Progress::Blocked).then(|| self.vigil.pause()).flatten() {
+        if let Some(idle) = (progress == Progress::Blocked).then(|| self.waiter.pause()).flatten() {
             self.sleep(idle, None)?;
         }
         Ok(progress == Progress::Done)
@@ -276,9 +276,9 @@ impl Turn<'_, '_> {
     fn advance_beside(&mut self, other: &mut Turn) -> Result<(bool, bool)> {
         let progress = (self.advance()?, other.advance()?);
         if progress != (Progress::Blocked, Progress::Blocked) {
-            self.vigil.reset();
-        } else if let Some(idle) = self.vigil.pause() {
-            let grace = other.vigil.grace(other.finished()).transpose();
+            self.waiter.reset();
+        } else if let Some(idle) = self.waiter.pause() {
+            let grace = other.waiter.grace(other.finished()).transpose();
             let limit = grace.map_err(|error| other.fail(error))?.unwrap_or(Duration::MAX);
             self.sleep(idle, Some((other.backend.blocked_on(), limit)))?;
         }
@@ -292,9 +292,10 @@ impl Turn<'_, '_> {
         journal.complete(self.signature.sequence);
         total.store(total.load(Ordering::Relaxed) + bytes, Ordering::Relaxed);
         if let Some(start_ns) = self.start_ns {
-            let office = &context.job.office;
-            let (set, kind, end_ns) = (context.id, self.signature.operation.kind, office.now_ns());
-            office.record([Event { set, kind, bytes, start_ns, end_ns, named: None }]);
+            let diagnostics = &context.job.diagnostics;
+            let (set, kind, end_ns) =
+                (context.id, self.signature.operation.kind, diagnostics.now_ns());
+            diagnostics.record([Event { set, kind, bytes, start_ns, end_ns, named: None }]);
         }
     }
 
@@ -302,7 +303,7 @@ impl Turn<'_, '_> {
     #[cold]
     fn sleep(&mut self, idle: Duration, beside: Option<(&mut Channel, Duration)>) -> Result<()> {
         let (stream, channel) = (self.stream, self.backend.blocked_on());
-        let limit = stream.allow_sleep(&mut self.vigil, idle, self.signature, channel);
+        let limit = stream.allow_sleep(&mut self.waiter, idle, self.signature, channel);
         match (limit, beside) {
             (Err(error), _) => return Err(self.fail(error)),
             (Ok(limit), None) => sleep(&mut [channel], &stream.doorbell, limit),
@@ -319,7 +320,7 @@ impl Turn<'_, '_> {
 
     #[cold]
     fn explain(&mut self, fault: Fault) -> Error {
-        let error = self.vigil.explain(fault, self.finished(), &self.stream.doorbell);
+        let error = self.waiter.explain(fault, self.finished(), &self.stream.doorbell);
         self.fail(error)
     }
 

@@ -12,7 +12,7 @@ use super::{Begun, Ordered};
 use crate::backend::Backend;
 use crate::call::Call;
 use crate::named::Ticket;
-use crate::vigil::Vigil;
+use crate::waiter::Waiter;
 
 /// A blocking call that another thread made first has the links, and signals nobody when it ends.
 const RETRY: Duration = Duration::from_millis(1);
@@ -83,14 +83,14 @@ impl Queue {
     /// Has `sleep` wait on the first call's links, if there is one, for as long as that call may.
     pub fn sleep(
         &mut self,
-        vigil: &mut Vigil,
+        waiter: &mut Waiter,
         idle: Duration,
         sleep: impl FnOnce(Option<&mut Channel>, Duration),
     ) -> Result<()> {
         match (self.begun, self.stream.backend.try_lock()) {
             (Some(Begun { signature, .. }), Some(mut backend)) => {
                 let channel = backend.blocked_on();
-                let limit = self.stream.allow_sleep(vigil, idle, signature, channel)?;
+                let limit = self.stream.allow_sleep(waiter, idle, signature, channel)?;
                 sleep(Some(channel), limit);
             }
             _ => sleep(None, if self.is_empty() { Duration::MAX } else { RETRY }),

@@ -21,7 +21,7 @@ impl Postmortem {
     #[cold]
     pub fn write(&self, job: &Job, failure: &Error) {
         self.0.call_once_force(|_| {
-            let record = job.office.registry.record(job.office.now_ns(), Some(failure));
+            let record = job.diagnostics.registry.record(job.diagnostics.now_ns(), Some(failure));
             let (log, rank) = (Log(job.settings.log), job.session.topology().rank());
             let Some(folder) = &job.settings.failure_dir else {
                 return log.info(format_args!("rank {rank} {}", last_calls(&record)));

@@ -62,7 +62,7 @@ pub fn run_with<R: Send>(
     let rank = |rank| {
         let world = builder.clone().rank(rank, size).init().expect("a rank cannot start");
         // It is dropped before the world, whose end makes the other ranks fail.
-        let _witness = Witness { rank, first_to_panic: &first_to_panic };
+        let _witness = PanicGuard { rank, first_to_panic: &first_to_panic };
         work(&world)
     };
     let mut outcomes: Vec<_> = thread::scope(|scope| {
@@ -79,12 +79,12 @@ pub fn run_with<R: Send>(
         .collect()
 }
 
-struct Witness<'a> {
+struct PanicGuard<'a> {
     rank: usize,
     first_to_panic: &'a OnceLock<usize>,
 }
 
-impl Drop for Witness<'_> {
+impl Drop for PanicGuard<'_> {
     fn drop(&mut self) {
         if thread::panicking() {
             self.first_to_panic.get_or_init(|| self.rank);

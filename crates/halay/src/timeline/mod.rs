@@ -40,11 +40,11 @@ pub struct Negotiation {
     pub batch: u64,
 }
 
-type Parcel = (usize, Vec<Event>);
+type RankEvents = (usize, Vec<Event>);
 
 pub struct Writer {
     path: PathBuf,
-    parcels: Sender<Parcel>,
+    sender: Sender<RankEvents>,
     thread: JoinHandle<io::Result<()>>,
     /// More events than this cannot fit, which bounds the queue if the disk is slow.
     events_left: u64,
@@ -66,7 +66,7 @@ impl Writer {
         let topology = job.session.topology();
         let trace = Trace::new((0..topology.size()).map(|rank| topology.label(rank)), origin_ns);
         let (limit_bytes, log) = (job.settings.timeline_bytes, Log(job.settings.log));
-        let (parcels, inbox) = channel();
+        let (sender, inbox) = channel();
         let shown = path.to_owned();
         let start = || {
             let file = File::create(path)?;
@@ -82,7 +82,7 @@ impl Writer {
         };
         let thread = start().map_err(|error| unwritable(path, error))?;
         let events_left = limit_bytes / LEAST_EVENT_BYTES + 1;
-        Ok(Writer { path: path.to_owned(), parcels, thread, events_left })
+        Ok(Writer { path: path.to_owned(), sender, thread, events_left })
     }
 
     pub fn has_room(&self) -> bool {
@@ -91,11 +91,11 @@ impl Writer {
 
     pub fn write(&mut self, rank: usize, events: Vec<Event>) {
         self.events_left = self.events_left.saturating_sub(events.len() as u64);
-        let _ = self.parcels.send((rank, events));
+        let _ = self.sender.send((rank, events));
     }
 
     pub fn finish(self) -> Result<()> {
-        drop(self.parcels);
+        drop(self.sender);
         let outcome = self.thread.join().unwrap_or_else(|_| Err(io::Error::other("it panicked")));
         outcome.map_err(|error| unwritable(&self.path, error))
     }
@@ -106,7 +106,7 @@ impl Writer {
 fn write_all(
     file: File,
     mut trace: Trace,
-    inbox: &Receiver<Parcel>,
+    inbox: &Receiver<RankEvents>,
     limit_bytes: u64,
 ) -> io::Result<bool> {
     let (mut file, mut text) = (BufWriter::new(file), Vec::new());

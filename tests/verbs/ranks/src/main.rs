@@ -7,7 +7,7 @@ use std::{env, thread};
 use halay::{DType, Op, World};
 use halay_transport::Link;
 use halay_transport::conformance::CHECKS;
-use halay_verbs::{Memory, Options, Rdma, Role, SocketTalk, Tenancy};
+use halay_verbs::{Memory, Options, RankPlace, Rdma, Role, SocketTalk};
 
 fn main() -> halay::Result<()> {
     let what = env::args().nth(1).unwrap_or_default();
@@ -36,7 +36,7 @@ fn main() -> halay::Result<()> {
 fn rules() {
     let options = Options::read(&|name| env::var(name).ok(), None).unwrap();
     let rdma =
-        Rdma::open(options, Tenancy { ranks: 2, on_host: (0, 1), cores: vec![0] }).0.unwrap();
+        Rdma::open(options, RankPlace { ranks: 2, on_host: (0, 1), cores: vec![0] }).0.unwrap();
     let connect = || {
         let end = |socket: UnixStream, role| -> Box<dyn Link> {
             let mut talk = SocketTalk(socket.into());

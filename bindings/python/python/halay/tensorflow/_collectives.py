@@ -38,10 +38,10 @@ def allreduce(call: Call, values: Sequence[Any], op: int, scales: Scales) -> lis
 
 def allgather(call: Call, values: Sequence[Any]) -> list[tf.Tensor]:
     def kernel(name: str | None, tensors: Tensors) -> Tensors:
-        flight = framework.allgather(tensors, name, call.process_set)
-        outputs, place = flight.handle.wait(), channel_of(call.process_set).group.rank
+        operation = framework.allgather(tensors, name, call.process_set)
+        outputs, place = operation.handle.wait(), channel_of(call.process_set).group.rank
         starts = [sum(output.rows[:place]) for output in outputs]
-        return [*flight.finish(outputs), tf.constant(starts, tf.int64)]
+        return [*operation.finish(outputs), tf.constant(starts, tf.int64)]
 
     def backward(gradients: Tensors, results: Tensors) -> Tensors:
         means = allreduce(call.backward("allreduce"), gradients[:-1], Average, UNSCALED)

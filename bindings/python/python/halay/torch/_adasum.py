@@ -28,12 +28,12 @@ def combine_steps(parameters: list[Tensor], step: Callable[[], Result], options:
 
     def start(parameter: Tensor, before: Tensor) -> Callable[[], None]:
         delta, context = options.compression.compress(parameter - before)
-        flight = TENSORS.allreduce(
+        operation = TENSORS.allreduce(
             [delta], names.of[parameter], Adasum, (1.0, 1.0), options.process_set, in_place=True
         )
 
         def land() -> None:
-            flight.wait()
+            operation.wait()
             torch.add(before, options.compression.decompress(delta, context), out=parameter)
 
         return land

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halay._arguments import split_sizes
 from halay._basics import Average, Sum
-from halay._eager import Flight, Scales
+from halay._eager import Operation, Scales
 from halay._native import Output
 from halay._process_sets import ProcessSet, channel_of
 from halay.torch._tensors import Tensors
@@ -44,15 +44,15 @@ class Differentiable(Tensors):
         process_set: ProcessSet,
         *,
         in_place: bool,
-    ) -> Flight:
+    ) -> Operation:
         def backward(gradients: Sequence[Tensor]) -> Any:
             return self.allreduce(
                 gradients, _backward(name), op, scales, process_set, in_place=False
             ).wait()
 
         tensors = list(tensors)
-        flight = super().allreduce(tensors, name, op, scales, process_set, in_place=in_place)
-        return _linked(flight, tensors, backward)
+        operation = super().allreduce(tensors, name, op, scales, process_set, in_place=in_place)
+        return _linked(operation, tensors, backward)
 
     def broadcast(
         self,
@@ -62,20 +62,20 @@ class Differentiable(Tensors):
         process_set: ProcessSet,
         *,
         in_place: bool,
-    ) -> Flight:
+    ) -> Operation:
         def backward(gradients: Sequence[Tensor]) -> Any:
             (mean,) = self._average(gradients, name, process_set)
             channel = channel_of(process_set)
             is_root = channel.root(root_rank) == channel.group.rank
             return [mean if is_root else torch.zeros_like(mean)]
 
-        flight = super().broadcast(tensor, root_rank, name, process_set, in_place=in_place)
-        listed = Flight(flight.handle, lambda outputs: [flight.finish(outputs)])
+        operation = super().broadcast(tensor, root_rank, name, process_set, in_place=in_place)
+        listed = Operation(operation.handle, lambda outputs: [operation.finish(outputs)])
         return _linked(listed, [tensor], backward).only()
 
     def allgather(
         self, tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet
-    ) -> Flight:
+    ) -> Operation:
         def backward(gradients: Sequence[Tensor]) -> Any:
             means = self._average(gradients, name, process_set)
             rank = channel_of(process_set).group.rank
@@ -83,28 +83,28 @@ class Differentiable(Tensors):
 
         def finish(outputs: list[Output]) -> Any:
             rows.extend(output.rows for output in outputs)
-            return flight.finish(outputs)
+            return operation.finish(outputs)
 
         rows: list[list[int]] = []
         tensors = list(tensors)
-        flight = super().allgather(tensors, name, process_set)
-        return _linked(Flight(flight.handle, finish), tensors, backward)
+        operation = super().allgather(tensors, name, process_set)
+        return _linked(Operation(operation.handle, finish), tensors, backward)
 
     def alltoall(
         self, tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet
-    ) -> Flight:
+    ) -> Operation:
         def finish(outputs: list[Output]) -> Any:
             def backward(gradients: Sequence[Tensor]) -> Any:
                 sent, _ = self.alltoall(gradients[0], back, _backward(name), process_set).wait()
                 kept = sent.new_zeros((length - len(sent), *sent.shape[1:]))
                 return [torch.cat([sent, kept]) if len(kept) else sent]
 
-            received, counts = flight.finish(outputs)
+            received, counts = operation.finish(outputs)
             back, length = split_sizes(counts), len(tensor)
             return _Link.apply(backward, [received], tensor)[0], counts
 
-        flight = super().alltoall(tensor, splits, name, process_set)
-        return Flight(flight.handle, finish) if _needs_gradient([tensor]) else flight
+        operation = super().alltoall(tensor, splits, name, process_set)
+        return Operation(operation.handle, finish) if _needs_gradient([tensor]) else operation
 
     def reducescatter(
         self,
@@ -113,15 +113,15 @@ class Differentiable(Tensors):
         op: int,
         scales: Scales,
         process_set: ProcessSet,
-    ) -> Flight:
+    ) -> Operation:
         def backward(gradients: Sequence[Tensor]) -> Any:
             factor = scales[0] * scales[1] * (channel_of(process_set).size if op == Sum else 1)
             scaled = [gradient * factor for gradient in gradients]
             return self.allgather(scaled, _backward(name), process_set).wait()
 
         tensors = list(tensors)
-        flight = super().reducescatter(tensors, name, op, scales, process_set)
-        return _linked(flight, tensors, backward)
+        operation = super().reducescatter(tensors, name, op, scales, process_set)
+        return _linked(operation, tensors, backward)
 
     def _average(self, tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet) -> Any:
         # The stand-in gradient of a bool is a bool, which has no average.
@@ -131,11 +131,13 @@ class Differentiable(Tensors):
         ).wait()
 
 
-def _linked(flight: Flight, inputs: list[Tensor], backward: Backward) -> Flight:
-    """For a flight whose result is a list."""
+def _linked(operation: Operation, inputs: list[Tensor], backward: Backward) -> Operation:
+    """For an operation whose result is a list."""
     if not _needs_gradient(inputs):
-        return flight
-    return Flight(flight.handle, lambda got: _Link.apply(backward, flight.finish(got), *inputs))
+        return operation
+    return Operation(
+        operation.handle, lambda got: _Link.apply(backward, operation.finish(got), *inputs)
+    )
 
 
 def _needs_gradient(inputs: list[Tensor]) -> bool:

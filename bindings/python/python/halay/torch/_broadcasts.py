@@ -51,9 +51,9 @@ def broadcast_parameters(
             flights.append(TENSORS.broadcast(sent, root_rank, name, process_set, in_place=True))
     except HalayError:
         # An elastic job is about to restore these tensors, so nothing may still write to them.
-        wait_for_all(flight.wait for flight in flights)
+        wait_for_all(operation.wait for operation in flights)
         raise
-    wait_for_all(flight.wait for flight in flights)
+    wait_for_all(operation.wait for operation in flights)
     for index, copy in copies.items():
         TENSORS.assign(pairs[index][1], copy)
 

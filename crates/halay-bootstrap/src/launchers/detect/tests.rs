@@ -102,7 +102,7 @@ fn a_step_with_no_channel_meets_on_its_first_node() {
     let cray_shasta = format!("{STEP} PMI_RANK=1 PMI_SIZE=2");
     let first_node = Means::Derived { host: "n08".into(), port: 15_707, job: "slurm-7-0".into() };
     assert_eq!(means(&cray_shasta), Some(first_node));
-    let pmi2 = Means::Courier(Courier::Pmi { descriptor: 9 });
+    let pmi2 = Means::LauncherChannel(LauncherChannel::Pmi { descriptor: 9 });
     assert_eq!(means(&format!("{cray_shasta} PMI_FD=9")), Some(pmi2));
 }
 

@@ -3,7 +3,7 @@
 use halay::{Compression, DType, Op, Reduction, World};
 
 use super::backward::{Backward, Training};
-use super::{ALIGNMENT_BYTES, Wire};
+use super::{ALIGNMENT_BYTES, WireType};
 use crate::bench::memory::Storage;
 use crate::bench::pattern::Pattern;
 use crate::bench::tensors::Tensor;
@@ -24,14 +24,14 @@ impl<'a> Steps<'a> {
     pub fn new(
         world: &World,
         tensors: &'a [Tensor],
-        compress: Option<Wire>,
+        compress: Option<WireType>,
         is_shared: bool,
     ) -> Result<Self, Failure> {
         let sum = Reduction::new(Op::Sum);
         let (wire, reduction) = match compress {
             None => (DType::F32, sum),
-            Some(Wire::F16) => (DType::F16, sum.compress(Compression::F16)),
-            Some(Wire::Bf16) => (DType::BF16, sum.compress(Compression::BF16)),
+            Some(WireType::F16) => (DType::F16, sum.compress(Compression::F16)),
+            Some(WireType::Bf16) => (DType::BF16, sum.compress(Compression::BF16)),
         };
         let mut gradients = Vec::new();
         for Tensor { name, count, .. } in tensors.iter().rev() {

@@ -37,7 +37,7 @@ pub struct Arguments {
 
     /// Send the f32 gradients as a 16-bit type
     #[arg(long, value_enum, value_name = "TYPE", ignore_case = true)]
-    pub compress: Option<Wire>,
+    pub compress: Option<WireType>,
 
     /// Take the gradients from `alloc`, which ranks on one host reduce with no copy
     #[arg(long)]
@@ -83,7 +83,7 @@ pub enum Waiting {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Wire {
+pub enum WireType {
     #[value(aliases = ["fp16", "half"])]
     F16,
     #[value(alias = "bfloat16")]

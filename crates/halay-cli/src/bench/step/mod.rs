@@ -7,7 +7,7 @@ mod push_pull;
 
 pub use allreduce::Steps;
 pub use arguments::Arguments;
-use arguments::{Update, Waiting, Wire};
+use arguments::{Update, Waiting, WireType};
 use backward::{Backward, Overlap, Training};
 use clap::ValueEnum;
 use halay::{DType, Op};

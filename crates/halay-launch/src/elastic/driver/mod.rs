@@ -1,6 +1,7 @@
-//! Runs an elastic job: starts workers where the pool has room, and does what the muster decides.
+//! Runs an elastic job: starts workers where the pool has room, and does what the membership
+//! decides.
 
-mod hiring;
+mod workers;
 
 use std::collections::{BTreeMap, HashMap};
 use std::process::ExitStatus;
@@ -8,21 +9,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use halay_core::RankSet;
-use halay_core::hotline::Plea;
+use halay_core::launcher_connection::RankMessage;
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
 
-use super::muster::{Action, Failure, Muster, Rules};
+use super::membership::{Action, Failure, Membership, Rules};
 use super::pool::Pool;
 use super::{Elastic, Sizes};
-use crate::crew::Crew;
+use crate::agent_group::AgentGroup;
 use crate::outcome::{exit_code, fate};
 use crate::protocol::Order;
-use crate::remote::Keyring;
+use crate::remote::LoginPool;
 use crate::signals::StopSignals;
 use crate::supervisor::{Attempt, Event, Stage, Supervisor};
 use crate::{Error, HostFault, Job, Outcome};
-use hiring::Errand;
+use workers::TaskResult;
 
 const LONGEST_TICK: Duration = Duration::from_millis(500);
 const FEWEST_TICKS_PER_TIMEOUT: u32 = 8;
@@ -45,9 +46,9 @@ pub async fn supervise(
             event = driver.supervisor.step(signals) => {
                 event.into_iter().for_each(|event| driver.judge(event));
             }
-            Some(Ok(errand)) = driver.errands.join_next() => driver.receive(errand),
+            Some(Ok(result)) = driver.tasks.join_next() => driver.receive(result),
             _ = ticks.tick(), if driver.is_open() => {
-                driver.muster.handle_tick();
+                driver.membership.handle_tick();
                 driver.replenish();
             }
         }
@@ -67,10 +68,10 @@ struct Driver<'a> {
     elastic: &'a Elastic,
     sizes: Sizes,
     supervisor: Supervisor<'a>,
-    muster: Muster,
+    membership: Membership,
     pool: Pool,
-    errands: JoinSet<Errand>,
-    keyring: Option<Arc<Keyring>>,
+    tasks: JoinSet<TaskResult>,
+    login_pool: Option<Arc<LoginPool>>,
     /// Whether the script has answered, and whether workers have been started.
     has_hosts: bool,
     has_begun: bool,
@@ -105,11 +106,11 @@ impl<'a> Driver<'a> {
             job,
             elastic,
             sizes,
-            supervisor: Supervisor::new(job, Crew::new(), sizes.first)?,
-            muster: Muster::new(rules),
+            supervisor: Supervisor::new(job, AgentGroup::new(), sizes.first)?,
+            membership: Membership::new(rules),
             pool: Pool::new(elastic.cooldown.clone()),
-            errands: JoinSet::new(),
-            keyring: None,
+            tasks: JoinSet::new(),
+            login_pool: None,
             has_hosts: false,
             has_begun: false,
             last_warning: None,
@@ -126,20 +127,22 @@ impl<'a> Driver<'a> {
 
     /// Whether another group may yet form.
     fn is_open(&self) -> bool {
-        !self.muster.is_over()
+        !self.membership.is_over()
             && (self.supervisor.stage == Stage::Running
                 || self.supervisor.stage == Stage::Stopping && self.supervisor.has_ranks())
     }
 
     fn judge(&mut self, event: Event) {
         match event {
-            Event::Plea(worker, Plea::Stalled(..)) => self.note_waiting(worker),
+            Event::RankMessage(worker, RankMessage::Stalled(..)) => self.note_waiting(worker),
             Event::Stopped(..) => {}
-            Event::Plea(worker, plea) => self.muster.handle_plea(worker, plea),
+            Event::RankMessage(worker, rank_message) => {
+                self.membership.handle_rank_message(worker, rank_message)
+            }
             Event::Ended { rank: worker, status, .. } => self.end_worker(worker, status),
             Event::Gone(worker) => {
                 // An agent starts no more workers once one has failed.
-                self.muster.withdraw(worker);
+                self.membership.withdraw(worker);
                 self.vacate(worker);
             }
             Event::Refused(workers, error) => {
@@ -152,7 +155,7 @@ impl<'a> Driver<'a> {
 
     fn note_waiting(&mut self, worker: usize) {
         let named = |(&worker, name)| {
-            Some((worker, format!("{name}, which was rank {},", self.muster.rank_of(worker)?)))
+            Some((worker, format!("{name}, which was rank {},", self.membership.rank_of(worker)?)))
         };
         let group = || self.names.iter().filter_map(named).collect();
         // The end of the job may wake the worker that was stuck.
@@ -176,11 +179,12 @@ impl<'a> Driver<'a> {
     }
 
     fn end_worker(&mut self, worker: usize, status: ExitStatus) {
-        if !self.muster.has(worker) {
+        if !self.membership.has(worker) {
             return;
         }
         if !status.success() {
-            let rank = self.muster.rank_of(worker).map(|rank| format!(", which was rank {rank},"));
+            let rank =
+                self.membership.rank_of(worker).map(|rank| format!(", which was rank {rank},"));
             let cause =
                 format!("{}{} {}", self.name(worker), rank.unwrap_or_default(), fate(status));
             self.lose(worker, cause, exit_code(status));
@@ -188,7 +192,7 @@ impl<'a> Driver<'a> {
             if self.supervisor.stage == Stage::Running {
                 self.supervisor.order_for(worker, Order::Expel(worker));
             }
-        } else if !self.muster.handle_success(worker) {
+        } else if !self.membership.handle_success(worker) {
             self.lose(worker, format!("{} exited before it had joined", self.name(worker)), 1);
         }
     }
@@ -201,12 +205,12 @@ impl<'a> Driver<'a> {
     }
 
     fn lose(&mut self, worker: usize, cause: String, code: u8) {
-        if !self.muster.has(worker) {
+        if !self.membership.has(worker) {
             return;
         }
         let (was_open, loss) =
             (self.is_open(), Loss { worker, name: self.name(worker), cause, code });
-        self.muster.handle_loss(worker, &loss.cause);
+        self.membership.handle_loss(worker, &loss.cause);
         if was_open {
             self.record_loss(loss);
         } else {
@@ -237,9 +241,9 @@ impl<'a> Driver<'a> {
 
     fn act(&mut self) {
         if self.supervisor.stage == Stage::Stopping {
-            self.muster.handle_stop();
+            self.membership.handle_stop();
         }
-        while let Some(action) = self.muster.poll_action() {
+        while let Some(action) = self.membership.poll_action() {
             match action {
                 Action::Tell(worker, notice) => self.supervisor.tell(worker, notice),
                 Action::Expel(worker, fault) => {
@@ -268,7 +272,7 @@ impl<'a> Driver<'a> {
             }
         }
         if !self.is_open() {
-            self.errands = JoinSet::new();
+            self.tasks = JoinSet::new();
             if self.supervisor.running.is_empty() {
                 self.supervisor.settle();
             }

@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use halay::Op;
 use halay::status::{Overview, State};
-use halay_bootstrap::status::Window;
+use halay_bootstrap::status::StatusSocket;
 
 use crate::job::{Job, as_rank, await_release};
 
 /// Asks the job in which a rank has this process number. Other tests' jobs come and go meanwhile.
 fn overview(pid: u32) -> Option<Overview> {
-    let ask = |window: Window| window.visit(Duration::from_secs(1)).ok()?.ask_all().ok();
-    let windows = Window::all().unwrap().into_iter().filter(|window| window.rank == 3);
+    let ask = |socket: StatusSocket| socket.visit(Duration::from_secs(1)).ok()?.ask_all().ok();
+    let sockets = StatusSocket::all().unwrap().into_iter().filter(|socket| socket.rank == 3);
     let is_ours = |all: &Overview| all.ranks[0].record.as_ref().is_some_and(|own| own.pid == pid);
-    windows.filter_map(ask).map(Overview::new).find(is_ours)
+    sockets.filter_map(ask).map(Overview::new).find(is_ours)
 }
 
 #[test]

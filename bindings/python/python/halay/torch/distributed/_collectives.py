@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from halay._basics import Average, Max, Min, Product, Sum
-from halay._eager import Flight
+from halay._eager import Operation
 from halay._native import Group
 from halay._process_sets import Channel, ProcessSet
 from halay.torch._sparse import start_sparse
@@ -21,11 +21,11 @@ _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bi
 _UNSCALED = (1.0, 1.0)
 
 
-def _noting_refusals(method: Callable[..., Flight]) -> Callable[..., Flight]:
+def _noting_refusals(method: Callable[..., Operation]) -> Callable[..., Operation]:
     """For a method with checks of its own. The next call must not pass for the refused one."""
 
     @functools.wraps(method)
-    def checked(self: Collectives, *args: Any) -> Flight:
+    def checked(self: Collectives, *args: Any) -> Operation:
         try:
             return method(self, *args)
         except Exception:
@@ -44,43 +44,44 @@ class Collectives:
         self._rank, self._size = group.rank, group.size
 
     @_noting_refusals
-    def allreduce(self, tensors: Sequence[Tensor], reduce_op: Any) -> Flight:
+    def allreduce(self, tensors: Sequence[Tensor], reduce_op: Any) -> Operation:
         name = _name_of(reduce_op)
         if name in _BITWISE:
-            flight = TENSORS.allgather([tensor[None] for tensor in tensors], None, self._set)
+            operation = TENSORS.allgather([tensor[None] for tensor in tensors], None, self._set)
             fold = functools.partial(functools.reduce, _BITWISE[name])
-            return _then(flight, lambda stacks: _fill(tensors, list(map(fold, stacks))))
+            return _then(operation, lambda stacks: _fill(tensors, list(map(fold, stacks))))
         if len(tensors) == 1 and tensors[0].is_sparse:
-            flight = start_sparse(tensors[0], None, _OPS[name], self._set)
-            return _then(flight, lambda total: tensors[0].copy_(total.coalesce()))
+            operation = start_sparse(tensors[0], None, _OPS[name], self._set)
+            return _then(operation, lambda total: tensors[0].copy_(total.coalesce()))
         return TENSORS.allreduce(tensors, None, _OPS[name], _UNSCALED, self._set, in_place=True)
 
-    def reduce(self, tensors: Sequence[Tensor], reduce_op: Any, root: int) -> Flight:
+    def reduce(self, tensors: Sequence[Tensor], reduce_op: Any, root: int) -> Operation:
         if self._rank != root:
             tensors = [tensor.detach().clone() for tensor in tensors]
         return self.allreduce(tensors, reduce_op)
 
-    def broadcast(self, tensor: Tensor, root: int) -> Flight:
+    def broadcast(self, tensor: Tensor, root: int) -> Operation:
         return TENSORS.broadcast(tensor, root, None, self._set, in_place=True)
 
-    def allgather(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Flight:
+    def allgather(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Operation:
         """Each output takes all ranks' parts of one input."""
-        flight = TENSORS.allgather(list(map(_flat, inputs)), None, self._set)
-        return _then(flight, lambda wholes: _fill(outputs, wholes))
+        operation = TENSORS.allgather(list(map(_flat, inputs)), None, self._set)
+        return _then(operation, lambda wholes: _fill(outputs, wholes))
 
     @_noting_refusals
-    def allgather_apart(self, outputs: Sequence[Tensor], input: Tensor) -> Flight:
+    def allgather_apart(self, outputs: Sequence[Tensor], input: Tensor) -> Operation:
         """Each output takes one rank's input."""
         self._check_one_each(outputs)
-        flight = TENSORS.allgather([_flat(input)], None, self._set)
-        return Flight(
-            flight.handle, lambda got: _fill(outputs, flight.finish(got)[0].split(got[0].rows))
+        operation = TENSORS.allgather([_flat(input)], None, self._set)
+        return Operation(
+            operation.handle,
+            lambda got: _fill(outputs, operation.finish(got)[0].split(got[0].rows)),
         )
 
     @_noting_refusals
     def reduce_scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], reduce_op: Any
-    ) -> Flight:
+    ) -> Operation:
         for output, input in zip(outputs, inputs):
             if input.numel() != self._size * output.numel():
                 raise ValueError(
@@ -89,8 +90,10 @@ class Collectives:
                 )
         op = _OPS.get(_name_of(reduce_op))
         if op is not None and op in (Sum, Average):
-            flight = TENSORS.reducescatter(list(map(_flat, inputs)), None, op, _UNSCALED, self._set)
-            return _then(flight, lambda shares: _fill(outputs, shares))
+            operation = TENSORS.reducescatter(
+                list(map(_flat, inputs)), None, op, _UNSCALED, self._set
+            )
+            return _then(operation, lambda shares: _fill(outputs, shares))
         wholes = [_flat(input).clone() for input in inputs]
         shares = [whole.tensor_split(self._size)[self._rank] for whole in wholes]
         return _then(self.allreduce(wholes, reduce_op), lambda _: _fill(outputs, shares))
@@ -98,7 +101,7 @@ class Collectives:
     @_noting_refusals
     def reduce_scatter_apart(
         self, output: Tensor, inputs: Sequence[Tensor], reduce_op: Any
-    ) -> Flight:
+    ) -> Operation:
         self._check_one_each(inputs)
         whole, lengths = torch.cat(list(map(_flat, inputs))), [input.numel() for input in inputs]
         if len(set(lengths)) == 1:
@@ -108,7 +111,7 @@ class Collectives:
 
     def alltoall(
         self, output: Tensor, input: Tensor, expected: Sequence[int], splits: Sequence[int]
-    ) -> Flight:
+    ) -> Operation:
         """`splits` and `expected` count rows. Empty, they mean equal parts."""
 
         def put(result: tuple[Tensor, Tensor]) -> None:
@@ -122,27 +125,27 @@ class Collectives:
         return _then(TENSORS.alltoall(input, list(splits) or None, None, self._set), put)
 
     @_noting_refusals
-    def alltoall_apart(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Flight:
+    def alltoall_apart(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Operation:
         self._check_one_each(outputs)
         self._check_one_each(inputs)
         whole, lengths = torch.cat(list(map(_flat, inputs))), [input.numel() for input in inputs]
-        flight = TENSORS.alltoall(whole, lengths, None, self._set)
-        return _then(flight, lambda result: _fill(outputs, result[0].split(result[1].tolist())))
+        operation = TENSORS.alltoall(whole, lengths, None, self._set)
+        return _then(operation, lambda result: _fill(outputs, result[0].split(result[1].tolist())))
 
-    def gather(self, outputs: Sequence[Tensor], input: Tensor, root: int) -> Flight:
+    def gather(self, outputs: Sequence[Tensor], input: Tensor, root: int) -> Operation:
         nothing = [input.new_empty(0)] * self._size
         inputs = [*nothing[:root], input, *nothing[root + 1 :]]
         return self.alltoall_apart(outputs if self._rank == root else nothing, inputs)
 
-    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> Flight:
+    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> Operation:
         nothing = [output.new_empty(0)] * self._size
         outputs = [*nothing[:root], output, *nothing[root + 1 :]]
         return self.alltoall_apart(outputs, inputs if self._rank == root else nothing)
 
-    def barrier(self) -> Flight:
+    def barrier(self) -> Operation:
         with self._channel.order as call:
             handle = self._channel.group.barrier(call)
-        return Flight(handle, lambda _: None)
+        return Operation(handle, lambda _: None)
 
     def _check_one_each(self, tensors: Sequence[Tensor]) -> None:
         if len(tensors) != self._size:
@@ -162,8 +165,8 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.detach().reshape(-1)
 
 
-def _then(flight: Flight, use: Callable[[Any], object]) -> Flight:
-    return Flight(flight.handle, lambda outputs: use(flight.finish(outputs)))
+def _then(operation: Operation, use: Callable[[Any], object]) -> Operation:
+    return Operation(operation.handle, lambda outputs: use(operation.finish(outputs)))
 
 
 def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

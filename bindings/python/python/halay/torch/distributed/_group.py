@@ -10,7 +10,7 @@ from typing import Any, Callable, NoReturn
 import torch.distributed as dist
 from torch import Tensor
 
-from halay._eager import Flight
+from halay._eager import Operation
 from halay._native import Group, Member, World
 from halay.torch._tensors import TENSORS
 from halay.torch.distributed._collectives import Collectives
@@ -135,14 +135,14 @@ class HalayGroup(dist.ProcessGroup):
 
     def barrier(self, opts: Any = None) -> Call:
         """As with Gloo, the collectives before it are finished when it is."""
-        earlier, flight = list(self._unclaimed.calls.values()), self._calls.barrier()
+        earlier, operation = list(self._unclaimed.calls.values()), self._calls.barrier()
 
         def finish() -> None:
-            flight.wait()
+            operation.wait()
             for call in earlier:
                 call.result()
 
-        return Call(flight.handle.is_done, finish, [], self._lane, self._unclaimed)
+        return Call(operation.handle.is_done, finish, [], self._lane, self._unclaimed)
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Call:
         (tensor,) = tensors
@@ -170,8 +170,10 @@ class HalayGroup(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def _call(self, flight: Flight, tensors: Tensors) -> Call:
-        return Call(flight.handle.is_done, flight.wait, list(tensors), self._lane, self._unclaimed)
+    def _call(self, operation: Operation, tensors: Tensors) -> Call:
+        return Call(
+            operation.handle.is_done, operation.wait, list(tensors), self._lane, self._unclaimed
+        )
 
     def _message(
         self, is_done: Callable[[], bool], finish: Callable[[], object], tensor: Tensor

@@ -1,0 +1,299 @@
+//! A rank's business with its neighbours in the control tree, whatever its program is doing: the
+//! job's clock, the census of stalled calls, the timeline, and its status.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant, SystemTime};
+
+use halay_bootstrap::{ControlHandler, ControlSender, Delivery, Session};
+use halay_core::{Error, Result};
+use halay_engine::census::{Census, CensusMessage, Findings};
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+
+use crate::context::Job;
+use crate::named::Engine;
+use crate::status::Registry;
+use crate::timeline::{Event, Writer};
+
+/// A frozen rank holds a census up until it counts as lost.
+const CENSUS_TIMEOUT: Duration = Duration::from_secs(2);
+/// Events leave a rank with each heartbeat, or once there are this many.
+const EVENTS_HELD: usize = 1024;
+
+pub struct Diagnostics {
+    rank: usize,
+    pub registry: Registry,
+    control_sender: ControlSender,
+    /// The job's clock is rank 0's, in nanoseconds. It read `origin_ns` at `origin`.
+    origin: Instant,
+    origin_ns: AtomicU64,
+    recording: AtomicBool,
+    /// Whether ranks below may hold events, as they can after recording has been switched off.
+    has_recorded: AtomicBool,
+    books: Mutex<State>,
+    /// Signals the end of a census.
+    concluded: Condvar,
+}
+
+struct State {
+    census: Census,
+    /// The latest result, and how many there have been.
+    findings: (Arc<Findings>, u64),
+    events: Vec<Event>,
+    /// On rank 0 alone.
+    writer: Option<Writer>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum ControlMessage {
+    /// `asked_ns` is on the asker's own clock.
+    TimeAsked {
+        asked_ns: u64,
+    },
+    TimeTold {
+        asked_ns: u64,
+        told_ns: u64,
+    },
+    Census(CensusMessage),
+    Record(bool),
+    Events(usize, Vec<Event>),
+}
+
+impl Diagnostics {
+    pub fn new(session: &Session) -> Self {
+        let (rank, size) = (session.topology().rank(), session.topology().size());
+        let (origin, wall) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        let books = State {
+            census: Census::new(rank, size),
+            findings: Default::default(),
+            events: Vec::new(),
+            writer: None,
+        };
+        let diagnostics = Diagnostics {
+            rank,
+            registry: Registry::new(session),
+            control_sender: session.control_sender(),
+            origin,
+            origin_ns: AtomicU64::new(wall.as_nanos() as u64),
+            recording: AtomicBool::new(false),
+            has_recorded: AtomicBool::new(false),
+            books: Mutex::new(books),
+            concluded: Condvar::new(),
+        };
+        diagnostics.ask_the_time();
+        diagnostics
+    }
+
+    /// This rank's own clock. The job's can jump when it is corrected, so only what leaves the rank
+    /// is on that.
+    #[inline]
+    pub fn now_ns(&self) -> u64 {
+        self.origin.elapsed().as_nanos() as u64
+    }
+
+    #[inline]
+    pub fn to_job_clock(&self, own_ns: u64) -> u64 {
+        self.origin_ns.load(Ordering::Relaxed).wrapping_add(own_ns)
+    }
+
+    #[inline]
+    pub fn to_own_clock(&self, job_ns: u64) -> u64 {
+        job_ns.saturating_sub(self.origin_ns.load(Ordering::Relaxed))
+    }
+
+    /// Has every census count what `engine` waits for.
+    pub fn register(&self, engine: &Arc<Engine>) {
+        self.registry.add_engine(engine);
+    }
+
+    /// What all ranks are waiting for, unless they take too long to say.
+    pub fn take_census(&self) -> Option<Arc<Findings>> {
+        let mut books = self.books.lock();
+        let before = books.findings.1;
+        self.hear_census(&mut books, self.rank, CensusMessage::Wanted);
+        self.concluded.wait_while_for(
+            &mut books,
+            |books| books.findings.1 == before,
+            CENSUS_TIMEOUT,
+        );
+        (books.findings.1 > before).then(|| books.findings.0.clone())
+    }
+
+    #[inline]
+    pub fn is_recording(&self) -> bool {
+        self.recording.load(Ordering::Relaxed)
+    }
+
+    /// The `events` are on this rank's own clock.
+    pub fn record(&self, events: impl IntoIterator<Item = Event>) {
+        let mut books = self.books.lock();
+        for event in events {
+            books.events.push(event.retimed(|own_ns| self.to_job_clock(own_ns)));
+            if books.events.len() == EVENTS_HELD {
+                self.send_events(&mut books);
+            }
+        }
+    }
+
+    /// Only rank 0 opens `path`, and has the other ranks record.
+    pub fn start_timeline(&self, job: &Job, path: &Path) -> Result<()> {
+        if self.rank == 0 {
+            self.stop_timeline()?;
+            self.books.lock().writer =
+                Some(Writer::start(job, path, self.to_job_clock(self.now_ns()))?);
+        }
+        self.switch_recording(&self.books.lock(), true, self.rank == 0);
+        Ok(())
+    }
+
+    /// Sends on what this rank's subtree has recorded. On rank 0, it also finishes the file.
+    pub fn stop_timeline(&self) -> Result<()> {
+        if self.has_recorded.swap(false, Ordering::Relaxed) {
+            self.switch_recording(&self.books.lock(), false, self.rank == 0);
+            // Events go ahead of a rank's answer. One census may have been under way already.
+            let has_children = !self.books.lock().census.children().is_empty();
+            if has_children {
+                let _ = self.take_census().and_then(|_| self.take_census());
+            }
+        }
+        let mut books = self.books.lock();
+        self.send_events(&mut books);
+        let writer = books.writer.take();
+        drop(books);
+        writer.map_or(Ok(()), Writer::finish)
+    }
+
+    fn switch_recording(&self, books: &State, on: bool, below_too: bool) {
+        self.recording.store(on, Ordering::Relaxed);
+        self.has_recorded.fetch_or(on, Ordering::Relaxed);
+        for &child in books.census.children().iter().filter(|_| below_too) {
+            self.post(child, &ControlMessage::Record(on));
+        }
+    }
+
+    fn send_events(&self, books: &mut State) {
+        if !books.events.is_empty() {
+            let events = std::mem::take(&mut books.events);
+            self.pass_events(books, self.rank, events);
+        }
+    }
+
+    fn pass_events(&self, books: &mut State, rank: usize, events: Vec<Event>) {
+        match (books.census.parent(), &mut books.writer) {
+            (Some(parent), _) => self.post(parent, &ControlMessage::Events(rank, events)),
+            (None, Some(writer)) if writer.has_room() => writer.write(rank, events),
+            (None, _) => self.switch_recording(books, false, true),
+        }
+    }
+
+    fn hear_census(&self, books: &mut State, from: usize, word: CensusMessage) {
+        self.send_events(books);
+        let waits = || self.registry.engines().into_iter().flat_map(|engine| engine.waits());
+        books.census.handle_word(from, word, || Findings::of(self.rank, waits()));
+        self.follow_census(books);
+    }
+
+    fn follow_census(&self, books: &mut State) {
+        while let Some((to, word)) = books.census.poll_word() {
+            self.post(to, &ControlMessage::Census(word));
+        }
+        if let Some(findings) = books.census.poll_result() {
+            books.findings = (Arc::new(findings), books.findings.1 + 1);
+            self.concluded.notify_all();
+        }
+    }
+
+    fn ask_the_time(&self) {
+        if let Some(parent) = self.books.lock().census.parent() {
+            self.post(parent, &ControlMessage::TimeAsked { asked_ns: self.now_ns() });
+        }
+    }
+
+    /// The parent read its clock between the question and now. This one moves only as far as it
+    /// must to agree, so a slow answer does no harm.
+    fn set_clock(&self, asked_ns: u64, told_ns: u64) {
+        let nearest_ns =
+            told_ns.max(self.to_job_clock(asked_ns)).min(self.to_job_clock(self.now_ns()));
+        self.origin_ns.fetch_add(told_ns.wrapping_sub(nearest_ns), Ordering::Relaxed);
+    }
+
+    fn read(&self, from: usize, message: ControlMessage) {
+        match message {
+            ControlMessage::TimeAsked { asked_ns } => {
+                self.post(
+                    from,
+                    &ControlMessage::TimeTold {
+                        asked_ns,
+                        told_ns: self.to_job_clock(self.now_ns()),
+                    },
+                );
+            }
+            ControlMessage::TimeTold { asked_ns, told_ns } => self.set_clock(asked_ns, told_ns),
+            ControlMessage::Census(word) => self.hear_census(&mut self.books.lock(), from, word),
+            ControlMessage::Record(on) => self.switch_recording(&self.books.lock(), on, true),
+            ControlMessage::Events(rank, events) => {
+                self.pass_events(&mut self.books.lock(), rank, events)
+            }
+        }
+    }
+
+    fn post(&self, neighbour: usize, message: &ControlMessage) {
+        if let Ok(bytes) = postcard::to_stdvec(message) {
+            self.control_sender.post(neighbour, bytes);
+        }
+    }
+}
+
+impl ControlHandler for Diagnostics {
+    fn attend(&self, delivery: Delivery) {
+        match delivery {
+            // No sum rests on a message, so one that makes no sense can be dropped.
+            Delivery::Message(from, bytes) => {
+                if let Ok(message) = postcard::from_bytes(&bytes) {
+                    self.read(from, message);
+                }
+            }
+            Delivery::Loss(neighbour) => {
+                let mut books = self.books.lock();
+                books.census.handle_loss(neighbour);
+                self.follow_census(&mut books);
+            }
+            Delivery::Attachment(neighbour) => {
+                self.books.lock().census.handle_attachment(neighbour)
+            }
+            Delivery::Tick => {
+                self.registry.set_coarse_time(self.now_ns());
+                self.ask_the_time();
+                self.send_events(&mut self.books.lock());
+            }
+        }
+    }
+
+    fn status(&self, failure: Option<&Error>) -> Vec<u8> {
+        serde_json::to_vec(&self.registry.record(self.now_ns(), failure)).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use halay_core::settings::Settings;
+
+    use super::*;
+
+    #[test]
+    fn the_job_clock_moves_only_when_the_parents_cannot_be_the_same() {
+        const HOUR_NS: u64 = 3_600_000_000_000;
+        let diagnostics =
+            Diagnostics::new(&Session::join(None, &Settings::default(), None).unwrap());
+        let (asked_ns, start_ns) = (diagnostics.now_ns(), diagnostics.to_job_clock(0));
+        diagnostics.set_clock(asked_ns, diagnostics.to_job_clock(diagnostics.now_ns()));
+        assert_eq!(diagnostics.to_job_clock(0), start_ns);
+        for told_ns in [start_ns + HOUR_NS, start_ns - HOUR_NS] {
+            diagnostics.set_clock(asked_ns, told_ns);
+            assert!((asked_ns..=diagnostics.now_ns()).contains(&diagnostics.to_own_clock(told_ns)));
+            assert!(diagnostics.now_ns() < HOUR_NS);
+        }
+    }
+}
