@@ -23,7 +23,7 @@ struct TicketRequest {
 pub fn init(communicator: &impl Communicator, builder: Builder) -> Result<World> {
     let (rank, size) = (communicator.rank(), communicator.size());
     let ((requests, request), (answer, answers)) = (channel(), channel());
-    let request = TicketRequest {
+    let rendezvous = TicketRequest {
         place: (rank as usize, size as usize),
         is_on_one_host: communicator.split_shared(0).size() == size,
         requests: requests.clone(),
@@ -31,7 +31,7 @@ pub fn init(communicator: &impl Communicator, builder: Builder) -> Result<World>
     };
     thread::scope(|scope| {
         let start = move || {
-            let world = builder.rendezvous(request).init();
+            let world = builder.rendezvous(rendezvous).init();
             let _ = requests.send(None);
             world
         };
