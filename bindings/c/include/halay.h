@@ -7,11 +7,11 @@
  * Errors. A function that can fail returns a halay_status, and then leaves its handles, answers and
  * results unwritten. halay_error_message() says why. No failure ends the process.
  *
- * Memory. Counts are of elements, in host memory that is aligned to their size. A pointer must be
- * valid for its count, and may be null if that is 0. A call's output may not overlap its input,
- * except as its comment says. A named call has its buffers until halay_wait or halay_shutdown
- * returns: until then, do not free them, write its inputs or touch its outputs. Every other argument
- * is copied.
+ * Memory. Counts are of elements, which are aligned to their size, and in host memory unless the
+ * options say HALAY_ON_GPU. A pointer must be valid for its count, and may be null if that is 0. A
+ * call's output may not overlap its input, except as its comment says. A submitted call has its
+ * buffers until halay_wait or halay_shutdown returns: until then, do not free them, write its inputs
+ * or touch its outputs. Every other argument is copied.
  *
  * Threads. Any thread may call any function. A child of fork() may call none.
  *
@@ -27,7 +27,19 @@
 /**
  * The defaults, as in `halay_options options = HALAY_OPTIONS_INIT;`.
  */
-#define HALAY_OPTIONS_INIT {sizeof(halay_options), 1.0, 1.0, 0, 0, 0}
+#define HALAY_OPTIONS_INIT {sizeof(halay_options), 1.0, 1.0, 0, 0, 0, 0, 0, 0}
+
+/**
+ * Makes a `halay_submit_...` call an ordered one that returns at once. Its name must be null.
+ */
+#define HALAY_IN_ORDER 1
+
+/**
+ * The call's buffers, and any that it allocates, are in the primary context of GPU `device`. It
+ * follows the work that is on `stream`. Once it, or `halay_wait`, has returned, later work on
+ * `stream` follows it: synchronize that before the host reads or frees them.
+ */
+#define HALAY_ON_GPU 2
 
 /**
  * `HALAY_OK`, or a `HALAY_ERROR_` code. Later versions may add codes.
@@ -59,7 +71,7 @@ typedef uint64_t halay_set;
 typedef int32_t halay_type;
 
 /**
- * How a reduction combines elements: one of `HALAY_SUM` to `HALAY_ADASUM`.
+ * How a reduction combines elements: one of `HALAY_SUM` to `HALAY_BIT_XOR`.
  */
 typedef int32_t halay_op;
 
@@ -108,6 +120,18 @@ typedef struct halay_options {
      * Among named calls that are ready, the higher goes first.
      */
     int32_t priority;
+    /**
+     * `HALAY_IN_ORDER`, `HALAY_ON_GPU`, both joined by `|`, or 0.
+     */
+    uint32_t flags;
+    /**
+     * With `HALAY_ON_GPU`, the number of the GPU.
+     */
+    int32_t device;
+    /**
+     * With `HALAY_ON_GPU`, the `cudaStream_t` or `CUstream` that writes and reads the buffers.
+     */
+    void *stream;
 } halay_options;
 
 /**
@@ -138,6 +162,11 @@ typedef struct halay_buffer {
  * The handle of a named call. Each must be given to `halay_wait`. 0 is never one.
  */
 typedef uint64_t halay_pending;
+
+/**
+ * A function of the program's, which is given the `context` that came with it.
+ */
+typedef void (*halay_callback)(halay_pending pending, void *context);
 
 /**
  * The call succeeded.
@@ -313,6 +342,21 @@ typedef uint64_t halay_pending;
  * Adaptive summation, for an allreduce of floats.
  */
 #define HALAY_ADASUM 206
+
+/**
+ * The bits that all ranks set, of integers.
+ */
+#define HALAY_BIT_AND 207
+
+/**
+ * The bits that any rank sets, of integers.
+ */
+#define HALAY_BIT_OR 208
+
+/**
+ * The bits that an odd number of ranks set, of integers.
+ */
+#define HALAY_BIT_XOR 209
 
 #ifdef __cplusplus
 extern "C" {
@@ -711,6 +755,13 @@ halay_status halay_wait(halay_pending pending, struct halay_buffer *results, uin
  * Whether `halay_wait` would return at once. It neither blocks nor spends the handle.
  */
 halay_status halay_is_done(halay_pending pending, bool *done);
+
+/**
+ * Calls `callback` once, when `halay_wait` would return at once: before this returns if that is so
+ * already, and otherwise on any thread. It may call `halay_wait` on `pending`, which something must
+ * still do, and may submit calls. It must not block, throw or jump.
+ */
+halay_status halay_when_done(halay_pending pending, halay_callback callback, void *context);
 
 /**
  * Allocates `count` zeros, which ranks on one host reduce where they lie, and RDMA links send with

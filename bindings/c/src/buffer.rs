@@ -4,14 +4,14 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
 
-use halay::DType;
 use halay::call::Kind;
+use halay::{DType, gpu};
 use halay_core::loans;
 
 use crate::caller::Caller;
 use crate::handles::Handles;
 use crate::options::{dtype_of, halay_type};
-use crate::span::Buffers;
+use crate::span::{Allocation, Buffers};
 use crate::status::{Result, guard, halay_status, overlaps};
 use crate::world::{Set, halay_set};
 
@@ -85,10 +85,16 @@ impl Block {
 
     /// What a finished call of this `kind` allocated, if it is one that does.
     pub fn result_of(kind: Kind, buffers: Buffers) -> Option<Self> {
-        let (mut output, dtype) = buffers.into_result()?;
-        let has_rows =
-            !matches!(kind, Kind::Scatter | Kind::ReduceScatter) && !output.shape.is_empty();
-        let rows = has_rows.then(|| output.rows.iter().map(|&rows| rows as u64).collect());
+        let (Allocation { on_host: mut output, on_gpu }, dtype) = buffers.into_result()?;
+        let has_rows = !matches!(kind, Kind::Scatter | Kind::ReduceScatter);
+        let listed =
+            |rows: &[usize]| has_rows.then(|| rows.iter().map(|&rows| rows as u64).collect());
+        if let Some(gpu::Output { buffer, rows, .. }) = on_gpu {
+            let start = ptr::with_exposed_provenance_mut::<u8>(buffer.address() as usize);
+            let end = start.wrapping_add(buffer.shape().iter().product::<usize>() * dtype.size());
+            return Some(Block::new(start..end, dtype, listed(&rows), buffer));
+        }
+        let rows = listed(&output.rows).filter(|_| !output.shape.is_empty());
         Some(Block::new(output.bytes_mut().as_mut_ptr_range(), dtype, rows, output))
     }
 

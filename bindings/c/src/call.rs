@@ -24,7 +24,7 @@ pub(crate) struct Arguments<'call> {
     pub dtype: DType,
     pub options: halay_options,
     pub caller: Caller<'call>,
-    /// A call with a name holds its buffers. An ordered one only keeps off those that are held.
+    /// A submitted call holds its buffers. A blocking one only keeps off those that are held.
     pub name: Option<Arc<str>>,
     pub loans: Vec<Loan>,
 }
@@ -65,7 +65,7 @@ impl<'call> Arguments<'call> {
 
     #[inline]
     pub fn run(&self, mut buffers: Buffers) -> Result {
-        Ok(self.set.run(self.collective, Ok(buffers.operand()))?)
+        Ok(self.set.run(self.collective, buffers.operand())?)
     }
 
     /// Runs a call that allocates its `result`.
@@ -78,7 +78,7 @@ impl<'call> Arguments<'call> {
     ) -> Result {
         let out = self.caller.out("result", result)?;
         let mut buffers = Buffers::allocating(self.tensor("input", input, count, 0)?, splits);
-        self.set.run(self.collective, Ok(buffers.operand()))?;
+        self.set.run(self.collective, buffers.operand())?;
         if let Some(block) = Block::result_of(self.collective.kind, buffers) {
             out.put(block.hand_over());
         }
@@ -97,7 +97,7 @@ impl<'call> Arguments<'call> {
             return self.tensor("output", output, count, 0).map(Buffers::InPlace);
         }
         let (input, output) = self.apart((input, count), (output, count))?;
-        Ok(Buffers::Apart(input.shaped(self.shape(0)?), output))
+        Ok(Buffers::Apart(input.shaped(self.shape(0)?)?, output))
     }
 
     /// The one buffer of a call, or number `member` of a group, with its shape.
@@ -109,7 +109,7 @@ impl<'call> Arguments<'call> {
         count: u64,
         member: usize,
     ) -> Result<Span<WRITABLE>> {
-        Ok(self.span(name, start, count)?.shaped(self.shape(member)?))
+        self.span(name, start, count)?.shaped(self.shape(member)?)
     }
 
     /// An input and an output, with no shape.
@@ -134,7 +134,7 @@ impl<'call> Arguments<'call> {
         start: *const c_void,
         count: u64,
     ) -> Result<Span<WRITABLE>> {
-        let span = Span::new(self.caller, name, start, count, self.dtype)?;
+        let span = Span::new(self.caller, name, start, count, self.dtype, self.options.gpu()?)?;
         let held = match &self.name {
             Some(call) => {
                 Loan::take(call, span.addresses(), WRITABLE).map(|loan| self.loans.push(loan))
@@ -176,7 +176,7 @@ impl<'call> Arguments<'call> {
 }
 
 impl<'call> Caller<'call> {
-    /// Runs an ordered collective. The library must hear of a refusal here, as it does of its own.
+    /// Runs an ordered collective.
     #[inline]
     pub fn ordered(
         self,
@@ -189,13 +189,16 @@ impl<'call> Caller<'call> {
         self.run(|caller| {
             let outcome = Arguments::new(caller, kind, set, r#type, options)
                 .and_then(|mut call| body(&mut call));
-            if let Err(Failure::Interface(..)) = outcome
-                && let Ok(set) = Set::find(set)
-            {
-                set.note_refusal(kind);
-            }
-            outcome
+            outcome.inspect_err(|failure| note_refusal(set, kind, failure))
         })
+    }
+}
+
+/// The library must hear of an ordered call that is refused here, as it does of its own refusals.
+#[cold]
+pub(crate) fn note_refusal(set: halay_set, kind: Kind, failure: &Failure) {
+    if let (Failure::Interface(..), Ok(set)) = (failure, Set::find(set)) {
+        set.note_refusal(kind);
     }
 }
 

@@ -1,8 +1,10 @@
 //! Element types, operations, and a call's optional arguments.
 
+use std::ffi::c_void;
+
 use halay::{Compression, DType, Op, Reduction};
 
-use crate::caller::Caller;
+use crate::caller::{Caller, index};
 use crate::status::{Result, invalid};
 
 // Each kind of constant has its own hundred, so that swapped arguments are refused.
@@ -35,7 +37,7 @@ pub const HALAY_I64: halay_type = 111;
 /// `uint64_t`
 pub const HALAY_U64: halay_type = 112;
 
-/// How a reduction combines elements: one of `HALAY_SUM` to `HALAY_ADASUM`.
+/// How a reduction combines elements: one of `HALAY_SUM` to `HALAY_BIT_XOR`.
 pub type halay_op = i32;
 
 /// The sum. Integers wrap.
@@ -50,6 +52,12 @@ pub const HALAY_MAX: halay_op = 204;
 pub const HALAY_AVERAGE: halay_op = 205;
 /// Adaptive summation, for an allreduce of floats.
 pub const HALAY_ADASUM: halay_op = 206;
+/// The bits that all ranks set, of integers.
+pub const HALAY_BIT_AND: halay_op = 207;
+/// The bits that any rank sets, of integers.
+pub const HALAY_BIT_OR: halay_op = 208;
+/// The bits that an odd number of ranks set, of integers.
+pub const HALAY_BIT_XOR: halay_op = 209;
 
 /// A buffer's dimensions, outermost first. Their product is its count.
 #[repr(C)]
@@ -63,8 +71,7 @@ pub struct halay_shape {
 
 /// A call's optional arguments. A null pointer gives the defaults. Otherwise start from
 /// `HALAY_OPTIONS_INIT`, since later versions add fields. A call ignores those that do not apply.
-// A new field goes last, leaves no padding, and has 0 as its default. `read` must then
-// still accept 40 bytes.
+// A new field goes last, leaves no padding, and has 0 as its default.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct halay_options {
@@ -82,7 +89,20 @@ pub struct halay_options {
     pub compression: halay_type,
     /// Among named calls that are ready, the higher goes first.
     pub priority: i32,
+    /// `HALAY_IN_ORDER`, `HALAY_ON_GPU`, both joined by `|`, or 0.
+    pub flags: u32,
+    /// With `HALAY_ON_GPU`, the number of the GPU.
+    pub device: i32,
+    /// With `HALAY_ON_GPU`, the `cudaStream_t` or `CUstream` that writes and reads the buffers.
+    pub stream: *mut c_void,
 }
+
+/// Makes a `halay_submit_...` call an ordered one that returns at once. Its name must be null.
+pub const HALAY_IN_ORDER: u32 = 1;
+/// The call's buffers, and any that it allocates, are in the primary context of GPU `device`. It
+/// follows the work that is on `stream`. Once it, or `halay_wait`, has returned, later work on
+/// `stream` follows it: synchronize that before the host reads or frees them.
+pub const HALAY_ON_GPU: u32 = 2;
 
 impl halay_options {
     const DEFAULT: Self = halay_options {
@@ -92,7 +112,12 @@ impl halay_options {
         shapes: std::ptr::null(),
         compression: 0,
         priority: 0,
+        flags: 0,
+        device: 0,
+        stream: std::ptr::null_mut(),
     };
+    /// Its size in the first release.
+    const MIN_BYTES: u64 = 40;
     const MAX_BYTES: u64 = 4096;
 
     pub(crate) fn read(caller: Caller, options: *const Self) -> Result<Self> {
@@ -100,14 +125,28 @@ impl halay_options {
             return Ok(Self::DEFAULT);
         }
         let size = caller.array("options", options.cast::<u64>(), 1)?[0];
-        if !(Self::DEFAULT.size..=Self::MAX_BYTES).contains(&size) {
+        if !(Self::MIN_BYTES..=Self::MAX_BYTES).contains(&size) {
             return Err(invalid(format!("options.size is {size}; start from HALAY_OPTIONS_INIT")));
         }
         let bytes = caller.array("options", options.cast::<u8>(), size)?;
-        if bytes[size_of::<Self>()..].iter().any(|&byte| byte != 0) {
+        let (known, unknown) = bytes.split_at(bytes.len().min(size_of::<Self>()));
+        let mut options = Self::DEFAULT;
+        // SAFETY: they fit, and any bytes are valid for each field.
+        unsafe { (&raw mut options).cast::<u8>().copy_from(known.as_ptr(), known.len()) };
+        if unknown.iter().any(|&byte| byte != 0) || options.flags > HALAY_IN_ORDER | HALAY_ON_GPU {
             return Err(invalid("options sets a field that this libhalay lacks; install a newer"));
         }
-        Ok(caller.array("options", options, 1)?[0])
+        Ok(options)
+    }
+
+    /// The GPU and the stream of the call's buffers, unless they are on the host.
+    #[inline]
+    pub(crate) fn gpu(&self) -> Result<Option<(usize, usize)>> {
+        match self.flags & HALAY_ON_GPU {
+            0 if self.device == 0 && self.stream.is_null() => Ok(None),
+            0 => Err(invalid("options has a device or a stream; add HALAY_ON_GPU to its flags")),
+            _ => Ok(Some((index("options.device", self.device)?, self.stream.expose_provenance()))),
+        }
     }
 
     pub(crate) fn reduction(&self, op: halay_op) -> Result<Reduction> {
@@ -153,6 +192,9 @@ fn op_of(code: halay_op) -> Result<Op> {
         HALAY_MAX => Op::Max,
         HALAY_AVERAGE => Op::Average,
         HALAY_ADASUM => Op::Adasum,
+        HALAY_BIT_AND => Op::BitAnd,
+        HALAY_BIT_OR => Op::BitOr,
+        HALAY_BIT_XOR => Op::BitXor,
         _ => return Err(invalid(format!("{code} is not an op; give one such as HALAY_SUM"))),
     })
 }

@@ -1,5 +1,7 @@
-//! Named calls in flight.
+//! Named and started calls in flight.
 
+use std::ffi::c_void;
+use std::ptr;
 use std::sync::Arc;
 
 use halay::call::Kind;
@@ -9,7 +11,7 @@ use crate::buffer::{Block, halay_buffer};
 use crate::caller::Caller;
 use crate::handles::Handles;
 use crate::span::Buffers;
-use crate::status::{Result, halay_status, invalid};
+use crate::status::{Result, guard, halay_status, invalid};
 use crate::world::Job;
 
 /// The handle of a named call. Each must be given to `halay_wait`. 0 is never one.
@@ -48,6 +50,47 @@ pub unsafe extern "C" fn halay_is_done(pending: halay_pending, done: *mut bool) 
         out.put(PENDING.read(pending, |pending| pending.inner.is_done())?);
         Ok(())
     })
+}
+
+/// A function of the program's, which is given the `context` that came with it.
+pub type halay_callback =
+    Option<unsafe extern "C" fn(pending: halay_pending, context: *mut c_void)>;
+
+/// Calls `callback` once, when `halay_wait` would return at once: before this returns if that is so
+/// already, and otherwise on any thread. It may call `halay_wait` on `pending`, which something must
+/// still do, and may submit calls. It must not block, throw or jump.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn halay_when_done(
+    pending: halay_pending,
+    callback: halay_callback,
+    context: *mut c_void,
+) -> halay_status {
+    guard("halay_when_done", || {
+        let function = callback.ok_or_else(|| invalid("callback is null"))?;
+        let context = context.expose_provenance();
+        // This thread's share outlasts the lock on the handles, which the callback may need.
+        let share = PENDING.read(pending, |Pending { inner, .. }| {
+            let callback = Arc::new(Callback { function, pending, context });
+            let share = callback.clone();
+            inner.when_done(move || drop(callback));
+            share
+        });
+        share.map(drop)
+    })
+}
+
+/// It is called when dropped.
+struct Callback {
+    function: unsafe extern "C" fn(halay_pending, *mut c_void),
+    pending: halay_pending,
+    context: usize,
+}
+
+impl Drop for Callback {
+    fn drop(&mut self) {
+        // SAFETY: the program gave both, to be called on any thread.
+        unsafe { (self.function)(self.pending, ptr::with_exposed_provenance_mut(self.context)) }
+    }
 }
 
 static PENDING: Handles<Pending> = Handles::new("a pending call", "halay_wait or halay_shutdown");

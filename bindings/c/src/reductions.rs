@@ -79,7 +79,7 @@ pub unsafe extern "C" fn halay_reduce_scatter(
         |call| {
             call.reduce_by(op)?;
             let (input, output) = call.apart((input, count), (output, output_count))?;
-            call.run(Buffers::Apart(input.shaped(call.shape(0)?), output))
+            call.run(Buffers::Apart(input.shaped(call.shape(0)?)?, output))
         },
     )
 }

@@ -7,9 +7,10 @@ use std::slice;
 
 use halay::DType;
 use halay::call::{Allocated, Memory, Operand};
+use halay::gpu::{self, Raw};
 
 use crate::caller::{Caller, check_extent};
-use crate::status::Result;
+use crate::status::{Result, invalid};
 
 /// Checked elements of a type that is known at run time.
 pub(crate) struct Span<const WRITABLE: bool> {
@@ -17,10 +18,19 @@ pub(crate) struct Span<const WRITABLE: bool> {
     bytes: usize,
     dtype: DType,
     shape: Option<Vec<usize>>,
+    /// If `start` is an address on a GPU.
+    on_gpu: Option<Box<Raw>>,
 }
 
 pub(crate) type Input = Span<false>;
 pub(crate) type Output = Span<true>;
+
+/// An output that a call allocates where its input lies.
+#[derive(Default)]
+pub(crate) struct Allocation {
+    pub on_host: Allocated,
+    pub on_gpu: Option<gpu::Output<Raw>>,
+}
 
 /// The buffers of one tensor in a call.
 pub(crate) enum Buffers {
@@ -28,7 +38,7 @@ pub(crate) enum Buffers {
     InPlace(Output),
     Apart(Input, Output),
     /// With the rows for each rank, if the program gave them.
-    Allocating(Input, Option<Vec<usize>>, Allocated),
+    Allocating(Input, Option<Vec<usize>>, Box<Allocation>),
 }
 
 // SAFETY: the program leaves the memory to the call, whichever thread runs that.
@@ -44,6 +54,7 @@ impl<const WRITABLE: bool> Span<WRITABLE> {
         start: *const c_void,
         count: u64,
         dtype: DType,
+        gpu: Option<(usize, usize)>,
     ) -> Result<Self> {
         let (start, count) = match count {
             0 => (ptr::dangling_mut::<u64>().cast(), 0),
@@ -53,11 +64,27 @@ impl<const WRITABLE: bool> Span<WRITABLE> {
             ),
         };
         let start = NonNull::new(start).expect("the extent was checked");
-        Ok(Span { start, bytes: count * dtype.size(), dtype, shape: None })
+        let span = Span { start, bytes: count * dtype.size(), dtype, shape: None, on_gpu: None };
+        Ok(Span { on_gpu: gpu.map(|gpu| span.raw(&[count], gpu)), ..span })
     }
 
-    pub fn shaped(self, shape: Option<Vec<usize>>) -> Self {
-        Span { shape, ..self }
+    #[inline]
+    pub fn shaped(self, shape: Option<Vec<usize>>) -> Result<Self> {
+        let (Some(flat), Some(shape)) = (&self.on_gpu, &shape) else {
+            return Ok(Span { shape, ..self });
+        };
+        // On a GPU, the shape alone says how long a buffer is.
+        let count = self.bytes / self.dtype.size();
+        if shape.iter().copied().try_fold(1, usize::checked_mul) != Some(count) {
+            return Err(invalid(format!("the shape {shape:?} does not fit {count} elements")));
+        }
+        Ok(Span { on_gpu: Some(self.raw(shape, (flat.device(), flat.stream()))), ..self })
+    }
+
+    fn raw(&self, shape: &[usize], (device, stream): (usize, usize)) -> Box<Raw> {
+        let address = if self.bytes == 0 { 0 } else { self.start.addr().get() as u64 };
+        // SAFETY: the shape fits the span, and halay.h asks the rest of the program.
+        Box::new(unsafe { Raw::new(address, self.dtype, shape, device, stream) })
     }
 
     pub fn addresses(&self) -> Range<usize> {
@@ -68,46 +95,52 @@ impl<const WRITABLE: bool> Span<WRITABLE> {
 
 impl Input {
     #[inline]
-    fn memory(&self) -> Memory<'_> {
+    fn memory(&self) -> halay::Result<Memory<'_>> {
+        if let Some(raw) = &self.on_gpu {
+            return Memory::on_gpu(&**raw);
+        }
         // SAFETY: the extent was checked, a `Caller` vouched for the memory, and no span that
         // overlaps this one is writable.
         let bytes = unsafe { slice::from_raw_parts(self.start.as_ptr(), self.bytes) };
-        Memory::of_bytes(self.dtype, self.shape.as_deref(), bytes)
+        Ok(Memory::of_bytes(self.dtype, self.shape.as_deref(), bytes))
     }
 }
 
 impl Output {
     #[inline]
-    fn memory(&mut self) -> Memory<'_> {
+    fn memory(&mut self) -> halay::Result<Memory<'_>> {
+        if let Some(raw) = &mut self.on_gpu {
+            return Memory::on_gpu_mut(&mut **raw);
+        }
         // SAFETY: as for an input, and no span overlaps a writable one.
         let bytes = unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.bytes) };
-        Memory::of_bytes_mut(self.dtype, self.shape.as_deref(), bytes)
+        Ok(Memory::of_bytes_mut(self.dtype, self.shape.as_deref(), bytes))
     }
 }
 
 impl Buffers {
     pub fn allocating(input: Input, splits: Option<Vec<usize>>) -> Self {
-        Buffers::Allocating(input, splits, Allocated::default())
+        Buffers::Allocating(input, splits, Box::default())
     }
 
     #[inline]
-    pub fn operand(&mut self) -> Operand<'_> {
-        match self {
-            Buffers::Read(input) => Operand::read(input.memory()),
-            Buffers::InPlace(buffer) => Operand::in_place(buffer.memory()),
-            Buffers::Apart(input, output) => Operand::apart(input.memory(), output.memory()),
-            Buffers::Allocating(input, splits, output) => {
-                output.operand(input.memory(), splits.as_deref())
-            }
-        }
+    pub fn operand(&mut self) -> halay::Result<Operand<'_>> {
+        Ok(match self {
+            Buffers::Read(input) => Operand::read(input.memory()?),
+            Buffers::InPlace(buffer) => Operand::in_place(buffer.memory()?),
+            Buffers::Apart(input, output) => Operand::apart(input.memory()?, output.memory()?),
+            Buffers::Allocating(input, splits, output) => match &input.on_gpu {
+                Some(raw) => {
+                    gpu::operands::allocating(&**raw, splits.as_deref(), &mut output.on_gpu)?
+                }
+                None => output.on_host.operand(input.memory()?, splits.as_deref()),
+            },
+        })
     }
 
     /// What the call allocated, with its type.
-    pub fn into_result(self) -> Option<(Allocated, DType)> {
-        if let Buffers::Allocating(input, _, output) = self {
-            Some((output, input.dtype))
-        } else {
-            None
-        }
+    pub fn into_result(self) -> Option<(Allocation, DType)> {
+        let Buffers::Allocating(input, _, output) = self else { return None };
+        Some((*output, input.dtype))
     }
 }

@@ -1,12 +1,12 @@
-//! Submitting a named call.
+//! Submitting a named call, or starting an ordered one.
 
 use std::ffi::{c_char, c_void};
 
 use halay::call::Kind;
 
-use crate::call::Arguments;
+use crate::call::{Arguments, note_refusal};
 use crate::caller::Caller;
-use crate::options::{halay_options, halay_type};
+use crate::options::{HALAY_IN_ORDER, halay_options, halay_type};
 use crate::pending::{self, halay_pending};
 use crate::span::{Buffers, Span};
 use crate::status::{Result, halay_status, invalid};
@@ -26,20 +26,41 @@ impl<'call> Caller<'call> {
         pending: *mut halay_pending,
         body: impl FnOnce(&mut Arguments<'call>) -> Result<Vec<Buffers>>,
     ) -> halay_status {
-        self.run(|caller| {
+        let submit = |caller: Caller<'call>| {
             let mut call = Arguments::new(caller, kind, set, r#type, options)?;
-            let (name, out) = (caller.text("name", name)?, caller.out("pending", pending)?);
-            call.name = Some(name.into());
+            let name = match (call.options.flags & HALAY_IN_ORDER != 0, name.is_null()) {
+                (false, _) => Some(caller.text("name", name)?),
+                (true, true) => None,
+                (true, false) => return Err(invalid("with HALAY_IN_ORDER, name must be null")),
+            };
+            let out = caller.out("pending", pending)?;
+            call.name = Some(name.unwrap_or_default().into());
             let group = body(&mut call)?;
             let results = group.iter().filter(|one| matches!(one, Buffers::Allocating(..))).count();
-            let named = call.set.submit(name).priority(call.options.priority);
-            let submitted = named.call(call.collective, group, |group| {
-                Ok(group.iter_mut().map(Buffers::operand).collect())
+            let submission = match name {
+                Some(name) => call.set.submit(name).priority(call.options.priority),
+                None => call.set.start(),
+            };
+            let submitted = submission.call(call.collective, group, |group| {
+                group.iter_mut().map(Buffers::operand).collect()
             })?;
             out.put(pending::add(submitted, (kind, results), call.loans, &call.set.job));
             Ok(())
+        };
+        self.run(|caller| match submit(caller) {
+            Err(failure) if is_ordered(caller, name, options) => {
+                note_refusal(set, kind, &failure);
+                Err(failure)
+            }
+            outcome => outcome,
         })
     }
+}
+
+/// Where the options cannot be read, only the lack of a name shows it.
+fn is_ordered(caller: Caller, name: *const c_char, options: *const halay_options) -> bool {
+    let flags = halay_options::read(caller, options).map(|options| options.flags);
+    flags.map_or(name.is_null(), |flags| flags & HALAY_IN_ORDER != 0)
 }
 
 impl Arguments<'_> {

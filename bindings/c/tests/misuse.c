@@ -96,6 +96,13 @@ static void bad_options(void) {
     options.shapes = &(halay_shape){(uint64_t[]){1}, 65};
     INVALID(SUM(data, data, 1, &options), "the limit is 64");
 
+    options = good, options.flags = 4;
+    INVALID(SUM(data, data, 1, &options), "this libhalay lacks");
+    options = good, options.device = 1;
+    INVALID(SUM(data, data, 1, &options), "add HALAY_ON_GPU");
+    options.flags = HALAY_ON_GPU, options.device = -1;
+    INVALID(SUM(data, data, 1, &options), "options.device");
+
     struct { halay_options known; uint64_t later; } newer = {good, 1};
     newer.known.size = sizeof newer;
     INVALID(SUM(data, data, 1, &newer.known), "this libhalay lacks");

@@ -79,16 +79,20 @@ impl Batch {
 
     /// The reduction for this type. A sum of bools is whether any is true, as in NumPy and PyTorch.
     pub fn fit(&self, how: Reduction) -> PyResult<Reduction> {
-        let is_scaled = (how.prescale, how.postscale) != (1.0, 1.0);
+        let is_scaled = how.scales();
         match (self.kind, how.op) {
             (Kind::Bool, Op::Sum | Op::Max) if !is_scaled => Ok(Op::Max.into()),
             (Kind::Bool, Op::Product | Op::Min) if !is_scaled => Ok(Op::Min.into()),
+            (Kind::Bool, op) if op.is_bitwise() && !is_scaled => Ok(how),
             (Kind::Bool, _) => {
                 refuse("bools cannot be averaged or scaled; give op=Sum or op=Min, or cast them")
             }
             (Kind::Number(dtype), Op::Adasum) if !dtype.is_float() => refuse(format!(
                 "Adasum applies only to floats, and a tensor is {dtype}; give op=Sum"
             )),
+            (Kind::Number(dtype), op) if op.is_bitwise() && (dtype.is_float() || is_scaled) => {
+                refuse("a bitwise op applies only to integers and bools, with no scaling")
+            }
             (Kind::Number(DType::F32 | DType::F16 | DType::BF16), _) => {
                 Ok(how.prescale(in_single(how.prescale)).postscale(in_single(how.postscale)))
             }

@@ -14,8 +14,18 @@ use crate::handle::Handle;
 use crate::signals::run_aside;
 use crate::tensor::Tensor;
 
-/// In the order of Horovod's numbers.
-const OPS: [Op; 6] = [Op::Average, Op::Sum, Op::Adasum, Op::Min, Op::Max, Op::Product];
+/// In the order of Horovod's numbers, and then Halay's own.
+const OPS: [Op; 9] = [
+    Op::Average,
+    Op::Sum,
+    Op::Adasum,
+    Op::Min,
+    Op::Max,
+    Op::Product,
+    Op::BitAnd,
+    Op::BitOr,
+    Op::BitXor,
+];
 
 #[pyclass(frozen, module = "halay._native")]
 pub struct Group(pub ProcessSet);
@@ -207,7 +217,7 @@ impl Group {
 fn reduction(op: i64, prescale: f64, postscale: f64) -> PyResult<Reduction> {
     match usize::try_from(op).ok().and_then(|op| OPS.get(op)) {
         Some(&op) => Ok(Reduction::new(op).prescale(prescale).postscale(postscale)),
-        None => refuse(format!("op is {op}; give Average, Sum, Adasum, Min, Max or Product")),
+        None => refuse(format!("op is {op}; give one such as Average, Sum or Max")),
     }
 }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
     message = "Halay cannot carry elements of type `{Self}`",
     note = "use f16, bf16, f32, f64 or an integer of 8 to 64 bits: cast a `usize` to `u64` and a `bool` to `u8`, and flatten arrays with `as_flattened_mut()`"
 )]
-pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
+pub trait Element: bytemuck::Pod + PartialEq + Send + Sync + sealed::Sealed {
     /// This type, as a value.
     const DTYPE: DType;
 }

@@ -80,6 +80,9 @@ impl fmt::Display for Holder {
             Holder::SameCall => {
                 f.write_str("another buffer of this call; give each its own memory")
             }
+            Holder::Other(call) if call.is_empty() => {
+                f.write_str("a buffer of a started call; wait for that first")
+            }
             Holder::Other(call) => {
                 write!(f, "a buffer of the named call {call:?}; wait for that first")
             }

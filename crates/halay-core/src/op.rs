@@ -32,14 +32,36 @@ pub enum Op {
     /// Two tensors `a` and `b` give `(1 - a·b / 2|a|²) a + (1 - a·b / 2|b|²) b`. Ranks combine in
     /// pairs at distances 1, 2, 4 and so on, and one without a partner waits for the next round.
     Adasum,
+    /// The bits that all ranks set, of integers.
+    BitAnd,
+    /// The bits that any rank sets, of integers.
+    BitOr,
+    /// The bits that an odd number of ranks set, of integers.
+    BitXor,
 }
 
 impl Op {
     /// Every operation.
-    pub const ALL: &[Op] = &[Op::Sum, Op::Product, Op::Min, Op::Max, Op::Average, Op::Adasum];
+    pub const ALL: &[Op] = &[
+        Op::Sum,
+        Op::Product,
+        Op::Min,
+        Op::Max,
+        Op::Average,
+        Op::Adasum,
+        Op::BitAnd,
+        Op::BitOr,
+        Op::BitXor,
+    ];
 
-    /// The operations that treat each element by itself. They apply to every type and collective.
+    /// The operations that apply to every type and collective, element by element.
     pub const ELEMENTWISE: &[Op] = &[Op::Sum, Op::Product, Op::Min, Op::Max, Op::Average];
+
+    /// Whether it works on bits, and so only on integers that are not scaled.
+    #[inline]
+    pub const fn is_bitwise(self) -> bool {
+        matches!(self, Op::BitAnd | Op::BitOr | Op::BitXor)
+    }
 
     /// The operation's name, in lower case.
     pub const fn name(self) -> &'static str {
@@ -50,6 +72,9 @@ impl Op {
             Op::Max => "max",
             Op::Average => "average",
             Op::Adasum => "adasum",
+            Op::BitAnd => "bitand",
+            Op::BitOr => "bitor",
+            Op::BitXor => "bitxor",
         }
     }
 }

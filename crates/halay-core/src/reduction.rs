@@ -61,6 +61,12 @@ impl Reduction {
         *self == Reduction::new(self.op)
     }
 
+    /// Whether either factor is other than 1.
+    #[inline]
+    pub fn scales(&self) -> bool {
+        self.prescale != 1.0 || self.postscale != 1.0
+    }
+
     #[doc(hidden)]
     #[inline]
     pub fn wire_type(&self, dtype: DType) -> DType {

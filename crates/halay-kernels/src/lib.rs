@@ -79,7 +79,7 @@ impl Kernels {
     /// - Integers are only summed: average them with [`widen`](Self::widen) and
     ///   [`narrow_mean`](Self::narrow_mean).
     ///
-    /// Panics unless `op` is one of [`Op::ELEMENTWISE`].
+    /// Panics on [`Op::Adasum`], which needs whole tensors.
     pub fn reduce(
         &self,
         dtype: DType,

@@ -71,6 +71,9 @@ fn apply(cpu: Cpu, dtype: DType, op: Op, weights: Weights, operands: Operands<&[
         Op::Min => extreme::<false>(cpu, dtype, operands),
         Op::Max => extreme::<true>(cpu, dtype, operands),
         Op::Average => average(cpu, dtype, weights, operands),
+        Op::BitAnd => operands.combine::<u8>(cpu, |a, b| a & b),
+        Op::BitOr => operands.combine::<u8>(cpu, |a, b| a | b),
+        Op::BitXor => operands.combine::<u8>(cpu, |a, b| a ^ b),
         _ => unreachable!("no kernel for this operation"),
     }
 }

@@ -176,3 +176,28 @@ macro_rules! pointers {
 numbers!(f16, bf16, f32, f64, i8, u8, i16, u16, i32, u32, i64, u64);
 sequences!([T: Element] [T], [T: Element] Vec<T>, [T: Element, const N: usize] [T; N]);
 pointers!(read &B, &mut B, Box<B>, Arc<B>; write &mut B, Box<B>);
+
+/// An array that is not dense and row-major shows no elements, so calls refuse it.
+#[cfg(feature = "ndarray")]
+impl<T: Element, S: ndarray::Data<Elem = T>, D: ndarray::Dimension> Buffer
+    for ndarray::ArrayBase<S, D>
+{
+    type Element = T;
+
+    fn elements(&self) -> &[T] {
+        self.as_slice().unwrap_or_default()
+    }
+
+    fn shape(&self) -> Option<&[usize]> {
+        Some(ndarray::ArrayBase::shape(self))
+    }
+}
+
+#[cfg(feature = "ndarray")]
+impl<T: Element, S: ndarray::DataMut<Elem = T>, D: ndarray::Dimension> BufferMut
+    for ndarray::ArrayBase<S, D>
+{
+    fn elements_mut(&mut self) -> &mut [T] {
+        self.as_slice_mut().unwrap_or_default()
+    }
+}

@@ -46,6 +46,10 @@ impl<T> Gathered<T> {
         self.elements
     }
 
+    pub(crate) fn row_length(&self) -> usize {
+        self.row_length
+    }
+
     pub(crate) fn empty() -> Self {
         Gathered { elements: Vec::new(), rows: Vec::new(), row_length: 0 }
     }

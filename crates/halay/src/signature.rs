@@ -10,7 +10,7 @@ use crate::context::fingerprint;
 
 /// The width of each field, from the lowest bit: kind, type, operation, uneven and on a GPU, root,
 /// sequence, digest and count.
-const WIDTHS: [u32; 8] = [4, 4, 3, 2, 16, 20, 31, 48];
+const WIDTHS: [u32; 8] = [4, 4, 4, 2, 16, 20, 31, 47];
 /// The digest's highest bit: this rank has just refused a call of the same kind.
 pub const AFTER_REFUSAL: u64 = 1 << (WIDTHS[6] - 1);
 
@@ -166,7 +166,7 @@ mod tests {
                 let (reduction, on_gpu) = (op.into(), dtype.is_float());
                 let operation = Operation { kind, dtype, reduction, root, uneven, on_gpu };
                 let sent =
-                    Signature { sequence: 5 << 20, operation, count: 1 << 47, digest: 1 << 30 };
+                    Signature { sequence: 5 << 20, operation, count: 1 << 46, digest: 1 << 30 };
                 let behind = Signature { sequence: sent.sequence - 3, ..sent };
                 assert_eq!(Signature::decode(behind.sequence, sent.encode()), Some(sent));
                 assert_eq!(Signature::decode(sent.sequence, behind.encode()), Some(behind));

@@ -13,6 +13,9 @@ from halay.exceptions import HalayError, HorovodInternalError
 __all__ = [
     "Adasum",
     "Average",
+    "BitAnd",
+    "BitOr",
+    "BitXor",
     "HalayError",
     "HorovodInternalError",
     "Max",
@@ -47,7 +50,7 @@ __all__ = [
     "stop_timeline",
 ]
 
-Average, Sum, Adasum, Min, Max, Product = range(6)
+Average, Sum, Adasum, Min, Max, Product, BitAnd, BitOr, BitXor = range(9)
 
 
 def init(

@@ -159,6 +159,16 @@ def test_a_versioned_dlpack_capsule_is_written_only_if_its_owner_allows(hvd):
             group.allreduce("versioned", [capsule], None, hvd.Sum)
 
 
+def test_bitwise_ops_take_integers_and_bools(hvd):
+    for own in [np.array([8 | 1 << hvd.rank()]), np.arange(4) <= hvd.rank()]:
+        rows = hvd.allgather(own[None])
+        for op in ["And", "Or", "Xor"]:
+            wanted = getattr(np, f"bitwise_{op.lower()}").reduce(rows)
+            assert_same(hvd.allreduce(own, op=getattr(hvd, f"Bit{op}")), wanted)
+    with pytest.raises(ValueError, match="only to integers"):
+        hvd.allreduce(1.0, op=hvd.BitOr)
+
+
 def test_allgather_takes_any_number_of_rows(hvd):
     for dtype in NUMBERS:
         own = np.full((hvd.rank(), 2), hvd.rank(), dtype)

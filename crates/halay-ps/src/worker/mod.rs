@@ -191,6 +191,9 @@ impl Worker {
         };
         let length = [buffer.elements().len()];
         let shape = buffer.shape().unwrap_or(&length);
+        if length == [0] && !shape.contains(&0) {
+            return Err(invalid(format!("the {what} of variable {index} is not dense; copy it")));
+        }
         if length == [*count] && (shape == expected || shape.len().min(expected.len()) <= 1) {
             return Ok(());
         }

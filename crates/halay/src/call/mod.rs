@@ -75,6 +75,9 @@ impl Collective {
         if reduction.op == Op::Adasum && (kind != Kind::Allreduce || !dtype.is_float()) {
             return Err(invalid("Adasum applies only to an allreduce of floats; use Op::Sum"));
         }
+        if reduction.op.is_bitwise() && (dtype.is_float() || reduction.scales()) {
+            return Err(invalid("a bitwise operation applies only to integers, with no scaling"));
+        }
         if !(reduction.prescale.is_finite() && reduction.postscale.is_finite()) {
             return Err(invalid("a scale factor is NaN or infinite; give a finite one"));
         }
@@ -165,6 +168,9 @@ impl<'a> Call<'a> {
         input.check_like(dtype, on_gpu)?;
         if let Output::Given(output) = &output {
             output.check_like(dtype, on_gpu)?;
+        }
+        if length == 0 {
+            input.rows()?;
         }
         // Where ranks exchange even pieces, a tensor is one piece, and its shape does not count.
         let piece = match (kind, &output) {

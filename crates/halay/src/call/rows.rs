@@ -20,6 +20,10 @@ pub fn rows_in(shape: &[usize], length: usize, element: usize) -> Result<(usize,
     let row_bytes = row.iter().copied().try_fold(element, usize::checked_mul);
     match row_bytes.filter(|bytes| bytes.checked_mul(rows) == Some(length * element)) {
         Some(row_bytes) => Ok((rows, row_bytes)),
+        None if length == 0 => Err(invalid(format!(
+            "the shape {shape:?} does not fit 0 elements; if this is an array with gaps or in \
+             another order, copy it to a dense, row-major one"
+        ))),
         None => Err(invalid(format!("the shape {shape:?} does not fit {length} elements"))),
     }
 }

@@ -74,6 +74,7 @@ impl Codec {
             Op::Product => 1.0,
             Op::Min => f64::INFINITY,
             Op::Max => f64::NEG_INFINITY,
+            Op::BitAnd => return wire.fill(u8::MAX),
             _ => return wire.fill(0),
         };
         let element = &mut [0; 8][..self.wire.size()];

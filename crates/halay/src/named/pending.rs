@@ -183,6 +183,25 @@ impl<B> Pending<B> {
         done
     }
 
+    /// Calls `callback` once [`wait`](Self::wait) would return at once, whether or not the call
+    /// failed: now if that is so, and otherwise on the thread that finishes the call. It must not
+    /// block, since other calls wait meanwhile. It is called even if this is dropped.
+    ///
+    /// ```
+    /// # let world = halay::init()?;
+    /// let (done, news) = std::sync::mpsc::channel();
+    /// let pending = world.start().allreduce(64u32, halay::Op::Sum)?;
+    /// pending.when_done(move || _ = done.send("examples"));
+    /// assert_eq!(news.recv(), Ok("examples"));
+    /// assert_eq!(pending.wait()?, 64);
+    /// # Ok::<(), halay::Error>(())
+    /// ```
+    pub fn when_done(&self, callback: impl FnOnce() + Send + 'static) {
+        // Asking sets the background thread to work, as nobody may ever wait.
+        self.is_done();
+        self.ticket.call_when_done(Box::new(callback));
+    }
+
     fn take_outcome(&mut self) -> Result<B, Failed<B>> {
         assert!(self.ticket.is_done());
         let held = self.buffer.take().expect("a Pending was polled after it had completed");

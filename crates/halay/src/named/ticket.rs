@@ -1,5 +1,6 @@
 //! Where a named call's outcome is left for its owner.
 
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
@@ -9,6 +10,8 @@ use parking_lot::Mutex;
 
 use super::pending::Orphan;
 use crate::backend::Handover;
+
+type Callback = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 pub struct Ticket {
@@ -32,6 +35,7 @@ struct State {
 #[derive(Default)]
 pub struct Interested {
     waker: Option<Waker>,
+    callbacks: Vec<Callback>,
     orphan: Option<Orphan>,
     /// That of the orphan.
     handover: Option<Arc<dyn Handover>>,
@@ -55,10 +59,15 @@ impl Ticket {
         let mut state = self.state.lock();
         state.error = error;
         self.done.store(true, Ordering::Release);
-        let Interested { waker, orphan, .. } = &mut state.interested;
+        let Interested { waker, callbacks, orphan, .. } = &mut state.interested;
         let (waker, orphan) = (waker.take(), orphan.take_if(|_| !self.is_scoped));
         let handover = orphan.as_ref().and_then(|_| self.handover.clone());
-        (waker.is_some() || orphan.is_some()).then_some(Interested { waker, orphan, handover })
+        (waker.is_some() || orphan.is_some() || !callbacks.is_empty()).then(|| Interested {
+            waker,
+            callbacks: mem::take(callbacks),
+            orphan,
+            handover,
+        })
     }
 
     pub fn has_error(&self) -> bool {
@@ -85,6 +94,16 @@ impl Ticket {
         pending
     }
 
+    pub(super) fn call_when_done(&self, callback: Callback) {
+        let mut state = self.state.lock();
+        if self.is_done() {
+            drop(state);
+            callback();
+        } else {
+            state.interested.callbacks.push(callback);
+        }
+    }
+
     pub(super) fn drop_when_done(&self, orphan: Orphan) {
         let mut state = self.state.lock();
         if !self.is_done() {
@@ -101,5 +120,6 @@ impl Drop for Interested {
         if let Some(waker) = self.waker.take() {
             waker.wake();
         }
+        self.callbacks.drain(..).for_each(|callback| callback());
     }
 }

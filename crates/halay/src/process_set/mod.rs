@@ -1,5 +1,6 @@
 //! Some ranks, and the calls that they make together.
 
+mod composed;
 mod exchanges;
 mod messages;
 mod reductions;

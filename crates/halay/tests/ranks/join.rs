@@ -54,9 +54,15 @@ fn a_joined_rank_changes_no_result_and_bars_other_collectives() {
     as_rank(|| {
         let world = halay::init().unwrap();
         if world.rank() != 0 {
-            for (op, own, wanted) in
-                [(Op::Product, 3, 9), (Op::Min, 5, 5), (Op::Max, -5, -5), (Op::Average, 5, 3)]
-            {
+            for (op, own, wanted) in [
+                (Op::Product, 3, 9),
+                (Op::Min, 5, 5),
+                (Op::Max, -5, -5),
+                (Op::Average, 5, 3),
+                (Op::BitAnd, -5, -5),
+                (Op::BitOr, 5, 5),
+                (Op::BitXor, 5, 0),
+            ] {
                 let pending = world.submit("w").allreduce([own as i16; 3], op).unwrap();
                 assert_eq!(pending.wait().unwrap(), [wanted; 3], "{op}");
             }

@@ -1,6 +1,7 @@
 //! The library as its users meet it: one real process for each rank.
 
 mod abandoned;
+mod composed;
 mod conformance;
 mod disagreement;
 mod durable;

@@ -59,16 +59,13 @@ fn nccl_lacks(&Operation { kind, dtype, reduction, .. }: &Operation) -> Option<S
     Some(match (reduction.op, dtype.is_float()) {
         _ if !kind.reduces() => return None,
         (Op::Adasum, _) => "Adasum".into(),
+        (op, _) if op.is_bitwise() => "bitwise reductions".into(),
         (op @ (Op::Min | Op::Max), true) => format!("a {op} of {dtype} that keeps NaN"),
         (Op::Average, false) => format!("an average of {dtype} that cannot overflow"),
-        (_, false) if scales(reduction) => format!("scaling of {dtype}"),
+        (_, false) if reduction.scales() => format!("scaling of {dtype}"),
         _ if interface::data_type(dtype).is_none() => format!("reductions of {dtype}"),
         _ => return None,
     })
-}
-
-fn scales(reduction: halay_core::Reduction) -> bool {
-    reduction.prescale != 1.0 || reduction.postscale != 1.0
 }
 
 impl Path {
@@ -85,7 +82,7 @@ impl Path {
             GpuPath::Nccl => return known,
             GpuPath::Auto => {}
         }
-        if context.size() == 1 && (operation.dtype.is_float() || !scales(operation.reduction)) {
+        if context.size() == 1 && (operation.dtype.is_float() || !operation.reduction.scales()) {
             return Some(Path::Alone);
         }
         let Some(lack) = nccl_lacks(operation) else {

@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from halay._basics import Average, Max, Min, Product, Sum
+from halay._basics import Average, BitAnd, BitOr, BitXor, Max, Min, Product, Sum
 from halay._eager import Operation
 from halay._native import Group
 from halay._process_sets import Channel, ProcessSet
@@ -17,7 +17,7 @@ from halay.torch._sparse import start_sparse
 from halay.torch._tensors import TENSORS
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
-_BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+_OPS.update(BAND=BitAnd, BOR=BitOr, BXOR=BitXor)
 _UNSCALED = (1.0, 1.0)
 
 
@@ -45,15 +45,11 @@ class Collectives:
 
     @_noting_refusals
     def allreduce(self, tensors: Sequence[Tensor], reduce_op: Any) -> Operation:
-        name = _name_of(reduce_op)
-        if name in _BITWISE:
-            operation = TENSORS.allgather([tensor[None] for tensor in tensors], None, self._set)
-            fold = functools.partial(functools.reduce, _BITWISE[name])
-            return _then(operation, lambda stacks: _fill(tensors, list(map(fold, stacks))))
+        op = _op_of(reduce_op)
         if len(tensors) == 1 and tensors[0].is_sparse:
-            operation = start_sparse(tensors[0], None, _OPS[name], self._set)
+            operation = start_sparse(tensors[0], None, op, self._set)
             return _then(operation, lambda total: tensors[0].copy_(total.coalesce()))
-        return TENSORS.allreduce(tensors, None, _OPS[name], _UNSCALED, self._set, in_place=True)
+        return TENSORS.allreduce(tensors, None, op, _UNSCALED, self._set, in_place=True)
 
     def reduce(self, tensors: Sequence[Tensor], reduce_op: Any, root: int) -> Operation:
         if self._rank != root:
@@ -88,8 +84,8 @@ class Collectives:
                     f"reduce_scatter's input has {input.numel()} elements, which is not "
                     f"{self._size} times its output's {output.numel()}"
                 )
-        op = _OPS.get(_name_of(reduce_op))
-        if op is not None and op in (Sum, Average):
+        op = _op_of(reduce_op)
+        if op in (Sum, Average):
             operation = TENSORS.reducescatter(
                 list(map(_flat, inputs)), None, op, _UNSCALED, self._set
             )
@@ -154,11 +150,11 @@ class Collectives:
             )
 
 
-def _name_of(reduce_op: Any) -> str:
+def _op_of(reduce_op: Any) -> int:
     name = str(getattr(reduce_op, "op", reduce_op).name)
-    if name not in _OPS and name not in _BITWISE:
+    if name not in _OPS:
         raise ValueError(f"the back end halay lacks ReduceOp.{name}; scale the tensor and use SUM")
-    return name
+    return _OPS[name]
 
 
 def _flat(tensor: Tensor) -> Tensor:
