@@ -70,15 +70,22 @@ fn main() -> ExitCode {
 fn conformance(world: &World) -> Result<()> {
     let size = world.size();
     let subsets: [Vec<_>; 2] = [(size / 3..size).collect(), (0..size).step_by(2).collect()];
-    let on_subset = |ranks| match world.process_set(ranks)? {
-        Some(set) => every_collective(world, &set, &LENGTHS).and_then(|()| set.remove()),
-        None => Ok(()),
-    };
+    let mut sets = Vec::new();
+    for ranks in subsets {
+        sets.extend(world.process_set(ranks)?);
+    }
     thread::scope(|threads| {
-        let others = subsets.map(|ranks| threads.spawn(|| on_subset(ranks)));
+        let check = |set| threads.spawn(move || every_collective(world, set, &LENGTHS));
+        let others = Vec::from_iter(sets.iter().map(check));
         every_collective(world, world, &LENGTHS)?;
         others.into_iter().try_for_each(|thread| thread.join().unwrap())
-    })
+    })?;
+    // A join covers the sets within its own, so they take turns.
+    let bench = Bench::new(world);
+    for set in sets.iter().chain([&**world]) {
+        LENGTHS.into_iter().try_for_each(|length| reductions::join(&bench, set, length))?;
+    }
+    sets.into_iter().try_for_each(|set| set.remove())
 }
 
 /// More than the windows of the path through host memory hold at once.

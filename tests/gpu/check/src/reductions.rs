@@ -22,7 +22,7 @@ pub fn check(bench: &Bench, set: &ProcessSet, length: usize, root: usize) -> Res
     set.allreduce(&mut wanted, Op::Adasum)?;
     set.gpu().allreduce(&mut found, Op::Adasum)?;
     bench.expect(&found, &wanted);
-    join(bench, set, length)
+    Ok(())
 }
 
 /// The two layouts of a reduction, for a `length` that is slow to check.
@@ -85,7 +85,7 @@ fn ordered_and_named(
 }
 
 /// The last rank sits out a step.
-fn join(bench: &Bench, set: &ProcessSet, length: usize) -> Result<()> {
+pub fn join(bench: &Bench, set: &ProcessSet, length: usize) -> Result<()> {
     let active = 0..set.size() - 1;
     if active.contains(&set.rank()) {
         let own = input(set.rank(), length);
