@@ -51,26 +51,30 @@ pub fn check_transport(transport: impl Transport) {
 pub fn check_collectives(world: &World) {
     let size = world.size();
     let subsets: [Vec<_>; 2] = [(size / 3..size).collect(), (0..size).step_by(2).collect()];
+    let sets =
+        Vec::from_iter(subsets.into_iter().filter_map(|ranks| world.process_set(ranks).unwrap()));
+    let check_set = |set: &ProcessSet| {
+        for_each_length(world, |turn, length| {
+            exchanges::check(set, length, turn % set.size());
+            reductions::check(set, length, turn % set.size());
+        });
+    };
     thread::scope(|scope| {
-        for ranks in subsets {
-            scope.spawn(|| {
-                if let Some(set) = world.process_set(ranks).unwrap() {
-                    check_set(world, &set);
-                    set.remove().unwrap();
-                }
-            });
+        for set in &sets {
+            scope.spawn(|| check_set(set));
         }
-        check_set(world, world);
+        check_set(world);
     });
+    // A join covers the sets within its own, so they take turns.
+    for set in sets.iter().chain([&**world]) {
+        for_each_length(world, |_, length| reductions::join(set, length));
+    }
+    sets.into_iter().for_each(|set| set.remove().unwrap());
 }
 
-fn check_set(world: &World, set: &ProcessSet) {
+fn for_each_length(world: &World, check: impl Fn(usize, usize)) {
     let checks = std::panic::AssertUnwindSafe(|| {
-        for (turn, length) in LENGTHS.into_iter().enumerate() {
-            let root = turn % set.size();
-            exchanges::check(set, length, root);
-            reductions::check(set, length, root);
-        }
+        LENGTHS.into_iter().enumerate().for_each(|(turn, length)| check(turn, length));
     });
     if let Err(panic) = std::panic::catch_unwind(checks) {
         // The other threads and ranks would wait for this one.

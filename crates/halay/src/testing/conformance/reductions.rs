@@ -33,7 +33,6 @@ pub fn check(set: &ProcessSet, length: usize, root: usize) {
     expect(set, "integer average", &integers, &means);
 
     adasum(set, length);
-    join(set, length);
 }
 
 fn element(rank: usize, at: usize) -> f32 {
@@ -113,7 +112,7 @@ fn combine(pair: &[Vec<f64>]) -> Vec<f64> {
 }
 
 /// The first and the last rank sit out the second step.
-fn join(set: &ProcessSet, length: usize) {
+pub fn join(set: &ProcessSet, length: usize) {
     let (all, some) = (0..set.size(), 1..set.size() - 1);
     for ranks in [all, some].into_iter().filter(|ranks| ranks.contains(&set.rank())) {
         let pending = [Op::Sum, Op::Min]
