@@ -19,7 +19,7 @@ use std::{env, fs, thread};
 
 use tempfile::TempDir;
 
-use crate::harness::{Finished, Process, Running, halay};
+use crate::harness::{Finished, HALAY, Process, Running, isolated};
 
 /// A job's working directory, where the file `hosts` says what `cat hosts` discovers.
 struct Site(TempDir);
@@ -42,8 +42,9 @@ impl Site {
 
     /// `halay run FLAGS` with the current test as the program. A login is only a fresh shell.
     fn command(&self, flags: &str) -> Command {
-        let mut command = halay("run --rsh");
-        command.arg("sh -c 'exec \"$@\"'");
+        // A shell starts tests in the background with Ctrl-C ignored, which the launcher respects.
+        let mut command = isolated("env");
+        command.args(["--default-signal", HALAY, "run", "--rsh", "sh -c 'exec \"$@\"'"]);
         for flag in flags.split_whitespace() {
             match flag {
                 "DISCOVER" => command.args(["--host-discovery-script", "cat hosts"]),
