@@ -135,9 +135,16 @@ impl<'a> FailureAnalysis<'a> {
     fn end_hearing(&mut self) {
         self.hearing = None;
         if let Some((_, cause)) = self.verdict_on_the_rest() {
-            self.supervisor.result.get_or_insert(Ok(Outcome::Broken { cause, code: 1 }));
-            self.supervisor.settle();
+            self.end_the_rest(cause);
         }
+    }
+
+    /// The ranks that still run are at fault, which fails the job unless it can spare them.
+    fn end_the_rest(&mut self, cause: String) {
+        if self.supervisor.running.len() > self.spare {
+            self.supervisor.result.get_or_insert(Ok(Outcome::Broken { cause, code: 1 }));
+        }
+        self.supervisor.settle();
     }
 
     fn watch_for_standstill(&mut self, is_frozen: bool) {
@@ -160,8 +167,7 @@ impl<'a> FailureAnalysis<'a> {
             "{ranks} failed first: it is frozen, since it was stopped while the other ranks ended \
              and was not continued within HALAY_PEER_TIMEOUT"
         );
-        self.supervisor.result.get_or_insert(Ok(Outcome::Broken { cause, code: 1 }));
-        self.supervisor.settle();
+        self.end_the_rest(cause);
     }
 
     fn end_rank(&mut self, rank: usize, status: ExitStatus, at_ns: i64) {
