@@ -237,7 +237,12 @@ def test_ranks_end_as_one_process_does(name):
         assert_same_variables(ours.optimizer.variables, alone.optimizer.variables, case.tolerance)
 
 
-@pytest.mark.skipif(ON_TORCH, reason="the tape is TensorFlow's")
+def only_if(applies):
+    """For a test of one back end, which the other does not lack but has no use for."""
+    return lambda test: test if applies else None
+
+
+@only_if(not ON_TORCH)  # The tape is TensorFlow's.
 def test_a_step_with_a_tape_has_one_learning_rate():
     def train(rows, model):
         callbacks = [Broadcast(0)] * (rows is OURS) + [own.ReduceLROnPlateau(patience=1)]
@@ -249,7 +254,7 @@ def test_a_step_with_a_tape_has_one_learning_rate():
     assert_like(train(OURS, Taped([keras.Input((3,)), *layers])), train(ALL, network()))
 
 
-@pytest.mark.skipif(not ON_TORCH, reason="TensorFlow refuses it")
+@only_if(ON_TORCH)  # TensorFlow refuses it.
 def test_jit_compile(monkeypatch):
     import torch
 
@@ -401,7 +406,7 @@ def test_what_would_go_wrong_is_refused_on_all_ranks(text, shared_folder):
         REFUSED[text](shared_folder)
 
 
-@pytest.mark.skipif(ON_TORCH, reason="there, fit builds every model")
+@only_if(not ON_TORCH)  # On PyTorch, fit builds every model.
 def test_weights_that_only_a_step_can_make_must_come_out_equal():
     model = compiled(Taped(unbuilt(RANK + 1).layers), SGD(), **EAGER)
     with pytest.raises(ValueError, match=r"first step made it, so call model\.build"):
