@@ -13,15 +13,15 @@ class Choice(Guests):
         self.assertIn("over verbs through mlx5_1:1\n", ends[0].stderr)
         self.assertGreater((self.sent_packets("mlx5_1") - before) * PACKET_BYTES, 1 << 20)
 
-    def test_nccl_is_given_the_port_that_was_proven(self):
+    def test_nccl_that_cannot_start_is_advised_the_port_that_was_proven(self):
         link = f'ln -s {PROGRAMS}/libcuda_double.so "/mnt/$name"'
         names = "libcuda.so libcuda.so.1 libnccl.so.2"
         double = f"mount -t tmpfs none /mnt; for name in {names}; do {link}; done"
         command = after(double, [f"{PROGRAMS}/gpu-check", "fusion"])
-        settings = {"LD_LIBRARY_PATH": "/mnt", "HALAY_NCCL_LIB": "/mnt", "HALAY_START_TIMEOUT": 60}
-        # The double of NCCL cannot span two guests, so the job gets no further than this.
-        for node, number in self.start_job([command] * 2, **settings):
-            self.assertTrue(NODES[node].await_line(number, " NCCL_IB_HCA==mlx5_1:1\n"))
+        settings = {"LD_LIBRARY_PATH": "/mnt", "HALAY_NCCL_LIB": "/mnt", "HALAY_START_TIMEOUT": 20}
+        # The double of NCCL cannot span two guests.
+        for end in self.job(command, **settings):
+            self.assertIn(" NCCL_IB_HCA==mlx5_1:1, ", end.stderr)
 
     def test_two_working_ports_share_the_load(self):
         for node in (0, 1):

@@ -133,7 +133,6 @@ def test_state_syncs_from_rank_0_and_goes_back_to_its_commit_again_and_again():
     assert kept.model is model and kept.scheduler is scheduler
 
 
-@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this scaler needs a GPU")
 def test_a_loss_scaler_is_synced_and_restored_in_place():
     model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=2.0 + RANK)
     kept, optimizer = TorchState(scaler=scaler), SGD(model.parameters(), lr=1)
@@ -143,6 +142,10 @@ def test_a_loss_scaler_is_synced_and_restored_in_place():
         scaler.unscale_(optimizer)
         kept.restore()
     assert kept.scaler is scaler and scaler.get_scale() == 2
+
+
+# The oldest PyTorch has no scaler for the CPU.
+test_a_loss_scaler_is_synced_and_restored_in_place.__test__ = hasattr(torch.amp, "GradScaler")
 
 
 def test_assigning_to_the_state_replaces_what_it_keeps():
