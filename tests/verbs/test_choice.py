@@ -1,6 +1,6 @@
 """Which ports and addresses a job takes, and what the commands say about them."""
 
-from tests.verbs.lab import HALAY, NODES, PACKET_BYTES, PROGRAMS, Guests, after, bench
+from tests.verbs.lab import HALAY, PACKET_BYTES, PROGRAMS, Guests, after, bench
 
 LINKS = [HALAY, "bench", "links", "--repeats", "1", "--repeat-ms", "20", "-w", "0", "--json"]
 
