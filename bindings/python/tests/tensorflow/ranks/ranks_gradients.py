@@ -130,7 +130,8 @@ def test_a_steps_gradients_are_one_batch(run, shared_folder):
     trace = shared_folder / "trace.json"
     hvd.start_timeline(trace)
     run(lambda: gradients(variables))
-    hvd.barrier()  # Rank 0 stops every rank's recording, even of a call that is about to end.
+    # Rank 0 stops every rank's recording, so it waits until all have ended the call.
+    hvd.allgather_object(None)
     hvd.stop_timeline()
     if RANK == 0:
         events = [each for each in json.loads(trace.read_text()) if each["name"] == "allreduce"]
