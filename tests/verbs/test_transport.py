@@ -64,7 +64,8 @@ class Transport(Guests):
         self.assert_carried(8 << 20, lambda: self.job([RANKS, "fork"], **WORKING))
 
     def start_receiving(self):
-        settings = {"HALAY_IFACE": "fabric", "HALAY_PEER_TIMEOUT": 8, "HALAY_STALL_TIMEOUT": 60}
+        # The device then gives up after 7.5 s, well before the progress clock would.
+        settings = {"HALAY_IFACE": "fabric", "HALAY_PEER_TIMEOUT": 14, "HALAY_STALL_TIMEOUT": 60}
         receiver, sender = self.start_job([[RANKS, "receive"]] * 2, **settings, **WORKING)
         self.assertTrue(NODES[0].await_line(receiver[1], "received"))
         return receiver, sender
