@@ -37,7 +37,7 @@ fn a_host_whose_login_fails_cools_down_while_the_others_train() {
     as_trainee();
     let site = Site::offering("");
     let mut command = halay("run --min-np 1 -H a,down,b --blacklist-cooldown-range 600 600 --rsh");
-    command.arg("sh -c '[ $0 != down ] && exec \"$@\"'").args(site.command("").get_args().skip(3));
+    command.arg("sh -c '[ $0 != down ] && exec \"$@\"'").args(site.command("").get_args().skip(5));
     let job =
         crate::harness::Running::start(command.env("TEST_AS_RANK", "1").current_dir(site.path("")));
     assert_eq!(Group::of(2, &job).tags, [0, 2]);
