@@ -80,13 +80,13 @@ pub trait Handover: Any + Send + Sync {
 
 /// The host's back end until a call is on a device, so that a job with none has it inlined.
 pub struct Dispatcher {
-    current: Current,
+    current: ActiveBackend,
     context: Weak<Context>,
     channel: u64,
 }
 
 #[expect(clippy::large_enum_variant, reason = "a box would slow every call on the host")]
-enum Current {
+enum ActiveBackend {
     Host(HostBackend),
     Device(Box<dyn Backend>),
     Changing,
@@ -95,25 +95,27 @@ enum Current {
 macro_rules! dispatch {
     ($self:ident.$method:ident($($argument:expr),*)) => {
         match &mut $self.current {
-            Current::Host(host) => host.$method($($argument),*),
-            Current::Device(device) => device.$method($($argument),*),
-            Current::Changing => unreachable!("the change cannot fail"),
+            ActiveBackend::Host(host) => host.$method($($argument),*),
+            ActiveBackend::Device(device) => device.$method($($argument),*),
+            ActiveBackend::Changing => unreachable!("the change cannot fail"),
         }
     };
 }
 
 impl Dispatcher {
     pub fn new(context: &Arc<Context>, traffic: Traffic) -> Self {
-        let (current, channel) =
-            (Current::Host(HostBackend::new(context, traffic)), context.channel_number(traffic));
+        let (current, channel) = (
+            ActiveBackend::Host(HostBackend::new(context, traffic)),
+            context.channel_number(traffic),
+        );
         Dispatcher { current, context: Arc::downgrade(context), channel }
     }
 
     #[cold]
     fn change_to(&mut self, device: &dyn Device) {
-        self.current = match mem::replace(&mut self.current, Current::Changing) {
-            Current::Host(host) => {
-                Current::Device(device.backend(self.context.clone(), self.channel, host))
+        self.current = match mem::replace(&mut self.current, ActiveBackend::Changing) {
+            ActiveBackend::Host(host) => {
+                ActiveBackend::Device(device.backend(self.context.clone(), self.channel, host))
             }
             changed => changed,
         };
@@ -129,7 +131,7 @@ impl Backend for Dispatcher {
         style: Style,
         tensors: &[Tensor],
     ) -> Result<(), Fault> {
-        if signature.operation.on_gpu && matches!(self.current, Current::Host(_)) {
+        if signature.operation.on_gpu && matches!(self.current, ActiveBackend::Host(_)) {
             self.change_to(context.job.device().map_err(Fault::Own)?);
         }
         dispatch!(self.start(context, signature, style, tensors))

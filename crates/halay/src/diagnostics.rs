@@ -32,7 +32,7 @@ pub struct Diagnostics {
     recording: AtomicBool,
     /// Whether ranks below may hold events, as they can after recording has been switched off.
     has_recorded: AtomicBool,
-    books: Mutex<State>,
+    state: Mutex<State>,
     /// Signals the end of a census.
     concluded: Condvar,
 }
@@ -65,7 +65,7 @@ impl Diagnostics {
     pub fn new(session: &Session) -> Self {
         let (rank, size) = (session.topology().rank(), session.topology().size());
         let (origin, wall) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        let books = State {
+        let state = State {
             census: Census::new(rank, size),
             findings: Default::default(),
             events: Vec::new(),
@@ -79,7 +79,7 @@ impl Diagnostics {
             origin_ns: AtomicU64::new(wall.as_nanos() as u64),
             recording: AtomicBool::new(false),
             has_recorded: AtomicBool::new(false),
-            books: Mutex::new(books),
+            state: Mutex::new(state),
             concluded: Condvar::new(),
         };
         diagnostics.ask_the_time();
@@ -110,15 +110,15 @@ impl Diagnostics {
 
     /// What all ranks are waiting for, unless they take too long to say.
     pub fn take_census(&self) -> Option<Arc<Findings>> {
-        let mut books = self.books.lock();
-        let before = books.findings.1;
-        self.hear_census(&mut books, self.rank, CensusMessage::Wanted);
+        let mut state = self.state.lock();
+        let before = state.findings.1;
+        self.hear_census(&mut state, self.rank, CensusMessage::Wanted);
         self.concluded.wait_while_for(
-            &mut books,
-            |books| books.findings.1 == before,
+            &mut state,
+            |state| state.findings.1 == before,
             CENSUS_TIMEOUT,
         );
-        (books.findings.1 > before).then(|| books.findings.0.clone())
+        (state.findings.1 > before).then(|| state.findings.0.clone())
     }
 
     #[inline]
@@ -128,11 +128,11 @@ impl Diagnostics {
 
     /// The `events` are on this rank's own clock.
     pub fn record(&self, events: impl IntoIterator<Item = Event>) {
-        let mut books = self.books.lock();
+        let mut state = self.state.lock();
         for event in events {
-            books.events.push(event.retimed(|own_ns| self.to_job_clock(own_ns)));
-            if books.events.len() == EVENTS_HELD {
-                self.send_events(&mut books);
+            state.events.push(event.retimed(|own_ns| self.to_job_clock(own_ns)));
+            if state.events.len() == EVENTS_HELD {
+                self.send_events(&mut state);
             }
         }
     }
@@ -141,72 +141,72 @@ impl Diagnostics {
     pub fn start_timeline(&self, job: &Job, path: &Path) -> Result<()> {
         if self.rank == 0 {
             self.stop_timeline()?;
-            self.books.lock().writer =
+            self.state.lock().writer =
                 Some(Writer::start(job, path, self.to_job_clock(self.now_ns()))?);
         }
-        self.switch_recording(&self.books.lock(), true, self.rank == 0);
+        self.switch_recording(&self.state.lock(), true, self.rank == 0);
         Ok(())
     }
 
     /// Sends on what this rank's subtree has recorded. On rank 0, it also finishes the file.
     pub fn stop_timeline(&self) -> Result<()> {
         if self.has_recorded.swap(false, Ordering::Relaxed) {
-            self.switch_recording(&self.books.lock(), false, self.rank == 0);
+            self.switch_recording(&self.state.lock(), false, self.rank == 0);
             // Events go ahead of a rank's answer. One census may have been under way already.
-            let has_children = !self.books.lock().census.children().is_empty();
+            let has_children = !self.state.lock().census.children().is_empty();
             if has_children {
                 let _ = self.take_census().and_then(|_| self.take_census());
             }
         }
-        let mut books = self.books.lock();
-        self.send_events(&mut books);
-        let writer = books.writer.take();
-        drop(books);
+        let mut state = self.state.lock();
+        self.send_events(&mut state);
+        let writer = state.writer.take();
+        drop(state);
         writer.map_or(Ok(()), Writer::finish)
     }
 
-    fn switch_recording(&self, books: &State, on: bool, below_too: bool) {
+    fn switch_recording(&self, state: &State, on: bool, below_too: bool) {
         self.recording.store(on, Ordering::Relaxed);
         self.has_recorded.fetch_or(on, Ordering::Relaxed);
-        for &child in books.census.children().iter().filter(|_| below_too) {
+        for &child in state.census.children().iter().filter(|_| below_too) {
             self.post(child, &ControlMessage::Record(on));
         }
     }
 
-    fn send_events(&self, books: &mut State) {
-        if !books.events.is_empty() {
-            let events = std::mem::take(&mut books.events);
-            self.pass_events(books, self.rank, events);
+    fn send_events(&self, state: &mut State) {
+        if !state.events.is_empty() {
+            let events = std::mem::take(&mut state.events);
+            self.pass_events(state, self.rank, events);
         }
     }
 
-    fn pass_events(&self, books: &mut State, rank: usize, events: Vec<Event>) {
-        match (books.census.parent(), &mut books.writer) {
+    fn pass_events(&self, state: &mut State, rank: usize, events: Vec<Event>) {
+        match (state.census.parent(), &mut state.writer) {
             (Some(parent), _) => self.post(parent, &ControlMessage::Events(rank, events)),
             (None, Some(writer)) if writer.has_room() => writer.write(rank, events),
-            (None, _) => self.switch_recording(books, false, true),
+            (None, _) => self.switch_recording(state, false, true),
         }
     }
 
-    fn hear_census(&self, books: &mut State, from: usize, word: CensusMessage) {
-        self.send_events(books);
+    fn hear_census(&self, state: &mut State, from: usize, word: CensusMessage) {
+        self.send_events(state);
         let waits = || self.registry.engines().into_iter().flat_map(|engine| engine.waits());
-        books.census.handle_word(from, word, || Findings::of(self.rank, waits()));
-        self.follow_census(books);
+        state.census.handle_word(from, word, || Findings::of(self.rank, waits()));
+        self.follow_census(state);
     }
 
-    fn follow_census(&self, books: &mut State) {
-        while let Some((to, word)) = books.census.poll_word() {
+    fn follow_census(&self, state: &mut State) {
+        while let Some((to, word)) = state.census.poll_word() {
             self.post(to, &ControlMessage::Census(word));
         }
-        if let Some(findings) = books.census.poll_result() {
-            books.findings = (Arc::new(findings), books.findings.1 + 1);
+        if let Some(findings) = state.census.poll_result() {
+            state.findings = (Arc::new(findings), state.findings.1 + 1);
             self.concluded.notify_all();
         }
     }
 
     fn ask_the_time(&self) {
-        if let Some(parent) = self.books.lock().census.parent() {
+        if let Some(parent) = self.state.lock().census.parent() {
             self.post(parent, &ControlMessage::TimeAsked { asked_ns: self.now_ns() });
         }
     }
@@ -231,10 +231,10 @@ impl Diagnostics {
                 );
             }
             ControlMessage::TimeTold { asked_ns, told_ns } => self.set_clock(asked_ns, told_ns),
-            ControlMessage::Census(word) => self.hear_census(&mut self.books.lock(), from, word),
-            ControlMessage::Record(on) => self.switch_recording(&self.books.lock(), on, true),
+            ControlMessage::Census(word) => self.hear_census(&mut self.state.lock(), from, word),
+            ControlMessage::Record(on) => self.switch_recording(&self.state.lock(), on, true),
             ControlMessage::Events(rank, events) => {
-                self.pass_events(&mut self.books.lock(), rank, events)
+                self.pass_events(&mut self.state.lock(), rank, events)
             }
         }
     }
@@ -256,17 +256,17 @@ impl ControlHandler for Diagnostics {
                 }
             }
             Delivery::Loss(neighbour) => {
-                let mut books = self.books.lock();
-                books.census.handle_loss(neighbour);
-                self.follow_census(&mut books);
+                let mut state = self.state.lock();
+                state.census.handle_loss(neighbour);
+                self.follow_census(&mut state);
             }
             Delivery::Attachment(neighbour) => {
-                self.books.lock().census.handle_attachment(neighbour)
+                self.state.lock().census.handle_attachment(neighbour)
             }
             Delivery::Tick => {
                 self.registry.set_coarse_time(self.now_ns());
                 self.ask_the_time();
-                self.send_events(&mut self.books.lock());
+                self.send_events(&mut self.state.lock());
             }
         }
     }

@@ -6,8 +6,8 @@ use std::path::{self, Path, PathBuf};
 use halay_core::{Error, ErrorKind, Log, Op, Result};
 
 use super::file::unwritable;
-use super::history::{Known, Origin};
-use super::listing::{Choice, Found, Listing, choose, path_of, refusal};
+use super::history::{JobHistory, Origin};
+use super::listing::{Choice, ListedCheckpoint, Listing, choose, path_of, refusal};
 use super::{Snapshot, State, draft, restore_or_undo};
 use crate::ProcessSet;
 use crate::stop::SaveGuard;
@@ -40,7 +40,7 @@ impl Checkpoints {
     /// It fails if the newest checkpoint there is of another run, or if another job has saved there
     /// since this one last loaded or saved.
     pub fn save(&self, ranks: &ProcessSet, state: &(impl State + ?Sized)) -> Result<()> {
-        let (_saving, known) = (SaveGuard::new(), Known::of(ranks));
+        let (_saving, known) = (SaveGuard::new(), JobHistory::of(ranks));
         // Before the first call, so that the survivors of rank 0 know whatever it writes as theirs.
         let job = known.lock().job;
         known.lock().history.0.entry(job).or_default();
@@ -85,7 +85,7 @@ impl Checkpoints {
             (None, Some(flaw)) => return Err(flaw.clone()),
             (None, None) => {}
         }
-        let known = Known::of(ranks);
+        let known = JobHistory::of(ranks);
         known.lock().history.merge(&history);
         known.lock().numbers.insert(self.key(), number);
         flaws.extend(damaged);
@@ -188,11 +188,11 @@ impl Checkpoints {
 
 /// Counts a save, which goes on from the newest of `listing` if that is of this run.
 fn next_origin(ranks: &ProcessSet, listing: &Listing, last: u64) -> Origin {
-    let known = Known::of(ranks);
-    let Known { job, history: ref mut own, .. } = *known.lock();
+    let known = JobHistory::of(ranks);
+    let JobHistory { job, history: ref mut own, .. } = *known.lock();
     let mut origin = Origin { job, first_job: job, history: own.clone() };
     // A run's other directory, such as that of its best model, may be ahead of the one it loaded.
-    let is_of_this_run = |newest: &&Found| {
+    let is_of_this_run = |newest: &&ListedCheckpoint| {
         is_own(newest, &origin) || last == 0 && own.0.contains_key(&newest.origin.first_job)
     };
     if let Some(newest) = listing.found.last().filter(is_of_this_run) {
@@ -205,7 +205,7 @@ fn next_origin(ranks: &ProcessSet, listing: &Listing, last: u64) -> Origin {
     origin
 }
 
-fn is_own(found: &Found, origin: &Origin) -> bool {
+fn is_own(found: &ListedCheckpoint, origin: &Origin) -> bool {
     found.origin.job == origin.job || origin.history.includes(&found.origin)
 }
 

@@ -18,7 +18,7 @@ use crate::context::Job;
 /// It is kept by job, since a program may use any number of `Checkpoints` values and directories.
 static JOBS: Mutex<Vec<(Weak<Job>, Shared)>> = Mutex::new(Vec::new());
 
-type Shared = Arc<Mutex<Known>>;
+type Shared = Arc<Mutex<JobHistory>>;
 
 /// A vector clock: for each job, how many of its saves came before.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -38,7 +38,7 @@ pub struct Origin {
 
 /// What one rank knows of its run's checkpoints.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Known {
+pub struct JobHistory {
     /// Of the present job.
     pub job: u64,
     pub history: History,
@@ -61,19 +61,20 @@ impl History {
     }
 }
 
-impl Known {
+impl JobHistory {
     pub fn of(ranks: &ProcessSet) -> Shared {
         let (job, mut jobs) = (Arc::downgrade(&ranks.context().job), JOBS.lock());
         jobs.retain(|(job, _)| job.strong_count() > 0);
         let found = jobs.iter().find(|(other, _)| other.ptr_eq(&job));
         found.map(|(_, known)| known.clone()).unwrap_or_else(|| {
-            let known = Arc::new(Mutex::new(Known { job: number_of(ranks), ..Known::default() }));
+            let known =
+                Arc::new(Mutex::new(JobHistory { job: number_of(ranks), ..JobHistory::default() }));
             jobs.push((job, known.clone()));
             known
         })
     }
 
-    fn merge(&mut self, other: &Known) {
+    fn merge(&mut self, other: &JobHistory) {
         self.history.merge(&other.history);
         raise(&mut self.numbers, &other.numbers);
     }
@@ -81,15 +82,15 @@ impl Known {
 
 /// Makes an elastic job's `next` group the successor of its `last`, on this rank.
 pub fn carry_over(last: &ProcessSet, next: &ProcessSet) {
-    let mut known = Known::of(last).lock().clone();
+    let mut known = JobHistory::of(last).lock().clone();
     // All its saves count, since rank 0 may have finished one that nobody heard of.
     known.history.0.entry(known.job).and_modify(|saves| *saves = u64::MAX);
-    Known::of(next).lock().merge(&known);
+    JobHistory::of(next).lock().merge(&known);
 }
 
 /// Gives every rank what any knows. It is an ordered call.
 pub fn share(ranks: &ProcessSet) -> Result<()> {
-    let known = Known::of(ranks);
+    let known = JobHistory::of(ranks);
     let mut all = known.lock().clone();
     ranks.gather_values(&all, 0)?.iter().flatten().for_each(|other| all.merge(other));
     ranks.broadcast_value(&mut all, 0)?;

@@ -17,7 +17,7 @@ const MAX_NAMED: usize = 8;
 
 /// A checkpoint whose header can be read.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Found {
+pub struct ListedCheckpoint {
     pub number: u64,
     pub name: String,
     pub origin: Origin,
@@ -32,7 +32,7 @@ pub struct Found {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Listing {
     /// Oldest first.
-    pub found: Vec<Found>,
+    pub found: Vec<ListedCheckpoint>,
     /// The file with the highest number, if its header cannot be read.
     pub unreadable: Option<(u64, Error)>,
 }
@@ -78,7 +78,7 @@ impl Listing {
                 Origin { job: digest, first_job: digest, history: without_origin.clone() }
             });
             let path = path.to_string_lossy().into();
-            listing.found.push(Found { number, name, origin, digest, path, inode });
+            listing.found.push(ListedCheckpoint { number, name, origin, digest, path, inode });
             listing.unreadable = None;
         }
         Ok(listing)
@@ -104,13 +104,13 @@ impl Listing {
     }
 }
 
-impl Found {
-    fn descends_from(&self, other: &Found) -> bool {
+impl ListedCheckpoint {
+    fn descends_from(&self, other: &ListedCheckpoint) -> bool {
         self.origin.history.includes(&other.origin)
     }
 
-    fn relation_to(&self, other: &Found) -> &'static str {
-        let lacks_origin = |found: &Found| found.origin.job == found.digest;
+    fn relation_to(&self, other: &ListedCheckpoint) -> &'static str {
+        let lacks_origin = |found: &ListedCheckpoint| found.origin.job == found.digest;
         if lacks_origin(self) || lacks_origin(other) {
             "may be of different runs, since a file of version 1 or of Snapshot::write names none"
         } else if self.origin.history.overlaps(&other.origin.history) {
@@ -125,7 +125,7 @@ impl Found {
 pub fn choose(context: &Context, listings: &[Listing]) -> Result<Choice> {
     let ranked = listings.iter().enumerate();
     let all = Vec::from_iter(ranked.filter_map(|(rank, own)| Some((rank, own.found.last()?))));
-    let is_later = |next: &Found, last: &Found| {
+    let is_later = |next: &ListedCheckpoint, last: &ListedCheckpoint| {
         next.descends_from(last) && (!last.descends_from(next) || next.number > last.number)
     };
     let newest = all.iter().reduce(|last, next| if is_later(next.1, last.1) { next } else { last });
@@ -153,7 +153,7 @@ pub fn choose(context: &Context, listings: &[Listing]) -> Result<Choice> {
         choice.history.merge(&found.origin.history);
     }
     let Some((_, stray)) = strays.first() else { return Ok(choice) };
-    let place = |&(rank, found): &(usize, &Found)| {
+    let place = |&(rank, found): &(usize, &ListedCheckpoint)| {
         format!("{:?} on {}", found.path, context.label(context.global(rank)))
     };
     let mut others = Vec::from_iter(strays.iter().take(MAX_NAMED).map(place));

@@ -40,7 +40,7 @@ pub struct Ordered {
 
 /// A call that has taken its number.
 #[derive(Clone, Copy)]
-struct Begun {
+struct NumberedCall {
     signature: Signature,
     /// If there is a timeline.
     start_ns: Option<u64>,
@@ -151,13 +151,16 @@ impl Ordered {
 
     /// The back end must be locked.
     #[inline(always)]
-    fn begin(&self, call: &Call, refused: u32) -> Begun {
+    fn begin(&self, call: &Call, refused: u32) -> NumberedCall {
         let (mut signature, diagnostics) =
             (Signature::of(call, self.completed().0 + 1), &self.context.job.diagnostics);
         if refused & 1 << call.operation.kind as u32 != 0 {
             signature.digest = (signature.digest ^ u64::from(refused >> KIND_BITS)) | AFTER_REFUSAL;
         }
-        Begun { signature, start_ns: diagnostics.is_recording().then(|| diagnostics.now_ns()) }
+        NumberedCall {
+            signature,
+            start_ns: diagnostics.is_recording().then(|| diagnostics.now_ns()),
+        }
     }
 
     #[inline(always)]
@@ -165,7 +168,7 @@ impl Ordered {
         &'a self,
         backend: MutexGuard<'a, Dispatcher>,
         call: &'a mut Call<'b>,
-        Begun { signature, start_ns }: Begun,
+        NumberedCall { signature, start_ns }: NumberedCall,
     ) -> Turn<'a, 'b> {
         let waiter = Waiter::new(&self.context, self.context.job.pacer);
         Turn { stream: self, backend, waiter, signature, call, start_ns }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use halay_core::{Error, Result};
 use halay_transport::{Channel, Progress};
 
-use super::{Begun, Ordered};
+use super::{NumberedCall, Ordered};
 use crate::backend::Backend;
 use crate::call::Call;
 use crate::named::Ticket;
@@ -28,7 +28,7 @@ pub struct Queue {
     stream: Arc<Ordered>,
     calls: VecDeque<Started>,
     /// Once the first of them is on the links.
-    begun: Option<Begun>,
+    begun: Option<NumberedCall>,
     /// Those that have ended since the engine last took them.
     pub outcomes: Vec<(Arc<Ticket>, Option<Error>)>,
 }
@@ -88,7 +88,7 @@ impl Queue {
         sleep: impl FnOnce(Option<&mut Channel>, Duration),
     ) -> Result<()> {
         match (self.begun, self.stream.backend.try_lock()) {
-            (Some(Begun { signature, .. }), Some(mut backend)) => {
+            (Some(NumberedCall { signature, .. }), Some(mut backend)) => {
                 let channel = backend.blocked_on();
                 let limit = self.stream.allow_sleep(waiter, idle, signature, channel)?;
                 sleep(Some(channel), limit);
