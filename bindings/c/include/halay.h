@@ -743,6 +743,44 @@ halay_status halay_submit_grouped_reduce_scatter(halay_set set,
                                                  halay_pending *pending);
 
 /**
+ * Begins to send `input`, in host memory, to rank `to`. It may not be done until that rank has
+ * posted a receive with this `tag`. It is never matched with `halay_receive`.
+ */
+halay_status halay_submit_send(halay_set set,
+                               uint64_t tag,
+                               const void *input,
+                               uint64_t count,
+                               halay_type type,
+                               int32_t to,
+                               const struct halay_options *options,
+                               halay_pending *pending);
+
+/**
+ * Begins to fill `output` with the oldest message from rank `from` that has this `tag`. That must
+ * have as many elements of the same type. Its stall timeout counts from `halay_wait`.
+ */
+halay_status halay_submit_receive(halay_set set,
+                                  uint64_t tag,
+                                  void *output,
+                                  uint64_t count,
+                                  halay_type type,
+                                  int32_t from,
+                                  const struct halay_options *options,
+                                  halay_pending *pending);
+
+/**
+ * The same from any rank, which it puts in `from`. The call holds that as it does `output`.
+ */
+halay_status halay_submit_receive_any(halay_set set,
+                                      uint64_t tag,
+                                      void *output,
+                                      uint64_t count,
+                                      halay_type type,
+                                      int32_t *from,
+                                      const struct halay_options *options,
+                                      halay_pending *pending);
+
+/**
  * Blocks until a named call is done, and returns its outcome. Its buffers are then the program's
  * again, whether or not it failed.
  *

@@ -4,9 +4,9 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
 
-use halay::call::Kind;
 use halay::{DType, gpu};
 use halay_core::loans;
+use halay_runtime::call::Kind;
 
 use crate::caller::Caller;
 use crate::handles::Handles;

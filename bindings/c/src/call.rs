@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use halay::DType;
-use halay::call::{Collective, Kind};
 use halay_core::loans::{self, Loan};
+use halay_runtime::call::{Collective, Kind};
 
 use crate::buffer::{Block, halay_buffer};
 use crate::caller::{Caller, index};
@@ -65,7 +65,7 @@ impl<'call> Arguments<'call> {
 
     #[inline]
     pub fn run(&self, mut buffers: Buffers) -> Result {
-        Ok(self.set.run(self.collective, buffers.operand())?)
+        Ok(self.set.untyped().run(self.collective, buffers.operand())?)
     }
 
     /// Runs a call that allocates its `result`.
@@ -78,7 +78,7 @@ impl<'call> Arguments<'call> {
     ) -> Result {
         let out = self.caller.out("result", result)?;
         let mut buffers = Buffers::allocating(self.tensor("input", input, count, 0)?, splits);
-        self.set.run(self.collective, buffers.operand())?;
+        self.set.untyped().run(self.collective, buffers.operand())?;
         if let Some(block) = Block::result_of(self.collective.kind, buffers) {
             out.put(block.hand_over());
         }
@@ -198,7 +198,7 @@ impl<'call> Caller<'call> {
 #[cold]
 pub(crate) fn note_refusal(set: halay_set, kind: Kind, failure: &Failure) {
     if let (Failure::Interface(..), Ok(set)) = (failure, Set::find(set)) {
-        set.note_refusal(kind);
+        set.untyped().note_refusal(kind);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use halay::call::Kind;
+use halay_runtime::call::Kind;
 
 use crate::caller::Caller;
 use crate::options::{halay_options, halay_type};

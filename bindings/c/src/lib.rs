@@ -29,6 +29,8 @@ mod messages;
 
 mod named;
 
+mod tagged;
+
 mod pending;
 
 mod buffer;

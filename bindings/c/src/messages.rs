@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use halay::call::Kind;
+use halay_runtime::call::Kind;
 
 use crate::call::Arguments;
 use crate::caller::{Caller, index};
@@ -27,7 +27,7 @@ pub unsafe extern "C" fn halay_send(
         let mut call = Arguments::new(caller, Kind::Send, set, r#type, options)?;
         let to = index("to", to)?;
         let mut input = Buffers::Read(call.tensor("input", input, count, 0)?);
-        Ok(call.set.run_messages(Some((input.operand(), to)), None)?)
+        Ok(call.set.untyped().run_messages(Some((input.operand(), to)), None)?)
     })
 }
 
@@ -46,7 +46,7 @@ pub unsafe extern "C" fn halay_receive(
         let mut call = Arguments::new(caller, Kind::Send, set, r#type, options)?;
         let from = index("from", from)?;
         let mut output = Buffers::InPlace(call.tensor("output", output, count, 0)?);
-        Ok(call.set.run_messages(None, Some((output.operand(), from)))?)
+        Ok(call.set.untyped().run_messages(None, Some((output.operand(), from)))?)
     })
 }
 
@@ -70,6 +70,9 @@ pub unsafe extern "C" fn halay_send_receive(
         let from = index("from", from)?;
         let (input, output) = call.apart((input, count), (output, output_count))?;
         let (mut input, mut output) = (Buffers::Read(input), Buffers::InPlace(output));
-        Ok(call.set.run_messages(Some((input.operand(), to)), Some((output.operand(), from)))?)
+        Ok(call
+            .set
+            .untyped()
+            .run_messages(Some((input.operand(), to)), Some((output.operand(), from)))?)
     })
 }

@@ -4,8 +4,8 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-use halay::call::Kind;
 use halay_core::loans::Loan;
+use halay_runtime::call::Kind;
 
 use crate::buffer::{Block, halay_buffer};
 use crate::caller::Caller;

@@ -6,8 +6,8 @@ use std::ptr::{self, NonNull};
 use std::slice;
 
 use halay::DType;
-use halay::call::{Allocated, Memory, Operand};
 use halay::gpu::{self, Raw};
+use halay_runtime::call::{Allocated, Memory, Operand};
 
 use crate::caller::{Caller, check_extent};
 use crate::status::{Result, invalid};
@@ -37,6 +37,8 @@ pub(crate) enum Buffers {
     Read(Input),
     InPlace(Output),
     Apart(Input, Output),
+    /// A receive from any rank, and where that rank goes.
+    FromAny(Output, Output),
     /// With the rows for each rank, if the program gave them.
     Allocating(Input, Option<Vec<usize>>, Box<Allocation>),
 }
@@ -97,7 +99,7 @@ impl Input {
     #[inline]
     fn memory(&self) -> halay::Result<Memory<'_>> {
         if let Some(raw) = &self.on_gpu {
-            return Memory::on_gpu(&**raw);
+            return halay_gpu::operands::memory(&**raw);
         }
         // SAFETY: the extent was checked, a `Caller` vouched for the memory, and no span that
         // overlaps this one is writable.
@@ -107,10 +109,17 @@ impl Input {
 }
 
 impl Output {
+    /// It has none if it lies on a GPU.
+    fn host_bytes(&mut self) -> &mut [u8] {
+        let bytes = if self.on_gpu.is_some() { 0 } else { self.bytes };
+        // SAFETY: as in `memory`.
+        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), bytes) }
+    }
+
     #[inline]
     fn memory(&mut self) -> halay::Result<Memory<'_>> {
         if let Some(raw) = &mut self.on_gpu {
-            return Memory::on_gpu_mut(&mut **raw);
+            return halay_gpu::operands::memory_mut(&mut **raw);
         }
         // SAFETY: as for an input, and no span overlaps a writable one.
         let bytes = unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.bytes) };
@@ -129,9 +138,15 @@ impl Buffers {
             Buffers::Read(input) => Operand::read(input.memory()?),
             Buffers::InPlace(buffer) => Operand::in_place(buffer.memory()?),
             Buffers::Apart(input, output) => Operand::apart(input.memory()?, output.memory()?),
+            Buffers::FromAny(output, from) => {
+                let from = from.host_bytes();
+                Operand::receiving(output.memory()?, |rank| {
+                    from.copy_from_slice(&(rank as i32).to_ne_bytes())
+                })
+            }
             Buffers::Allocating(input, splits, output) => match &input.on_gpu {
                 Some(raw) => {
-                    gpu::operands::allocating(&**raw, splits.as_deref(), &mut output.on_gpu)?
+                    halay_gpu::operands::allocating(&**raw, splits.as_deref(), &mut output.on_gpu)?
                 }
                 None => output.on_host.operand(input.memory()?, splits.as_deref()),
             },

@@ -2,7 +2,8 @@
 
 use std::ffi::{c_char, c_void};
 
-use halay::call::Kind;
+use halay_runtime::call::Kind;
+use halay_runtime::{Matching, Naming};
 
 use crate::call::{Arguments, note_refusal};
 use crate::caller::Caller;
@@ -16,7 +17,7 @@ use crate::world::halay_set;
 const MAX_GROUP: u64 = 16_384;
 
 impl<'call> Caller<'call> {
-    /// Submits the buffers that `body` finds, and puts the handle in `pending`.
+    /// Submits a collective by its `name`, or starts it.
     pub fn named(
         self,
         (kind, name): (Kind, *const c_char),
@@ -27,25 +28,16 @@ impl<'call> Caller<'call> {
         body: impl FnOnce(&mut Arguments<'call>) -> Result<Vec<Buffers>>,
     ) -> halay_status {
         let submit = |caller: Caller<'call>| {
-            let mut call = Arguments::new(caller, kind, set, r#type, options)?;
-            let name = match (call.options.flags & HALAY_IN_ORDER != 0, name.is_null()) {
-                (false, _) => Some(caller.text("name", name)?),
-                (true, true) => None,
+            let call = Arguments::new(caller, kind, set, r#type, options)?;
+            let matching = match (call.options.flags & HALAY_IN_ORDER != 0, name.is_null()) {
+                (false, _) => Matching::Name(Naming {
+                    priority: call.options.priority,
+                    ..Naming::new(caller.text("name", name)?.into())
+                }),
+                (true, true) => Matching::Order,
                 (true, false) => return Err(invalid("with HALAY_IN_ORDER, name must be null")),
             };
-            let out = caller.out("pending", pending)?;
-            call.name = Some(name.unwrap_or_default().into());
-            let group = body(&mut call)?;
-            let results = group.iter().filter(|one| matches!(one, Buffers::Allocating(..))).count();
-            let submission = match name {
-                Some(name) => call.set.submit(name).priority(call.options.priority),
-                None => call.set.start(),
-            };
-            let submitted = submission.call(call.collective, group, |group| {
-                group.iter_mut().map(Buffers::operand).collect()
-            })?;
-            out.put(pending::add(submitted, (kind, results), call.loans, &call.set.job));
-            Ok(())
+            call.submit(matching, pending, body)
         };
         self.run(|caller| match submit(caller) {
             Err(failure) if is_ordered(caller, name, options) => {
@@ -64,6 +56,31 @@ fn is_ordered(caller: Caller, name: *const c_char, options: *const halay_options
 }
 
 impl Arguments<'_> {
+    /// Submits the buffers that `body` finds, and puts the handle in `pending`.
+    pub fn submit(
+        mut self,
+        matching: Matching,
+        pending: *mut halay_pending,
+        body: impl FnOnce(&mut Self) -> Result<Vec<Buffers>>,
+    ) -> Result {
+        let out = self.caller.out("pending", pending)?;
+        self.name =
+            Some(if let Matching::Name(naming) = &matching { &naming.name } else { "" }.into());
+        let group = body(&mut self)?;
+        let results = group.iter().filter(|one| matches!(one, Buffers::Allocating(..))).count();
+        let submitted =
+            self.set.untyped().submission(matching).call(self.collective, group, |group| {
+                group.iter_mut().map(Buffers::operand).collect()
+            })?;
+        out.put(pending::add(
+            submitted,
+            (self.collective.kind, results),
+            self.loans,
+            &self.set.job,
+        ));
+        Ok(())
+    }
+
     /// The buffers of a group, each made by `form`.
     pub fn group<const WRITABLE: bool>(
         &mut self,

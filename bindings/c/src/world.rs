@@ -196,6 +196,11 @@ impl Set {
         SETS.read(handle, Arc::clone)
     }
 
+    #[inline]
+    pub fn untyped(&self) -> &halay_runtime::Set {
+        (**self).as_ref()
+    }
+
     pub fn world(&self) -> Result<&World> {
         match self.subset {
             None => Ok(&self.job.world),

@@ -162,6 +162,21 @@ static void named(void) {
 }
 
 #ifdef HALAY_IN_ORDER /* The released header lacks these. */
+static void tagged(void) {
+    int32_t next = (rank + 1) % 3, previous = (rank + 2) % 3, from = -1;
+    double sent[2] = {rank, rank + 0.5}, first = -1, second = -1;
+    halay_pending pending[4];
+    OK(halay_submit_send(world, 1, &sent[0], 1, HALAY_F64, next, NULL, &pending[0]));
+    OK(halay_submit_send(world, 2, &sent[1], 1, HALAY_F64, next, NULL, &pending[1]));
+    OK(halay_submit_receive_any(world, 2, &second, 1, HALAY_F64, &from, NULL, &pending[2]));
+    OK(halay_wait(pending[2], NULL, 0));
+    OK(halay_submit_receive(world, 1, &first, 1, HALAY_F64, previous, NULL, &pending[3]));
+    OK(halay_wait(pending[3], NULL, 0));
+    OK(halay_wait(pending[0], NULL, 0));
+    OK(halay_wait(pending[1], NULL, 0));
+    CHECK(from == previous && first == previous && second == previous + 0.5);
+}
+
 static void finish(halay_pending pending, void *finished) {
     OK(halay_wait(pending, NULL, 0));
     CHECK(sem_post(finished) == 0);
@@ -289,6 +304,7 @@ int main(void) {
 #ifdef HALAY_IN_ORDER
     RUN(started_with_callbacks);
     RUN(bitwise);
+    RUN(tagged);
 #endif
     RUN(groups);
     RUN(process_sets);

@@ -1,13 +1,14 @@
 //! A call's tensors as operands, in a batch for each type.
 
-use halay::call::{Allocated, Operand};
 use halay::gpu::{self, Raw};
-use halay::{DType, Op, Reduction};
+use halay::{DType, Error, ErrorKind, Op, Reduction};
+use halay_runtime::call::{Allocated, Kind, Operand, check_reduction};
 use pyo3::prelude::*;
+use smallvec::SmallVec;
 
-use crate::failure::refuse;
+use crate::failure::{raise, refuse};
 use crate::output::Output;
-use crate::tensor::{Kind, Tensor};
+use crate::tensor::{ElementType, Layout, Tensor};
 
 /// One tensor of a call, and where its result goes.
 pub struct Slot {
@@ -17,22 +18,30 @@ pub struct Slot {
     target: Target,
 }
 
+pub type Slots = SmallVec<[Slot; 1]>;
+pub type Batches = SmallVec<[Batch; 1]>;
+
 pub enum Target {
+    Nothing,
     InPlace,
+    /// It is a receive's buffer. This becomes the sender.
+    FromAny(usize),
     Given(Tensor),
+    /// With the rows for each rank where this one deals them out, and those that must come from each.
+    Uneven(Option<Vec<usize>>, Option<Vec<usize>>, Tensor),
     /// With the rows for each rank, if the program gave them, and the output in either memory.
-    Allocated(Option<Vec<usize>>, Allocated, Option<gpu::Output<Raw>>),
+    Allocated(Option<Vec<usize>>, Box<(Allocated, Option<gpu::Output<Raw>>)>),
 }
 
-/// Tensors of one type, since a named call has one.
+/// Tensors of one type, since a call has one.
+#[derive(Default)]
 pub struct Batch {
-    kind: Kind,
-    pub slots: Vec<Slot>,
+    pub slots: Slots,
 }
 
 impl Target {
     pub fn allocated(splits: Option<Vec<usize>>) -> Self {
-        Target::Allocated(splits, Allocated::default(), None)
+        Target::Allocated(splits, Box::default())
     }
 }
 
@@ -41,59 +50,85 @@ impl Slot {
         Ok(match &mut self.target {
             Target::InPlace => Operand::in_place(self.input.memory_mut()?),
             Target::Given(output) => Operand::apart(self.input.memory()?, output.memory_mut()?),
-            Target::Allocated(splits, on_host, on_gpu) => match self.input.on_gpu() {
-                Some(input) => gpu::operands::allocating(input, splits.as_deref(), on_gpu)?,
-                None => on_host.operand(self.input.memory()?, splits.as_deref()),
+            Target::Nothing => Operand::read(self.input.memory()?),
+            Target::FromAny(from) => {
+                Operand::receiving(self.input.memory_mut()?, |rank| *from = rank)
+            }
+            Target::Uneven(splits, expected, output) => {
+                let (expected, output) = (expected.as_deref(), output.memory_mut()?);
+                Operand::allocating(self.input.memory()?, splits.as_deref(), move |_, rows| {
+                    expected.map_or(Ok(()), |expected| check_rows(expected, &rows)).map(|()| output)
+                })
+            }
+            Target::Allocated(splits, outputs) => match self.input.on_gpu() {
+                Some(input) => {
+                    halay_gpu::operands::allocating(input, splits.as_deref(), &mut outputs.1)?
+                }
+                None => outputs.0.operand(self.input.memory()?, splits.as_deref()),
             },
         })
     }
 
     /// What the call allocated, with the tensor's place.
     pub fn into_output(self) -> Option<(usize, Output)> {
-        let Target::Allocated(_, on_host, on_gpu) = self.target else { return None };
-        let kind = self.input.layout().kind;
-        let output = on_gpu
-            .map_or_else(|| Output::on_host(kind, on_host), |on_gpu| Output::on_gpu(kind, on_gpu));
+        let (on_host, on_gpu) = match self.target {
+            Target::Allocated(_, outputs) => *outputs,
+            Target::FromAny(from) => {
+                let mut nothing = Allocated::default();
+                nothing.rows.push(from);
+                (nothing, None)
+            }
+            _ => return None,
+        };
+        let element_type = self.input.layout().element_type;
+        let output = on_gpu.map_or_else(
+            || Output::on_host(element_type, on_host),
+            |on_gpu| Output::on_gpu(element_type, on_gpu),
+        );
         Some((self.place, output))
     }
 }
 
 impl Batch {
-    pub fn sort(tensors: impl Iterator<Item = (Tensor, Target)>) -> PyResult<Vec<Batch>> {
-        let mut batches = Vec::<Batch>::new();
-        for (place, (input, target)) in tensors.enumerate() {
-            let (kind, gpu) = (input.layout().kind, input.layout().gpu);
+    pub fn sort(tensors: impl Iterator<Item = PyResult<(Tensor, Target)>>) -> PyResult<Batches> {
+        let mut batches = Batches::new();
+        for (place, tensor) in tensors.enumerate() {
+            let (input, target) = tensor?;
+            let &Layout { element_type, gpu, .. } = input.layout();
             if batches.first().is_some_and(|first| first.slots[0].input.layout().gpu != gpu) {
                 return refuse(
                     "the tensors of one call are on different devices; make a call for each",
                 );
             }
-            let slot = Slot { place, input, target };
-            match batches.iter_mut().find(|batch| batch.kind == kind) {
-                Some(batch) => batch.slots.push(slot),
-                None => batches.push(Batch { kind, slots: vec![slot] }),
-            }
+            let known = batches.iter().position(|batch| batch.element_type() == Some(element_type));
+            let index = known.unwrap_or(batches.len());
+            batches.extend(known.is_none().then(Batch::default));
+            batches[index].slots.push(Slot { place, input, target });
         }
         Ok(batches)
+    }
+
+    fn element_type(&self) -> Option<ElementType> {
+        Some(self.slots.first()?.input.layout().element_type)
     }
 
     /// The reduction for this type. A sum of bools is whether any is true, as in NumPy and PyTorch.
     pub fn fit(&self, how: Reduction) -> PyResult<Reduction> {
         let is_scaled = how.scales();
-        match (self.kind, how.op) {
-            (Kind::Bool, Op::Sum | Op::Max) if !is_scaled => Ok(Op::Max.into()),
-            (Kind::Bool, Op::Product | Op::Min) if !is_scaled => Ok(Op::Min.into()),
-            (Kind::Bool, op) if op.is_bitwise() && !is_scaled => Ok(how),
-            (Kind::Bool, _) => {
+        let Some(element_type) = self.element_type() else { return Ok(how) };
+        match (element_type, how.op) {
+            (ElementType::Bool, Op::Sum | Op::Max) if !is_scaled => Ok(Op::Max.into()),
+            (ElementType::Bool, Op::Product | Op::Min) if !is_scaled => Ok(Op::Min.into()),
+            (ElementType::Bool, op) if op.is_bitwise() && !is_scaled => Ok(how),
+            (ElementType::Bool, _) => {
                 refuse("bools cannot be averaged or scaled; give op=Sum or op=Min, or cast them")
             }
-            (Kind::Number(dtype), Op::Adasum) if !dtype.is_float() => refuse(format!(
-                "Adasum applies only to floats, and a tensor is {dtype}; give op=Sum"
-            )),
-            (Kind::Number(dtype), op) if op.is_bitwise() && (dtype.is_float() || is_scaled) => {
-                refuse("a bitwise op applies only to integers and bools, with no scaling")
+            (ElementType::Number(dtype), _)
+                if let Err(why) = check_reduction(Kind::Allreduce, dtype, how) =>
+            {
+                Err(raise(why))
             }
-            (Kind::Number(DType::F32 | DType::F16 | DType::BF16), _) => {
+            (ElementType::Number(DType::F32 | DType::F16 | DType::BF16), _) => {
                 Ok(how.prescale(in_single(how.prescale)).postscale(in_single(how.postscale)))
             }
             _ => Ok(how),
@@ -105,4 +140,13 @@ impl Batch {
 fn in_single(factor: f64) -> f64 {
     let rounded = factor as f32;
     if rounded.is_normal() { rounded.into() } else { factor }
+}
+
+fn check_rows(expected: &[usize], found: &[usize]) -> halay::Result<()> {
+    if expected == found {
+        return Ok(());
+    }
+    let message =
+        format!("its output is for {expected:?} elements from the ranks, and they sent {found:?}");
+    Err(Error::new(ErrorKind::Mismatch, message))
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use halay_core::loans::{Holder, Loan};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use smallvec::SmallVec;
@@ -10,9 +11,11 @@ use smallvec::SmallVec;
 use crate::failure::refuse;
 use crate::tensor::Tensor;
 
+pyo3::create_exception!(halay._native, Overlap, PyValueError, "Two tensors share memory.");
+
 /// What keeps other calls and the framework off a tensor's memory.
-pub struct Guard {
-    _loan: Loan,
+pub struct TensorLoan {
+    _loan: Option<Loan>,
     _keepers: SmallVec<[Py<PyAny>; 2]>,
 }
 
@@ -21,8 +24,11 @@ pub struct Borrower {
     call: Arc<str>,
     stream: usize,
     /// A GPU's tensor is free again once its call is waited for, though the GPU may still have it:
-    /// later work is ordered by the stream. A tensor in host memory carries its own guard.
-    pub gpu_guards: Vec<Guard>,
+    /// later work is ordered by the stream. A tensor in host memory carries its own loan.
+    pub gpu_loans: Vec<TensorLoan>,
+    /// That is unless the call is ordered. Its tensors are flat, and free once it has ended.
+    is_ordered: bool,
+    pub call_loans: Vec<Loan>,
 }
 
 /// Stands for a tensor of which a call has a copy, and keeps other calls from writing to it.
@@ -34,7 +40,17 @@ pub struct ReadLoan {
 impl Borrower {
     /// `stream` is the one on which tensors on a GPU will be used.
     pub fn new(call: &str, stream: usize) -> Self {
-        Borrower { call: call.into(), stream, gpu_guards: Vec::new() }
+        Borrower {
+            call: call.into(),
+            stream,
+            gpu_loans: Vec::new(),
+            is_ordered: false,
+            call_loans: Vec::new(),
+        }
+    }
+
+    pub fn ordered(stream: usize) -> Self {
+        Borrower { is_ordered: true, ..Borrower::new("", stream) }
     }
 
     /// `lent` is a tensor, or a pair of such and something to keep for as long.
@@ -44,15 +60,19 @@ impl Borrower {
             keepers.push(pair.get_item(1)?.unbind());
             object = pair.get_item(0)?;
         }
-        let mut tensor = Tensor::describe(&object, self.stream)?;
+        let mut tensor = Tensor::describe(&object, self.stream, self.is_ordered)?;
         if writes && !tensor.layout().is_writable {
             return refuse("the array is read-only");
         }
         let loan = Loan::take(&self.call, tensor.addresses(), writes).or_else(overlap)?;
-        let guard = Guard { _loan: loan, _keepers: keepers };
+        let keep = |loan| TensorLoan { _loan: loan, _keepers: keepers };
         match tensor.layout().gpu {
-            Some(_) => self.gpu_guards.push(guard),
-            None => tensor.guard = Some(guard),
+            Some(_) => self.gpu_loans.push(keep(Some(loan))),
+            None if self.is_ordered => {
+                self.call_loans.push(loan);
+                tensor.loan = Some(keep(None));
+            }
+            None => tensor.loan = Some(keep(Some(loan))),
         }
         Ok(tensor)
     }
@@ -73,13 +93,18 @@ impl ReadLoan {
 }
 
 fn overlap<T>(holder: Holder) -> PyResult<T> {
-    refuse(match holder {
+    Err(Overlap::new_err(match holder {
         Holder::SameCall => "two tensors of this call share memory, and it writes to them; list a \
                              tied weight once, or copy it"
             .into(),
+        Holder::Other(call) if call.is_empty() => {
+            "the tensor shares memory with one of a call that is \
+            under way, and one of the two calls writes to it; wait for that call first"
+                .into()
+        }
         Holder::Other(call) => format!(
             "the tensor shares memory with one of the call {call:?}, and one of the two calls \
              writes to it; wait for that call first, or copy the tensor"
         ),
-    })
+    }))
 }

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 use crate::failure::refuse;
-use crate::tensor::{Kind, Layout};
+use crate::tensor::{ElementType, Layout};
 
 pub const CUDA: i32 = DLDeviceType::CUDA.0 as i32;
 
@@ -36,6 +36,13 @@ fn open<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<(&'a DLTensor, bool)>
 
 pub fn describe(capsule: &Bound<'_, PyCapsule>) -> PyResult<Layout> {
     let (tensor, is_writable) = open(capsule)?;
+    // SAFETY: the capsule keeps it.
+    unsafe { layout_of(tensor, is_writable) }
+}
+
+/// # Safety
+/// The `tensor` must be as its exporter made it.
+pub unsafe fn layout_of(tensor: &DLTensor, is_writable: bool) -> PyResult<Layout> {
     // SAFETY: DLPack gives the shape, and any strides, `ndim` entries.
     let (Ok(shape), Ok(strides)) = (unsafe { (tensor.shape(), tensor.strides()) }) else {
         return refuse("the DLPack tensor has no shape");
@@ -51,7 +58,7 @@ pub fn describe(capsule: &Bound<'_, PyCapsule>) -> PyResult<Layout> {
     };
     let layout = Layout {
         address: (tensor.data as usize).wrapping_add(tensor.byte_offset as usize),
-        kind: kind_of(tensor.dtype)?,
+        element_type: element_type_of(tensor.dtype)?,
         shape: shape.iter().map(|&length| length as usize).collect(),
         gpu,
         is_writable,
@@ -68,9 +75,9 @@ pub fn describe(capsule: &Bound<'_, PyCapsule>) -> PyResult<Layout> {
     }
 }
 
-fn kind_of(DLDataType { code, bits, lanes }: DLDataType) -> PyResult<Kind> {
+fn element_type_of(DLDataType { code, bits, lanes }: DLDataType) -> PyResult<ElementType> {
     let letter = match (code, lanes) {
-        (Code::BFLOAT, 1) if bits == 16 => return Ok(Kind::Number(DType::BF16)),
+        (Code::BFLOAT, 1) if bits == 16 => return Ok(ElementType::Number(DType::BF16)),
         (Code::INT, 1) => 'i',
         (Code::UINT, 1) => 'u',
         (Code::FLOAT, 1) => 'f',
@@ -78,5 +85,5 @@ fn kind_of(DLDataType { code, bits, lanes }: DLDataType) -> PyResult<Kind> {
         (Code::BOOL, 1) => 'b',
         _ => '?',
     };
-    Kind::parse(letter, usize::from(bits / 8))
+    ElementType::parse(letter, usize::from(bits / 8))
 }

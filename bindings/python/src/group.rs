@@ -1,15 +1,16 @@
-//! A process set's calls.
+//! A process set's named calls.
 
-use std::iter::{once, repeat_with};
+use std::iter::{empty, once, repeat_with};
 
-use halay::call::{Collective, Kind, Operand, Position};
-use halay::{Op, ProcessSet, Reduction};
+use halay::{Op, Reduction};
+use halay_runtime::call::{Collective, Kind, Position};
+use halay_runtime::{Matching, Naming, Set};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::batch::{Batch, Slot, Target};
+use crate::batch::{Batch, Target};
 use crate::borrow::Borrower;
-use crate::failure::{raise, refuse};
+use crate::failure::refuse;
 use crate::handle::Handle;
 use crate::signals::run_aside;
 use crate::tensor::Tensor;
@@ -28,7 +29,7 @@ const OPS: [Op; 9] = [
 ];
 
 #[pyclass(frozen, module = "halay._native")]
-pub struct Group(pub ProcessSet);
+pub struct Group(pub Set);
 
 type Objects<'py> = Vec<Bound<'py, PyAny>>;
 
@@ -51,17 +52,17 @@ impl<'a, 'py> FromPyObject<'a, 'py> for Name {
 impl Group {
     #[getter]
     fn rank(&self) -> usize {
-        self.0.rank()
+        self.0.context().rank
     }
 
     #[getter]
     fn size(&self) -> usize {
-        self.0.size()
+        self.0.context().size()
     }
 
     #[getter]
     fn ranks(&self) -> Vec<usize> {
-        self.0.ranks().to_vec()
+        self.0.context().members.to_vec()
     }
 
     #[pyo3(signature = (name, tensors, outputs, op, prescale=1.0, postscale=1.0, stream=0))]
@@ -137,25 +138,8 @@ impl Group {
     }
 
     fn barrier(&self, name: Name) -> PyResult<Handle> {
-        let named = self.0.submit(name.0).origin(1, name.1);
-        let part = named.call(Collective::new(Kind::Barrier), Vec::new(), |_| Ok(Vec::new()));
-        Ok(Handle::new(vec![part.map_err(raise)?], Vec::new()))
-    }
-
-    fn send(&self, py: Python<'_>, tensor: Bound<'_, PyAny>, to: usize) -> PyResult<()> {
-        let (set, tensor) =
-            (self.0.clone(), in_host_memory(Borrower::new("send", 0).take(&tensor, false)?)?);
-        run_aside(py, move || {
-            set.run_messages(Some((tensor.memory().map(Operand::read), to)), None)
-        })
-    }
-
-    fn receive(&self, py: Python<'_>, tensor: Bound<'_, PyAny>, source: usize) -> PyResult<()> {
-        let (set, mut tensor) =
-            (self.0.clone(), in_host_memory(Borrower::new("recv", 0).take(&tensor, true)?)?);
-        run_aside(py, move || {
-            set.run_messages(None, Some((tensor.memory_mut().map(Operand::in_place), source)))
-        })
+        let borrower = Borrower::new(&name.0, 0);
+        self.submit(name, Collective::new(Kind::Barrier), None, borrower, empty())
     }
 
     fn join(&self, py: Python<'_>) -> PyResult<usize> {
@@ -195,35 +179,18 @@ impl Group {
         borrower: Borrower,
         operands: impl Iterator<Item = (Tensor, Target)>,
     ) -> PyResult<Handle> {
-        let batches = Batch::sort(operands)?;
-        let fit = |batch: &Batch| {
-            how.map_or(Ok(collective), |how| batch.fit(how).map(|how| collective.by(how)))
-        };
-        // No batch may leave before all have passed.
-        batches.iter().try_for_each(|batch| fit(batch).map(drop))?;
-        let count = batches.len() as u8;
-        let parts = batches.into_iter().enumerate().map(|(index, batch)| {
+        let matching = |index, count| {
             let name = if index == 0 { name.clone() } else { format!("{name}#{index}") };
-            let named = self.0.submit(name).origin(count, position);
-            let part = named.call(fit(&batch)?, batch.slots, |slots| {
-                slots.iter_mut().map(Slot::operand).collect()
-            });
-            part.map_err(raise)
-        });
-        Ok(Handle::new(parts.collect::<PyResult<_>>()?, borrower.gpu_guards))
+            Matching::Name(Naming { name, priority: 0, parts: count as u8, position })
+        };
+        let batches = Batch::sort(operands.map(Ok))?;
+        Handle::submit(&self.0, (collective, how), batches, borrower, false, matching)
     }
 }
 
-fn reduction(op: i64, prescale: f64, postscale: f64) -> PyResult<Reduction> {
+pub fn reduction(op: i64, prescale: f64, postscale: f64) -> PyResult<Reduction> {
     match usize::try_from(op).ok().and_then(|op| OPS.get(op)) {
         Some(&op) => Ok(Reduction::new(op).prescale(prescale).postscale(postscale)),
         None => refuse(format!("op is {op}; give one such as Average, Sum or Max")),
-    }
-}
-
-fn in_host_memory(tensor: Tensor) -> PyResult<Tensor> {
-    match tensor.layout().gpu {
-        None => Ok(tensor),
-        Some(_) => refuse("a message between two ranks must be in host memory; copy it there"),
     }
 }

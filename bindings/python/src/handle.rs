@@ -1,13 +1,17 @@
-//! Named calls in flight.
+//! Calls in flight.
 
-use std::time::Duration;
+use std::mem;
+use std::time::{Duration, Instant};
 
-use halay::Pending;
+use halay::{Pending, Reduction};
+use halay_runtime::call::Collective;
+use halay_runtime::{Matching, Set, has_ended};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use smallvec::SmallVec;
 
-use crate::batch::Slot;
-use crate::borrow::Guard;
+use crate::batch::{Batch, Batches, Slot, Slots};
+use crate::borrow::{Borrower, TensorLoan};
 use crate::failure::raise;
 use crate::output::Output;
 use crate::signals;
@@ -19,52 +23,105 @@ pub struct Handle(Mutex<State>);
 #[derive(Default)]
 struct State {
     /// Last first.
-    flying: Vec<Pending<Vec<Slot>>>,
-    landed: Vec<(usize, Output)>,
+    pending: SmallVec<[Pending<Slots>; 1]>,
+    outputs: Vec<(usize, Output)>,
     error: Option<halay::Error>,
-    gpu_guards: Vec<Guard>,
+    gpu_loans: Vec<TensorLoan>,
 }
 
 impl Handle {
-    pub fn new(mut parts: Vec<Pending<Vec<Slot>>>, gpu_guards: Vec<Guard>) -> Self {
-        parts.reverse();
-        Handle(Mutex::new(State { flying: parts, gpu_guards, ..State::default() }))
+    /// Makes a call of each batch, or one with no tensors. `matching` is given a call's place among
+    /// them, and their number.
+    pub fn submit(
+        set: &Set,
+        (collective, how): (Collective, Option<Reduction>),
+        mut batches: Batches,
+        mut borrower: Borrower,
+        is_awaited: bool,
+        matching: impl Fn(usize, usize) -> Matching,
+    ) -> PyResult<Self> {
+        let fit = |batch: &Batch| {
+            how.map_or(Ok(collective), |how| batch.fit(how).map(|how| collective.by(how)))
+        };
+        // No batch may leave before all have passed.
+        batches.iter().skip(1).try_for_each(|batch| fit(batch).map(drop))?;
+        batches.extend(batches.is_empty().then(Batch::default));
+        let (count, mut state) = (batches.len(), State::default());
+        for (index, batch) in batches.into_iter().enumerate() {
+            let mut submission = set.submission(matching(index, count));
+            submission.is_awaited = is_awaited && count == 1;
+            // Ordered calls end in turn, so the last one ends after all.
+            if index + 1 == count {
+                submission.loans = mem::take(&mut borrower.call_loans);
+            }
+            let part = match (fit(&batch)?, batch.slots) {
+                (collective, slots) if slots.len() == 1 => {
+                    submission.call_one(collective, slots, |slots| slots[0].operand())
+                }
+                (collective, slots) => submission
+                    .call(collective, slots, |slots| slots.iter_mut().map(Slot::operand).collect()),
+            };
+            state.pending.insert(0, part.map_err(raise)?);
+        }
+        Ok(Handle(Mutex::new(State { gpu_loans: borrower.gpu_loans, ..state })))
     }
 
-    /// Returns whether the calls are over. The GIL must be released, or else dropping a tensor
+    /// Whether the calls are over, without setting any thread to work on them.
+    pub fn has_ended(&self) -> bool {
+        self.0.try_lock().is_some_and(|state| state.pending.iter().all(has_ended))
+    }
+
+    /// Raises the calls' error. Returns whether they were over by the `deadline`.
+    pub fn wait_until(&self, py: Python<'_>, deadline: Option<Instant>) -> PyResult<bool> {
+        let outcome = signals::wait(py, |patience| {
+            let left = deadline.map(|end| end.saturating_duration_since(Instant::now()));
+            match self.advance(left.map_or(patience, |left| left.min(patience))) {
+                None if left != Some(Duration::ZERO) => None,
+                outcome => Some(outcome),
+            }
+        })?;
+        outcome.transpose().map(|over| over.is_some()).map_err(raise)
+    }
+
+    /// The outcome, once the calls are over. The GIL must be released, or else dropping a tensor
     /// could run Python code under the lock.
-    fn advance(&self, timeout: Duration) -> bool {
-        let Some(mut state) = self.0.try_lock_for(timeout) else { return false };
-        while let Some(part) = state.flying.pop_if(|part| part.wait_timeout(timeout)) {
-            match part.wait() {
-                Ok(slots) => state.landed.extend(slots.into_iter().filter_map(Slot::into_output)),
+    fn advance(&self, timeout: Duration) -> Option<halay::Result<()>> {
+        let mut state = self.0.try_lock().or_else(|| self.0.try_lock_for(timeout))?;
+        while let Some(last) = state.pending.last() {
+            (has_ended(last) || last.wait_timeout(timeout)).then_some(())?;
+            match state.pending.pop()?.wait() {
+                Ok(slots) => state.outputs.extend(slots.into_iter().filter_map(Slot::into_output)),
                 Err(failed) => {
                     // After a mismatch, the other ranks may not have the later parts.
-                    state.flying.clear();
+                    state.pending.clear();
                     state.error = Some(failed.into());
                 }
             }
         }
-        if state.flying.is_empty() {
-            state.gpu_guards.clear();
-        }
-        state.flying.is_empty()
+        state.gpu_loans.clear();
+        Some(state.error.clone().map_or(Ok(()), Err))
     }
 }
 
 #[pymethods]
 impl Handle {
     fn is_done(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.advance(Duration::ZERO))
+        py.detach(|| self.advance(Duration::ZERO).is_some())
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<Vec<Output>> {
-        signals::wait(py, |patience| self.advance(patience).then_some(()))?;
+        self.wait_until(py, None)?;
         let mut state = self.0.lock();
-        state.landed.sort_by_key(|(place, _)| *place);
-        let outputs = state.landed.iter().map(|(_, output)| output.clone()).collect();
-        let error = state.error.clone();
-        drop(state);
-        error.map_or(Ok(outputs), |error| Err(raise(error)))
+        state.outputs.sort_by_key(|(place, _)| *place);
+        Ok(state.outputs.iter().map(|(_, output)| output.clone()).collect())
+    }
+
+    fn sleep(&self, py: Python<'_>) {
+        py.detach(|| self.advance(Duration::MAX));
+    }
+
+    fn wait_for(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
+        let timeout = Duration::try_from_secs_f64(seconds.max(0.0)).ok();
+        self.wait_until(py, timeout.and_then(|timeout| Instant::now().checked_add(timeout)))
     }
 }

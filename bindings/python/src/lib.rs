@@ -1,12 +1,15 @@
-//! `halay._native`: Halay's named calls on any framework's tensors. `_native.pyi` describes it.
+//! `halay._native`: Halay's calls on any framework's tensors. `_native.pyi` describes it.
 
 mod batch;
 mod borrow;
+mod direct;
 mod dlpack;
 mod failure;
 mod group;
 mod handle;
+mod hold;
 mod member;
+mod ordered;
 mod output;
 mod ps;
 mod signals;
@@ -18,9 +21,13 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<borrow::ReadLoan>()?;
+    module.add_class::<direct::DirectCall>()?;
     module.add_class::<failure::Failure>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<handle::Handle>()?;
+    module.add_class::<hold::StorageHolder>()?;
+    module.add_class::<ordered::OrderedGroup>()?;
+    module.add("Overlap", module.py().get_type::<borrow::Overlap>())?;
     module.add_class::<member::Member>()?;
     module.add_class::<member::World>()?;
     module.add_class::<ps::ParameterServer>()?;

@@ -4,7 +4,6 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use halay::checkpoint::Snapshot;
 use halay::{Builder, Error, ErrorKind, elastic};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -15,7 +14,7 @@ use crate::group::Group;
 use crate::output::Output;
 use crate::signals::run_aside;
 
-/// Python keeps the job's state itself, so the one that Halay commits is empty.
+/// Python keeps and spreads the commits itself.
 #[pyclass(frozen, module = "halay._native")]
 pub struct Member(Arc<Mutex<elastic::Member>>);
 
@@ -78,8 +77,21 @@ impl Member {
         py.detach(|| self.0.lock().is_elastic())
     }
 
-    fn note_synced(&self, py: Python<'_>) -> PyResult<()> {
-        self.with(py, |member| member.sync(&mut Snapshot::default()))
+    /// The rank with the newest commit, and whether this one holds that already.
+    fn begin_sync(&self, py: Python<'_>) -> PyResult<(usize, bool)> {
+        self.with(py, |member| member.begin_sync().map(|newest| (newest.source, newest.is_held)))
+    }
+
+    fn end_sync(&self, py: Python<'_>) {
+        py.detach(|| self.0.lock().end_sync());
+    }
+
+    fn note_commit(&self, py: Python<'_>) {
+        py.detach(|| self.0.lock().note_commit());
+    }
+
+    fn note_lost_commit(&self, py: Python<'_>) {
+        py.detach(|| self.0.lock().note_lost_commit());
     }
 
     fn have_hosts_changed(&self, py: Python<'_>) -> PyResult<bool> {
@@ -94,7 +106,7 @@ impl Member {
         let planned =
             || Error::new(ErrorKind::HostsUpdated, "this job is not elastic; see --min-np");
         let cause = cause.map_or_else(planned, |cause| cause.0.clone());
-        self.with(py, |member| member.regroup(&Snapshot::default(), cause))
+        self.with(py, |member| member.change_group(cause))
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
@@ -121,12 +133,12 @@ impl World {
     }
 
     fn everyone(&self) -> Group {
-        Group((*self.0).clone())
+        Group(self.0.as_ref().clone())
     }
 
     fn process_set(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Option<Group>> {
         let world = self.0.clone();
-        Ok(run_aside(py, move || world.process_set(ranks))?.map(Group))
+        Ok(run_aside(py, move || world.as_ref().subset(&ranks))?.map(Group))
     }
 
     fn alloc(&self, py: Python<'_>, bytes: usize) -> PyResult<Output> {

@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 
-use halay::call::Allocated;
 use halay::gpu::{self, Raw};
 use halay::{Allocation, DType};
+use halay_runtime::call::Allocated;
 use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::tensor::{Kind, Shape};
+use crate::tensor::{ElementType, Shape};
 
 #[pyclass(frozen, module = "halay._native")]
 #[derive(Clone)]
 pub struct Output {
     address: usize,
-    kind: Kind,
+    element_type: ElementType,
     shape: Shape,
     is_on_gpu: bool,
     #[pyo3(get)]
@@ -24,18 +24,19 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn on_host(kind: Kind, mut output: Allocated) -> Self {
+    pub fn on_host(element_type: ElementType, mut output: Allocated) -> Self {
         let (address, shape) = (output.bytes_mut().as_mut_ptr() as usize, output.shape[..].into());
         let rows = std::mem::take(&mut output.rows);
-        Output { address, kind, shape, is_on_gpu: false, rows, _memory: Arc::new(output) }
+        Output { address, element_type, shape, is_on_gpu: false, rows, _memory: Arc::new(output) }
     }
 
     pub fn of_bytes(mut memory: Allocation<u8>) -> Self {
-        let (address, kind) = (memory.as_mut_ptr() as usize, Kind::Number(DType::U8));
+        let (address, element_type) =
+            (memory.as_mut_ptr() as usize, ElementType::Number(DType::U8));
         let shape = [memory.len()].into_iter().collect();
         Output {
             address,
-            kind,
+            element_type,
             shape,
             is_on_gpu: false,
             rows: Vec::new(),
@@ -43,9 +44,12 @@ impl Output {
         }
     }
 
-    pub fn on_gpu(kind: Kind, gpu::Output { buffer, rows, .. }: gpu::Output<Raw>) -> Self {
+    pub fn on_gpu(
+        element_type: ElementType,
+        gpu::Output { buffer, rows, .. }: gpu::Output<Raw>,
+    ) -> Self {
         let (address, shape) = (buffer.address() as usize, buffer.shape().into());
-        Output { address, kind, shape, is_on_gpu: true, rows, _memory: Arc::new(buffer) }
+        Output { address, element_type, shape, is_on_gpu: true, rows, _memory: Arc::new(buffer) }
     }
 
     fn interface<'py>(&self, py: Python<'py>, on_gpu: bool) -> PyResult<Bound<'py, PyDict>> {
@@ -55,7 +59,7 @@ impl Output {
         let interface = PyDict::new(py);
         interface.set_item("version", 3)?;
         interface.set_item("shape", PyTuple::new(py, &self.shape)?)?;
-        interface.set_item("typestr", self.kind.typestr())?;
+        interface.set_item("typestr", self.element_type.typestr())?;
         interface.set_item("data", (self.address, false))?;
         Ok(interface)
     }

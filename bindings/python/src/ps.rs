@@ -11,7 +11,7 @@ use crate::borrow::Borrower;
 use crate::failure::refuse;
 use crate::member::World;
 use crate::signals::run_aside;
-use crate::tensor::{Floats, Tensor};
+use crate::tensor::{F32Tensor, Tensor};
 
 type Objects<'py> = Vec<Bound<'py, PyAny>>;
 
@@ -126,11 +126,11 @@ fn is_over() -> Error {
 fn borrow<'py>(
     gradients: &[Bound<'py, PyAny>],
     values: &[Bound<'py, PyAny>],
-) -> PyResult<[Vec<Floats>; 2]> {
+) -> PyResult<[Vec<F32Tensor>; 2]> {
     let mut borrower = Borrower::new("of the parameter server", 0);
     let mut all = |what, objects: &[Bound<'py, PyAny>], writes| {
         let one = |(index, object): (usize, &Bound<'py, PyAny>)| {
-            let floats = borrower.take(object, writes).and_then(Tensor::into_floats);
+            let floats = borrower.take(object, writes).and_then(Tensor::into_f32);
             floats.or_else(|why| refuse(format!("{what} {index}: {}", why.value(object.py()))))
         };
         objects.iter().enumerate().map(one).collect::<PyResult<Vec<_>>>()

@@ -5,15 +5,16 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::slice;
 
-use halay::call::Memory;
 use halay::gpu::Raw;
 use halay::{Buffer, BufferMut, DType};
+use halay_runtime::call::Memory;
+use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyCapsule};
+use pyo3::types::{PyCapsule, PyDict};
 use smallvec::SmallVec;
 
-use crate::borrow::Guard;
+use crate::borrow::TensorLoan;
 use crate::dlpack;
 use crate::failure::refuse;
 
@@ -21,7 +22,7 @@ pub type Shape = SmallVec<[usize; 4]>;
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum ElementType {
     Number(DType),
     /// It travels as a byte.
     Bool,
@@ -30,7 +31,7 @@ pub enum Kind {
 /// What an object says of its dense elements.
 pub struct Layout {
     pub address: usize,
-    pub kind: Kind,
+    pub element_type: ElementType,
     pub shape: Shape,
     pub gpu: Option<usize>,
     pub is_writable: bool,
@@ -41,7 +42,7 @@ pub struct Tensor {
     layout: Layout,
     bytes: usize,
     owner: Owner,
-    pub guard: Option<Guard>,
+    pub loan: Option<TensorLoan>,
 }
 
 enum Owner {
@@ -53,34 +54,37 @@ enum Owner {
 }
 
 /// A tensor of float32 in host memory.
-pub struct Floats(Tensor);
+pub struct F32Tensor(Tensor);
 
-impl Kind {
+impl ElementType {
     /// From NumPy's letter for a family of types, and the bytes in an element.
-    pub fn parse(letter: char, bytes: usize) -> PyResult<Kind> {
-        let mut kinds = DType::ALL.iter().map(|&dtype| Kind::Number(dtype)).chain([Kind::Bool]);
-        let found = kinds.find(|kind| (kind.letter(), kind.dtype().size()) == (letter, bytes));
+    pub fn parse(letter: char, bytes: usize) -> PyResult<ElementType> {
+        let mut element_types =
+            DType::ALL.iter().map(|&dtype| ElementType::Number(dtype)).chain([ElementType::Bool]);
+        let found = element_types.find(|element_type| {
+            (element_type.letter(), element_type.dtype().size()) == (letter, bytes)
+        });
         found.map_or_else(|| unsupported(if letter == 'c' { "complex" } else { "this" }), Ok)
     }
 
     pub fn dtype(self) -> DType {
         match self {
-            Kind::Number(dtype) => dtype,
-            Kind::Bool => DType::U8,
+            ElementType::Number(dtype) => dtype,
+            ElementType::Bool => DType::U8,
         }
     }
 
     fn letter(self) -> char {
         match self {
-            Kind::Bool => 'b',
-            Kind::Number(DType::BF16) => 'E',
-            Kind::Number(dtype) => char::from(dtype.name().as_bytes()[0]),
+            ElementType::Bool => 'b',
+            ElementType::Number(DType::BF16) => 'E',
+            ElementType::Number(dtype) => char::from(dtype.name().as_bytes()[0]),
         }
     }
 
     /// Its name in NumPy's array interface, which has no bfloat16.
     pub fn typestr(self) -> String {
-        let letter = if self == Kind::Number(DType::BF16) { 'i' } else { self.letter() };
+        let letter = if self == ElementType::Number(DType::BF16) { 'i' } else { self.letter() };
         format!("{NATIVE_ORDER}{letter}{}", self.dtype().size())
     }
 }
@@ -89,22 +93,39 @@ const NATIVE_ORDER: &str = if cfg!(target_endian = "little") { "<" } else { ">" 
 
 impl Tensor {
     /// Only a [`Borrower`](crate::borrow::Borrower) calls it, which keeps tensors from overlapping.
-    pub fn describe(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
+    pub fn describe(object: &Bound<'_, PyAny>, stream: usize, is_flat: bool) -> PyResult<Self> {
         let py = object.py();
         if let Ok(capsule) = object.cast::<PyCapsule>() {
-            return Tensor::new(dlpack::describe(capsule)?, object, stream);
+            return Tensor::new(dlpack::describe(capsule)?, object, stream, is_flat);
         }
         if let Some(interface) = object.getattr_opt(intern!(py, "__array_interface__"))? {
-            return Tensor::new(describe_array(&interface)?, object, stream);
+            return Tensor::new(describe_array(&interface)?, object, stream, is_flat);
         }
         let Some(export) = object.getattr_opt(intern!(py, "__dlpack__"))? else {
             return refuse(format!("{} is no tensor or array", object.get_type()));
         };
-        // DLPack calls the default stream 1.
-        let on_stream = [("stream", stream.max(1))].into_py_dict(py)?;
-        let (device_type, _): (i32, i32) = object.call_method0("__dlpack_device__")?.extract()?;
-        let capsule = export.call((), Some(&on_stream).filter(|_| device_type == dlpack::CUDA))?;
-        Tensor::new(dlpack::describe(capsule.cast()?)?, &capsule, stream)
+        let (options, (device_type, _)): (_, (i32, i32)) =
+            (PyDict::new(py), object.call_method0("__dlpack_device__")?.extract()?);
+        if device_type == dlpack::CUDA {
+            // DLPack calls the default stream 1.
+            options.set_item("stream", stream.max(1))?;
+        }
+        // Only a versioned capsule can be read-only. An older exporter refuses the argument.
+        let versioned = options.copy()?;
+        versioned.set_item("max_version", (1, 0))?;
+        let capsule = match export.call((), Some(&versioned)) {
+            Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+                export.call((), Some(&options))
+            }
+            capsule => capsule,
+        }?;
+        Tensor::new(dlpack::describe(capsule.cast()?)?, &capsule, stream, is_flat)
+    }
+
+    /// It must be in host memory for this to count.
+    pub fn view_as_bytes(&mut self) {
+        self.layout.element_type = ElementType::Number(DType::U8);
+        self.layout.shape = [self.bytes].into_iter().collect();
     }
 
     pub fn addresses(&self) -> Range<usize> {
@@ -122,9 +143,9 @@ impl Tensor {
 
     pub fn memory(&self) -> halay::Result<Memory<'_>> {
         match &self.owner {
-            Owner::Gpu(raw) => Memory::on_gpu(&**raw),
+            Owner::Gpu(raw) => halay_gpu::operands::memory(&**raw),
             Owner::Host { .. } => Ok(Memory::of_bytes(
-                self.layout.kind.dtype(),
+                self.layout.element_type.dtype(),
                 Some(&self.layout.shape),
                 self.elements(),
             )),
@@ -135,27 +156,34 @@ impl Tensor {
     pub fn memory_mut(&mut self) -> halay::Result<Memory<'_>> {
         let start = self.start();
         match &mut self.owner {
-            Owner::Gpu(raw) => Memory::on_gpu_mut(&mut **raw),
+            Owner::Gpu(raw) => halay_gpu::operands::memory_mut(&mut **raw),
             Owner::Host { .. } => {
                 // SAFETY: as in `elements`, and a loan for writing overlaps no other.
                 let bytes = unsafe { slice::from_raw_parts_mut(start, self.bytes) };
-                Ok(Memory::of_bytes_mut(self.layout.kind.dtype(), Some(&self.layout.shape), bytes))
+                Ok(Memory::of_bytes_mut(
+                    self.layout.element_type.dtype(),
+                    Some(&self.layout.shape),
+                    bytes,
+                ))
             }
         }
     }
 
-    pub fn into_floats(self) -> PyResult<Floats> {
-        match self.layout.kind {
+    pub fn into_f32(self) -> PyResult<F32Tensor> {
+        match self.layout.element_type {
             _ if self.layout.gpu.is_some() => refuse("it is on a GPU; copy it to host memory"),
-            Kind::Number(DType::F32) => Ok(Floats(self)),
-            kind => refuse(format!("it is {}, and a parameter server holds float32", kind.dtype())),
+            ElementType::Number(DType::F32) => Ok(F32Tensor(self)),
+            element_type => refuse(format!(
+                "it is {}, and a parameter server holds float32",
+                element_type.dtype()
+            )),
         }
     }
 
     /// It must be in host memory, and `T` a byte or its own type.
     fn elements<T>(&self) -> &[T] {
-        // SAFETY: the owner and the guard keep so many aligned bytes, and any are valid. The guard's
-        // loan keeps other calls from writing to them.
+        // SAFETY: the owner and the loan keep so many aligned bytes, and any are valid. The loan
+        // keeps other calls from writing to them.
         unsafe { slice::from_raw_parts(self.start().cast(), self.bytes / size_of::<T>()) }
     }
 
@@ -167,8 +195,13 @@ impl Tensor {
         }
     }
 
-    fn new(layout: Layout, object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
-        let size = layout.kind.dtype().size();
+    fn new(
+        mut layout: Layout,
+        object: &Bound<'_, PyAny>,
+        stream: usize,
+        is_flat: bool,
+    ) -> PyResult<Self> {
+        let size = layout.element_type.dtype().size();
         let bytes = layout.shape.iter().copied().try_fold(size, usize::checked_mul);
         let Some(bytes) = bytes.filter(|&bytes| bytes <= isize::MAX as usize) else {
             return refuse(format!("the shape {:?} is larger than any memory", layout.shape));
@@ -176,22 +209,25 @@ impl Tensor {
         if bytes > 0 && (layout.address == 0 || !layout.address.is_multiple_of(size)) {
             return refuse("the tensor has no memory, or is not aligned; copy it");
         }
+        if is_flat {
+            layout.shape = [bytes / size].into_iter().collect();
+        }
         let object = object.clone().unbind();
         let owner = match layout.gpu {
             None => Owner::Host { _object: object },
             Some(gpu) => {
-                let (address, dtype) = (layout.address as u64, layout.kind.dtype());
+                let (address, dtype) = (layout.address as u64, layout.element_type.dtype());
                 // SAFETY: the object keeps the memory, and frameworks use the primary context and
                 // never destroy their streams. Halay checks that the address is on that GPU.
                 let raw = unsafe { Raw::new(address, dtype, &layout.shape, gpu, stream) };
                 Owner::Gpu(Box::new(raw.owned_by(object)))
             }
         };
-        Ok(Tensor { layout, bytes, owner, guard: None })
+        Ok(Tensor { layout, bytes, owner, loan: None })
     }
 }
 
-impl Buffer for Floats {
+impl Buffer for F32Tensor {
     type Element = f32;
 
     fn elements(&self) -> &[f32] {
@@ -203,7 +239,7 @@ impl Buffer for Floats {
     }
 }
 
-impl BufferMut for Floats {
+impl BufferMut for F32Tensor {
     fn elements_mut(&mut self) -> &mut [f32] {
         // SAFETY: as in `Tensor::memory_mut`.
         unsafe { slice::from_raw_parts_mut(self.0.start().cast(), self.0.bytes / size_of::<f32>()) }
@@ -219,7 +255,8 @@ fn describe_array(interface: &Bound<'_, PyAny>) -> PyResult<Layout> {
         typestr.strip_prefix(NATIVE_ORDER).or(typestr.strip_prefix('|')).map(str::chars);
     let parts = letters.as_mut().and_then(|rest| Some((rest.next()?, rest.as_str().parse().ok()?)));
     let (letter, bytes) = parts.unwrap_or(('?', 0));
-    let kind = Kind::parse(letter, bytes).or_else(|_| unsupported(&format!("the {typestr}")))?;
+    let element_type =
+        ElementType::parse(letter, bytes).or_else(|_| unsupported(&format!("the {typestr}")))?;
     if interface.get_item(intern!(py, "strides")).is_ok_and(|strides| !strides.is_none()) {
         return refuse("the array is not contiguous; copy it");
     }
@@ -227,7 +264,7 @@ fn describe_array(interface: &Bound<'_, PyAny>) -> PyResult<Layout> {
         interface.get_item(intern!(py, "data"))?.extract()?;
     let lengths = interface.get_item(intern!(py, "shape"))?.try_iter()?;
     let shape = lengths.map(|length| length?.extract()).collect::<PyResult<_>>()?;
-    Ok(Layout { address, kind, shape, gpu: None, is_writable: !is_read_only })
+    Ok(Layout { address, element_type, shape, gpu: None, is_writable: !is_read_only })
 }
 
 fn unsupported<T>(which: &str) -> PyResult<T> {

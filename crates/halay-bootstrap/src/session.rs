@@ -156,8 +156,8 @@ impl Session {
         self.shared_state.ring();
     }
 
-    /// The channel that has this number on each of `members`, which are sorted and have this rank
-    /// at place `rank`. Its peers are places too. Ask once for each number.
+    /// The channel that has this number on each of `members`, which have this rank at place
+    /// `rank`. Its peers are places too. Ask once for each number.
     pub fn channel(&self, number: u64, members: Arc<[usize]>, rank: usize) -> Channel {
         let size = members.len();
         let (shared_state, events) = (self.shared_state.clone(), self.events.clone());
@@ -225,7 +225,7 @@ struct OnDemand {
 impl Connector for OnDemand {
     fn poll_link(&mut self, place: usize) -> Result<Option<Box<dyn Link>>> {
         let peer = self.members[place];
-        if place < self.rank && self.dialled.insert(peer) {
+        if peer < self.members[self.rank] && self.dialled.insert(peer) {
             let _ = self.events.send(Event::Dial { channel: self.channel, peer });
         }
         self.shared_state.take_link((self.channel, peer)).transpose()

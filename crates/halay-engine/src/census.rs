@@ -104,7 +104,7 @@ impl Census {
 
     /// Notes a word from a neighbour, or [`CensusMessage::Wanted`] from this rank. `own` gives this
     /// rank's answer, if one is due.
-    pub fn handle_word(
+    pub fn handle_message(
         &mut self,
         from: usize,
         word: CensusMessage,
@@ -164,7 +164,7 @@ impl Census {
     }
 
     /// The next word to send, and to whom.
-    pub fn poll_word(&mut self) -> Option<(usize, CensusMessage)> {
+    pub fn poll_message(&mut self) -> Option<(usize, CensusMessage)> {
         self.outgoing.pop_front()
     }
 
@@ -208,14 +208,14 @@ mod tests {
         let mut ranks: Vec<_> = (0..SIZE).map(|rank| Census::new(rank, SIZE)).collect();
         for (rank, census) in ranks.iter_mut().enumerate() {
             lost.inspect(|&lost| census.handle_loss(lost));
-            census.handle_word(rank, CensusMessage::Wanted, || own(rank));
+            census.handle_message(rank, CensusMessage::Wanted, || own(rank));
         }
         let mut words = 0;
         while let Some((from, (to, word))) =
-            (0..SIZE).rev().find_map(|from| Some((from, ranks[from].poll_word()?)))
+            (0..SIZE).rev().find_map(|from| Some((from, ranks[from].poll_message()?)))
         {
             if lost != Some(from) {
-                ranks[to].handle_word(from, word, || own(to));
+                ranks[to].handle_message(from, word, || own(to));
                 words += 1;
             }
         }

@@ -7,6 +7,8 @@
 //!    Otherwise the call joins the queue for fusion.
 //! 4. Whenever the root is free, it makes a batch of what has queued up.
 //! 5. Decisions go down the tree as one stream, which every rank acts on in order.
+//! 6. A small call that is more urgent than a large batch under way does not wait for that. It goes
+//!    into a second stream, of urgent batches, which have links of their own.
 //!
 //! There are no rounds: a rank with nothing submitted sends nothing and need not listen. Both ways,
 //! a call that is in the cache travels as a number.
@@ -24,6 +26,9 @@ use crate::{Arrival, Claim, Decision, Direction, Entry, Message, Name, NameTable
 
 /// This rank, as a reporter.
 const OWN: usize = 0;
+/// The least that a batch must hold to be overtaken, and the most that may overtake it at a time.
+const LARGE_BYTES: u64 = 1 << 20;
+const URGENT_BYTES: u64 = 64 << 10;
 
 /// One rank's part in negotiation.
 pub struct Coordinator {
@@ -40,12 +45,16 @@ pub struct Coordinator {
     joined: (Reporters, Arrival),
     /// The least scope among their joins.
     join_scope: usize,
-    /// On the root alone.
+    /// These three are on the root alone.
     fusion: Fusion,
+    urgent_fusion: Fusion,
+    /// The priority of the batch that is under way, if that is large.
+    overtakable: Option<i32>,
     outgoing: VecDeque<(Direction, Message)>,
     /// Of the last message in `outgoing`.
     weight: usize,
     decisions: VecDeque<Decision>,
+    urgent_batches: VecDeque<Vec<(Arc<Entry>, Arrival)>>,
 }
 
 /// A message that no sound rank would have sent.
@@ -70,9 +79,12 @@ impl Coordinator {
             joined: Default::default(),
             join_scope: usize::MAX,
             fusion: Fusion::new(fusion_bytes),
+            urgent_fusion: Fusion::new(fusion_bytes.min(URGENT_BYTES)),
+            overtakable: None,
             outgoing: VecDeque::new(),
             weight: 0,
             decisions: VecDeque::new(),
+            urgent_batches: VecDeque::new(),
         }
     }
 
@@ -108,6 +120,7 @@ impl Coordinator {
                 self.join(child, last, scope);
             }
             (Body::Decided(decision), None) => self.adopt(decision)?,
+            (Body::Urgent(calls), None) => self.adopt_urgent(calls)?,
             _ => return Err(Breach),
         }
         Ok(())
@@ -120,12 +133,17 @@ impl Coordinator {
 
     /// The next thing to do. Ask only when free to do it, so that more can be fused meanwhile.
     pub fn poll_decision(&mut self) -> Option<Decision> {
+        self.overtakable = None;
+        self.fusion.take_all(&mut self.urgent_fusion);
         if self.decisions.is_empty() && self.rank == 0 {
+            let priority = self.fusion.top_priority();
             let decision = match self.fusion.pop() {
                 Some(batch) => {
                     let has_absentees = batch.iter().any(|call| call.has_absentees);
-                    let call = |call: Agreed| (self.cache.token(call.entry), call.latest);
-                    Decision::Batch { calls: batch.into_iter().map(call).collect(), has_absentees }
+                    let bytes = batch.iter().map(Agreed::bytes).fold(0, u64::saturating_add);
+                    let is_uneven = batch.iter().any(|call| call.entry.request.operation.uneven);
+                    self.overtakable = priority.filter(|_| bytes >= LARGE_BYTES || is_uneven);
+                    Decision::Batch { calls: self.tokens(batch), has_absentees }
                 }
                 None if self.has_all(0) => {
                     Decision::Joined { last: self.joined.1.rank, scope: self.join_scope }
@@ -135,6 +153,15 @@ impl Coordinator {
             self.decide(decision);
         }
         self.decisions.pop_front()
+    }
+
+    /// The next batch that overtakes the one under way. Ask only when the last of these is done.
+    pub fn poll_urgent(&mut self) -> Option<Vec<(Arc<Entry>, Arrival)>> {
+        if let Some(batch) = self.urgent_fusion.pop() {
+            let calls = self.tokens(batch);
+            self.adopt_urgent(calls).expect("the root's cache knows its own numbers");
+        }
+        self.urgent_batches.pop_front()
     }
 
     /// How many calls were decided by their numbers.
@@ -241,7 +268,53 @@ impl Coordinator {
                 (Arc::new(Entry { name, request: request.clone() }), has_absentees)
             }
         };
-        self.fusion.push(Agreed { entry, latest, has_absentees }, priority);
+        let call = Agreed { entry, latest, has_absentees };
+        let fusion = if self.may_overtake(&call, priority) {
+            &mut self.urgent_fusion
+        } else {
+            &mut self.fusion
+        };
+        fusion.push(call, priority);
+    }
+
+    /// A refusal that waits its turn may yet fail the job, and a join may end meanwhile.
+    fn may_overtake(&self, call: &Agreed, priority: i32) -> bool {
+        let operation = &call.entry.request.operation;
+        self.overtakable.is_some_and(|running| priority > running)
+            && self.decisions.is_empty()
+            && !(call.has_absentees || operation.uneven || operation.on_gpu)
+            && call.bytes() <= URGENT_BYTES
+    }
+
+    fn tokens(&mut self, batch: Vec<Agreed>) -> Vec<(Token, Arrival)> {
+        batch.into_iter().map(|call| (self.cache.token(call.entry), call.latest)).collect()
+    }
+
+    /// Resolves a batch's calls, and teaches the cache those that it lacks.
+    fn learn(&mut self, calls: &[(Token, Arrival)]) -> Result<Vec<(Arc<Entry>, Arrival)>, Breach> {
+        let resolve = |(token, latest): &_| Some((self.cache.resolve(token)?, *latest));
+        let resolved = calls.iter().map(resolve).collect::<Option<_>>().ok_or(Breach)?;
+        for (token, _) in calls {
+            match token {
+                Token::Cached(_) => self.cache_hits += 1,
+                Token::Spelled(entry) => self.cache.learn(entry.clone()),
+            }
+        }
+        self.cache.forget_before(self.epochs.iter().copied().min().unwrap_or(0));
+        Ok(resolved)
+    }
+
+    fn adopt_urgent(&mut self, calls: Vec<(Token, Arrival)>) -> Result<(), Breach> {
+        let resolved = self.learn(&calls)?;
+        self.urgent_batches.push_back(resolved);
+        self.pass_down(Body::Urgent(calls));
+        Ok(())
+    }
+
+    fn pass_down(&mut self, body: Body) {
+        if self.spans.len() > 1 {
+            self.outgoing.push_back((Direction::Down, Message(body)));
+        }
     }
 
     fn decide(&mut self, decision: Decision<Token>) {
@@ -251,16 +324,7 @@ impl Coordinator {
     fn adopt(&mut self, decision: Decision<Token>) -> Result<(), Breach> {
         let resolved = match &decision {
             Decision::Batch { calls, has_absentees } => {
-                let resolve = |(token, latest): &_| Some((self.cache.resolve(token)?, *latest));
-                let resolved = calls.iter().map(resolve).collect::<Option<_>>().ok_or(Breach)?;
-                for (token, _) in calls {
-                    match token {
-                        Token::Cached(_) => self.cache_hits += 1,
-                        Token::Spelled(entry) => self.cache.learn(entry.clone()),
-                    }
-                }
-                self.cache.forget_before(self.epochs.iter().copied().min().unwrap_or(0));
-                Decision::Batch { calls: resolved, has_absentees: *has_absentees }
+                Decision::Batch { calls: self.learn(calls)?, has_absentees: *has_absentees }
             }
             Decision::Refusal(name, claims) => Decision::Refusal(name.clone(), claims.clone()),
             &Decision::Joined { last, scope } => {
@@ -270,9 +334,7 @@ impl Coordinator {
             }
         };
         self.decisions.push_back(resolved);
-        if self.spans.len() > 1 {
-            self.outgoing.push_back((Direction::Down, Message(Body::Decided(decision))));
-        }
+        self.pass_down(Body::Decided(decision));
         Ok(())
     }
 }

@@ -36,6 +36,13 @@ struct Batch {
     weight: usize,
 }
 
+impl Agreed {
+    /// Its size, or for an uneven call that of no rows.
+    pub fn bytes(&self) -> u64 {
+        self.entry.request.sizes().fold(0, u64::saturating_add)
+    }
+}
+
 impl Fusion {
     pub fn new(limit_bytes: u64) -> Self {
         Fusion { limit_bytes, levels: BTreeMap::new() }
@@ -48,6 +55,19 @@ impl Fusion {
             Some(queue) => queue.calls.push_back(call),
             None => queues.push_back(Queue { operation, calls: [call].into() }),
         }
+    }
+
+    #[inline]
+    pub fn take_all(&mut self, other: &mut Fusion) {
+        while let Some((Reverse(priority), queues)) = other.levels.pop_first() {
+            let calls = queues.into_iter().flat_map(|queue| queue.calls);
+            calls.for_each(|call| self.push(call, priority));
+        }
+    }
+
+    /// That of the call with which the next batch starts.
+    pub fn top_priority(&self) -> Option<i32> {
+        self.levels.first_key_value().map(|(priority, _)| priority.0)
     }
 
     /// The next batch, which starts with the most urgent call. One over the limit travels alone.
@@ -76,8 +96,8 @@ impl Fusion {
 
 impl Batch {
     fn fill(&mut self, queue: &mut VecDeque<Agreed>, limit_bytes: u64) {
-        while let Some(Agreed { entry, .. }) = queue.front() {
-            let bytes = entry.request.sizes().fold(0, u64::saturating_add).max(1);
+        while let Some(call @ Agreed { entry, .. }) = queue.front() {
+            let bytes = call.bytes().max(1);
             let total = self.bytes.saturating_add(bytes);
             if !self.calls.is_empty() && (total > limit_bytes || self.weight > MESSAGE_BYTES) {
                 return;

@@ -22,6 +22,8 @@ pub enum Body {
     Joined { last: Arrival, scope: usize },
     /// From the parent.
     Decided(Decision<Token>),
+    /// From the parent: a batch that does not wait for earlier decisions.
+    Urgent(Vec<(Token, Arrival)>),
 }
 
 /// What a subtree has asked for under one name.

@@ -30,6 +30,8 @@ pub enum Kind {
     /// The barriers with which a process set begins and ends.
     Form,
     Remove,
+    /// That of a message with a tag. One with none is a `Send` at both ends.
+    Receive,
 }
 
 /// What a call does, whatever its tensors' shapes. Equal operations can be fused.
@@ -116,6 +118,7 @@ impl Kind {
             Send,
             Form,
             Remove,
+            Receive,
         ]
     };
 
@@ -131,7 +134,7 @@ impl Kind {
             Kind::Reduce => "reduce",
             Kind::Gather => "gather",
             Kind::Scatter => "scatter",
-            Kind::Send => "message",
+            Kind::Send | Kind::Receive => "message",
             Kind::Form => "making a process set",
             Kind::Remove => "removing a process set",
         }

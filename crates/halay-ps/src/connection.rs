@@ -20,7 +20,7 @@ const UNANSWERED_BEATS: u32 = 3;
 /// For the cause of a failure to leave, or to follow the end of the data link.
 const CAUSE_TIMEOUT: Duration = Duration::from_millis(500);
 /// The low bits of a channel's number that no process set uses.
-const TRAFFIC: u64 = 3;
+const TRAFFIC: [u64; 2] = [6, 7];
 /// The bits of a channel's number that tell two starts on one world apart.
 pub const TOKEN_BITS: u32 = 29;
 
@@ -53,7 +53,7 @@ impl Connection {
         let (peer, role) =
             if world.rank() == server { (worker, "worker") } else { (server, "server") };
         let pair = u64::from(token) << 32 | (server as u64) << 16 | worker as u64;
-        let wire = |which: u64| DataLink::new(world, (pair << 1 | which) << 2 | TRAFFIC, peer);
+        let wire = |which: usize| DataLink::new(world, pair << 3 | TRAFFIC[which], peer);
         Connection {
             data: wire(0),
             signals: wire(1),
@@ -165,7 +165,7 @@ impl Connection {
         while !is_enough(self)
             && self.signals.fault.is_none()
             && let Some(left) = deadline.checked_duration_since(Instant::now())
-            && let Ok(doorbell) = self.world.foundations().0.doorbell()
+            && let Ok(doorbell) = self.world.as_ref().job().session.doorbell()
         {
             sleep(&mut [self.signals.watched()], &doorbell, left);
             self.listen();
@@ -178,7 +178,7 @@ impl Connection {
 
     /// The error that the peer did `what`.
     fn lost(&self, what: &str) -> Error {
-        let label = |rank| self.world.foundations().0.topology().label(rank);
+        let label = |rank| self.world.as_ref().job().session.topology().label(rank);
         let (own, peer, role) = (label(self.world.rank()), label(self.peer), self.role);
         Error::new(ErrorKind::PeerLost, format!("{own} lost the {role} on {peer}, which {what}"))
             .blaming(self.peer)

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use halay::{Error, ErrorKind, Result, World};
 use halay_bootstrap::Topology;
 use halay_engine::Pulse;
+use halay_runtime::context::Job;
 use halay_schedule::Fabric;
 use halay_transport::{Doorbell, Pacer, Patience, sleep};
 
@@ -60,7 +61,7 @@ impl Handle {
 
     /// Refuses in a forked child, which has no thread.
     pub fn check_process(&self) -> Result<()> {
-        if !self.world.foundations().0.is_inherited() {
+        if !self.world.as_ref().job().session.is_inherited() {
             return Ok(());
         }
         let message = format!(
@@ -106,7 +107,7 @@ impl Node {
         service: Option<Service>,
         client: Option<Client>,
     ) -> Result<Handle> {
-        let (session, settings) = world.foundations();
+        let Job { session, settings, .. } = world.as_ref().job();
         let (doorbell, (sender, orders)) = (session.doorbell()?, mpsc::channel());
         let pulse = Pulse::new(settings.peer_timeout);
         let node = Node {
@@ -130,7 +131,7 @@ impl Node {
     }
 
     fn run(&mut self) -> Result<()> {
-        let mut pacer = pacer(self.world.foundations().0.topology());
+        let mut pacer = pacer(self.world.as_ref().job().session.topology());
         let mut next_tick = Instant::now();
         loop {
             if next_tick <= Instant::now() {
@@ -155,10 +156,10 @@ impl Node {
     }
 
     fn take_orders(&mut self) -> Result<()> {
-        if self.world.is_shut_down() {
+        if self.world.as_ref().context().is_closing() {
             let what = "shut its world down before it had finished with the parameter server";
             // If the program aborted its world first, that has the cause.
-            let failure = self.world.foundations().0.news().failure;
+            let failure = self.world.as_ref().job().session.news().failure;
             let own = failure.filter(|failure| failure.rank() == Some(self.world.rank()));
             return Err(own.unwrap_or_else(|| own_fault(&self.world, ErrorKind::PeerLeft, what)));
         }
@@ -196,7 +197,7 @@ impl Node {
 
     /// Tells the launcher and every peer, and waits for the peers to close.
     fn bid_farewell(&mut self, error: &Error) {
-        self.world.complain_to_launcher(error);
+        self.world.as_ref().job().report_failure(error);
         self.connections().for_each(|connection| connection.give_cause(error));
         let deadline = Instant::now() + FAREWELL_TIMEOUT;
         while Instant::now() < deadline && self.connections().any(|peer| peer.trouble().is_none()) {

@@ -122,7 +122,7 @@ impl Roles {
         if world.rank() == 0 && world.size() > 1 {
             let [servers, workers] = [&self.servers, &self.workers]
                 .map(|ranks| halay_core::RankSet::from_iter(ranks.iter().copied()));
-            Log(world.foundations().1.log).info(format_args!(
+            Log(world.as_ref().job().settings.log).info(format_args!(
                 "parameter server, {}: {elements} values on {servers}, and workers on {workers}",
                 plan.mode
             ));
@@ -162,5 +162,5 @@ fn out_of_memory(world: &World) -> Error {
 
 /// How messages name `rank`.
 pub fn label(world: &World, rank: usize) -> String {
-    world.foundations().0.topology().label(rank)
+    world.as_ref().job().session.topology().label(rank)
 }

@@ -31,7 +31,7 @@ impl DataLink {
         let (own, place) = (world.rank(), usize::from(world.rank() > peer));
         let members = [own.min(peer), own.max(peer)].into();
         DataLink {
-            channel: world.foundations().0.channel(number, members, place),
+            channel: world.as_ref().job().session.channel(number, members, place),
             peer: 1 - place,
             fault: None,
             lacks: Interest::default(),

@@ -81,8 +81,9 @@ impl Channel {
         Ok(self.links[peer].as_mut())
     }
 
+    /// Whether the link to `peer` is open.
     #[inline]
-    pub(crate) fn is_open(&self, peer: usize) -> bool {
+    pub fn is_open(&self, peer: usize) -> bool {
         self.links[peer].is_some()
     }
 

@@ -9,8 +9,8 @@ use halay_core::{Element, Result};
 use halay_transport::shm::{Arena, SharedBuffer};
 use halay_verbs::Memory;
 
-use crate::call::out_of_memory;
 use crate::{Buffer, BufferMut, World};
+use halay_runtime::call::out_of_memory;
 
 /// Elements from [`World::alloc`]. It is a slice like any other, and may outlive its world.
 pub struct Allocation<T> {
@@ -43,7 +43,7 @@ impl World {
         let bytes = count.saturating_mul(size_of::<T>());
         let mut memory = Memory::new(bytes).map_err(|_| out_of_memory(bytes).during("alloc"))?;
         if !self.context().shares_memory_with_all() {
-            self.membership.job.session.register(&mut memory);
+            self.job().session.register(&mut memory);
         }
         let shared = if memory.is_registered() { None } else { self.allocate_shared(bytes) };
         let memory = shared.map_or(Backing::Private(memory), Backing::Shared);
@@ -51,7 +51,7 @@ impl World {
     }
 
     fn allocate_shared(&self, bytes: usize) -> Option<SharedBuffer> {
-        let job = &self.membership.job;
+        let job = self.job();
         if self.local_size() == 1 || job.check_process().is_err() {
             return None;
         }

@@ -8,9 +8,10 @@ use halay_core::launcher_connection::RankMessage;
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, Result};
 
-use crate::context::Job;
 use crate::transport::{Transport, upgrade_to};
-use crate::{Rendezvous, World, launcher_connection};
+use crate::{ProcessSet, Rendezvous, World};
+use halay_runtime::context::Job;
+use halay_runtime::{Set, launcher_connection};
 
 /// Starts a [`World`] with settings from code, which override those in the environment.
 ///
@@ -130,10 +131,10 @@ impl Builder {
             agent.iter().for_each(|agent| _ = launcher_connection::send_once(agent, &rank_message));
         })?;
         let device = cfg_select! {
-            feature = "cuda" => { Some(Box::<crate::gpu::Gpu>::default() as _) }
+            feature = "cuda" => { Some(Arc::<halay_gpu::Gpu>::default() as _) }
             _ => { None }
         };
-        World::new(Job::new(session, settings, agent, device))
+        Set::world(Job::new(session, settings, agent), device).map(|set| World(ProcessSet(set)))
     }
 }
 

@@ -3,7 +3,8 @@
 use halay_core::Element;
 
 use crate::Buffer;
-use crate::call::{Memory, Operand, zeros};
+use crate::operands::{memory, zeros};
+use halay_runtime::call::Operand;
 
 /// Rows from every rank, one after another in rank order.
 ///
@@ -65,7 +66,7 @@ impl<T: Element> Gathered<T> {
     where
         I: Buffer<Element = T> + ?Sized,
     {
-        Operand::allocating(Memory::of(input), splits, |shape, rows| {
+        Operand::allocating(memory(input), splits, |shape, rows| {
             (self.rows, self.row_length) = (rows, shape[1..].iter().product());
             zeros(&mut self.elements, shape)
         })

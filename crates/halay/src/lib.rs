@@ -26,55 +26,40 @@
 //! Every rank gets identical bytes from a reduction. So does every run with the same layout of
 //! ranks and the same settings, however timing happened to fuse the tensors.
 
-// Much of what a device needs has no other user.
-#![cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
-
 mod allocation;
-mod backend;
 mod buffer;
 mod builder;
-// For the bindings.
-#[doc(hidden)]
-pub mod call;
 pub mod checkpoint;
-mod context;
-mod counters;
-mod diagnostics;
 pub mod elastic;
 mod gathered;
 #[cfg(feature = "cuda")]
 pub mod gpu;
-mod host;
-mod launcher_connection;
-mod membership;
-mod named;
-mod ordered;
+mod operands;
 mod process_set;
 mod rendezvous;
-mod route;
-mod signature;
-#[doc(hidden)]
-pub mod status;
+mod scope;
 mod stop;
+mod submission;
+mod tagged;
 pub mod testing;
-mod timeline;
 pub mod training;
 pub mod transport;
-mod waiter;
 mod world;
 
 pub use allocation::Allocation;
 pub use buffer::{Buffer, BufferMut, Shaped};
 pub use builder::Builder;
-pub use counters::Counters;
 pub use gathered::Gathered;
 pub use halay_core::{
     Compression, DType, Element, Error, ErrorKind, Loss, Op, Reduction, Result, bf16, f16,
 };
-pub use named::{Failed, Pending, Scope, Submission};
+pub use halay_runtime::route::Route;
+pub use halay_runtime::{Counters, Failed, Pending};
 pub use process_set::ProcessSet;
 pub use rendezvous::Rendezvous;
-pub use route::Route;
+pub use scope::Scope;
+pub use submission::Submission;
+pub use tagged::Tagged;
 pub use world::World;
 
 /// Joins the job that a launcher or the `HALAY_*` variables describe, and returns once every rank

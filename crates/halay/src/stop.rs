@@ -18,7 +18,7 @@ use signal_hook::consts::{SIGTERM, SIGUSR1};
 use signal_hook::low_level::{emulate_default_handler, register};
 
 use crate::World;
-use crate::launcher_connection::{LauncherConnection, own_agent, send_once};
+use halay_runtime::launcher_connection::{LauncherConnection, own_agent, send_once};
 
 static CATCHER: Mutex<Option<Arc<Catcher>>> = Mutex::new(None);
 /// How many [`SaveGuard`]s this process holds.
@@ -37,7 +37,7 @@ impl World {
     pub fn catch_stop_requests(&self) -> Result<()> {
         let mut catcher = CATCHER.lock();
         if catcher.is_none() {
-            let started = Catcher::start(&self.membership.job.settings).map_err(|cause| {
+            let started = Catcher::start(&self.job().settings).map_err(|cause| {
                 let message = format!("cannot catch stop requests: {cause}; check `ulimit -a`");
                 Error::new(ErrorKind::System, message).blaming(self.rank())
             });

@@ -4,16 +4,10 @@ use std::fmt;
 use std::ops::Deref;
 use std::path::Path;
 
-use halay_bootstrap::{Session, Topology};
-use halay_core::launcher_connection::RankMessage;
-use halay_core::settings::Settings;
-use halay_core::{Error, ErrorKind, Result};
-use halay_engine::Kind;
+use halay_bootstrap::Topology;
+use halay_core::Result;
 
 use crate::ProcessSet;
-use crate::call::invalid;
-use crate::context::Job;
-use crate::membership::Membership;
 
 /// All the ranks of a job, as one of them sees it. It has every call of a [`ProcessSet`].
 ///
@@ -29,7 +23,7 @@ use crate::membership::Membership;
 /// });
 /// ```
 #[derive(Clone)]
-pub struct World(ProcessSet);
+pub struct World(pub(crate) ProcessSet);
 
 impl World {
     /// This rank's place among those on its host, from 0.
@@ -62,25 +56,7 @@ impl World {
     ) -> Result<Option<ProcessSet>> {
         let mut ranks: Vec<_> = ranks.into_iter().take(self.size() + 1).collect();
         ranks.sort_unstable();
-        let twice = ranks.windows(2).find(|pair| pair[0] == pair[1]);
-        let objection = match (ranks.last(), twice) {
-            (None, _) => Some("it needs at least one rank".into()),
-            (Some(&last), _) if last >= self.size() => {
-                Some(format!("there is no rank {last}; the last is {}", self.size() - 1))
-            }
-            (_, twice) => twice.map(|pair| format!("rank {} is listed twice", pair[0])),
-        };
-        if let Some(objection) = objection {
-            return Err(invalid(objection).during(Kind::Form));
-        }
-        if !ranks.contains(&self.rank()) {
-            return Ok(None);
-        }
-        let membership = self.membership.clone();
-        let streams = membership.add(ranks.into()).map_err(|error| error.during(Kind::Form))?;
-        let set = ProcessSet { streams, membership };
-        set.meet(Kind::Form).inspect_err(|_| set.membership.remove(&set.streams))?;
-        Ok(Some(set))
+        Ok(self.0.0.subset(&ranks)?.map(ProcessSet))
     }
 
     /// Starts a Chrome trace of all ranks, as `HALAY_TIMELINE` does.
@@ -99,16 +75,13 @@ impl World {
     /// assert!(std::fs::read_to_string(path).unwrap().contains("fc1.bias"));
     /// ```
     pub fn start_timeline(&self, path: impl AsRef<Path>) -> Result<()> {
-        let job = &self.membership.job;
-        job.check_process()?;
-        job.diagnostics.start_timeline(job, path.as_ref())
+        self.job().start_timeline(path.as_ref())
     }
 
     /// Stops recording. On rank 0, it stops all ranks and returns when the file is complete.
     /// Shutting down does the same.
     pub fn stop_timeline(&self) -> Result<()> {
-        self.membership.job.check_process()?;
-        self.membership.job.diagnostics.stop_timeline()
+        self.job().stop_timeline()
     }
 
     /// Fails the job on every rank, with an error that names this one and gives the first 1,000
@@ -121,12 +94,10 @@ impl World {
     /// });
     /// ```
     pub fn abort(&self, cause: impl fmt::Display) {
-        let (context, cause) = (self.context(), cause.to_string());
-        if context.job.check_process().is_ok() {
-            let message = format!("{} gave up: {cause:.1000}", context.own_label());
-            let error = Error::new(ErrorKind::PeerLost, message).blaming(self.rank());
+        if self.job().check_process().is_ok() {
+            let error = self.0.0.fail_job(&format!("gave up: {:.1000}", cause.to_string()));
             // Now and not at shutdown, so that the program's own account of the cause comes last.
-            context.job.postmortem.write(&context.job, &context.spread(error));
+            self.job().write_postmortem(&error);
         }
     }
 
@@ -142,40 +113,11 @@ impl World {
     /// # Ok::<(), halay::Error>(())
     /// ```
     pub fn shutdown(&self) {
-        self.membership.shut_down();
-    }
-
-    // These serve `halay-ps`, whose links outlive a failure. They are no part of the public
-    // interface.
-
-    #[doc(hidden)]
-    pub fn foundations(&self) -> (&Session, &Settings) {
-        (&self.membership.job.session, &self.membership.job.settings)
-    }
-
-    #[doc(hidden)]
-    pub fn is_shut_down(&self) -> bool {
-        self.context().is_closing()
-    }
-
-    #[doc(hidden)]
-    pub fn complain_to_launcher(&self, error: &Error) {
-        self.membership.job.tell_launcher(&RankMessage::Failed(error.into()));
-    }
-
-    pub(crate) fn new(job: Job) -> Result<Self> {
-        if let Some(path) = &job.settings.timeline {
-            job.diagnostics
-                .start_timeline(&job, path)
-                .inspect_err(|error| job.session.fail(error.clone()))?;
-        }
-        job.session.set_handler(job.diagnostics.clone());
-        let (membership, streams) = Membership::new(job)?;
-        Ok(World(ProcessSet { streams, membership }))
+        self.0.0.shut_down();
     }
 
     fn topology(&self) -> &Topology {
-        self.membership.job.session.topology()
+        self.job().session.topology()
     }
 }
 

@@ -3,13 +3,13 @@
 
 use std::sync::Arc;
 
-use halay::status::Overview;
 use halay_bootstrap::status::Answer;
 use halay_bootstrap::{Environment, fuzzing};
 use halay_core::settings::{SETTINGS, Settings, Tuning};
 use halay_core::{DType, text};
 use halay_engine::census::{Census, Findings};
 use halay_engine::{Coordinator, Decision, Entry, Kind, Operation, Request, Shapes};
+use halay_runtime::status::Overview;
 use serde::de::DeserializeOwned;
 
 /// A parser, and what acts on its result.
@@ -135,8 +135,9 @@ fn messages<T: DeserializeOwned>(mut bytes: &[u8]) -> impl Iterator<Item = T> {
 /// As rank 8 of 10, which hears its parent and its child by turns.
 fn census(bytes: &[u8]) -> bool {
     let mut census = Census::new(8, 10);
-    let hear =
-        |(word, from)| census.handle_word(from, word, || Findings::of(8, [(0, None)].into_iter()));
+    let hear = |(word, from)| {
+        census.handle_message(from, word, || Findings::of(8, [(0, None)].into_iter()))
+    };
     messages(bytes).zip([0, 9].into_iter().cycle()).map(hear).count() > 0
 }
 

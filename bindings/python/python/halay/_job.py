@@ -5,12 +5,10 @@ from __future__ import annotations
 import atexit
 import itertools
 import os
-import sys
-import traceback
 from collections.abc import Sequence
-from types import TracebackType
 from typing import Any
 
+from halay import _uncaught
 from halay._native import Failure, Member
 from halay._objects import gather_objects
 from halay._process_sets import (
@@ -28,8 +26,6 @@ class Job:
     def __init__(self, member: Member, ranks: list[int] | None) -> None:
         self.member = member
         self.is_elastic = member.is_elastic()
-        # How many commits the state has behind it. A newcomer's has none.
-        self.commits = 0
         self.sets: dict[int, ProcessSet] = {}
         self._chosen_ranks = ranks
         self._enter_world()
@@ -52,7 +48,7 @@ class Job:
         if any(other.ranks == ranks for other in self.sets.values()):
             raise ValueError(f"there is a process set of the ranks {ranks} already; use that one")
         in_world = everyone.group.ranks
-        group = self.world.process_set([in_world[rank] for rank in ranks])
+        group = self.world.process_set(sorted(in_world[rank] for rank in ranks))
         number = next(number for number in itertools.count() if number not in self.sets)
         self._register(process_set, number, ranks, Channel(group, ranks) if group else None)
 
@@ -79,8 +75,9 @@ class Job:
 
     def _enter_world(self) -> None:
         self.world = self.member.world()
+        _uncaught.watch(self.world)
         chosen = self._chosen_ranks
-        group = self.world.everyone() if chosen is None else self.world.process_set(chosen)
+        group = self.world.everyone() if chosen is None else self.world.process_set(sorted(chosen))
         if group is None:
             rank = self.world.everyone().rank
             raise ValueError(f"rank {rank} is not in comm={chosen}; give it a list that it is in")
@@ -113,12 +110,12 @@ class Job:
         process_set.process_set_id = process_set._channel = None
 
     def _forget_all(self) -> None:
+        _uncaught.worlds.discard(self.world)
         for number in list(self.sets):
             self._forget(number)
 
 
 running: Job | None = None
-_is_watching_exit = False
 
 
 def current() -> Job:
@@ -136,7 +133,8 @@ def start(comm: Any, process_sets: Sequence[ProcessSet]) -> None:
         ranks = None if comm is None else ProcessSet(comm).ranks
         job = Job(Member(), ranks or None)
     running = job
-    _watch_exit()
+    atexit.unregister(stop)
+    atexit.register(stop)
     try:
         for process_set in process_sets:
             if process_set is not global_process_set:
@@ -162,21 +160,3 @@ def _check_alike(argument: object, call: str) -> None:
                 f"{call} has {arguments[0]} on rank 0 but {other} on rank {rank}; all ranks must "
                 "make the same call"
             )
-
-
-def _watch_exit() -> None:
-    global _is_watching_exit
-    if _is_watching_exit:
-        return
-    _is_watching_exit = True
-    atexit.register(stop)
-    print_exception = sys.excepthook
-
-    def end_job(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
-        """The others hear the cause at once, however long this process takes to exit."""
-        is_interactive = sys.flags.inspect or hasattr(sys, "ps1")
-        if running is not None and not is_interactive:
-            running.world.abort(traceback.format_exception_only(kind, error)[-1].strip())
-        print_exception(kind, error, at)
-
-    sys.excepthook = end_job

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from halay import _job
-from halay._objects import broadcast_object, gather_objects
+from halay._objects import broadcast_object
 from halay._process_sets import channel_of, global_process_set
 from halay._rollback import Rollback
 from halay.exceptions import HalayError, HostsUpdatedInterrupt
@@ -42,7 +42,7 @@ class State:
         """Keeps a copy to go back to, and checks the hosts. All ranks call it at the same step."""
         self.save()
         if _job.running is not None:
-            _job.running.commits += 1
+            _job.running.member.note_commit()
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
@@ -135,7 +135,7 @@ class _Attempts:
 
     def __init__(self, job: _job.Job, state: State) -> None:
         self._job, self._state = job, state
-        self._is_first = self._is_intact = True
+        self._is_first = True
         # Set while a sync is under way.
         self._rollback: Rollback | None = None
 
@@ -146,12 +146,9 @@ class _Attempts:
         if is_first and job.is_elastic:
             # The program may have loaded a checkpoint since it made the state.
             state.save()
-        own = job.commits
-        held = gather_objects((own, self._is_intact), everyone, "elastic.commits")
-        source = _source(held)
-        newest = held[source][0]
-        # Two copies of one commit cannot tear each other. Before the first, all differ.
-        has_other_commit = everyone.rank != source and (own < newest or not newest)
+        source, is_held = job.member.begin_sync()
+        # Two copies of one commit cannot tear each other.
+        has_other_commit = everyone.rank != source and not is_held
         self._rollback = Rollback(state._holders(), job.is_elastic and has_other_commit)
         try:
             if not is_first:
@@ -160,10 +157,9 @@ class _Attempts:
             state.sync()
         finally:
             everyone.lead(0)
-            job.commits = own
         state.save()
-        job.commits, self._rollback, self._is_intact = max(newest, 1), None, True
-        job.member.note_synced()
+        self._rollback = None
+        job.member.end_sync()
 
     def keep(self) -> None:
         """Commits, since a rank that was lost meanwhile may have sent others back."""
@@ -171,7 +167,7 @@ class _Attempts:
             self.go_back()
             return
         self._state.save()
-        self._job.commits += 1
+        self._job.member.note_commit()
 
     def go_back(self) -> None:
         rollback, self._rollback = self._rollback, None
@@ -179,19 +175,7 @@ class _Attempts:
             rollback.put_back()
         self._state.restore()
         if rollback is not None and not rollback.is_intact():
-            self._is_intact = False
-
-
-def _source(held: list[tuple[int, bool]]) -> int:
-    """The first rank with the newest commit that is intact, from each rank's count and flag."""
-    counts = [commits if is_intact else -1 for commits, is_intact in held]
-    if max(counts) < min(1, max(commits for commits, _ in held)):
-        raise HalayError(
-            f"the state is lost: a rank died during state.sync(), and rank {counts.index(-1)} "
-            "could not go back to its own commit; have sync() leave the copy that save() keeps "
-            "alone, and keep only what can be pickled"
-        )
-    return counts.index(max(counts))
+            self._job.member.note_lost_commit()
 
 
 def _halay_error_in(error: BaseException | None) -> HalayError | None:

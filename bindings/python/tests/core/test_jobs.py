@@ -70,8 +70,9 @@ def test_under_mpirun_the_others_errors_carry_the_cause():
 @pytest.mark.parametrize("wait", ["hvd.allreduce(1.0)", "hvd.join()", "hvd.barrier()"])
 def test_a_wait_releases_the_gil_and_answers_ctrl_c(wait):
     code = f"""
-        import contextlib, os, signal, sys, threading, numpy, halay.numpy as hvd
+        import contextlib, os, signal, sys, threading, numpy, halay, halay.numpy as hvd
         hvd.init()
+        apart = halay._native.OrderedGroup(halay._job.current().world.process_set([0, 1]), "")
         if hvd.rank() == 0:
             # The timer's thread can run only once the wait gives up the GIL.
             sys.setswitchinterval(600)
@@ -82,7 +83,7 @@ def test_a_wait_releases_the_gil_and_answers_ctrl_c(wait):
                 print("interrupted")
         else:
             with contextlib.suppress(hvd.HalayError):
-                hvd.global_process_set._channel.group.receive(numpy.zeros(1), 0)
+                apart.receive(numpy.zeros(1), 0, 0).wait()
     """
     assert launch_code(2, code, timeout=60).stdout == "[0] interrupted\n"
 

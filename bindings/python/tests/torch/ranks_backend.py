@@ -1,6 +1,10 @@
 """The back end of torch.distributed, on 3 ranks under `halay run`."""
 
+import os
+import socket
+import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -141,16 +145,118 @@ def test_a_subgroup_counts_ranks_globally():
     dist.barrier()
 
 
-def test_errors_name_their_cause_and_leave_the_group_usable():
-    with pytest.raises(halay.HalayError, match=r"allreduce.*broadcast|broadcast.*allreduce"):
-        dist.broadcast(mine(1), 0) if RANK == 1 else dist.all_reduce(mine(1))
-    with pytest.raises(RuntimeError, match="Mismatched"):
-        dist.all_reduce(mine(RANK + 1), async_op=True).get_future().wait()
-    with pytest.raises(RuntimeError, match="has 2 elements"):
+def test_a_refused_call_names_its_place_and_leaves_the_group_usable():
+    place = r"all_gather of \[1\] in the default group \(ranks_backend.py:\d+\)"
+    with pytest.raises(ValueError, match=f"{place}: the output has 2 elements"):
         dist.all_gather_into_tensor(torch.empty(2), mine(1))
-    with pytest.raises(NotImplementedError, match="give src"):
-        dist.recv(mine(1))
+    dist.all_gather_into_tensor(torch.empty(SIZE), mine(1))
+
+
+def test_an_open_receive_holds_up_no_other():
+    stop, data = torch.zeros(1), torch.zeros(1)
+    standing = dist.irecv(stop, PREVIOUS, tag=1)
+    sent = dist.isend(mine(1), NEXT, tag=2)
+    assert dist.recv(data, tag=2) == PREVIOUS
+    assert not standing.is_completed()
     dist.barrier()
+    dist.send(mine(1), NEXT, tag=1)
+    assert standing.wait() and sent.wait() and standing.is_completed()
+    assert_values(torch.cat([stop, data]), PREVIOUS + 1)
+
+
+def test_a_message_of_another_length_is_an_error():
+    sent = dist.isend(mine(3), NEXT)
+    with pytest.raises(RuntimeError, match=rf"recv of \[2\] .* rank {PREVIOUS} sent 12 u8"):
+        dist.recv(mine(2), PREVIOUS)
+    sent.wait()
+
+
+def test_calls_on_one_tensor_follow_each_other_with_no_wait():
+    tensor, strided, whole = mine(1), mine(2, 2).t(), torch.zeros(SIZE)
+    works = [dist.all_reduce(tensor, async_op=True) for _ in range(3)]
+    dist.all_reduce(strided, async_op=True)
+    dist.all_gather_into_tensor(whole, mine(1), async_op=True)
+    dist.barrier()
+    assert (tensor.item(), whole.tolist()) == (TOTAL * SIZE**2, [1, 2, 3])
+    assert_values(strided, TOTAL)
+    assert all(work.is_completed() for work in works)
+
+
+def test_an_input_may_lie_within_its_output():
+    whole, summed = mine(SIZE), mine(SIZE)
+    dist.all_gather_into_tensor(whole, whole[RANK : RANK + 1])
+    dist.reduce_scatter_tensor(summed[RANK : RANK + 1], summed)
+    assert (whole.tolist(), summed[RANK].item()) == ([1, 2, 3], TOTAL)
+
+
+def test_coalesced_calls():
+    tensors = [mine(2), mine(3)]
+    lists = [[torch.zeros_like(tensor) for tensor in tensors] for _ in RANKS]
+    dist.all_gather_coalesced(lists, tensors)
+    dist.all_reduce_coalesced(tensors)
+    assert [[part[0].item() for part in parts] for parts in lists] == [[1, 1], [2, 2], [3, 3]]
+    assert_values(tensors[0], TOTAL)
+
+
+def test_complex_and_float8_tensors():
+    numbers = torch.complex(mine(2), -mine(2))
+    dist.broadcast(numbers, 1)
+    dist.all_reduce(numbers)
+    assert numbers.tolist() == [SIZE * (2 - 2j)] * 2
+    small = mine(2).to(torch.float8_e4m3fn)
+    whole = torch.zeros(2 * SIZE).to(small.dtype)
+    dist.all_gather_into_tensor(whole, small)
+    assert whole.float().tolist() == [1, 1, 2, 2, 3, 3]
+    with pytest.raises((ValueError, TypeError, RuntimeError), match="not reduced"):
+        dist.all_reduce(small)
+
+
+def test_each_rank_has_its_own_factor():
+    op, tensor, on_root = dist._make_nccl_premul_sum(RANK + 1.0), mine(2), mine(1)
+    share = torch.empty(1)
+    dist.all_reduce(tensor, op)
+    dist.reduce(on_root, 0, op)
+    dist.reduce_scatter_tensor(share, mine(SIZE), op)
+    assert_values(torch.cat([tensor, share]), 1 + 4 + 9)
+    assert on_root.item() == (14 if RANK == 0 else RANK + 1)
+
+
+def test_the_store_needs_no_port():
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"from {RANK}", "x" * 100_000 * RANK)
+    assert len(store.get(f"from {NEXT}")) == 100_000 * NEXT
+    store.add("count", RANK + 1)
+    dist.barrier()
+    assert store.add("count", 0) == TOTAL
+    with pytest.raises(RuntimeError, match="no rank has set"):
+        store.wait(["absent"], timedelta(milliseconds=10))
+    with socket.socket() as probe:
+        assert probe.connect_ex(("127.0.0.1", int(os.environ["MASTER_PORT"]))) != 0
+    dist.barrier()
+
+
+def test_destroyed_groups_free_what_they_hold():
+    def held():
+        return [len(list(Path("/proc/self", part).iterdir())) for part in ("fd", "task")]
+
+    before = held()
+    for _ in range(40):
+        group = dist.new_group()
+        dist.all_reduce(mine(1), group=group, async_op=True).get_future().wait()
+        dist.destroy_process_group(group)
+    del group
+    deadline = time.monotonic() + 30
+    while any(now > then for now, then in zip(held(), before)):
+        assert time.monotonic() < deadline, (before, held())
+        time.sleep(0.01)
+    dist.barrier()
+
+
+def test_counters_count_calls_and_bytes():
+    before = halay.torch.distributed.counters()
+    dist.all_reduce(mine(5))
+    after = halay.torch.distributed.counters()
+    assert [after[name] - before[name] for name in ("calls", "bytes")] == [1, 20]
 
 
 def test_another_back_end_starts_beside_it():

@@ -19,3 +19,7 @@ def test_under_halay_run_only_other_back_ends_open_a_store(tmp_path):
 
 def test_an_open_store_admits_no_stranger(tmp_path):
     subprocess.run([sys.executable, HERE / "store_strangers.py", tmp_path], check=True, timeout=300)
+
+
+def test_errors_are_in_pytorchs_words():
+    jobs.launch(2, HERE / "failing_groups.py")

@@ -16,6 +16,9 @@ use crate::launch::{Launch, describe};
 use horovodrun::Horovodrun;
 use recovery::Recovery;
 
+/// What PyTorch says of a transport that Gloo lacks.
+const GLOO_REFUSES: &str = "unsupported gloo device";
+
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   halay run -np 4 python train.py --epochs 5
@@ -31,6 +34,10 @@ pub struct Arguments {
     /// The program and its arguments, passed on unchanged
     #[arg(trailing_var_arg = true, required_unless_present_any = ["check_build", "version"])]
     command: Vec<OsString>,
+
+    /// Make every PyTorch group that asks for Gloo a group of Halay's, as HALAY_REPLACE_GLOO=1 does
+    #[arg(long)]
+    replace_gloo: bool,
 
     /// Pass the ranks' output on unchanged, with no tags
     #[arg(long)]
@@ -70,6 +77,11 @@ pub fn run(arguments: &Arguments, words: &[OsString]) -> Result<(), Failure> {
     let job = arguments.horovodrun.apply(Job::new(program).args(rest))?;
     let job = arguments.recovery.apply(job)?;
     let job = arguments.output_filename.iter().fold(arguments.launch.apply(job)?, Job::log_files);
+    let job = match arguments.replace_gloo {
+        // Where Halay is not installed, Gloo then fails and is not silently used.
+        true => job.env("HALAY_REPLACE_GLOO", "1").env("GLOO_DEVICE_TRANSPORT", "HALAY"),
+        false => job,
+    };
     let job = job.output(match (arguments.untagged, arguments.prefix_output_with_timestamp) {
         (true, _) => Output::Inherited,
         (_, true) => Output::Timestamped,
@@ -83,6 +95,10 @@ pub fn run(arguments: &Arguments, words: &[OsString]) -> Result<(), Failure> {
     }
     match job.run()? {
         Outcome::Succeeded => Ok(()),
+        outcome if arguments.replace_gloo && outcome.to_string().contains(GLOO_REFUSES) => {
+            let fix = "--replace-gloo needs the package halay in the program's Python; install it";
+            Err(Failure::new(outcome.exit_code(), format!("{outcome}\nhalay: {fix}")))
+        }
         outcome => Err(Failure::new(outcome.exit_code(), outcome)),
     }
 }

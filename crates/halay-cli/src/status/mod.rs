@@ -5,8 +5,8 @@ mod text;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use halay::status::Overview;
 use halay_bootstrap::status::{StatusSocket, Visit};
+use halay_runtime::status::Overview;
 use serde::Serialize;
 
 use crate::failure::Failure;

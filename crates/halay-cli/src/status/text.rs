@@ -2,8 +2,8 @@
 
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
-use halay::status::{Overview, RankStatus, State, Wait};
 use halay_core::RankSet;
+use halay_runtime::status::{Overview, RankStatus, State, Wait};
 
 use super::Report;
 use crate::terminal::plain;

@@ -188,6 +188,13 @@ pub const SETTINGS: &[Setting] = &[
         store: |to, text| parse_switch(text).map(|on| to.check_finite = on),
     },
     Setting {
+        name: "HALAY_REPLACE_GLOO",
+        default: Some("0"),
+        meaning: "With 1, every PyTorch group that asks for Gloo is a group of Halay's. It must be \
+                  set before Python starts.",
+        store: |_, text| parse_switch(text).map(drop),
+    },
+    Setting {
         name: "HALAY_TIMELINE",
         default: None,
         meaning: "A file in which rank 0 writes a Chrome trace of all ranks.",

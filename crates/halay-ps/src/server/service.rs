@@ -62,7 +62,7 @@ impl Service {
     pub fn tick(&mut self, elapsed: Duration) -> Result<()> {
         let Some(seat) = self.shard.laggard() else { return Ok(()) };
         self.stalled_for += elapsed;
-        let (settings, rank) = (self.world.foundations().1, self.shard.seats[seat].rank);
+        let (settings, rank) = (&self.world.as_ref().job().settings, self.shard.seats[seat].rank);
         let stall = || {
             format!(
                 "the server on {} has waited {:.1} s for {} to push or finish; look at that worker",
@@ -106,8 +106,8 @@ impl Service {
             {
                 return Err(error);
             }
-            self.world.complain_to_launcher(&error);
-            Log(self.world.foundations().1.log)
+            self.world.as_ref().job().report_failure(&error);
+            Log(self.world.as_ref().job().settings.log)
                 .warn(format_args!("{error}; training goes on without rank {rank}"));
         }
         self.shard.seats[seat].vacate();

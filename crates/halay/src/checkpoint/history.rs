@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::ProcessSet;
-use crate::context::Job;
+use halay_runtime::context::Job;
 
 /// It is kept by job, since a program may use any number of `Checkpoints` values and directories.
 static JOBS: Mutex<Vec<(Weak<Job>, Shared)>> = Mutex::new(Vec::new());

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file::Header;
 use super::history::{History, Origin};
-use crate::context::Context;
+use halay_runtime::context::Context;
 
 /// The places that one error names.
 const MAX_NAMED: usize = 8;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::State;
 use crate::ProcessSet;
-use crate::call::{invalid, out_of_memory};
+use halay_runtime::call::{invalid, out_of_memory};
 
 const MAX_ENTRIES: usize = 1 << 20;
 const MAX_NAME_BYTES: usize = 1024;

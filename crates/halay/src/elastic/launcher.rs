@@ -13,8 +13,8 @@ use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
 use parking_lot::{Condvar, Mutex};
 
-use crate::launcher_connection::{self, LauncherConnection};
 use crate::{Builder, Rendezvous, World};
+use halay_runtime::launcher_connection::{self, LauncherConnection};
 
 /// Silence is counted in these, so that a job which is suspended as a whole gives nothing up.
 const TICK: Duration = Duration::from_secs(1);

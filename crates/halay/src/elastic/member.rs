@@ -8,9 +8,9 @@ use halay_core::launcher_connection::RankMessage;
 use halay_core::{Error, ErrorKind, Op, Result};
 
 use super::launcher::Launcher;
-use crate::call::invalid;
 use crate::checkpoint::{self, Checkpoints, Snapshot, State};
 use crate::{Builder, World};
+use halay_runtime::call::invalid;
 
 /// A process that keeps a job's state through failures and changes of size. The [module](super)
 /// has an example.
@@ -39,9 +39,23 @@ pub struct Member {
     commit: Snapshot,
     /// The number of that commit in the job's life, from 1. 0 if there is none.
     commits: u64,
+    /// The greatest of those numbers at the last sync.
+    newest: u64,
     /// Whether a commit has failed, and taken the one before with it.
     has_lost_commit: bool,
     is_synced: bool,
+}
+
+/// What [`Member::begin_sync`] finds.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct NewestCommit {
+    /// The lowest rank that holds it, or 0 if there is none.
+    pub source: usize,
+    /// Whether any rank has committed.
+    pub exists: bool,
+    /// Whether this rank holds it already.
+    pub is_held: bool,
 }
 
 impl Member {
@@ -59,7 +73,7 @@ impl Member {
                 launcher.enter(&builder, false)?
             }
         };
-        let (checkpoints, commit, commits, has_lost_commit, is_synced) = Default::default();
+        let (checkpoints, commit, commits, newest, has_lost_commit, is_synced) = Default::default();
         Ok(Member {
             world,
             builder,
@@ -67,6 +81,7 @@ impl Member {
             checkpoints,
             commit,
             commits,
+            newest,
             has_lost_commit,
             is_synced,
         })
@@ -94,25 +109,24 @@ impl Member {
     ///
     /// An error of `work` counts as the Halay error among its sources, or else as the world's
     /// failure. Any other ends this process's part, and the job goes on without it.
-    ///
-    /// The error need not be `Send`, so `anyhow` takes it by `.map_err(|error| anyhow!("{error}"))`.
+    /// It comes back as an error of the kind [`Other`](ErrorKind::Other), with the same text.
     pub fn run<S: State + ?Sized, T>(
         &mut self,
         state: &mut S,
         mut work: impl FnMut(&mut Member, &mut S) -> Result<T, Box<dyn StdError>>,
-    ) -> Result<T, Box<dyn StdError>> {
+    ) -> Result<T> {
         loop {
             let attempt = self.sync(state).map_err(Into::into).and_then(|()| work(self, state));
             let error = match attempt.and_then(|result| Ok(self.finish().map(|()| result)?)) {
-                Err(error) if self.is_elastic() => error,
-                outcome => return outcome,
+                Ok(result) => return Ok(result),
+                Err(error) => error,
             };
-            let mut sources = iter::successors(Some(&*error), |&error| error.source());
-            let cause = sources.find_map(|source| source.downcast_ref::<Error>()).cloned();
+            let sources = || iter::successors(Some(&*error), |&error| error.source());
+            let cause = sources().find_map(|source| source.downcast_ref::<Error>()).cloned();
             let cause = cause.filter(|cause| cause.kind() != ErrorKind::Other);
-            match cause.or_else(|| self.world.streams.ordered.context.check_open().err()) {
-                Some(cause) => self.regroup(state, cause)?,
-                None => return Err(error),
+            match cause.clone().or_else(|| self.world.context().check_open().err()) {
+                Some(cause) if self.is_elastic() => self.regroup(state, cause)?,
+                _ => return Err(flatten(sources(), cause)),
             }
         }
     }
@@ -123,33 +137,65 @@ impl Member {
     /// It applies wholly or not at all: after an error, `state` is as it was, and this rank holds
     /// either its former commit or the whole new one.
     pub fn sync(&mut self, state: &mut (impl State + ?Sized)) -> Result<()> {
-        let held = self.world.allgather_values(&(self.commits, self.has_lost_commit))?;
-        let highest = held.iter().map(|&(commits, _)| commits).max().unwrap_or(0);
-        let source = held.iter().position(|&(commits, _)| commits == highest).unwrap_or(0);
-        if highest == 0 && held.iter().any(|&(_, has_lost_commit)| has_lost_commit) {
-            let message = "no rank has a commit to go back to, since the last one failed; restart \
-                           the job from a checkpoint";
-            return Err(Error::new(ErrorKind::Checkpoint, message));
-        }
+        let NewestCommit { source, exists, .. } = self.begin_sync()?;
         // First, so that whoever gets the state can also go on with the run's checkpoints.
         checkpoint::share(&self.world)?;
         let is_loaded = match &self.checkpoints {
-            Some(checkpoints) if highest == 0 => checkpoints.load(&self.world, state)?,
+            Some(checkpoints) if !exists => checkpoints.load(&self.world, state)?,
             _ => false,
         };
-        if is_loaded || highest == 0 && self.world.rank() == source {
+        if is_loaded || !exists && self.world.rank() == source {
             self.commit.refill(state)?;
         }
         if !is_loaded {
             self.commit.broadcast(&self.world, source)?;
         }
-        (self.commits, self.has_lost_commit) = (highest.max(1), false);
+        (self.commits, self.has_lost_commit) = (self.newest.max(1), false);
         if !is_loaded {
             self.restore(state)?;
         }
-        self.is_synced = true;
-        self.launcher.iter().for_each(|launcher| launcher.send(&RankMessage::Synced));
+        self.end_sync();
         Ok(())
+    }
+
+    /// Finds whose commit all ranks are to take. It is the first half of [`sync`](Self::sync), for a
+    /// program that keeps and spreads its commits itself, and then calls
+    /// [`end_sync`](Self::end_sync). It is an ordered call.
+    pub fn begin_sync(&mut self) -> Result<NewestCommit> {
+        self.is_synced = false;
+        let held = self.world.allgather_values(&(self.commits, self.has_lost_commit))?;
+        self.newest = held.iter().map(|&(commits, _)| commits).max().unwrap_or(0);
+        if let (0, Some(loser)) = (self.newest, held.iter().position(|&(_, has_lost)| has_lost)) {
+            return Err(Error::new(
+                ErrorKind::Checkpoint,
+                format!(
+                    "the state is lost: no rank has a commit to go back to, since rank {loser}'s was \
+                 spoilt while it was being replaced; restart the job from a checkpoint"
+                ),
+            ));
+        }
+        let source = held.iter().position(|&(commits, _)| commits == self.newest).unwrap_or(0);
+        Ok(NewestCommit {
+            source,
+            exists: self.newest > 0,
+            is_held: self.commits == self.newest.max(1),
+        })
+    }
+
+    /// Says that this rank now holds the commit that [`begin_sync`](Self::begin_sync) found.
+    pub fn end_sync(&mut self) {
+        (self.commits, self.has_lost_commit, self.is_synced) = (self.newest.max(1), false, true);
+        self.launcher.iter().for_each(|launcher| launcher.send(&RankMessage::Synced));
+    }
+
+    /// Counts a commit that the program has kept itself. It counts only once the group is synced.
+    pub fn note_commit(&mut self) {
+        self.commits += u64::from(self.is_synced);
+    }
+
+    /// Says that a commit which the program kept itself is no longer whole.
+    pub fn note_lost_commit(&mut self) {
+        self.has_lost_commit |= mem::take(&mut self.commits) > 0;
     }
 
     /// Keeps a copy of `state` to go back to, and then [checks the hosts](Self::check_hosts). All
@@ -192,11 +238,16 @@ impl Member {
     /// It returns `cause` itself in a job of fixed size, and for an error that a new group cannot
     /// cure. A mismatch, a stall, a NaN or a bad checkpoint then ends the whole job.
     pub fn regroup(&mut self, state: &(impl State + ?Sized), cause: Error) -> Result<()> {
-        use ErrorKind::*;
-        let is_planned = cause.kind() == HostsUpdated;
-        if is_planned {
+        if cause.kind() == ErrorKind::HostsUpdated {
             self.keep(state)?;
         }
+        self.change_group(cause)
+    }
+
+    /// As [`regroup`](Self::regroup), for a program that keeps its commits itself.
+    pub fn change_group(&mut self, cause: Error) -> Result<()> {
+        use ErrorKind::*;
+        let is_planned = cause.kind() == HostsUpdated;
         let Some(launcher) = &self.launcher else { return Err(cause) };
         match cause.kind() {
             HostsUpdated | PeerLost | PeerLeft => {}
@@ -238,6 +289,25 @@ impl Member {
         self.world.synchronize_device()?;
         (self.commits, self.has_lost_commit, self.is_synced) = (number, false, true);
         Ok(())
+    }
+}
+
+/// One error with the text of all its `sources`, and the kind and rank of Halay's `cause` among them.
+fn flatten<'a>(
+    sources: impl Iterator<Item = &'a (dyn StdError + 'static)>,
+    cause: Option<Error>,
+) -> Error {
+    let mut text = String::new();
+    for part in sources.map(ToString::to_string) {
+        if !text.contains(&part) {
+            text = if text.is_empty() { part } else { format!("{text}: {part}") };
+        }
+    }
+    match cause.as_ref().zip(cause.as_ref().and_then(|cause| text.strip_suffix(&cause.to_string())))
+    {
+        Some((cause, "")) => cause.clone(),
+        Some((cause, context)) => cause.clone().during(context.trim_end_matches([':', ' '])),
+        None => Error::new(cause.map_or(ErrorKind::Other, |cause| cause.kind()), text),
     }
 }
 

@@ -45,4 +45,4 @@
 mod launcher;
 mod member;
 
-pub use member::Member;
+pub use member::{Member, NewestCommit};

@@ -27,22 +27,10 @@
 //!
 //! A rank uses one GPU: that of its first buffer. The driver and NCCL load with the first call.
 
-mod backend;
-mod buffer;
-mod handover;
 mod named;
-// For the bindings.
-mod device_batch;
-mod device_queue;
-#[doc(hidden)]
-pub mod operands;
 mod ordered;
-mod raw;
-mod slices;
+mod shaped;
 
-pub use buffer::{Buffer, BufferMut, Output};
-pub(crate) use device_queue::Gpu;
-pub use halay_cuda::cudarc;
+pub use halay_gpu::{Buffer, BufferMut, Output, Raw, cudarc};
 pub use named::Submission;
 pub use ordered::Calls;
-pub use raw::Raw;

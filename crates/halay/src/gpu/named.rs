@@ -3,10 +3,10 @@
 use halay_core::{Reduction, Result};
 use halay_engine::Kind;
 
-use super::operands::{allocating, apart, in_place};
 use super::{Buffer, BufferMut, Output};
-use crate::call::Collective;
 use crate::{Failed, Pending};
+use halay_gpu::operands::{allocating, apart, in_place};
+use halay_runtime::call::Collective;
 
 /// A name that waits for its collective on GPU buffers. Each means what the method of the same
 /// name on [`crate::Submission`] does. The [module](super) has an example.
@@ -33,7 +33,7 @@ impl<'b> Submission<'_, 'b> {
         B: BufferMut + Send + 'b,
     {
         let collective = Collective::new(Kind::Allreduce).by(how);
-        self.0.call_one(collective, buffer, |buffer| in_place(buffer))
+        self.0.0.call_one(collective, buffer, |buffer| in_place(buffer))
     }
 
     /// The same, but leaves `input` as it is and writes `output`.
@@ -48,13 +48,13 @@ impl<'b> Submission<'_, 'b> {
         O: BufferMut + Send + 'b,
     {
         let collective = Collective::new(Kind::Allreduce).by(how);
-        self.0.call_one(collective, (input, output), |(input, output)| apart(input, output))
+        self.0.0.call_one(collective, (input, output), |(input, output)| apart(input, output))
     }
 
     /// Copies the buffer of `root` over every other rank's.
     pub fn broadcast<B: BufferMut + Send + 'b>(self, buffer: B, root: usize) -> Submitted<B> {
         let collective = Collective::new(Kind::Broadcast).at(root);
-        self.0.call_one(collective, buffer, |buffer| in_place(buffer))
+        self.0.0.call_one(collective, buffer, |buffer| in_place(buffer))
     }
 
     /// Gives every rank the rows of all, however many each has.
@@ -88,7 +88,7 @@ impl<'b> Submission<'_, 'b> {
         B: BufferMut + Send + 'b,
     {
         let collective = Collective::new(Kind::Allreduce).by(how);
-        self.0.call(collective, buffers, |buffers| buffers.iter_mut().map(in_place).collect())
+        self.0.0.call(collective, buffers, |buffers| buffers.iter_mut().map(in_place).collect())
     }
 
     /// The same, from each input to its output.
@@ -101,7 +101,7 @@ impl<'b> Submission<'_, 'b> {
         I: Buffer + Send + 'b,
         O: BufferMut + Send + 'b,
     {
-        self.0.call(Collective::new(Kind::Allreduce).by(how), pairs, |pairs| {
+        self.0.0.call(Collective::new(Kind::Allreduce).by(how), pairs, |pairs| {
             pairs.iter_mut().map(|(input, output)| apart(input, output)).collect()
         })
     }
@@ -135,7 +135,7 @@ impl<'b> Submission<'_, 'b> {
     where
         B: Buffer + Send + 'b,
     {
-        self.0.call_one(collective, (input, None), |(input, output)| {
+        self.0.0.call_one(collective, (input, None), |(input, output)| {
             allocating(input, splits, output)
         })
     }
@@ -149,7 +149,7 @@ impl<'b> Submission<'_, 'b> {
         B: Buffer + Send + 'b,
     {
         let members: Vec<_> = inputs.into_iter().map(|input| (input, None)).collect();
-        self.0.call(collective, members, |members| {
+        self.0.0.call(collective, members, |members| {
             members.iter_mut().map(|(input, output)| allocating(input, None, output)).collect()
         })
     }

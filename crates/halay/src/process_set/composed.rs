@@ -5,8 +5,9 @@ use halay_core::{Element, Error, ErrorKind, Op, Result};
 use halay_engine::Kind;
 use halay_kernels::Weights;
 
-use crate::call::{Collective, Memory, Operand, invalid, share_of_rows};
+use crate::operands::{memory, memory_mut};
 use crate::{Buffer, BufferMut, Gathered, ProcessSet};
+use halay_runtime::call::{Collective, Operand, invalid, share_of_rows};
 
 impl ProcessSet {
     /// Whether `flag` is true on any rank.
@@ -62,11 +63,11 @@ impl ProcessSet {
         values: &B,
     ) -> Result<(Vec<u64>, Vec<B::Element>)> {
         let mut gathered = Gathered::empty();
-        let operand = Memory::of(values).rows().and_then(|(rows, _)| match indices.len() {
+        let operand = memory(values).rows().and_then(|(rows, _)| match indices.len() {
             count if count == rows => Ok(gathered.operand(values, None)),
             count => Err(invalid(format!("there are {count} indices for {rows} rows of values"))),
         });
-        self.run(Collective::new(Kind::Allgather), operand)?;
+        self.0.run(Collective::new(Kind::Allgather), operand)?;
         let all_indices = self.allgather(indices)?;
         if all_indices.rows() != gathered.rows() {
             return Err(self.mismatch("some ranks are not in allreduce_sparse"));
@@ -111,7 +112,7 @@ impl ProcessSet {
         mut combine: impl FnMut(&mut [B::Element], &[B::Element]),
     ) -> Result<()> {
         // A shape that does not fit is refused by the call below.
-        let rows = Memory::of(buffer).rows().map_or(0, |(rows, _)| rows);
+        let rows = memory(buffer).rows().map_or(0, |(rows, _)| rows);
         let share = |rank| share_of_rows(rows, rank, self.size()).len();
         let dealt = self.alltoall(buffer, Some(&Vec::from_iter((0..self.size()).map(share))))?;
         if let Some(peer) = dealt.rows().iter().position(|&rows| rows != share(self.rank())) {
@@ -127,9 +128,9 @@ impl ProcessSet {
             let rows = totals.chunks_mut(width).zip(part.chunks(width));
             rows.for_each(|(total, next)| combine(total, next));
         }
-        let output = Memory::of_mut(buffer.elements_mut());
-        let operand = Operand::allocating(Memory::of(&totals), None, |_, _| Ok(output));
-        self.run(Collective::new(Kind::Allgather), Ok(operand))
+        let output = memory_mut(buffer.elements_mut());
+        let operand = Operand::allocating(memory(&totals), None, |_, _| Ok(output));
+        self.0.run(Collective::new(Kind::Allgather), Ok(operand))
     }
 
     fn reduce_flag(&self, flag: bool, op: Op) -> Result<bool> {

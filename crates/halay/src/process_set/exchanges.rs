@@ -6,8 +6,9 @@
 use halay_core::Result;
 use halay_engine::Kind;
 
-use crate::call::{Collective, Operand};
+use crate::operands::{apart, in_place};
 use crate::{Buffer, BufferMut, Gathered, ProcessSet};
+use halay_runtime::call::Collective;
 
 impl ProcessSet {
     /// Copies the buffer of rank `root` over every other rank's.
@@ -23,7 +24,7 @@ impl ProcessSet {
     /// });
     /// ```
     pub fn broadcast<B: BufferMut + ?Sized>(&self, buffer: &mut B, root: usize) -> Result<()> {
-        self.run(Collective::new(Kind::Broadcast).at(root), Ok(Operand::replacing(buffer)))
+        self.0.run(Collective::new(Kind::Broadcast).at(root), Ok(in_place(buffer)))
     }
 
     /// Gives every rank the rows of all, however many each has. [`Gathered`] has an example.
@@ -46,7 +47,7 @@ impl ProcessSet {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        self.run(Collective::new(Kind::Allgather), Ok(Operand::filling(input, output)))
+        self.0.run(Collective::new(Kind::Allgather), Ok(apart(input, output)))
     }
 
     /// As [`allgather_into`](Self::allgather_into), with this rank's piece already at its place in
@@ -60,7 +61,7 @@ impl ProcessSet {
     /// });
     /// ```
     pub fn allgather_in_place<B: BufferMut + ?Sized>(&self, buffer: &mut B) -> Result<()> {
-        self.run(Collective::new(Kind::Allgather), Ok(Operand::replacing(buffer)))
+        self.0.run(Collective::new(Kind::Allgather), Ok(in_place(buffer)))
     }
 
     /// Deals out the rows of `input` in order, `splits[j]` of them to rank `j`, and returns those
@@ -94,7 +95,7 @@ impl ProcessSet {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        self.run(Collective::new(Kind::Alltoall), Ok(Operand::filling(input, output)))
+        self.0.run(Collective::new(Kind::Alltoall), Ok(apart(input, output)))
     }
 
     /// As [`allgather`](Self::allgather), but only rank `root` gets the rows.
@@ -128,7 +129,7 @@ impl ProcessSet {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        self.run(Collective::new(Kind::Gather).at(root), Ok(Operand::filling(input, output)))
+        self.0.run(Collective::new(Kind::Gather).at(root), Ok(apart(input, output)))
     }
 
     /// As [`alltoall`](Self::alltoall), but only rank `root` deals. Of the others' `input`, only the
@@ -168,7 +169,7 @@ impl ProcessSet {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        self.run(Collective::new(Kind::Scatter).at(root), Ok(Operand::filling(input, output)))
+        self.0.run(Collective::new(Kind::Scatter).at(root), Ok(apart(input, output)))
     }
 
     fn collect<I: Buffer + ?Sized>(
@@ -178,7 +179,7 @@ impl ProcessSet {
         splits: Option<&[usize]>,
     ) -> Result<Gathered<I::Element>> {
         let mut output = Gathered::empty();
-        self.run(collective, Ok(output.operand(input, splits)))?;
+        self.0.run(collective, Ok(output.operand(input, splits)))?;
         Ok(output)
     }
 }

@@ -4,21 +4,18 @@ mod composed;
 mod exchanges;
 mod messages;
 mod reductions;
-mod streams;
 mod values;
 
 use std::fmt;
-use std::sync::Arc;
 
 use halay_core::{DType, Op, Result};
 use halay_engine::Kind;
 
-pub(crate) use self::streams::Streams;
-use crate::call::{Call, Collective, Operand, attribute, invalid};
-use crate::context::{Context, WORLD};
-use crate::membership::Membership;
-use crate::named::Engine;
-use crate::{Counters, Route, Scope, Submission};
+use bytemuck::TransparentWrapper;
+use halay_runtime::context::{Context, Job};
+use halay_runtime::{Matching, Naming, Set, route};
+
+use crate::{Counters, Route, Scope, Submission, Tagged};
 
 /// Some ranks of a job, as one of them sees it. A [`World`](crate::World) is the set of all.
 ///
@@ -48,10 +45,7 @@ use crate::{Counters, Route, Scope, Submission};
 /// });
 /// ```
 #[derive(Clone)]
-pub struct ProcessSet {
-    pub(crate) streams: Arc<Streams>,
-    pub(crate) membership: Arc<Membership>,
-}
+pub struct ProcessSet(pub(crate) Set);
 
 impl ProcessSet {
     /// This rank's place in the set, from 0.
@@ -77,7 +71,7 @@ impl ProcessSet {
     /// halay::testing::run(2, |world| world.barrier().unwrap());
     /// ```
     pub fn barrier(&self) -> Result<()> {
-        self.meet(Kind::Barrier)
+        self.0.meet(Kind::Barrier)
     }
 
     /// Begins a named call that takes its buffer and gives it back when done.
@@ -103,7 +97,7 @@ impl ProcessSet {
     /// # Ok::<(), halay::Error>(())
     /// ```
     pub fn submit(&self, name: impl Into<String>) -> Submission<'_, 'static> {
-        Submission::new(self, Some(name.into()), None)
+        Submission(self.0.submission(Matching::Name(Naming::new(name.into()))))
     }
 
     /// Begins an ordered call that returns at once, takes its buffer, and gives it back when done.
@@ -120,7 +114,28 @@ impl ProcessSet {
     /// });
     /// ```
     pub fn start(&self) -> Submission<'_, 'static> {
-        Submission::new(self, None, None)
+        Submission(self.0.submission(Matching::Order))
+    }
+
+    /// Begins a send or a receive that returns at once, takes its buffer, and gives it back when
+    /// done. Messages with different tags may be received in any order, and none of them is ever
+    /// matched with a plain [`send`](Self::send) or [`receive`](Self::receive).
+    ///
+    /// A receive may stay open for any time: `HALAY_STALL_TIMEOUT` counts from the first wait for it.
+    ///
+    /// ```
+    /// halay::testing::run(2, |world| {
+    ///     let other = 1 - world.rank();
+    ///     let stop = world.tagged(9).receive(0u8, other).unwrap();
+    ///     let sent = world.tagged(1).send([0.5f32; 8], other).unwrap();
+    ///     assert_eq!(world.tagged(1).receive([0.0f32; 8], other).unwrap().wait().unwrap(), [0.5; 8]);
+    ///     sent.wait().unwrap();
+    ///     world.tagged(9).send(1u8, other).unwrap().wait().unwrap();
+    ///     assert_eq!(stop.wait().unwrap(), 1);
+    /// });
+    /// ```
+    pub fn tagged(&self, tag: u64) -> Tagged<'_, 'static> {
+        Tagged { submission: self.0.submission(Matching::Order), tag }
     }
 
     /// Runs `work`, whose named calls may borrow their buffers, and then waits for them all.
@@ -157,7 +172,7 @@ impl ProcessSet {
         &'env self,
         work: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
     ) -> Result<R> {
-        Scope::run(self, work)
+        halay_runtime::Scope::run(&self.0, |scope| work(Scope::wrap_ref(scope)))
     }
 
     /// Says that this rank has run out of data, and returns once every member has, with the one that
@@ -182,19 +197,13 @@ impl ProcessSet {
     /// });
     /// ```
     pub fn join(&self) -> Result<usize> {
-        let engines = self.membership.engines();
-        engines.and_then(|all| self.engine().join(&all)).map_err(|error| error.during("join"))
+        self.0.join()
     }
 
     /// Ends a set that [`World::process_set`](crate::World::process_set) made, and closes its links.
     /// It is an ordered call of all members. Named calls that are still unmatched fail.
     pub fn remove(&self) -> Result<()> {
-        if self.context().id == WORLD {
-            return Err(invalid("the set of all ranks cannot be removed; call shutdown"));
-        }
-        let outcome = self.meet(Kind::Remove);
-        self.membership.remove(&self.streams);
-        outcome
+        self.0.remove()
     }
 
     /// What this rank has completed in this set.
@@ -209,57 +218,38 @@ impl ProcessSet {
     /// # Ok::<(), halay::Error>(())
     /// ```
     pub fn counters(&self) -> Counters {
-        self.streams.counters()
+        self.0.counters()
     }
 
     /// How an ordered allreduce of `count` elements would travel. [`Route`] has an example.
     pub fn route(&self, dtype: DType, op: Op, count: usize) -> Route {
-        Route::ordered(self.context(), dtype, op, count.saturating_mul(dtype.size()))
+        route::ordered(self.context(), dtype, op, count.saturating_mul(dtype.size()))
     }
 
     /// How named allreduces of this type and operation travel.
     pub fn named_route(&self, dtype: DType, op: Op) -> Route {
-        Route::named(self.context(), dtype, op)
-    }
-
-    /// For a binding that refuses an ordered call itself. It is no part of the public interface.
-    #[doc(hidden)]
-    pub fn note_refusal(&self, kind: Kind) {
-        self.streams.ordered.note_refusal(kind);
-    }
-
-    pub(crate) fn engine(&self) -> &Arc<Engine> {
-        &self.streams.engine
-    }
-
-    pub(crate) fn meet(&self, kind: Kind) -> Result<()> {
-        self.streams.run(&mut Call::empty(kind))
+        route::named(self.context(), dtype, op)
     }
 
     #[inline]
     pub(crate) fn context(&self) -> &Context {
-        &self.streams.ordered.context
+        self.0.context()
     }
 
-    /// Makes an ordered call, and returns when it is done. An error in place of the `operand` is a
-    /// refusal like any other.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn run(&self, collective: Collective, operand: Result<Operand>) -> Result<()> {
-        let mut call = Call::empty(collective.kind);
-        match operand.and_then(|operand| call.fill(self.context(), collective, operand)) {
-            Ok(()) => self.streams.run(&mut call),
-            Err(error) => {
-                self.note_refusal(collective.kind);
-                Err(attribute(self.context(), error).during(collective.kind))
-            }
-        }
+    pub(crate) fn job(&self) -> &Job {
+        self.0.job()
     }
 
-    /// Waits for this set's work on the rank's device, and reports any failure of that.
     pub(crate) fn synchronize_device(&self) -> Result<()> {
-        let device = self.context().job.device.as_deref();
-        device.map_or(Ok(()), |device| device.synchronize(&self.streams.identifiers()))
+        self.0.synchronize_device()
+    }
+}
+
+/// How Halay's bindings and its parameter server reach the untyped calls, which are not stable.
+impl AsRef<Set> for ProcessSet {
+    #[inline]
+    fn as_ref(&self) -> &Set {
+        &self.0
     }
 }
 

@@ -3,8 +3,9 @@
 use halay_core::{Reduction, Result};
 use halay_engine::Kind;
 
-use crate::call::{Collective, Operand};
+use crate::operands::{allocating, apart, in_place};
 use crate::{Buffer, BufferMut, ProcessSet};
+use halay_runtime::call::Collective;
 
 impl ProcessSet {
     /// Combines all ranks' buffers element by element, and leaves the result in each. `reduction`
@@ -28,7 +29,7 @@ impl ProcessSet {
     where
         B: BufferMut + ?Sized,
     {
-        self.run(Collective::new(Kind::Allreduce).by(reduction), Ok(Operand::replacing(buffer)))
+        self.0.run(Collective::new(Kind::Allreduce).by(reduction), Ok(in_place(buffer)))
     }
 
     /// As [`allreduce`](Self::allreduce), but leaves `input` as it is and writes `output`, which
@@ -51,10 +52,7 @@ impl ProcessSet {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        self.run(
-            Collective::new(Kind::Allreduce).by(reduction),
-            Ok(Operand::filling(input, output)),
-        )
+        self.0.run(Collective::new(Kind::Allreduce).by(reduction), Ok(apart(input, output)))
     }
 
     /// As [`allreduce`](Self::allreduce), but only rank `root` gets the result. The others' buffers
@@ -76,10 +74,7 @@ impl ProcessSet {
     where
         B: BufferMut + ?Sized,
     {
-        self.run(
-            Collective::new(Kind::Reduce).by(reduction).at(root),
-            Ok(Operand::replacing(buffer)),
-        )
+        self.0.run(Collective::new(Kind::Reduce).by(reduction).at(root), Ok(in_place(buffer)))
     }
 
     /// Combines all ranks' inputs, and gives each rank its share of the rows. If they do not divide
@@ -101,7 +96,7 @@ impl ProcessSet {
     {
         let (mut output, collective) =
             (Vec::new(), Collective::new(Kind::ReduceScatter).by(reduction));
-        self.run(collective, Ok(Operand::growing(input, &mut output)))?;
+        self.0.run(collective, Ok(allocating(input, &mut output)))?;
         Ok(output)
     }
 
@@ -124,9 +119,6 @@ impl ProcessSet {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        self.run(
-            Collective::new(Kind::ReduceScatter).by(reduction),
-            Ok(Operand::filling(input, output)),
-        )
+        self.0.run(Collective::new(Kind::ReduceScatter).by(reduction), Ok(apart(input, output)))
     }
 }

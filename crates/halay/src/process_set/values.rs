@@ -28,7 +28,7 @@ impl ProcessSet {
         let mut length = bytes.len() as u64;
         self.broadcast(&mut length, root)?;
         if self.rank() != root {
-            let refused = |()| self.context().spread(crate::call::out_of_memory(length));
+            let refused = |()| self.context().spread(halay_runtime::call::out_of_memory(length));
             bytes = bytemuck::try_zeroed_vec(length as usize).map_err(refused)?;
         }
         self.broadcast(&mut bytes, root)?;

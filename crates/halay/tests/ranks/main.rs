@@ -21,6 +21,8 @@ mod shared;
 mod stalls;
 mod started;
 mod startup;
+mod tagged;
 mod timeline;
 mod training;
 mod tuning;
+mod urgent;

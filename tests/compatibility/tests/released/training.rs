@@ -111,7 +111,8 @@ fn run_takes_and_returns_any_error() -> halay::Result<()> {
     fn work(member: &mut Member, _: &mut (dyn State + 'static)) -> Result<(), Box<dyn Error>> {
         Ok(member.world().broadcast(&mut 0u8, 9)?)
     }
-    let error: Box<dyn Error> = member.run::<dyn State, ()>(&mut training, work).unwrap_err();
+    let error: Box<dyn Error> =
+        member.run::<dyn State, ()>(&mut training, work).unwrap_err().into();
     assert_eq!(error.downcast_ref::<halay::Error>().unwrap().kind(), ErrorKind::InvalidCall);
     Ok(())
 }

@@ -15,7 +15,7 @@ from halay._compression import NoneCompressor
 from halay._eager import Framework
 from halay._native import Output
 from halay.exceptions import HalayError
-from halay.torch._storage import Hold, can_hold
+from halay.torch._storage import can_hold, hold
 
 
 class Tensors(Framework[Tensor]):
@@ -31,10 +31,10 @@ class Tensors(Framework[Tensor]):
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
     def lend(self, tensor: Tensor) -> object:
-        hold = Hold(tensor)
+        held = hold(tensor.untyped_storage())
         # The DLPack of PyTorch 2.1 has no bools.
         is_bool = tensor.dtype is torch.bool and not tensor.is_cuda
-        return tensor.numpy() if is_bool else to_dlpack(tensor), hold
+        return tensor.numpy() if is_bool else to_dlpack(tensor), held
 
     def addresses(self, tensor: Tensor) -> tuple[int, int]:
         last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride()))

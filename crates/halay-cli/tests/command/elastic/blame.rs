@@ -111,7 +111,7 @@ fn a_rank_that_leaves_early_or_freezes_after_its_last_call() {
 #[test]
 fn a_tests_ranks_do_not_wait_for_each_other_for_long() {
     as_rank(|| {
-        let limits = halay::testing::run(1, |world| world.foundations().1.stall_timeout);
+        let limits = halay::testing::run(1, |world| world.as_ref().job().settings.stall_timeout);
         println!("limit {limits:?}");
         Ok(())
     });

@@ -68,3 +68,20 @@ fn a_member_of_an_old_group_is_refused_at_the_same_address() {
         assert_says(stale.unwrap_err(), "secret");
     });
 }
+
+#[test]
+fn run_works_with_anyhow() {
+    use anyhow::Context as _;
+
+    fn train(root: usize, text: &str) -> anyhow::Result<u8> {
+        let mut member = Member::join(Builder::new())?;
+        Ok(member.run(&mut Snapshot::default(), |member, _| {
+            member.world().broadcast(&mut 0u8, root).context("sharing the seed")?;
+            Ok(text.parse().context("reading the batch size")?)
+        })?)
+    }
+    assert_eq!(train(0, "7").unwrap(), 7);
+    assert_says(train(0, "x").unwrap_err(), "reading the batch size: invalid digit");
+    let error: halay::Error = train(9, "7").unwrap_err().downcast().unwrap();
+    assert_says(error, "sharing the seed: broadcast: there is no root 9");
+}

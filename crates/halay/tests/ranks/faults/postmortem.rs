@@ -3,7 +3,7 @@
 use std::{fs, process};
 
 use halay::Op;
-use halay::status::Record;
+use halay_runtime::status::Record;
 
 use crate::job::{Job, as_rank, assert_says};
 

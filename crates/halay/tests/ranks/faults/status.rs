@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use halay::Op;
-use halay::status::{Overview, State};
 use halay_bootstrap::status::StatusSocket;
+use halay_runtime::status::{Overview, State};
 
 use crate::job::{Job, as_rank, await_release};
 

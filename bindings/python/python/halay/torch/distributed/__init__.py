@@ -6,5 +6,6 @@ torch.distributed.init_process_group("halay")
 """
 
 from halay.torch.distributed._start import register
+from halay.torch.distributed._world import counters
 
-__all__ = ["register"]
+__all__ = ["counters", "register"]

@@ -1,0 +1,169 @@
+//! A process set's ordered calls and tagged messages, for `torch.distributed`.
+
+use std::time::Duration;
+
+use halay_core::settings::Settings;
+use halay_runtime::call::{Collective, Kind};
+use halay_runtime::context::Vocabulary;
+use halay_runtime::{Envelope, Matching, Set};
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+use crate::batch::{Batch, Target};
+use crate::borrow::Borrower;
+use crate::failure::{raise, refuse};
+use crate::group::{Group, reduction};
+use crate::handle::Handle;
+use crate::signals;
+use crate::tensor::Tensor;
+
+#[pyclass(frozen, module = "halay._native")]
+pub struct OrderedGroup {
+    pub set: Set,
+}
+
+/// The bytes for each rank where this one deals them out, and those that must come from each.
+type Sizes = (Option<Vec<usize>>, Option<Vec<usize>>);
+
+#[pymethods]
+impl OrderedGroup {
+    #[new]
+    fn new(group: &Group, label: String) -> Self {
+        let _ = group.0.context().vocabulary.set(Vocabulary { set: label, name_of });
+        OrderedGroup { set: group.0.clone() }
+    }
+
+    #[pyo3(signature = (kind, inputs, outputs, op, root, stream, blocks, sizes=None))]
+    #[expect(clippy::too_many_arguments, reason = "an object to hold them would slow every call")]
+    fn start(
+        &self,
+        kind: usize,
+        inputs: &Bound<'_, PyList>,
+        outputs: Option<&Bound<'_, PyList>>,
+        op: i64,
+        root: usize,
+        stream: usize,
+        blocks: bool,
+        sizes: Option<Sizes>,
+    ) -> PyResult<Option<Handle>> {
+        let (kind, mut borrower) = (kind_of(kind)?, Borrower::ordered(stream));
+        let take = |(index, input)| {
+            let is_in_place = outputs.is_none() && sizes.is_none();
+            let mut input = borrower.take(&input, is_in_place)?;
+            let output =
+                outputs.map(|all| borrower.take(&all.get_item(index)?, true)).transpose()?;
+            let target = target(&mut input, output, sizes.clone());
+            Ok((input, target))
+        };
+        let batches = Batch::sort(inputs.iter().enumerate().map(take))?;
+        let how = kind.reduces().then(|| reduction(op, 1.0, 1.0)).transpose()?;
+        let matching = |_, _| Matching::Order;
+        let collective = Collective::new(kind).at(root);
+        let handle =
+            Handle::submit(&self.set, (collective, how), batches, borrower, blocks, matching)?;
+        if blocks && (outputs.is_some() || sizes.is_none()) {
+            handle.wait_until(inputs.py(), None)?;
+            return Ok(None);
+        }
+        Ok(Some(handle))
+    }
+
+    fn send(&self, tensor: Bound<'_, PyAny>, peer: usize, tag: u64) -> PyResult<Option<Handle>> {
+        let handle =
+            self.post(Kind::Send, &tensor, Envelope { tag, peer: Some(peer) }, Target::Nothing)?;
+        let has_left = handle.has_ended() && handle.wait_until(tensor.py(), None)?;
+        Ok((!has_left).then_some(handle))
+    }
+
+    #[pyo3(signature = (tensor, peer, tag, allocates=false))]
+    fn receive(
+        &self,
+        tensor: Bound<'_, PyAny>,
+        peer: Option<usize>,
+        tag: u64,
+        allocates: bool,
+    ) -> PyResult<Handle> {
+        let target = match peer {
+            _ if allocates => Target::allocated(None),
+            Some(_) => Target::InPlace,
+            None => Target::FromAny(0),
+        };
+        self.post(Kind::Receive, &tensor, Envelope { tag, peer }, target)
+    }
+
+    fn note_refusal(&self, kind: usize) -> PyResult<()> {
+        kind_of(kind).map(|kind| self.set.note_refusal(kind))
+    }
+
+    fn wait_for_started(&self, py: Python<'_>) -> PyResult<()> {
+        signals::wait(py, |patience| self.set.wait_for_started(patience).then_some(()))
+    }
+
+    fn set_timeout(&self, seconds: Option<f64>) {
+        let own = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let chosen = self.set.job().settings.stall_timeout;
+        let chosen = chosen.filter(|_| chosen != Settings::default().stall_timeout);
+        let shorter = |own: Duration| chosen.map_or(own, |chosen| chosen.min(own));
+        self.set.context().set_stall_timeout(own.map(shorter));
+    }
+
+    fn counters(&self, py: Python<'_>) -> (u64, u64) {
+        let counters = py.detach(|| self.set.counters());
+        (counters.ordered_calls, counters.bytes)
+    }
+
+    fn release(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.set.release()).map_err(raise)
+    }
+}
+
+impl OrderedGroup {
+    fn post(
+        &self,
+        kind: Kind,
+        lent: &Bound<'_, PyAny>,
+        envelope: Envelope,
+        target: Target,
+    ) -> PyResult<Handle> {
+        let mut borrower = Borrower::ordered(0);
+        let mut tensor = borrower.take(lent, kind == Kind::Receive)?;
+        // PyTorch's other back ends match a message by its length alone.
+        tensor.view_as_bytes();
+        let batches = Batch::sort([Ok((tensor, target))].into_iter())?;
+        let matching = |_, _| Matching::Envelope(envelope);
+        Handle::submit(&self.set, (Collective::new(kind), None), batches, borrower, false, matching)
+    }
+}
+
+fn target(input: &mut Tensor, output: Option<Tensor>, sizes: Option<Sizes>) -> Target {
+    let element = input.layout().element_type.dtype().size();
+    let counts = |bytes: Option<Vec<usize>>| {
+        bytes.map(|bytes| bytes.into_iter().map(|bytes| bytes / element).collect())
+    };
+    match (output, sizes) {
+        (None, None) => Target::InPlace,
+        (Some(output), None) => Target::Given(output),
+        (None, Some((sent, _))) => Target::allocated(counts(sent)),
+        (Some(output), Some((sent, expected))) => {
+            Target::Uneven(counts(sent), counts(expected), output)
+        }
+    }
+}
+
+pub fn kind_of(number: usize) -> PyResult<Kind> {
+    Kind::ALL
+        .get(number)
+        .map_or_else(|| refuse(format!("{number} is no kind of call")), |&kind| Ok(kind))
+}
+
+fn name_of(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Allreduce => "all_reduce",
+        Kind::Allgather => "all_gather",
+        Kind::Alltoall => "all_to_all",
+        Kind::ReduceScatter => "reduce_scatter",
+        Kind::Form => "new_group",
+        Kind::Remove => "destroy_process_group",
+        other => other.name(),
+    }
+}
