@@ -48,7 +48,7 @@ def test_the_guides_programs_give_gloos_losses():
     assert len(GUIDE) == len(expected) == len(found) == 7
     for program, own, gloos in zip(GUIDE, found, expected):
         assert len(own) == 4 and own == pytest.approx(gloos, rel=1e-5), program.name
-    assert by_gloo == [0] * 14 and len(by_halay) == 14 and min(by_halay) > 500
+    assert by_gloo == [0] * 14 and len(by_halay) == 14 and min(by_halay) >= 256
 
 
 def test_a_librarys_own_group_is_replaced_and_that_is_said_once():

@@ -16,9 +16,6 @@ use crate::launch::{Launch, describe};
 use horovodrun::Horovodrun;
 use recovery::Recovery;
 
-/// What PyTorch says of a transport that Gloo lacks.
-const GLOO_REFUSES: &str = "unsupported gloo device";
-
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   halay run -np 4 python train.py --epochs 5
@@ -95,10 +92,6 @@ pub fn run(arguments: &Arguments, words: &[OsString]) -> Result<(), Failure> {
     }
     match job.run()? {
         Outcome::Succeeded => Ok(()),
-        outcome if arguments.replace_gloo && outcome.to_string().contains(GLOO_REFUSES) => {
-            let fix = "--replace-gloo needs the package halay in the program's Python; install it";
-            Err(Failure::new(outcome.exit_code(), format!("{outcome}\nhalay: {fix}")))
-        }
         outcome => Err(Failure::new(outcome.exit_code(), outcome)),
     }
 }

@@ -25,6 +25,9 @@ pub use stages::Stage;
 use stages::{SETTLE, Saves};
 use suspension::Suspension;
 
+/// What PyTorch says of the transport that `--replace-gloo` names, which Gloo lacks.
+const GLOO_REFUSES: &str = "unsupported gloo device";
+
 /// What the caller must judge.
 pub enum Event {
     Ended {
@@ -264,6 +267,12 @@ impl<'a> Supervisor<'a> {
         if let Some((rank, name)) = self.culprit.filter(|_| is_tagged) {
             for line in self.stderr.get(&rank).map(Tail::last_words).unwrap_or_default() {
                 self.printer.remark(format_args!("{name} said: {line}"));
+                if line.contains(GLOO_REFUSES) && self.job.variable("HALAY_REPLACE_GLOO").is_some()
+                {
+                    self.printer.remark(format_args!(
+                        "--replace-gloo needs the package halay in the program's Python; install it"
+                    ));
+                }
             }
         }
         tokio::join!(self.printer.finish(), self.agent_group.dismiss());

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._C._distributed_c10d import Backend, Work
+from torch.nn.parallel import DistributedDataParallel
 
 from halay._native import Group
 from halay.torch.distributed._calls import (
@@ -79,6 +80,7 @@ class HalayBackend(GroupState, Backend):
         Backend.__init__(self, rank, size)
         forward_from_wrappers()
         _hide_from_compiler()
+        _name_in_ddp_logs()
 
     def join(self, *arguments: Any, **keywords: Any) -> None:
         super().join(*arguments, **keywords)
@@ -113,6 +115,12 @@ class HalayBackend(GroupState, Backend):
         )
         return backend
 
+    def _get_sequence_number_for_group(self) -> int:
+        return self.calls.group.counters()[0]
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0."""
+
     def perform_nocolor_split(self, device: object) -> None:
         """PyTorch calls it on the ranks outside a new group, which Halay does not need."""
 
@@ -125,6 +133,20 @@ def _hide_from_compiler() -> None:
     for owner in Collectives, HalayBackend, Call, type(SENT), Work:
         for method in filter(inspect.isfunction, vars(owner).values()):
             frames.set_code_exec_strategy(method.__code__, strategy)
+
+
+@functools.cache
+def _name_in_ddp_logs() -> None:
+    """DDP logs a back end's type, which has a name only for PyTorch's own."""
+    original = DistributedDataParallel._get_ddp_logging_data
+
+    def logging_data(model: DistributedDataParallel) -> dict[str, Any]:
+        data: dict[str, Any] = original(model)
+        if isinstance(model.process_group._get_backend(model.device), HalayBackend):
+            data["backend_name"] = NAME
+        return data
+
+    DistributedDataParallel._get_ddp_logging_data = logging_data
 
 
 @functools.cache

@@ -47,9 +47,9 @@ class _KeptCalls(Calls):
 
 def _reducing(options: Any) -> Any:
     """A script may give a group's method an operation alone, or nothing."""
-    if hasattr(options, "reduceOp"):
-        return options
     reduce_op = dist.ReduceOp.SUM if options is None else options
+    if not isinstance(reduce_op, (dist.ReduceOp, dist.ReduceOp.RedOpType)):
+        return options
     return SimpleNamespace(reduceOp=dist.ReduceOp(getattr(reduce_op, "op", reduce_op)))
 
 

@@ -64,6 +64,9 @@ def _replace_gloo() -> None:
     if can_subclass_backend():
         create = functools.partial(_create, for_gloo=True)
         dist.Backend._plugins["GLOO"] = dist.Backend._BackendPlugin(create, True)
+        # PyTorch's C++ casts a back end of Gloo's type to Gloo's class. A group keeps one back
+        # end of each type, and another device's may be of the custom type.
+        dist.Backend.backend_type_map["gloo"] = dist.ProcessGroup.BackendType.UNDEFINED
         _names.add("gloo")
         why = "this is made directly, or by TORCH_DISTRIBUTED_DEBUG=DETAIL; use new_group"
     else:

@@ -83,6 +83,16 @@ class LazyStore(dist.Store):
     num_keys = _forwarded("num_keys")
 
 
+def _has(store: Any, keys: list[str]) -> bool:
+    if hasattr(store, "check"):
+        return bool(store.check(keys))
+    # PyTorch 2.1 can only wait, and takes 0 for no limit.
+    with contextlib.suppress(RuntimeError):
+        store.wait(keys, timedelta(milliseconds=1))
+        return True
+    return False
+
+
 class _RemoteStore:
     """A thread of rank 0 keeps it, and answers the others' messages. No request waits."""
 
@@ -107,7 +117,9 @@ class _RemoteStore:
 
     def _apply(self, name: str, arguments: tuple[Any, ...]) -> Any:
         assert self._keys is not None
-        if name == "get" and not self._keys.check(list(arguments)):
+        if name == "check":
+            return _has(self._keys, *arguments)
+        if name == "get" and not _has(self._keys, list(arguments)):
             raise RuntimeError(f"the key {arguments[0]!r} was deleted from the store meanwhile")
         return getattr(self._keys, name)(*arguments)
 
