@@ -56,8 +56,12 @@ impl Set {
     pub fn run(&self, collective: Collective, operand: Result<Operand>) -> Result<()> {
         let (streams, mut call) = (self.streams(), Call::empty(collective.kind));
         let device = || streams.device_buffers();
-        match operand.and_then(|operand| call.fill(streams.context(), device, collective, operand))
-        {
+        // The closure of `and_then` would not be inlined.
+        let filled = match operand {
+            Ok(operand) => call.fill(streams.context(), device, collective, operand),
+            Err(error) => Err(error),
+        };
+        match filled {
             Ok(()) => streams.run(&mut call),
             Err(error) => {
                 self.note_refusal(collective.kind);

@@ -67,14 +67,21 @@ impl Collective {
     }
 
     #[inline(always)]
-    fn check(self, context: &Context, dtype: DType, on_gpu: bool) -> Result<Operation> {
+    fn check(self, context: &Context, dtype: DType) -> Result<()> {
         let Collective { kind, reduction, root } = self;
         check_reduction(kind, dtype, reduction)?;
         if root != 0 && root >= context.size() {
             let last = context.size() - 1;
             return Err(invalid(format!("there is no root {root}; the last rank is {last}")));
         }
-        Ok(Operation { reduction, root: root as u16, on_gpu, ..Operation::new(kind, dtype) })
+        Ok(())
+    }
+
+    /// It is not the check's result, since a copy out of a `Result` would show in a small call.
+    #[inline(always)]
+    fn operation(self, dtype: DType, on_gpu: bool) -> Operation {
+        let Collective { kind, reduction, root } = self;
+        Operation { reduction, root: root as u16, on_gpu, ..Operation::new(kind, dtype) }
     }
 }
 
@@ -99,7 +106,8 @@ impl<'a> Call<'a> {
         if operand.input.on_device().is_some() {
             return self.fill_group(context, device(), collective, vec![operand]);
         }
-        self.operation = collective.check(context, operand.input.dtype, false)?;
+        collective.check(context, operand.input.dtype)?;
+        self.operation = collective.operation(operand.input.dtype, false);
         self.add(context, operand, None)
     }
 
@@ -118,7 +126,8 @@ impl<'a> Call<'a> {
         let first = operands.first().map(|first| &first.input);
         let (dtype, on_gpu) =
             first.map_or((DType::F32, false), |first| (first.dtype, first.on_device().is_some()));
-        self.operation = collective.check(context, dtype, on_gpu)?;
+        collective.check(context, dtype)?;
+        self.operation = collective.operation(dtype, on_gpu);
         let buffers = || operands.iter().flat_map(Operand::buffers);
         let mut handover = None;
         if on_gpu {
