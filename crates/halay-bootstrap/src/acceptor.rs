@@ -74,7 +74,7 @@ struct AcceptTask {
     admit: mpsc::UnboundedSender<Accepted>,
     members: Arc<AtomicUsize>,
     log: Log,
-    /// One warning is enough, however often somebody knocks.
+    /// One warning is enough, however often somebody dials.
     warned: AtomicBool,
 }
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use halay_core::{Error, RankSet};
-use halay_engine::blame::{Evidence, Labels, Response, Testimony};
+use halay_engine::blame::{Evidence, Labels, Response, WitnessReport};
 use halay_engine::progress::{self, Alarm, ProgressClock};
-use halay_engine::{Change, Departure, Liveness, Pulse, tree};
+use halay_engine::{Change, Departure, Heartbeats, Liveness, tree};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -60,7 +60,7 @@ pub enum InquiryCause {
 
 pub struct Control {
     rank: usize,
-    pulse: Pulse,
+    heartbeats: Heartbeats,
     label: Labels,
     inquirer: Inquirer,
     linker: Linker,
@@ -84,18 +84,19 @@ impl Control {
         shared_state: Arc<SharedState>,
         events: UnboundedSender<Event>,
     ) -> Self {
-        let (rank, size, pulse) = (topology.rank(), topology.size(), Pulse::new(peer_timeout));
+        let (rank, size, heartbeats) =
+            (topology.rank(), topology.size(), Heartbeats::new(peer_timeout));
         let labelled = topology.clone();
         let label: Labels = Arc::new(move |rank| labelled.label(rank));
         let inquirer = Inquirer { link_broker: Arc::new(link_broker), topology, events };
         Control {
             rank,
-            pulse,
+            heartbeats,
             linker: Linker::new(&inquirer, shared_state.clone(), peer_timeout),
             shared_state,
             edges: Edges::new(rank, inquirer.events.clone()),
-            liveness: Liveness::new(rank, size, pulse, label.clone()),
-            progress: ProgressClock::new(pulse),
+            liveness: Liveness::new(rank, size, heartbeats, label.clone()),
+            progress: ProgressClock::new(heartbeats),
             handler_slot: HandlerSlot::default(),
             parted: RankSet::default(),
             mended_at: Instant::now(),
@@ -120,7 +121,7 @@ impl Control {
     ) {
         edges.into_iter().for_each(|(rank, socket)| self.edges.add(rank, socket));
         visitors.into_iter().for_each(|visitor| self.welcome(visitor));
-        let mut next_tick = Instant::now() + self.pulse.tick;
+        let mut next_tick = Instant::now() + self.heartbeats.tick;
         let departure = loop {
             tokio::select! {
                 // Heartbeats that have come count before a tick does.
@@ -128,7 +129,7 @@ impl Control {
                 Some(event) = events.recv() => self.handle(event),
                 () = sleep_until(next_tick) => {
                     self.tick();
-                    next_tick = Instant::now() + self.pulse.tick;
+                    next_tick = Instant::now() + self.heartbeats.tick;
                 }
                 visitor = acceptor.next() => self.welcome(visitor),
                 () = expiry(self.departure.as_ref().map(|_| self.mended_at)) => {}
@@ -290,7 +291,7 @@ impl Control {
             !topology.shares_host(rank) && topology.hosts()[rank] != topology.hosts()[suspect]
         };
         if self.liveness.lively().any(is_elsewhere) {
-            evidence.witnesses.push(Testimony::Reached);
+            evidence.witnesses.push(WitnessReport::Reached);
         }
         let (verdict, own, label) = (evidence.verdict(), self.rank, &self.label);
         match inquiry_cause {
@@ -309,6 +310,6 @@ impl Control {
     fn dialling_kit(&self) -> (Inquirer, RankSet, Duration) {
         let mut gone = self.parted.clone();
         gone.merge(&self.liveness.news().left);
-        (self.inquirer.clone(), gone, self.pulse.inquiry_limit())
+        (self.inquirer.clone(), gone, self.heartbeats.inquiry_limit())
     }
 }

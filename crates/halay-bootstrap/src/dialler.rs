@@ -11,9 +11,9 @@ use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio::time::{sleep, timeout};
 
-use crate::card::{Card, Endpoint};
 use crate::handshake::{self, Credentials, Purpose, Refusal};
 use crate::network::{Network, Source, route};
+use crate::rank_info::{Endpoint, RankInfo};
 use crate::socket::Socket;
 
 /// Each address gets this much of a lead over the next, which is what a dead one costs.
@@ -51,28 +51,28 @@ impl Dialler {
     pub async fn dial(
         &self,
         peer: usize,
-        card: &Card,
+        info: &RankInfo,
         local: bool,
         purpose: Purpose,
     ) -> Result<Socket, Unreached> {
-        let socket = self.race(peer, self.paths_to(card, local), purpose).await?;
+        let socket = self.race(peer, self.paths_to(info, local), purpose).await?;
         if let Some((_, far)) = socket.addresses() {
-            self.winners.lock().insert((card.kernel.clone(), card.namespace), far);
+            self.winners.lock().insert((info.kernel.clone(), info.namespace), far);
         }
         Ok(socket)
     }
 
     /// Best first.
-    pub fn paths_to(&self, card: &Card, local: bool) -> Vec<Path> {
+    pub fn paths_to(&self, info: &RankInfo, local: bool) -> Vec<Path> {
         if local {
-            return vec![Path::Local(card.local_name.clone())];
+            return vec![Path::Local(info.local_name.clone())];
         }
-        let winner = self.winners.lock().get(&(card.kernel.clone(), card.namespace)).copied();
-        let mut endpoints = card.endpoints.clone();
+        let winner = self.winners.lock().get(&(info.kernel.clone(), info.namespace)).copied();
+        let mut endpoints = info.endpoints.clone();
         endpoints.sort_by_key(|endpoint| Some(endpoint.address.ip()) != winner);
-        let loopback = card
+        let loopback = info
             .port
-            .filter(|_| card.may_share_this_host())
+            .filter(|_| info.may_share_this_host())
             .map(|port| Endpoint::at("lo", (Ipv4Addr::LOCALHOST, port).into()));
         let endpoints = loopback.into_iter().chain(endpoints);
         endpoints.map(|endpoint| self.path(endpoint, &self.network)).collect()
@@ -104,11 +104,11 @@ impl Dialler {
     }
 
     /// Says why `peer` was not reached and what to change.
-    pub async fn advise(&self, card: &Card, unreached: &Unreached) -> String {
+    pub async fn advise(&self, info: &RankInfo, unreached: &Unreached) -> String {
         let has_answered = unreached.is_final() || unreached.errors().any(is_refused);
-        if let Some(filter) = card.filter.as_ref().or(self.network.filter.as_ref())
+        if let Some(filter) = info.filter.as_ref().or(self.network.filter.as_ref())
             && !has_answered
-            && let Ok(Some(names)) = timeout(ADVICE_TIMEOUT, self.answering_interfaces(card)).await
+            && let Ok(Some(names)) = timeout(ADVICE_TIMEOUT, self.answering_interfaces(info)).await
         {
             return format!(
                 "under {filter}, {unreached}; {names} works: unset the filter or use HALAY_IFACE={names}"
@@ -125,7 +125,7 @@ impl Dialler {
 
     /// The interfaces at both ends of a path, in or outside the filters, on which a host answers.
     /// Nothing listens on a barred address, so a refusal counts.
-    async fn answering_interfaces(&self, card: &Card) -> Option<String> {
+    async fn answering_interfaces(&self, info: &RankInfo) -> Option<String> {
         let everything = Network {
             allowed: [&self.network.allowed[..], &self.network.barred].concat(),
             ..Network::default()
@@ -135,7 +135,7 @@ impl Dialler {
             outcome.err().is_none_or(|error| is_refused(&error)).then(|| endpoint.clone())
         };
         let mut attempts: FuturesUnordered<_> =
-            card.endpoints.iter().chain(&card.barred).map(attempt).collect();
+            info.endpoints.iter().chain(&info.barred).map(attempt).collect();
         let far = loop {
             if let Some(answered) = attempts.next().await? {
                 break answered;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use halay_core::Log;
 use halay_core::settings::LogLevel;
-use halay_engine::{Liveness, Pulse};
+use halay_engine::{Heartbeats, Liveness};
 use serde::de::DeserializeOwned;
 
 use crate::edges::EdgeMessage;
@@ -69,7 +69,8 @@ pub fn frames(bytes: &[u8]) -> bool {
 
 /// `bytes` as what rank 8 of 10 hears from its neighbours, by turns.
 pub fn control(mut bytes: &[u8]) -> bool {
-    let mut liveness = Liveness::new(8, 10, Pulse::default(), Arc::new(|rank| rank.to_string()));
+    let mut liveness =
+        Liveness::new(8, 10, Heartbeats::default(), Arc::new(|rank| rank.to_string()));
     let mut words = 0;
     while let Ok((word, rest)) = postcard::take_from_bytes(bytes) {
         if let EdgeMessage::Notice(notice) = word {

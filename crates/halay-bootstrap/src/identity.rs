@@ -27,14 +27,14 @@ pub(crate) enum Meeting {
     At { coordinator: Address, secret: Vec<u8> },
     /// Rank 0 listens where it can, and tells the others in a ticket. The job's secret is the ticket
     /// along with `key`, which may be empty if no stranger can read the ticket.
-    Through { channel: TicketChannel, key: Vec<u8>, off: CallOff },
+    Through { channel: TicketChannel, key: Vec<u8>, off: Cancellation },
 }
 
 /// Whether a meeting has been called off.
 #[derive(Clone, Default)]
-pub(crate) struct CallOff(watch::Sender<bool>);
+pub(crate) struct Cancellation(watch::Sender<bool>);
 
-impl CallOff {
+impl Cancellation {
     /// The outcome of `meeting`, unless it is called off first.
     pub async fn unless<T>(&self, meeting: impl Future<Output = Result<T>>) -> Result<T> {
         let mut is_called_off = self.0.subscribe();
@@ -56,7 +56,7 @@ impl Identity {
 
     /// A function that makes start-up fail at once, if a ticket brings the ranks together.
     pub fn canceller(&self) -> Option<Box<dyn Fn() + Send>> {
-        let Meeting::Through { off: CallOff(is_called_off), .. } = &self.meeting else {
+        let Meeting::Through { off: Cancellation(is_called_off), .. } = &self.meeting else {
             return None;
         };
         let is_called_off = is_called_off.clone();
@@ -177,7 +177,7 @@ fn through(
         Kind::Store => secret::required(settings, environment, hosts),
         _ => secret::given(settings).map(Option::unwrap_or_default),
     };
-    Ok(Meeting::Through { channel, key: key.map_err(unusable)?, off: CallOff::default() })
+    Ok(Meeting::Through { channel, key: key.map_err(unusable)?, off: Cancellation::default() })
 }
 
 /// Many hosts resolve their own name to a loopback address, so only loopback in so many words

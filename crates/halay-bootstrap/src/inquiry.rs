@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use halay_core::RankSet;
-use halay_engine::blame::{Evidence, Response, Testimony};
+use halay_engine::blame::{Evidence, Response, WitnessReport};
 use halay_engine::tree;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -47,9 +47,9 @@ impl Inquirer {
             .ask(witness, Question::Reach(suspect, limit / 2), limit)
             .await
         {
-            Ok(response) => Testimony::Saw(response),
-            Err(Response::Silent) => Testimony::Unreached,
-            Err(_) => Testimony::Reached,
+            Ok(response) => WitnessReport::Saw(response),
+            Err(Response::Silent) => WitnessReport::Unreached,
+            Err(_) => WitnessReport::Reached,
         };
         let witnesses = join_all(self.witnesses(suspect, gone).into_iter().map(testify));
         let (suspect, witnesses) = tokio::join!(self.reach(suspect, limit), witnesses);
@@ -91,7 +91,7 @@ impl Inquirer {
         let mut candidates = Vec::from_iter(guardians);
         while !candidates.is_empty() {
             for rank in std::mem::take(&mut candidates) {
-                match self.knock(rank, Purpose::Adoption, limit).await {
+                match self.try_reach(rank, Purpose::Adoption, limit).await {
                     Ok(mut socket) => {
                         if socket.stream().write_u8(0).await.is_ok() {
                             return Some((rank, socket));
@@ -121,7 +121,7 @@ impl Inquirer {
     }
 
     async fn reach(&self, rank: usize, limit: Duration) -> Response {
-        self.knock(rank, Purpose::Inquiry, limit).await.err().unwrap_or(Response::Answered)
+        self.try_reach(rank, Purpose::Inquiry, limit).await.err().unwrap_or(Response::Answered)
     }
 
     async fn ask<T: DeserializeOwned>(
@@ -131,7 +131,7 @@ impl Inquirer {
         limit: Duration,
     ) -> Result<T, Response> {
         let deadline = Instant::now() + limit;
-        let mut socket = self.knock(rank, Purpose::Inquiry, limit).await?;
+        let mut socket = self.try_reach(rank, Purpose::Inquiry, limit).await?;
         let exchange = async {
             frame::write(&mut socket.stream(), &question).await?;
             frame::read(&mut socket.stream()).await
@@ -139,13 +139,13 @@ impl Inquirer {
         timeout_at(deadline, exchange).await.map_err(|_| Response::Mute)?.or(Err(Response::Refused))
     }
 
-    async fn knock(
+    async fn try_reach(
         &self,
         rank: usize,
         purpose: Purpose,
         limit: Duration,
     ) -> Result<Socket, Response> {
-        let (card, local) = (&self.link_broker.cards[rank], self.topology.shares_host(rank));
-        self.link_broker.dialler.knock(rank, card, local, purpose, limit).await
+        let (info, local) = (&self.link_broker.infos[rank], self.topology.shares_host(rank));
+        self.link_broker.dialler.try_reach(rank, info, local, purpose, limit).await
     }
 }

@@ -6,7 +6,7 @@ use std::{fs, mem};
 use halay_core::settings::{SETTINGS, Setting, Settings};
 use serde::Serialize;
 
-use crate::card::{Cores, host_name};
+use crate::rank_info::{Cores, host_name};
 use crate::{Environment, launchers, network};
 
 /// The libraries that start-up may load, and when it does.

@@ -23,11 +23,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::card::Endpoint;
 use crate::dialler::{CONNECT_TIMEOUT, Path};
 use crate::handshake::{Purpose, Refusal};
 use crate::link_broker::LinkBroker;
 use crate::network::{Pair, Source, route};
+use crate::rank_info::Endpoint;
 use crate::socket::Socket;
 
 /// What an interface that leads nowhere costs: the first time, and once it has reached nobody.
@@ -145,7 +145,7 @@ impl LinkBroker {
             return Vec::new();
         }
         let mut pairs =
-            self.dialler.network.pairs_beside(first, &self.cards[peer].endpoints, route);
+            self.dialler.network.pairs_beside(first, &self.infos[peer].endpoints, route);
         pairs.retain(|pair| self.lanes.tried.lock().get(&addresses(pair)) != Some(&false));
         pairs
     }
@@ -175,7 +175,7 @@ impl LinkBroker {
         match outcome.ok()? {
             Ok(Socket::Network(stream)) => return Some(stream),
             Err(refusal @ Refusal::Mtu) => {
-                let label = |rank: usize| self.cards[rank].label(rank);
+                let label = |rank: usize| self.infos[rank].label(rank);
                 let (own, other, name) = (label(self.rank()), label(peer), &pair.near.interface);
                 self.lanes
                     .log
@@ -188,13 +188,13 @@ impl LinkBroker {
 
     /// An accepted connection has the listener's port, which no dialled one can.
     fn has_dialled(&self, connection: &TcpStream) -> bool {
-        connection.local_addr().ok().map(|own| own.port()) != self.cards[self.rank()].port
+        connection.local_addr().ok().map(|own| own.port()) != self.infos[self.rank()].port
     }
 
     fn pair_of(&self, peer: usize, connection: &TcpStream) -> io::Result<Pair> {
         let (near, far) = (connection.local_addr()?, connection.peer_addr()?);
         let own = self.dialler.network.with_address(near.ip());
-        let theirs = self.cards[peer].endpoints.iter().rfind(|endpoint| endpoint.address == far);
+        let theirs = self.infos[peer].endpoints.iter().rfind(|endpoint| endpoint.address == far);
         Ok(Pair {
             near: own.map_or_else(|| Endpoint::at("", near), |own| own.endpoint(0)),
             far: theirs.cloned().unwrap_or_else(|| Endpoint::at("", far)),

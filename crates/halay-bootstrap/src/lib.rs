@@ -6,7 +6,6 @@
 //! This crate is internal to Halay and promises no stable interface. Depend on `halay`.
 
 mod acceptor;
-mod card;
 pub mod checkup;
 mod control;
 mod dialler;
@@ -21,7 +20,6 @@ mod handshake;
 mod identity;
 mod inquiry;
 mod inventory;
-mod knock;
 mod lanes;
 mod launchers;
 mod link_broker;
@@ -31,6 +29,8 @@ mod listen;
 mod meters;
 mod network;
 mod peer_user;
+mod rank_info;
+mod reachability;
 mod rendezvous;
 mod secret;
 mod session;

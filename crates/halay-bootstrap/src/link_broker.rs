@@ -16,10 +16,10 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::acceptor::Accepted;
-use crate::card::Card;
 use crate::dialler::{CONNECT_TIMEOUT, Dialler};
 use crate::handshake::Purpose;
 use crate::lanes::Lanes;
+use crate::rank_info::RankInfo;
 use crate::socket::Socket;
 use crate::verbs::Verbs;
 
@@ -27,7 +27,7 @@ const CALL_BACK_AFTER: Duration = Duration::from_millis(300);
 
 pub struct LinkBroker {
     pub dialler: Dialler,
-    pub cards: Arc<[Card]>,
+    pub infos: Arc<[RankInfo]>,
     pub lanes: Lanes,
     /// Set once the job has formed.
     pub verbs: Option<Arc<Verbs>>,
@@ -52,10 +52,10 @@ impl Line {
 }
 
 impl LinkBroker {
-    pub fn new(dialler: Dialler, cards: Arc<[Card]>, lanes: Lanes) -> Self {
+    pub fn new(dialler: Dialler, infos: Arc<[RankInfo]>, lanes: Lanes) -> Self {
         LinkBroker {
             dialler,
-            cards,
+            infos,
             lanes,
             verbs: None,
             awaited: Mutex::default(),
@@ -81,7 +81,7 @@ impl LinkBroker {
     /// Gives `visitor` to the line reserved for it. Returns it if there is none and it is of use.
     pub fn hand_over(&self, visitor: Accepted) -> Option<Accepted> {
         let Some(line) = self.awaited.lock().remove(&(visitor.rank, visitor.purpose)) else {
-            return (self.rank() + 1..self.cards.len()).contains(&visitor.rank).then_some(visitor);
+            return (self.rank() + 1..self.infos.len()).contains(&visitor.rank).then_some(visitor);
         };
         let _ = line.send(visitor.socket);
         None
@@ -95,10 +95,10 @@ impl LinkBroker {
         ask_for_call_back: impl FnOnce(),
     ) -> Result<Socket> {
         let Line { peer, purpose, incoming } = line;
-        let (card, start) = (&self.cards[peer], Instant::now());
-        let remote = !card.may_share_this_host();
+        let (info, start) = (&self.infos[peer], Instant::now());
+        let remote = !info.may_share_this_host();
         let direct = async {
-            let outcome = self.dialler.dial(peer, card, local, purpose).await;
+            let outcome = self.dialler.dial(peer, info, local, purpose).await;
             if outcome.is_err() && remote {
                 sleep_until(start + CONNECT_TIMEOUT + 2 * CALL_BACK_AFTER).await;
             }
@@ -123,7 +123,7 @@ impl LinkBroker {
                 Err(error) => Err(self.unconnected(peer, &error, [&error].into_iter())),
             },
             Err(unreached) => {
-                let advice = self.dialler.advise(card, &unreached).await;
+                let advice = self.dialler.advise(info, &unreached).await;
                 Err(self.unconnected(peer, advice, unreached.errors()))
             }
         }
@@ -138,14 +138,14 @@ impl LinkBroker {
         };
         tokio::select! {
             Ok(socket) = incoming => socket,
-            Some(socket) = calling, if !self.cards[peer].may_share_this_host() => socket,
+            Some(socket) = calling, if !self.infos[peer].may_share_this_host() => socket,
             else => pending().await,
         }
     }
 
     /// Dials a higher rank, and returns the connection if that rank chose it.
     pub async fn call_back(&self, peer: usize, purpose: Purpose) -> Option<Socket> {
-        self.dialler.dial(peer, self.cards.get(peer)?, false, purpose).await.ok()
+        self.dialler.dial(peer, self.infos.get(peer)?, false, purpose).await.ok()
     }
 
     /// The error for a connection that failed for the reason `why`. It blames `peer`, unless one of
@@ -156,7 +156,7 @@ impl LinkBroker {
         why: impl std::fmt::Display,
         mut errors: impl Iterator<Item = &'a std::io::Error>,
     ) -> Error {
-        let label = |rank: usize| self.cards[rank].label(rank);
+        let label = |rank: usize| self.infos[rank].label(rank);
         let what = format!("{} cannot reach {}", label(self.rank()), label(peer));
         match errors.find(|error| {
             matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))

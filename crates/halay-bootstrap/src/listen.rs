@@ -7,9 +7,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use halay_core::settings::{Address, Settings};
 use tokio::net::lookup_host;
 
-use crate::card::{Card, Endpoint};
 use crate::handshake::random;
 use crate::network::{Interface, Network};
+use crate::rank_info::{Endpoint, RankInfo};
 use crate::socket::Listener;
 
 /// A host with more addresses offers only its best ones.
@@ -25,35 +25,35 @@ pub struct ListenScope<'a> {
 }
 
 impl ListenScope<'_> {
-    /// A Unix socket and a TCP port: new ones, or those of the card `again`.
-    pub async fn listen(&self, again: Option<&Card>) -> io::Result<(Vec<Listener>, Card)> {
+    /// A Unix socket and a TCP port: new ones, or those of the info `again`.
+    pub async fn listen(&self, again: Option<&RankInfo>) -> io::Result<(Vec<Listener>, RankInfo)> {
         let local_name = match again {
-            Some(card) => card.local_name.clone(),
+            Some(info) => info.local_name.clone(),
             None => format!("halay-{}", hex::encode(random::<16>()?)),
         };
         let local = Listener::bind_local(&local_name)?;
         let advertised = self.advertised().await?;
         let named: Vec<_> = advertised.iter().map(SocketAddr::ip).collect();
-        let tcp = match again.and_then(|card| card.port) {
+        let tcp = match again.and_then(|info| info.port) {
             Some(port) => self.bind(port, &named),
             None => self.bind_free_port(&named),
         };
         // A job on shared memory needs no TCP, so lacking it is an error only once a link does.
         let tcp = if self.on_one_host { tcp.unwrap_or_default() } else { tcp? };
 
-        let mut card = Card::of_this_process(local_name);
-        card.port = tcp.first().and_then(Listener::port);
-        if let Some(port) = card.port.filter(|_| !self.on_one_host) {
+        let mut info = RankInfo::of_this_process(local_name);
+        info.port = tcp.first().and_then(Listener::port);
+        if let Some(port) = info.port.filter(|_| !self.on_one_host) {
             let endpoint = |address: SocketAddr| {
                 let port = if address.port() == 0 { port } else { address.port() };
                 Endpoint::at("HALAY_ADVERTISE", (address.ip(), port).into())
             };
-            card.endpoints = advertised.into_iter().map(endpoint).collect();
-            card.endpoints.extend(endpoints(&self.network.allowed, port));
-            card.barred = endpoints(&self.network.barred, port).collect();
-            card.filter.clone_from(&self.network.filter);
+            info.endpoints = advertised.into_iter().map(endpoint).collect();
+            info.endpoints.extend(endpoints(&self.network.allowed, port));
+            info.barred = endpoints(&self.network.barred, port).collect();
+            info.filter.clone_from(&self.network.filter);
         }
-        Ok((tcp.into_iter().chain([local]).collect(), card))
+        Ok((tcp.into_iter().chain([local]).collect(), info))
     }
 
     /// The listeners for a coordinator's address. Off loopback, the host's name is not enough: it

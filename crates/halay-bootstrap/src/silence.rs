@@ -1,7 +1,7 @@
 //! Rank 0's watch over the pings of the other ranks, until the control tree takes over.
 
 use halay_core::{Error, ErrorKind, Loss, Result};
-use halay_engine::Pulse;
+use halay_engine::Heartbeats;
 
 #[derive(Default)]
 pub struct Silence {
@@ -18,15 +18,15 @@ impl Silence {
         self.ranks[rank].1 = 0;
     }
 
-    pub fn handle_tick(&mut self, pulse: Pulse) -> Result<()> {
+    pub fn handle_tick(&mut self, heartbeats: Heartbeats) -> Result<()> {
         self.ranks.iter_mut().skip(1).for_each(|(_, ticks)| *ticks = ticks.saturating_add(1));
-        let Some(rank) = self.ranks.iter().position(|&(_, ticks)| ticks > pulse.ticks_allowed)
+        let Some(rank) = self.ranks.iter().position(|&(_, ticks)| ticks > heartbeats.ticks_allowed)
         else {
             return Ok(());
         };
         // A rank 0 that hears no other host may be the one that is cut off, and may still be heard.
         let is_heard_afar =
-            |&(host, ticks): &(usize, u32)| host != 0 && ticks < pulse.ticks_allowed / 2;
+            |&(host, ticks): &(usize, u32)| host != 0 && ticks < heartbeats.ticks_allowed / 2;
         let what = format!(
             "rank 0 heard nothing from rank {rank} within HALAY_PEER_TIMEOUT during start-up"
         );
@@ -50,11 +50,11 @@ mod tests {
     #[test]
     fn rank_0_blames_a_far_rank_only_if_it_hears_another() {
         let verdict = |pinging: &[usize]| {
-            let (mut silence, pulse) =
-                (Silence::new(vec![0, 0, 2, 3]), Pulse::new(Some(Duration::from_secs(8))));
+            let (mut silence, heartbeats) =
+                (Silence::new(vec![0, 0, 2, 3]), Heartbeats::new(Some(Duration::from_secs(8))));
             let tick = |_| {
                 pinging.iter().for_each(|&rank| silence.handle_ping(rank));
-                silence.handle_tick(pulse).err()
+                silence.handle_tick(heartbeats).err()
             };
             (0..9).find_map(tick).map(|error| (error.rank(), error.ends()))
         };

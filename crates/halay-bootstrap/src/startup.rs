@@ -11,7 +11,6 @@ use halay_schedule::Fabric;
 use tokio::time::Instant;
 
 use crate::acceptor::{Accepted, Acceptor};
-use crate::card::{Card, Proof, host_name};
 use crate::dialler::Dialler;
 use crate::edges::share_failure;
 use crate::handshake::Purpose;
@@ -20,6 +19,7 @@ use crate::link_broker::{Line, LinkBroker};
 use crate::links::{accept_memory, offer_memory};
 use crate::listen::ListenScope;
 use crate::network::Network;
+use crate::rank_info::{Proof, RankInfo, host_name};
 use crate::rendezvous::{Findings, Role, Roster};
 use crate::socket::Socket;
 use crate::topology::leaders;
@@ -50,22 +50,22 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
     let network = network.map_err(|why| own_fault(ErrorKind::Setting, why))?;
     let listen_scope = ListenScope { settings, network: &network, on_one_host };
     let (mut role, mut credentials) = Role::take(rank, meeting, &listen_scope, deadline).await?;
-    role.keep_pulse(settings.peer_timeout);
+    role.keep_heartbeats(settings.peer_timeout);
 
-    let (listeners, card) = match listen_scope.listen(None).await {
-        Ok((listeners, card)) => {
-            (listeners, Ok(Card { may_have_rdma: may_have_rdma(settings), ..card }))
+    let (listeners, info) = match listen_scope.listen(None).await {
+        Ok((listeners, info)) => {
+            (listeners, Ok(RankInfo { may_have_rdma: may_have_rdma(settings), ..info }))
         }
         Err(error) => {
             (Vec::new(), Err(own_fault(ErrorKind::Start, format!("cannot listen: {error}"))))
         }
     };
-    let Roster { generation, cards } = role.exchange_cards(size, settings.agreed(), card).await?;
+    let Roster { generation, infos } = role.exchange_infos(size, settings.agreed(), info).await?;
     credentials.generation = generation;
     let mut acceptor = Acceptor::open(listeners, &credentials, log);
     acceptor.expect(size);
     let mut link_broker =
-        LinkBroker::new(Dialler::new(credentials, network), cards.into(), Lanes::new(settings));
+        LinkBroker::new(Dialler::new(credentials, network), infos.into(), Lanes::new(settings));
 
     let reserve = |peer| (peer, link_broker.reserve(peer, Purpose::Control));
     let (parent, children) =
@@ -79,7 +79,7 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
             Socket::Local(_) => Vec::new(),
         };
         let interfaces = join_all(edges.iter().map(prove)).await.into_iter().flatten().collect();
-        let opened = Verbs::open(rank, link_broker.cards.clone(), settings, &environment).await?;
+        let opened = Verbs::open(rank, link_broker.infos.clone(), settings, &environment).await?;
         let standing =
             RdmaStatus::find(verbs.insert(opened), &mut edges, settings.transports).await?;
         Ok(Findings { proofs: vec![proof], interfaces, rdma: vec![standing] })
@@ -90,9 +90,9 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
     };
     let findings = share_failure(findings, rank, &mut edges).await?;
 
-    let mut topology = Topology::new(rank, link_broker.cards.clone(), &findings.proofs);
+    let mut topology = Topology::new(rank, link_broker.infos.clone(), &findings.proofs);
     let is_own = |name: &&String| {
-        link_broker.cards[rank].endpoints.iter().any(|endpoint| endpoint.interface == **name)
+        link_broker.infos[rank].endpoints.iter().any(|endpoint| endpoint.interface == **name)
     };
     topology.paths.interfaces = findings.interfaces.iter().filter(is_own).cloned().collect();
     if let Some(apart) = topology.out_of_reach(settings.transports) {
@@ -125,14 +125,14 @@ pub async fn start(identity: Identity, settings: &Settings) -> Result<Started> {
 
 /// Tries the Unix socket, and then shared memory, of the lowest rank that may be on this host.
 async fn probe_host(link_broker: &LinkBroker, settings: &Settings) -> Proof {
-    let (rank, cards): (_, &[Card]) = (link_broker.rank(), &link_broker.cards);
-    let leader = leaders(cards)[rank];
+    let (rank, infos): (_, &[RankInfo]) = (link_broker.rank(), &link_broker.infos);
+    let leader = leaders(infos)[rank];
     let best = if settings.transports.shm { Proof::SharedMemory } else { Proof::SameHost };
     if leader == rank {
         return best;
     }
     let (proof, cause) =
-        match link_broker.dialler.dial(leader, &cards[leader], true, Purpose::Probe).await {
+        match link_broker.dialler.dial(leader, &infos[leader], true, Purpose::Probe).await {
             Ok(Socket::Local(mut stream)) if settings.transports.shm => {
                 match offer_memory(&mut stream).await {
                     Ok(_) => return best,
@@ -143,7 +143,7 @@ async fn probe_host(link_broker: &LinkBroker, settings: &Settings) -> Proof {
             Err(unreached) => (Proof::Apart, unreached.to_string()),
         };
     if settings.transports.shm {
-        let (own, other) = (cards[rank].label(rank), cards[leader].label(leader));
+        let (own, other) = (infos[rank].label(rank), infos[leader].label(leader));
         Log(settings.log)
             .warn(format_args!("{own} cannot share memory with {other}, so it needs TCP: {cause}"));
     }
@@ -158,7 +158,7 @@ async fn join_tree(
 ) -> Result<Vec<(usize, Socket)>> {
     let upward = async {
         let Some((parent, line)) = parent else { return Ok(None) };
-        let local = proof != Proof::Apart && link_broker.cards[parent].may_share_this_host();
+        let local = proof != Proof::Apart && link_broker.infos[parent].may_share_this_host();
         // A parent calls back unasked.
         match link_broker.connect(line, local, || ()).await {
             Ok(socket) => Ok(Some((parent, socket))),

@@ -66,7 +66,7 @@ pub struct StatusSocket {
 }
 
 /// A connection to a rank that has greeted.
-pub struct Visit {
+pub struct StatusConnection {
     socket: UnixStream,
     /// What it said.
     pub greeting: Greeting,
@@ -87,7 +87,7 @@ impl StatusSocket {
     }
 
     /// Fails with `WouldBlock` if the rank does not greet within `patience`.
-    pub fn visit(self, patience: Duration) -> io::Result<Visit> {
+    pub fn visit(self, patience: Duration) -> io::Result<StatusConnection> {
         let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(self.name())?)?;
         if !is_same_user(&socket) {
             return Err(io::ErrorKind::PermissionDenied.into());
@@ -102,7 +102,7 @@ impl StatusSocket {
             );
             return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         }
-        Ok(Visit { greeting: frame::read_blocking(&mut socket)?, socket })
+        Ok(StatusConnection { greeting: frame::read_blocking(&mut socket)?, socket })
     }
 
     fn name(self) -> String {
@@ -110,7 +110,7 @@ impl StatusSocket {
     }
 }
 
-impl Visit {
+impl StatusConnection {
     /// Every rank's answer, in order.
     pub fn ask_all(mut self) -> io::Result<Vec<Answer>> {
         self.socket.set_read_timeout(Some(5 * ANSWER_TIMEOUT))?;

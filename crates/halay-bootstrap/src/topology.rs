@@ -6,9 +6,9 @@ use std::sync::Arc;
 use halay_core::RankSet;
 use halay_core::settings::Transports;
 use halay_schedule::Fabric;
-use halay_transport::{Pacer, Patience, Workers};
+use halay_transport::{Pacer, WaitMode, Workers};
 
-use crate::card::{Card, Cores, Proof};
+use crate::rank_info::{Cores, Proof, RankInfo};
 
 const HOSTS_SHOWN: usize = 8;
 
@@ -16,7 +16,7 @@ const HOSTS_SHOWN: usize = 8;
 #[derive(Debug)]
 pub struct Topology {
     rank: usize,
-    cards: Arc<[Card]>,
+    infos: Arc<[RankInfo]>,
     /// For each rank, the lowest rank on its host.
     hosts: Vec<usize>,
     /// For each rank, the lowest rank with which it shares memory.
@@ -43,17 +43,17 @@ pub struct Paths {
 }
 
 impl Topology {
-    pub(crate) fn new(rank: usize, cards: Arc<[Card]>, proofs: &[Proof]) -> Self {
-        let leaders = leaders(&cards);
+    pub(crate) fn new(rank: usize, infos: Arc<[RankInfo]>, proofs: &[Proof]) -> Self {
+        let leaders = leaders(&infos);
         let proven = |needed| {
             let group = |(rank, (&leader, &proof))| if proof >= needed { leader } else { rank };
             leaders.iter().zip(proofs).enumerate().map(group).collect()
         };
         let mut kernels = HashMap::<&str, (usize, Cores)>::new();
-        for card in cards.iter() {
-            let (ranks, cores) = kernels.entry(&card.kernel).or_default();
+        for info in infos.iter() {
+            let (ranks, cores) = kernels.entry(&info.kernel).or_default();
             *ranks += 1;
-            cores.merge(&card.cores);
+            cores.merge(&info.cores);
         }
         let crowdings = kernels.values().map(|(ranks, cores)| *ranks as f64 / cores.count() as f64);
         let mut topology = Topology {
@@ -61,8 +61,8 @@ impl Topology {
             hosts: proven(Proof::SameHost),
             memories: proven(Proof::SharedMemory),
             crowding: crowdings.fold(0.0, f64::max),
-            neighbourhood: kernels.remove(cards[rank].kernel.as_str()).unwrap_or_default(),
-            cards,
+            neighbourhood: kernels.remove(infos[rank].kernel.as_str()).unwrap_or_default(),
+            infos,
             rdma: Vec::new(),
             has_rdma_gaps: false,
             paths: Paths::default(),
@@ -77,7 +77,7 @@ impl Topology {
     }
 
     pub(crate) fn alone() -> Self {
-        Topology::new(0, [Card::of_this_process(String::new())].into(), &[Proof::SharedMemory])
+        Topology::new(0, [RankInfo::of_this_process(String::new())].into(), &[Proof::SharedMemory])
     }
 
     /// This rank.
@@ -89,7 +89,7 @@ impl Topology {
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.cards.len()
+        self.infos.len()
     }
 
     /// This rank's place among those on its host.
@@ -109,7 +109,7 @@ impl Topology {
 
     /// How messages name `rank`: `rank 2 (node1)`.
     pub fn label(&self, rank: usize) -> String {
-        self.cards.get(rank).map_or_else(|| format!("rank {rank}"), |card| card.label(rank))
+        self.infos.get(rank).map_or_else(|| format!("rank {rank}"), |info| info.label(rank))
     }
 
     /// The slowest kind of link between any two ranks.
@@ -141,7 +141,7 @@ impl Topology {
 
     /// The name that `rank` gave for its host.
     pub fn host_name(&self, rank: usize) -> Option<&str> {
-        Some(&self.cards.get(rank)?.host_name)
+        Some(&self.infos.get(rank)?.host_name)
     }
 
     /// The transports that carry data, as in `shm+tcp`, or `none`.
@@ -167,7 +167,7 @@ impl Topology {
     /// The cores that this rank can use without taking another's, and at least 1.
     pub fn core_share(&self) -> usize {
         let (ranks, cores) = &self.neighbourhood;
-        (cores.count() / ranks.max(&1)).clamp(1, self.cards[self.rank].cores.count())
+        (cores.count() / ranks.max(&1)).clamp(1, self.infos[self.rank].cores.count())
     }
 
     /// How a thread of the program should wait.
@@ -177,17 +177,17 @@ impl Topology {
 
     /// A core for this rank, such that the ranks on its kernel are spread evenly.
     fn home_core(&self) -> Option<usize> {
-        let own = &self.cards[self.rank];
-        let place = self.cards[..self.rank].iter().filter(|card| card.kernel == own.kernel).count();
+        let own = &self.infos[self.rank];
+        let place = self.infos[..self.rank].iter().filter(|info| info.kernel == own.kernel).count();
         own.cores.allowed().nth(place * own.cores.allowed().count() / self.neighbourhood.0)
     }
 
-    fn patience(&self) -> Patience {
+    fn patience(&self) -> WaitMode {
         match &self.neighbourhood {
-            (ranks, cores) if *ranks <= cores.count() => Patience::Spin,
+            (ranks, cores) if *ranks <= cores.count() => WaitMode::Spin,
             // Yielding to nobody uses up a quota as fast as spinning does.
-            (_, Cores { quota: Some(_), .. }) => Patience::Sleep,
-            _ => Patience::Yield,
+            (_, Cores { quota: Some(_), .. }) => WaitMode::Sleep,
+            _ => WaitMode::Yield,
         }
     }
 
@@ -195,7 +195,7 @@ impl Topology {
     pub(crate) fn summary(&self) -> String {
         let leaders = (0..self.size()).filter(|&rank| self.hosts[rank] == rank);
         let mut names: Vec<_> =
-            leaders.map(|rank| self.cards[rank].host_name.escape_debug().to_string()).collect();
+            leaders.map(|rank| self.infos[rank].host_name.escape_debug().to_string()).collect();
         let count = names.len();
         if count > HOSTS_SHOWN {
             names.splice(HOSTS_SHOWN - 1..count - 1, ["…".to_owned()]);
@@ -228,45 +228,45 @@ impl Topology {
 }
 
 /// For each rank, the lowest one that may share its host.
-pub(crate) fn leaders(cards: &[Card]) -> Vec<usize> {
+pub(crate) fn leaders(infos: &[RankInfo]) -> Vec<usize> {
     let mut lowest = HashMap::new();
-    let leader = |(rank, card)| *lowest.entry(Card::host_hint(card)).or_insert(rank);
-    cards.iter().enumerate().map(leader).collect()
+    let leader = |(rank, info)| *lowest.entry(RankInfo::host_hint(info)).or_insert(rank);
+    infos.iter().enumerate().map(leader).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn card(kernel: &str, mask: u64, quota: Option<usize>) -> Card {
+    fn info(kernel: &str, mask: u64, quota: Option<usize>) -> RankInfo {
         let cores = Cores { mask: vec![mask], quota };
-        Card { kernel: kernel.into(), cores, ..Card::of_this_process(String::new()) }
+        RankInfo { kernel: kernel.into(), cores, ..RankInfo::of_this_process(String::new()) }
     }
 
-    fn proven(rank: usize, cards: Vec<Card>) -> Topology {
-        let proofs = vec![Proof::SharedMemory; cards.len()];
-        Topology::new(rank, cards.into(), &proofs)
+    fn proven(rank: usize, infos: Vec<RankInfo>) -> Topology {
+        let proofs = vec![Proof::SharedMemory; infos.len()];
+        Topology::new(rank, infos.into(), &proofs)
     }
 
     #[test]
     fn ranks_spin_only_if_they_fit_their_cores() {
-        let pinned_apart = proven(0, vec![card("a", 0b01, None), card("a", 0b10, None)]);
-        assert_eq!((pinned_apart.patience(), pinned_apart.core_share()), (Patience::Spin, 1));
-        let roomy = proven(0, vec![card("a", 0xff, None); 2]);
-        assert_eq!((roomy.patience(), roomy.core_share()), (Patience::Spin, 4));
-        let pinned_together = proven(0, vec![card("a", 0b01, None); 2]);
+        let pinned_apart = proven(0, vec![info("a", 0b01, None), info("a", 0b10, None)]);
+        assert_eq!((pinned_apart.patience(), pinned_apart.core_share()), (WaitMode::Spin, 1));
+        let roomy = proven(0, vec![info("a", 0xff, None); 2]);
+        assert_eq!((roomy.patience(), roomy.core_share()), (WaitMode::Spin, 4));
+        let pinned_together = proven(0, vec![info("a", 0b01, None); 2]);
         assert_eq!(
             (pinned_together.patience(), pinned_together.crowding()),
-            (Patience::Yield, 2.0)
+            (WaitMode::Yield, 2.0)
         );
-        let rationed = proven(0, vec![card("a", 0xff, Some(1)); 2]);
-        assert_eq!((rationed.patience(), rationed.core_share()), (Patience::Sleep, 1));
+        let rationed = proven(0, vec![info("a", 0xff, Some(1)); 2]);
+        assert_eq!((rationed.patience(), rationed.core_share()), (WaitMode::Sleep, 1));
     }
 
     #[test]
     fn ranks_have_homes_spread_over_their_cores() {
         let homes = |ranks, mask| {
-            let home = |rank| proven(rank, vec![card("a", mask, None); ranks]).home_core().unwrap();
+            let home = |rank| proven(rank, vec![info("a", mask, None); ranks]).home_core().unwrap();
             (0..ranks).map(home).collect::<Vec<_>>()
         };
         assert_eq!(homes(2, 0b1111_0000), [4, 6]);
@@ -275,10 +275,10 @@ mod tests {
 
     #[test]
     fn only_a_proof_makes_a_shared_host() {
-        let cards = ["a", "b", "a", "a", "a"].map(|kernel| card(kernel, 1, None)).to_vec();
+        let infos = ["a", "b", "a", "a", "a"].map(|kernel| info(kernel, 1, None)).to_vec();
         let mut proofs = [Proof::SharedMemory; 5];
         (proofs[3], proofs[4]) = (Proof::SameHost, Proof::Apart);
-        let topology = Topology::new(2, cards.into(), &proofs);
+        let topology = Topology::new(2, infos.into(), &proofs);
         assert_eq!((topology.local_rank(), topology.local_size()), (1, 3));
         assert_eq!(
             [0, 1, 3, 4].map(|peer| topology.shares_memory(peer)),

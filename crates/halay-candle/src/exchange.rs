@@ -10,7 +10,7 @@ use halay::training::adapter;
 use halay::{Op, ProcessSet, Reduction};
 
 use crate::Result;
-use crate::pending_gradient::{PendingGradient, StandIn, fills_storage, storage_key};
+use crate::pending_gradient::{PendingGradient, Placeholder, fills_storage, storage_key};
 use crate::state::by_name;
 
 pub(crate) struct Exchange {
@@ -25,7 +25,7 @@ pub(crate) struct Parameter {
     pub variable: Var,
     /// The sum since the last step.
     pub gradient: Option<Tensor>,
-    stand_in: StandIn,
+    stand_in: Placeholder,
 }
 
 impl Exchange {
@@ -39,7 +39,7 @@ impl Exchange {
                 name,
                 variable,
                 gradient: None,
-                stand_in: StandIn::default(),
+                stand_in: Placeholder::default(),
             })
             .collect();
         Exchange { parameters, prefix: String::new(), reduction: Op::Average.into() }

@@ -19,7 +19,7 @@ pub(crate) struct PendingGradient<'a>(Option<Completion<'a>>);
 /// at once. So each `Vec` is taken out of its tensor. candle indexes without checks, and the program
 /// may have kept a clone, so one as long goes in. Nothing touches its pages.
 #[derive(Default)]
-pub(crate) struct StandIn(Option<CpuStorage>);
+pub(crate) struct Placeholder(Option<CpuStorage>);
 
 impl<'a> PendingGradient<'a> {
     /// `gradient` must [fill its storage](fills_storage), and share it with no other in flight.
@@ -27,7 +27,7 @@ impl<'a> PendingGradient<'a> {
         call: Submission<'_, 'static>,
         gradient: Tensor,
         how: Reduction,
-        stand_in: &'a mut StandIn,
+        stand_in: &'a mut Placeholder,
     ) -> Result<Self> {
         let start = match gradient.dtype() {
             DType::F32 => start::<f32>,
@@ -75,7 +75,7 @@ fn start<'a, T: Element + WithDType + candle_core::cuda::CudaDType>(
     call: Submission<'_, 'static>,
     gradient: Tensor,
     how: Reduction,
-    stand_in: &'a mut StandIn,
+    stand_in: &'a mut Placeholder,
 ) -> Result<Completion<'a>> {
     match gradient.device() {
         Device::Cuda(_) => crate::cuda::start::<T>(call, gradient, how),
@@ -88,7 +88,7 @@ fn through_host<'a, T: Element + WithDType>(
     call: Submission<'_, 'static>,
     gradient: Tensor,
     how: Reduction,
-    StandIn(kept): &'a mut StandIn,
+    Placeholder(kept): &'a mut Placeholder,
 ) -> Result<Completion<'a>> {
     let (device, gradient) = (gradient.device().clone(), gradient.to_device(&Device::Cpu)?);
     let count = gradient.elem_count();

@@ -4,7 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use halay::World;
-use halay_verbs::{Rdma, Role, Talk, Trial};
+use halay_verbs::{Rdma, Role, SideChannel, Trial};
 
 struct Messages<'a> {
     world: &'a World,
@@ -24,14 +24,14 @@ pub fn try_ports(
     peer: usize,
     duration: Option<Duration>,
 ) -> io::Result<Vec<Trial>> {
-    let mut talk = Messages { world, peer };
-    let peer_has_ports = talk.swap(&[rdma.is_some().into()])? == [1];
+    let mut side_channel = Messages { world, peer };
+    let peer_has_ports = side_channel.swap(&[rdma.is_some().into()])? == [1];
     let role = if world.rank() < peer { Role::Leader } else { Role::Follower };
     rdma.filter(|_| peer_has_ports)
-        .map_or(Ok(Vec::new()), |rdma| rdma.try_every_pair(&mut talk, role, duration))
+        .map_or(Ok(Vec::new()), |rdma| rdma.try_every_pair(&mut side_channel, role, duration))
 }
 
-impl Talk for Messages<'_> {
+impl SideChannel for Messages<'_> {
     fn swap(&mut self, own: &[u8]) -> io::Result<Vec<u8>> {
         let (send, receive) =
             (|| self.world.send_value(own, self.peer), || self.world.receive_value(self.peer));

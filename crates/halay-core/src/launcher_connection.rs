@@ -15,9 +15,9 @@ pub enum RankMessage {
     /// It has been asked to stop.
     Stopping,
     /// Its world has failed, in a job of fixed size.
-    Failed(Complaint),
+    Failed(FailureReport),
     /// It is in no group, and waits for a place. The complaint says why its last group failed.
-    Ready(Option<Complaint>),
+    Ready(Option<FailureReport>),
     /// Rank 0 of this group says where it listens.
     Ticket(u64, String),
     /// It holds the job's state.
@@ -31,7 +31,7 @@ pub enum RankMessage {
     /// It was in a call among these ranks when one passed `HALAY_STALL_TIMEOUT`, as the text says.
     Stalled(RankSet, String),
     /// A call has failed because the blamed rank had shut down. Other sets may go on.
-    PeerLeft(Complaint),
+    PeerLeft(FailureReport),
     /// It is saving a checkpoint, until [`RankMessage::Saved`].
     Saving,
     /// The agent says this for a rank when the connection that said [`RankMessage::Saving`] ends.
@@ -73,8 +73,8 @@ pub struct Place {
 /// A rank's account of a failure.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub struct Complaint {
-    pub trouble: FailureKind,
+pub struct FailureReport {
+    pub kind: FailureKind,
     /// The rank at fault, or the two ends of a path, or none.
     pub blamed: Vec<usize>,
     pub text: String,
@@ -93,23 +93,23 @@ pub enum FailureKind {
     Other,
 }
 
-impl Complaint {
+impl FailureReport {
     /// Whether the failure was the loss of a peer, by whatever cause.
     pub fn is_of_loss(&self) -> bool {
-        matches!(self.trouble, FailureKind::Lost | FailureKind::Unreached)
+        matches!(self.kind, FailureKind::Lost | FailureKind::Unreached)
     }
 }
 
-impl From<&Error> for Complaint {
+impl From<&Error> for FailureReport {
     fn from(error: &Error) -> Self {
-        let trouble = match error.kind() {
+        let kind = match error.kind() {
             _ if matches!(error.loss(), Some(Loss::Died | Loss::Frozen)) => FailureKind::Lost,
             ErrorKind::PeerLost | ErrorKind::Start => FailureKind::Unreached,
             ErrorKind::Mismatch => FailureKind::Mismatch,
             _ => FailureKind::Other,
         };
         let blamed = error.rank().into_iter().chain(error.ends().into_iter().flatten()).collect();
-        Complaint { trouble, blamed, text: abridged(error) }
+        FailureReport { kind, blamed, text: abridged(error) }
     }
 }
 

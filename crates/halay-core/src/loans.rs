@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
-static LEDGER: Mutex<Ledger> = Mutex::new(Ledger::new());
+static LEDGER: Mutex<LoanTable> = Mutex::new(LoanTable::new());
 /// Spares [`check`] the lock while nothing is lent.
 static ANY_LENT: AtomicBool = AtomicBool::new(false);
 
@@ -31,7 +31,7 @@ struct Entry {
     call: Arc<str>,
 }
 
-struct Ledger {
+struct LoanTable {
     /// None overlaps another.
     written: BTreeMap<Key, Entry>,
     read: BTreeMap<Key, Entry>,
@@ -53,13 +53,13 @@ impl Loan {
         if addresses.is_empty() {
             return Ok(Loan(None));
         }
-        let mut ledger = LEDGER.lock();
-        match ledger.holder(&addresses, writes) {
+        let mut table = LEDGER.lock();
+        match table.holder(&addresses, writes) {
             Some(holder) if Arc::ptr_eq(holder, call) => Err(Holder::SameCall),
             Some(holder) => Err(Holder::Other(holder.clone())),
             None => {
                 ANY_LENT.store(true, Ordering::Relaxed);
-                Ok(Loan(Some((writes, ledger.add(addresses, writes, call.clone())))))
+                Ok(Loan(Some((writes, table.add(addresses, writes, call.clone())))))
             }
         }
     }
@@ -68,9 +68,9 @@ impl Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         let Some((writes, key)) = self.0 else { return };
-        let mut ledger = LEDGER.lock();
-        ledger.remove(writes, key);
-        ANY_LENT.store(!(ledger.written.is_empty() && ledger.read.is_empty()), Ordering::Relaxed);
+        let mut table = LEDGER.lock();
+        table.remove(writes, key);
+        ANY_LENT.store(!(table.written.is_empty() && table.read.is_empty()), Ordering::Relaxed);
     }
 }
 
@@ -90,9 +90,9 @@ impl fmt::Display for Holder {
     }
 }
 
-impl Ledger {
+impl LoanTable {
     const fn new() -> Self {
-        Ledger { written: BTreeMap::new(), read: BTreeMap::new(), longest_read: 0, made: 0 }
+        LoanTable { written: BTreeMap::new(), read: BTreeMap::new(), longest_read: 0, made: 0 }
     }
 
     fn holder(&self, at: &Range<usize>, writes: bool) -> Option<&Arc<str>> {
@@ -134,7 +134,7 @@ mod tests {
 
     /// Tries every three uses of six bytes, against a comparison of each pair.
     #[test]
-    fn the_ledger_finds_exactly_the_conflicts() {
+    fn the_table_finds_exactly_the_conflicts() {
         let ranges = (0..6).flat_map(|start| (start + 1..=6).map(move |end| start..end));
         let uses: Vec<_> = ranges.flat_map(|at| [(at.clone(), false), (at, true)]).collect();
         let conflict = |(a, a_writes): &(Range<usize>, bool), (b, b_writes): &(Range<_>, bool)| {
@@ -142,16 +142,16 @@ mod tests {
         };
         for first in &uses {
             for second in uses.iter().filter(|second| !conflict(first, second)) {
-                let mut ledger = Ledger::new();
-                let key = ledger.add(first.0.clone(), first.1, "first".into());
-                ledger.add(second.0.clone(), second.1, "second".into());
+                let mut table = LoanTable::new();
+                let key = table.add(first.0.clone(), first.1, "first".into());
+                table.add(second.0.clone(), second.1, "second".into());
                 for third in &uses {
                     let expected = conflict(first, third) || conflict(second, third);
-                    assert_eq!(ledger.holder(&third.0, third.1).is_some(), expected);
+                    assert_eq!(table.holder(&third.0, third.1).is_some(), expected);
                 }
-                ledger.remove(first.1, key);
+                table.remove(first.1, key);
                 for third in &uses {
-                    assert_eq!(ledger.holder(&third.0, third.1).is_some(), conflict(second, third));
+                    assert_eq!(table.holder(&third.0, third.1).is_some(), conflict(second, third));
                 }
             }
         }

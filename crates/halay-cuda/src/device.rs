@@ -27,7 +27,7 @@ unsafe impl Sync for Device {}
 /// The bytes of a GPU's memory.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
-pub struct Room {
+pub struct MemorySize {
     pub free: usize,
     pub total: usize,
 }
@@ -89,8 +89,8 @@ impl Device {
     }
 
     /// Its memory, which other processes may share.
-    pub fn room(&self) -> Result<Room> {
-        let mut room = Room { free: 0, total: 0 };
+    pub fn room(&self) -> Result<MemorySize> {
+        let mut room = MemorySize { free: 0, total: 0 };
         // SAFETY: the pointers are to locals.
         self.call("cuMemGetInfo", || unsafe {
             sys::cuMemGetInfo_v2(&mut room.free, &mut room.total)

@@ -12,7 +12,7 @@ pub mod packing;
 mod stream;
 
 pub use cudarc;
-pub use device::{Device, Room};
+pub use device::{Device, MemorySize};
 pub use driver::{Driver, Version};
 pub use memory::{Memory, Pinned};
 pub use stream::{Event, Stream};

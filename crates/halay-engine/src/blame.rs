@@ -26,7 +26,7 @@ pub enum Response {
 
 /// What came of asking a witness.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Testimony {
+pub enum WitnessReport {
     /// Not even its host answered.
     Unreached,
     /// Its host answered, which shows that this rank's network works, but it did not dial.
@@ -40,7 +40,7 @@ pub enum Testimony {
 #[allow(missing_docs)]
 pub struct Evidence {
     pub suspect: Response,
-    pub witnesses: Vec<Testimony>,
+    pub witnesses: Vec<WitnessReport>,
 }
 
 /// Who or what is at fault.
@@ -62,7 +62,7 @@ impl Evidence {
     /// What follows from it.
     pub fn verdict(&self) -> Verdict {
         let seen = |response| {
-            self.suspect == response || self.witnesses.contains(&Testimony::Saw(response))
+            self.suspect == response || self.witnesses.contains(&WitnessReport::Saw(response))
         };
         if seen(Response::Answered) {
             Verdict::BrokenPath
@@ -70,9 +70,9 @@ impl Evidence {
             Verdict::Frozen
         } else if seen(Response::Refused) {
             Verdict::Ended
-        } else if self.witnesses.contains(&Testimony::Saw(Response::Silent)) {
+        } else if self.witnesses.contains(&WitnessReport::Saw(Response::Silent)) {
             Verdict::Unreachable
-        } else if self.witnesses.is_empty() || self.witnesses.contains(&Testimony::Reached) {
+        } else if self.witnesses.is_empty() || self.witnesses.contains(&WitnessReport::Reached) {
             Verdict::BrokenPath
         } else {
             Verdict::CutOff
@@ -125,7 +125,7 @@ impl Verdict {
 #[cfg(test)]
 mod tests {
     use super::Response::*;
-    use super::Testimony::*;
+    use super::WitnessReport::*;
     use super::*;
 
     #[test]

@@ -59,7 +59,7 @@ pub struct Coordinator {
 
 /// A message that no sound rank would have sent.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Breach;
+pub struct ProtocolViolation;
 
 impl Coordinator {
     /// The part of `rank` among `size` ranks. The root fuses up to `fusion_bytes`, and all ranks
@@ -101,14 +101,18 @@ impl Coordinator {
     }
 
     /// Notes a message from a neighbour in the tree.
-    pub fn handle_message(&mut self, from: usize, message: Message) -> Result<(), Breach> {
+    pub fn handle_message(
+        &mut self,
+        from: usize,
+        message: Message,
+    ) -> Result<(), ProtocolViolation> {
         match (message.0, self.spans.iter().position(|span| span.start == from)) {
             (Body::Ready { epoch, reports }, Some(child)) => {
                 self.epochs[child] = epoch;
                 for (subject, arrival) in reports {
                     let subject = match subject {
                         Subject::Unanimous(token) => {
-                            Subject::Unanimous(self.cache.resolve(&token).ok_or(Breach)?)
+                            Subject::Unanimous(self.cache.resolve(&token).ok_or(ProtocolViolation)?)
                         }
                         Subject::Mixed(name, claims) => Subject::Mixed(name, claims),
                     };
@@ -121,7 +125,7 @@ impl Coordinator {
             }
             (Body::Decided(decision), None) => self.adopt(decision)?,
             (Body::Urgent(calls), None) => self.adopt_urgent(calls)?,
-            _ => return Err(Breach),
+            _ => return Err(ProtocolViolation),
         }
         Ok(())
     }
@@ -291,9 +295,12 @@ impl Coordinator {
     }
 
     /// Resolves a batch's calls, and teaches the cache those that it lacks.
-    fn learn(&mut self, calls: &[(Token, Arrival)]) -> Result<Vec<(Arc<Entry>, Arrival)>, Breach> {
+    fn learn(
+        &mut self,
+        calls: &[(Token, Arrival)],
+    ) -> Result<Vec<(Arc<Entry>, Arrival)>, ProtocolViolation> {
         let resolve = |(token, latest): &_| Some((self.cache.resolve(token)?, *latest));
-        let resolved = calls.iter().map(resolve).collect::<Option<_>>().ok_or(Breach)?;
+        let resolved = calls.iter().map(resolve).collect::<Option<_>>().ok_or(ProtocolViolation)?;
         for (token, _) in calls {
             match token {
                 Token::Cached(_) => self.cache_hits += 1,
@@ -304,7 +311,7 @@ impl Coordinator {
         Ok(resolved)
     }
 
-    fn adopt_urgent(&mut self, calls: Vec<(Token, Arrival)>) -> Result<(), Breach> {
+    fn adopt_urgent(&mut self, calls: Vec<(Token, Arrival)>) -> Result<(), ProtocolViolation> {
         let resolved = self.learn(&calls)?;
         self.urgent_batches.push_back(resolved);
         self.pass_down(Body::Urgent(calls));
@@ -321,7 +328,7 @@ impl Coordinator {
         self.adopt(decision).expect("the root's cache knows its own numbers");
     }
 
-    fn adopt(&mut self, decision: Decision<Token>) -> Result<(), Breach> {
+    fn adopt(&mut self, decision: Decision<Token>) -> Result<(), ProtocolViolation> {
         let resolved = match &decision {
             Decision::Batch { calls, has_absentees } => {
                 Decision::Batch { calls: self.learn(calls)?, has_absentees: *has_absentees }

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use halay_core::{Error, ErrorKind, Loss};
 
 use crate::blame::{Labels, Verdict};
-use crate::{Departure, News, Notice, Pulse, tree};
+use crate::{Departure, Heartbeats, News, Notice, tree};
 
 /// A neighbour in good health is never silent for more ticks.
 const LIVELY_TICKS: u32 = 2;
@@ -17,7 +17,7 @@ const LIVELY_TICKS: u32 = 2;
 /// One rank's watch over its neighbours.
 pub struct Liveness {
     rank: usize,
-    pulse: Pulse,
+    heartbeats: Heartbeats,
     label: Labels,
     neighbours: Vec<Neighbour>,
     /// A failure that may be only a consequence of a neighbour's silence.
@@ -47,11 +47,11 @@ struct Neighbour {
 
 impl Liveness {
     /// The watch of `rank` among `size` ranks.
-    pub fn new(rank: usize, size: usize, pulse: Pulse, label: Labels) -> Self {
+    pub fn new(rank: usize, size: usize, heartbeats: Heartbeats, label: Labels) -> Self {
         let neighbour = |rank| Neighbour { rank, ..Neighbour::default() };
         Liveness {
             rank,
-            pulse,
+            heartbeats,
             label,
             neighbours: tree::neighbours(rank, size).map(neighbour).collect(),
             symptom: None,
@@ -105,7 +105,7 @@ impl Liveness {
     /// Sends heartbeats, and gives up on neighbours that have sent none for too long.
     pub fn handle_tick(&mut self) {
         for neighbour in &mut self.neighbours {
-            if neighbour.silent_ticks == self.pulse.ticks_unsuspected() {
+            if neighbour.silent_ticks == self.heartbeats.ticks_unsuspected() {
                 self.changes.push_back(Change::Suspected(neighbour.rank));
             }
             neighbour.silent_ticks = neighbour.silent_ticks.saturating_add(1);
@@ -116,7 +116,7 @@ impl Liveness {
 
     /// Notes the end of the inquiry into a [suspected](Change::Suspected) neighbour.
     pub fn handle_verdict(&mut self, rank: usize, verdict: Verdict) {
-        let unsuspected = self.pulse.ticks_unsuspected();
+        let unsuspected = self.heartbeats.ticks_unsuspected();
         if let Some(neighbour) = self.find(rank).filter(|known| known.silent_ticks > unsuspected) {
             neighbour.verdict = Some(verdict);
         }
@@ -154,7 +154,8 @@ impl Liveness {
     }
 
     fn judge(&mut self) {
-        let (allowed, unsuspected) = (self.pulse.ticks_allowed, self.pulse.ticks_unsuspected());
+        let (allowed, unsuspected) =
+            (self.heartbeats.ticks_allowed, self.heartbeats.ticks_unsuspected());
         let condemned = |known: &Neighbour| {
             Some((known.rank, known.verdict.filter(|_| known.silent_ticks > allowed)?))
         };

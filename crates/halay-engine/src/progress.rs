@@ -10,7 +10,7 @@ use std::collections::{HashMap, VecDeque};
 use halay_core::{Error, ErrorKind, Loss, RankSet};
 use serde::{Deserialize, Serialize};
 
-use crate::Pulse;
+use crate::Heartbeats;
 use crate::blame::Labels;
 
 /// A link, by its channel and its peer.
@@ -39,7 +39,7 @@ pub enum Alarm {
 
 /// One rank's watch over its links.
 pub struct ProgressClock {
-    pulse: Pulse,
+    heartbeats: Heartbeats,
     waits: HashMap<LinkKey, Wait>,
     alarms: VecDeque<Alarm>,
 }
@@ -56,13 +56,14 @@ struct Wait {
 
 impl ProgressClock {
     /// A clock that watches nothing yet.
-    pub fn new(pulse: Pulse) -> Self {
-        ProgressClock { pulse, waits: HashMap::new(), alarms: VecDeque::new() }
+    pub fn new(heartbeats: Heartbeats) -> Self {
+        ProgressClock { heartbeats, waits: HashMap::new(), alarms: VecDeque::new() }
     }
 
     /// Notes how all `links` stand. The ranks that have `left` will send nothing more.
     pub fn handle_tick(&mut self, links: &[(LinkKey, Reading)], left: &RankSet) {
-        let (mut earlier, allowed) = (std::mem::take(&mut self.waits), self.pulse.ticks_allowed);
+        let (mut earlier, allowed) =
+            (std::mem::take(&mut self.waits), self.heartbeats.ticks_allowed);
         for &(key, Reading { received_bytes, awaits_bytes, .. }) in links {
             let known = earlier.remove(&key).filter(|wait| wait.received_bytes == received_bytes);
             let mut wait = known.unwrap_or(Wait { received_bytes, ..Wait::default() });
@@ -89,7 +90,7 @@ impl ProgressClock {
         }
         // Two answers may have been held up on the way, and come together.
         let owed_for = wait.ticks - *wait.owed_at.get_or_insert(wait.ticks);
-        if owed_for >= self.pulse.ticks_allowed / 4 {
+        if owed_for >= self.heartbeats.ticks_allowed / 4 {
             self.alarms.push_back(Alarm::Stopped(key.1));
         }
     }
@@ -137,7 +138,7 @@ mod tests {
         received_bytes: impl Fn(u32) -> u64,
         theirs: impl Fn(u32) -> Option<Reading>,
     ) -> Option<(u32, Alarm)> {
-        let mut clock = ProgressClock::new(Pulse::new(Some(Duration::from_secs(8))));
+        let mut clock = ProgressClock::new(Heartbeats::new(Some(Duration::from_secs(8))));
         for tick in 0..100 {
             let own = Reading { received_bytes: received_bytes(tick), awaits_bytes: true, ..IDLE };
             clock.handle_tick(&[(KEY, own)], &left.iter().copied().collect());

@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use halay_core::{Error, ErrorKind};
 use halay_engine::blame::Verdict;
-use halay_engine::{Change, Departure, Liveness, Pulse, tree};
+use halay_engine::{Change, Departure, Heartbeats, Liveness, tree};
 
 const SIZE: usize = 70;
 
 /// The timeout is 8 ticks.
 fn job() -> Vec<Liveness> {
-    let pulse = Pulse::new(Some(Duration::from_secs(8)));
-    let watch = |rank| Liveness::new(rank, SIZE, pulse, Arc::new(|rank| format!("rank {rank}")));
+    let heartbeats = Heartbeats::new(Some(Duration::from_secs(8)));
+    let watch =
+        |rank| Liveness::new(rank, SIZE, heartbeats, Arc::new(|rank| format!("rank {rank}")));
     (0..SIZE).map(watch).collect()
 }
 

@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use halay_core::RankSet;
-use halay_core::launcher_connection::Complaint;
+use halay_core::launcher_connection::FailureReport;
 
 /// The rank that most complaints of a lost peer concern, as their author or their subject, and a
 /// complaint to quote. Of the two sides of a broken network, the smaller is thus at fault. A tie
 /// goes to a rank that is silent, then to one that is `expendable`, then to the highest.
 pub fn suspect(
-    complaints: &BTreeMap<usize, Complaint>,
+    complaints: &BTreeMap<usize, FailureReport>,
     expendable: impl Fn(usize) -> bool,
-) -> Option<(usize, &Complaint)> {
+) -> Option<(usize, &FailureReport)> {
     let of_losses = || complaints.iter().filter(|(_, said)| said.is_of_loss());
     let mut counts = BTreeMap::<usize, usize>::new();
     for (&author, complaint) in of_losses() {
@@ -62,7 +62,7 @@ mod tests {
     fn suspect_of(pairs: &[(usize, usize)], expendable: usize) -> Option<(usize, String)> {
         let complain = |&(author, blamed): &(usize, usize)| {
             let text = format!("{author} lost {blamed}");
-            (author, Complaint { trouble: FailureKind::Unreached, blamed: vec![blamed], text })
+            (author, FailureReport { kind: FailureKind::Unreached, blamed: vec![blamed], text })
         };
         let complaints = pairs.iter().map(complain).collect();
         suspect(&complaints, |rank| rank == expendable)

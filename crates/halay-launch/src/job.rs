@@ -12,7 +12,7 @@ use crate::hosts::gpus;
 use crate::output::Style;
 use crate::plan::{self, Site};
 use crate::protocol::Assignment;
-use crate::remote::{self, Patience};
+use crate::remote::{self, Timeouts};
 use crate::system::{self, DESCRIPTORS_A_RANK, LEAST_DESCRIPTORS_A_RANK};
 use crate::{
     Delivery, Elastic, Error, Host, HostFault, Outcome, RemoteShell, attempts, environment,
@@ -226,10 +226,10 @@ impl Job {
     }
 
     /// The ranks' own timeouts.
-    pub(crate) fn patience(&self) -> Patience {
+    pub(crate) fn patience(&self) -> Timeouts {
         let Settings { start_timeout: start, peer_timeout: silence, stop_grace: stop, .. } =
             self.timeouts();
-        Patience { start, silence, stop }
+        Timeouts { start, silence, stop }
     }
 
     /// The ranks are the ones to complain of a bad value.

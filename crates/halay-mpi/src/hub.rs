@@ -27,12 +27,12 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Hub {
-    board: Mutex<Board>,
+    state: Mutex<HubState>,
     thread: OnceLock<Thread>,
 }
 
 #[derive(Default)]
-struct Board {
+struct HubState {
     /// By their first tag.
     lines: BTreeMap<c_int, Arc<Line>>,
     is_finalized: bool,
@@ -96,15 +96,15 @@ impl Hub {
 
     /// A line with no wire yet, and its first tag.
     pub fn add(&self) -> io::Result<(c_int, Arc<Line>)> {
-        let mut board = self.board.lock();
-        if board.is_finalized {
+        let mut state = self.state.lock();
+        if state.is_finalized {
             return Err(io::Error::other(FINALIZED));
         }
-        let tag = (0..MAX_TAG).step_by(2).find(|tag| !board.lines.contains_key(tag));
+        let tag = (0..MAX_TAG).step_by(2).find(|tag| !state.lines.contains_key(tag));
         let tag = tag.ok_or_else(|| io::Error::other("a rank can have 16,384 links over MPI"))?;
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let line = Arc::new(Line { state: Mutex::default(), bell });
-        board.lines.insert(tag, line.clone());
+        state.lines.insert(tag, line.clone());
         Ok((tag, line))
     }
 
@@ -120,12 +120,12 @@ impl Hub {
             line.state.lock().wire.as_ref().is_some_and(PeerRequests::is_sending)
         };
         self.wake();
-        while start.elapsed() < FLUSH_TIMEOUT && self.board.lock().lines.values().any(is_sending) {
+        while start.elapsed() < FLUSH_TIMEOUT && self.state.lock().lines.values().any(is_sending) {
             thread::sleep(NAP);
         }
-        let mut board = self.board.lock();
-        board.is_finalized = true;
-        for line in std::mem::take(&mut board.lines).into_values() {
+        let mut state = self.state.lock();
+        state.is_finalized = true;
+        for line in std::mem::take(&mut state.lines).into_values() {
             line.state.lock().end(FINALIZED.into());
             line.ring();
         }
@@ -135,18 +135,18 @@ impl Hub {
     fn serve(&self) {
         let mut last_work = Instant::now();
         loop {
-            let mut board = self.board.lock();
-            if board.is_finalized {
+            let mut state = self.state.lock();
+            if state.is_finalized {
                 return;
             }
-            board.lines.retain(|_, line| {
+            state.lines.retain(|_, line| {
                 let attention = line.attend();
                 if attention == Some(true) {
                     last_work = Instant::now();
                 }
                 attention.is_some()
             });
-            drop(board);
+            drop(state);
             if last_work.elapsed() < STAY_UP {
                 thread::sleep(NAP);
             } else {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use halay::{Error, ErrorKind, Loss, World};
 use halay_core::launcher_connection::abridged;
-use halay_engine::Pulse;
+use halay_engine::Heartbeats;
 use halay_transport::{Channel, Fault, sleep};
 use serde::{Deserialize, Serialize};
 
@@ -92,7 +92,7 @@ impl Connection {
     }
 
     /// Sends a heartbeat, and gives the peer up if it has been silent for too long.
-    pub fn tick(&mut self, pulse: Pulse) {
+    pub fn tick(&mut self, heartbeats: Heartbeats) {
         if self.silent_ticks < UNANSWERED_BEATS && !self.signals.has_backlog() {
             self.signal(&Signal::Alive { sent_bytes: self.data.sent_bytes });
         }
@@ -102,12 +102,12 @@ impl Connection {
         self.stuck_ticks = if is_stuck { self.stuck_ticks.saturating_add(1) } else { 0 };
         self.silent_ticks = self.silent_ticks.saturating_add(1);
 
-        let error = if self.silent_ticks > pulse.ticks_allowed {
+        let error = if self.silent_ticks > heartbeats.ticks_allowed {
             self.lost(
                 "sent no heartbeat within HALAY_PEER_TIMEOUT; check that process, its host and the \
                  network",
             )
-        } else if self.stuck_ticks > pulse.ticks_allowed {
+        } else if self.stuck_ticks > heartbeats.ticks_allowed {
             let what = "sent data that did not come within HALAY_PEER_TIMEOUT; check the network, \
                         and its MTU";
             self.lost(what).between([self.peer, self.world.rank()], Loss::NoProgress)

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 
 use halay::{Error, ErrorKind, Result, World};
 use halay_bootstrap::Topology;
-use halay_engine::Pulse;
+use halay_engine::Heartbeats;
 use halay_runtime::context::Job;
 use halay_schedule::Fabric;
-use halay_transport::{Doorbell, Pacer, Patience, sleep};
+use halay_transport::{Doorbell, Pacer, WaitMode, sleep};
 
 use crate::Report;
 use crate::connection::Connection;
@@ -49,7 +49,7 @@ pub struct Node {
     doorbell: Arc<Doorbell>,
     service: Option<Service>,
     client: Option<Client>,
-    pulse: Pulse,
+    heartbeats: Heartbeats,
 }
 
 impl Handle {
@@ -109,14 +109,14 @@ impl Node {
     ) -> Result<Handle> {
         let Job { session, settings, .. } = world.as_ref().job();
         let (doorbell, (sender, orders)) = (session.doorbell()?, mpsc::channel());
-        let pulse = Pulse::new(settings.peer_timeout);
+        let heartbeats = Heartbeats::new(settings.peer_timeout);
         let node = Node {
             world: world.clone(),
             orders,
             doorbell: doorbell.clone(),
             service,
             client,
-            pulse,
+            heartbeats,
         };
         let thread = thread::Builder::new().name("halay-ps".into()).spawn(move || node.live());
         let unstarted = |why| format!("cannot start a thread: {why}");
@@ -136,7 +136,7 @@ impl Node {
         loop {
             if next_tick <= Instant::now() {
                 self.tick()?;
-                next_tick = Instant::now() + self.pulse.tick;
+                next_tick = Instant::now() + self.heartbeats.tick;
             }
             self.take_orders()?;
             let has_moved = self.pass()?;
@@ -190,9 +190,9 @@ impl Node {
     fn tick(&mut self) -> Result<()> {
         // Shared memory shows the end of its peer only in a sleep, and a busy thread has none.
         self.sleep_on_signals(Duration::ZERO);
-        let pulse = self.pulse;
-        self.connections().for_each(|connection| connection.tick(pulse));
-        self.service.iter_mut().try_for_each(|service| service.tick(pulse.tick))
+        let heartbeats = self.heartbeats;
+        self.connections().for_each(|connection| connection.tick(heartbeats));
+        self.service.iter_mut().try_for_each(|service| service.tick(heartbeats.tick))
     }
 
     /// Tells the launcher and every peer, and waits for the peers to close.
@@ -222,7 +222,7 @@ impl Node {
 /// A socket holds enough to cover a wake-up, and polling one takes the core from a server beside it.
 fn pacer(topology: &Topology) -> Pacer {
     match topology.fabric() {
-        Fabric::Loopback | Fabric::Network { .. } => Pacer::new(Patience::Sleep, None),
+        Fabric::Loopback | Fabric::Network { .. } => Pacer::new(WaitMode::Sleep, None),
         _ => topology.pacer(),
     }
 }

@@ -64,7 +64,7 @@ fn fill(link: &mut dyn Link) -> usize {
 fn bytes_arrive_in_order_both_ways(connect: Connect) {
     let stream: Vec<u8> =
         (0..3_000_000u32).map(|at| (at.wrapping_mul(2654435761) >> 24) as u8).collect();
-    let talk = |mut link: Box<dyn Link>, seed: usize| {
+    let side_channel = |mut link: Box<dyn Link>, seed: usize| {
         let (mut sent, mut received, mut turn) = (0, Vec::new(), seed);
         while sent < stream.len() || received.len() < stream.len() {
             turn += 1;
@@ -91,8 +91,8 @@ fn bytes_arrive_in_order_both_ways(connect: Connect) {
     };
     let (near, far) = connect();
     thread::scope(|scope| {
-        let far = scope.spawn(|| talk(far, 4));
-        let _near = talk(near, 0);
+        let far = scope.spawn(|| side_channel(far, 4));
+        let _near = side_channel(near, 0);
         far.join().unwrap();
     });
 }

@@ -23,4 +23,4 @@ pub use halay_kernels::Workers;
 pub use link::{Interest, Link, closed};
 pub use striped::{MAX_LANES, StripedLink, parse_records};
 pub use tcp::TcpLink;
-pub use wait::{Doorbell, Pacer, Patience, sleep};
+pub use wait::{Doorbell, Pacer, WaitMode, sleep};

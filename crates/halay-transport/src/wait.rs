@@ -20,7 +20,7 @@ const AWAKE_UNYIELDING: Duration = Duration::from_micros(100);
 
 /// What a thread may do with its core while it waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Patience {
+pub enum WaitMode {
     /// The core is this rank's own: spin.
     Spin,
     /// Ranks share cores: pass this one on, but stay runnable for a while.
@@ -32,7 +32,7 @@ pub enum Patience {
 /// Paces one wait.
 #[derive(Clone, Copy, Debug)]
 pub struct Pacer {
-    patience: Patience,
+    patience: WaitMode,
     home: Option<usize>,
     idle_passes: u32,
     idle_since: Option<Instant>,
@@ -48,7 +48,7 @@ pub struct Doorbell {
 impl Pacer {
     /// The start of a wait. A thread that finds its core shared moves to the core `home`.
     #[inline]
-    pub fn new(patience: Patience, home: Option<usize>) -> Self {
+    pub fn new(patience: WaitMode, home: Option<usize>) -> Self {
         Pacer { patience, home, idle_passes: 0, idle_since: None }
     }
 
@@ -62,7 +62,7 @@ impl Pacer {
     /// nothing has.
     #[inline]
     pub fn pause(&mut self) -> Option<Duration> {
-        if self.patience == Patience::Spin && self.idle_passes < TIGHT_PASSES {
+        if self.patience == WaitMode::Spin && self.idle_passes < TIGHT_PASSES {
             self.idle_passes += 1;
             hint::spin_loop();
             return None;
@@ -70,11 +70,11 @@ impl Pacer {
         let now = Instant::now();
         let idle = now - *self.idle_since.get_or_insert(now);
         let stays_awake = match self.patience {
-            Patience::Spin => {
+            WaitMode::Spin => {
                 idle < AWAKE && (try_yield(now, self.home) || idle < AWAKE_UNYIELDING)
             }
-            Patience::Yield => idle < AWAKE && try_yield(now, self.home),
-            Patience::Sleep => false,
+            WaitMode::Yield => idle < AWAKE && try_yield(now, self.home),
+            WaitMode::Sleep => false,
         };
         (!stays_awake).then_some(idle)
     }

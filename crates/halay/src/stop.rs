@@ -20,7 +20,7 @@ use signal_hook::low_level::{emulate_default_handler, register};
 use crate::World;
 use halay_runtime::launcher_connection::{LauncherConnection, own_agent, send_once};
 
-static CATCHER: Mutex<Option<Arc<Catcher>>> = Mutex::new(None);
+static CATCHER: Mutex<Option<Arc<SignalHandler>>> = Mutex::new(None);
 /// How many [`SaveGuard`]s this process holds.
 static SAVES: AtomicUsize = AtomicUsize::new(0);
 
@@ -37,7 +37,7 @@ impl World {
     pub fn catch_stop_requests(&self) -> Result<()> {
         let mut catcher = CATCHER.lock();
         if catcher.is_none() {
-            let started = Catcher::start(&self.job().settings).map_err(|cause| {
+            let started = SignalHandler::start(&self.job().settings).map_err(|cause| {
                 let message = format!("cannot catch stop requests: {cause}; check `ulimit -a`");
                 Error::new(ErrorKind::System, message).blaming(self.rank())
             });
@@ -95,7 +95,7 @@ impl Drop for SaveGuard {
     }
 }
 
-struct Catcher {
+struct SignalHandler {
     is_requested: AtomicBool,
     /// Wakes the thread that times the grace.
     bell: PipeWriter,
@@ -103,11 +103,11 @@ struct Catcher {
     told: Once,
 }
 
-impl Catcher {
+impl SignalHandler {
     fn start(settings: &Settings) -> io::Result<Arc<Self>> {
         let (ear, bell) = io::pipe()?;
         let launcher_connection = call_launcher(settings);
-        let catcher = Arc::new(Catcher {
+        let catcher = Arc::new(SignalHandler {
             is_requested: false.into(),
             bell,
             launcher_connection,

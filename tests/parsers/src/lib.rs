@@ -184,7 +184,7 @@ fn settings(bytes: &[u8]) -> bool {
     let names = SETTINGS.iter().map(|setting| setting.name).filter(|&name| name != "HALAY_TUNING");
     let Environment(variables) = variable(&Vec::from_iter(names.chain(horovods)), bytes);
     Settings::parse(variables).is_ok_and(|settings| {
-        halay_engine::Pulse::new(settings.peer_timeout).inquiry_limit();
+        halay_engine::Heartbeats::new(settings.peer_timeout).inquiry_limit();
         !settings.agreed().is_empty()
     })
 }

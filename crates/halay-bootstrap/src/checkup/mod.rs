@@ -5,8 +5,8 @@
 //! than the network under test.
 
 mod finding;
+mod participants;
 mod paths;
-mod roll;
 
 use std::{io, thread};
 
@@ -19,13 +19,13 @@ use tokio::sync::oneshot;
 
 use crate::Environment;
 use crate::acceptor::Acceptor;
-use crate::card::Card;
 use crate::dialler::Dialler;
 use crate::handshake::Credentials;
 use crate::listen::ListenScope;
 use crate::network::Network;
+use crate::rank_info::RankInfo;
 pub use finding::{Finding, Level};
-use roll::{Entry, Roll};
+use participants::{Entry, Participants};
 
 /// Takes this rank's bytes, and returns every rank's.
 pub type Exchange<'a> = Box<dyn Fn(&[u8]) -> io::Result<Vec<Vec<u8>>> + 'a>;
@@ -57,18 +57,22 @@ impl Group<'_> {
         environment: &Environment,
         mut found: Vec<Finding>,
     ) -> io::Result<Vec<Finding>> {
-        let roll = Roll::new(self.rank, self.gather(&Entry::of_this_rank(settings)?)?);
-        found.extend(roll.findings());
+        let participants =
+            Participants::new(self.rank, self.gather(&Entry::of_this_rank(settings)?)?);
+        found.extend(participants.findings());
         // A job on one host ignores the filters, but a lone doctor is asked about this host.
-        let network = match roll.hosts().len() > 1 || self.size == 1 {
+        let network = match participants.hosts().len() > 1 || self.size == 1 {
             true => survey(environment, &mut found),
             false => Network::default(),
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        found.extend(self.try_paths(&runtime, &roll, settings, network)?);
+        found.extend(self.try_paths(&runtime, &participants, settings, network)?);
 
-        found.retain(|finding| finding.level > Level::Ok || roll.leader_of(self.rank) == self.rank);
-        let found = found.into_iter().map(|finding| finding.on(&roll.label(self.rank))).collect();
+        found.retain(|finding| {
+            finding.level > Level::Ok || participants.leader_of(self.rank) == self.rank
+        });
+        let found =
+            found.into_iter().map(|finding| finding.on(&participants.label(self.rank))).collect();
         let mut all = Vec::new();
         for finding in self.gather::<Vec<Finding>>(&found)?.into_iter().flatten() {
             // The ranks of one host mostly find the same.
@@ -78,19 +82,22 @@ impl Group<'_> {
                 all.push(finding);
             }
         }
-        all.extend(roll.disagreements());
+        all.extend(participants.disagreements());
         Ok(all)
     }
 
     fn try_paths(
         &self,
         runtime: &Runtime,
-        roll: &Roll,
+        participants: &Participants,
         settings: &Settings,
         network: Network,
     ) -> io::Result<Vec<Finding>> {
-        let listen_scope =
-            ListenScope { settings, network: &network, on_one_host: roll.hosts().len() == 1 };
+        let listen_scope = ListenScope {
+            settings,
+            network: &network,
+            on_one_host: participants.hosts().len() == 1,
+        };
         // Rank 0 needs a second port, for the rendezvous.
         let spare = (self.rank == 0).then(|| runtime.block_on(listen_scope.listen(None)));
         let listening = runtime.block_on(listen_scope.listen(None));
@@ -102,10 +109,10 @@ impl Group<'_> {
         let cannot_listen =
             |error| Finding::of_error("ports", error, "correct HALAY_PORTS or HALAY_ADVERTISE");
         let mut found: Vec<_> = refusals.map(cannot_listen).collect();
-        let (listeners, card) = listening.ok().unzip();
+        let (listeners, info) = listening.ok().unzip();
 
         let credentials =
-            Credentials { secret: roll.secret().into(), generation: 0, rank: self.rank };
+            Credentials { secret: participants.secret().into(), generation: 0, rank: self.rank };
         let (stop, stopped) = oneshot::channel::<()>();
         let serve = async {
             let acceptor =
@@ -118,13 +125,19 @@ impl Group<'_> {
         thread::scope(|scope| {
             let _stop_on_return = stop;
             thread::Builder::new().spawn_scoped(scope, || runtime.block_on(serve))?;
-            let cards: Vec<Option<Card>> = self.gather(&card)?;
+            let infos: Vec<Option<RankInfo>> = self.gather(&info)?;
             let dialler = Dialler::new(credentials.clone(), network);
-            found.extend(runtime.block_on(paths::share_memory(&dialler, roll, &cards, settings)));
-            let attempts = runtime.block_on(paths::dial_other_hosts(&dialler, roll, &cards));
+            found.extend(runtime.block_on(paths::share_memory(
+                &dialler,
+                participants,
+                &infos,
+                settings,
+            )));
+            let attempts =
+                runtime.block_on(paths::dial_other_hosts(&dialler, participants, &infos));
             // This also keeps every listener open until all ranks are done.
             let unreached = self.gather(&attempts.unreached())?;
-            found.extend(attempts.judge(roll, &unreached));
+            found.extend(attempts.judge(participants, &unreached));
             Ok(found)
         })
     }

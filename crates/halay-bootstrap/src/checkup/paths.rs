@@ -11,13 +11,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use super::roll::Roll;
+use super::participants::Participants;
 use super::{Finding, Level};
 use crate::acceptor::Acceptor;
-use crate::card::Card;
 use crate::dialler::{Dialler, Unreached};
 use crate::handshake::{Purpose, Refusal};
 use crate::links::{accept_memory, offer_memory};
+use crate::rank_info::RankInfo;
 use crate::socket::Socket;
 
 const TRANSFER_BYTES: usize = 4 << 20;
@@ -55,26 +55,26 @@ pub async fn answer(mut acceptor: Acceptor) -> Infallible {
 }
 
 /// The lowest rank of a host that could listen speaks for it.
-fn speaker<'a>(host: &[usize], cards: &'a [Option<Card>]) -> Option<(usize, &'a Card)> {
-    host.iter().find_map(|&rank| Some((rank, cards[rank].as_ref()?)))
+fn speaker<'a>(host: &[usize], infos: &'a [Option<RankInfo>]) -> Option<(usize, &'a RankInfo)> {
+    host.iter().find_map(|&rank| Some((rank, infos[rank].as_ref()?)))
 }
 
 /// Maps memory with this host's speaker, which does so with itself.
 pub async fn share_memory(
     dialler: &Dialler,
-    roll: &Roll,
-    cards: &[Option<Card>],
+    participants: &Participants,
+    infos: &[Option<RankInfo>],
     settings: &Settings,
 ) -> Option<Finding> {
     let rank = dialler.credentials.rank;
-    let (peer, card) =
-        speaker(roll.neighbours_of(rank), cards).filter(|_| settings.transports.shm)?;
+    let (peer, info) =
+        speaker(participants.neighbours_of(rank), infos).filter(|_| settings.transports.shm)?;
     let attempt = async {
         if peer == rank {
             let (mut near, mut far) = UnixStream::pair()?;
             return tokio::try_join!(offer_memory(&mut near), accept_memory(&mut far)).map(drop);
         }
-        match dialler.dial(peer, card, true, Purpose::Probe).await {
+        match dialler.dial(peer, info, true, Purpose::Probe).await {
             Ok(Socket::Local(mut stream)) => offer_memory(&mut stream).await.map(drop),
             Ok(Socket::Network(_)) => Err(io::ErrorKind::Unsupported.into()),
             Err(unreached) => Err(io::Error::other(unreached.to_string())),
@@ -90,18 +90,22 @@ pub async fn share_memory(
     })
 }
 
-pub async fn dial_other_hosts(dialler: &Dialler, roll: &Roll, cards: &[Option<Card>]) -> Attempts {
+pub async fn dial_other_hosts(
+    dialler: &Dialler,
+    participants: &Participants,
+    infos: &[Option<RankInfo>],
+) -> Attempts {
     let rank = dialler.credentials.rank;
     let mut attempts = Attempts { rank, ..Attempts::default() };
     let mut speakers: Vec<_> =
-        roll.hosts().iter().filter_map(|host| speaker(host, cards)).collect();
+        participants.hosts().iter().filter_map(|host| speaker(host, infos)).collect();
     let Some(own) = speakers.iter().position(|&(speaker, _)| speaker == rank) else {
         return attempts;
     };
     // Each host starts with the next, so that they do not all crowd the first.
     speakers.rotate_left(own);
-    let probe = async |&(peer, card): &(usize, &Card)| {
-        (peer, probe(dialler, peer, card, &roll.label(peer)).await)
+    let probe = async |&(peer, info): &(usize, &RankInfo)| {
+        (peer, probe(dialler, peer, info, &participants.label(peer)).await)
     };
     let mut outcomes = stream::iter(&speakers[1..]).map(probe).buffered(DIALS_AT_ONCE);
     while let Some((peer, outcome)) = outcomes.next().await {
@@ -120,12 +124,12 @@ pub async fn dial_other_hosts(dialler: &Dialler, roll: &Roll, cards: &[Option<Ca
 async fn probe(
     dialler: &Dialler,
     peer: usize,
-    card: &Card,
+    info: &RankInfo,
     label: &str,
 ) -> Result<String, Finding> {
-    let mut socket = match dialler.dial(peer, card, false, Purpose::Probe).await {
+    let mut socket = match dialler.dial(peer, info, false, Purpose::Probe).await {
         Ok(socket) => socket,
-        Err(unreached) => return Err(explain(dialler, card, label, &unreached).await),
+        Err(unreached) => return Err(explain(dialler, info, label, &unreached).await),
     };
     let sent: Vec<u8> = (0..TRANSFER_BYTES).map(|index| (index % 251) as u8).collect();
     let round_trip = async {
@@ -150,13 +154,18 @@ async fn probe(
     Err(Finding::problem("transfer", format!("4 MiB did not get to {label} and back: {why}"), fix))
 }
 
-async fn explain(dialler: &Dialler, card: &Card, label: &str, unreached: &Unreached) -> Finding {
+async fn explain(
+    dialler: &Dialler,
+    info: &RankInfo,
+    label: &str,
+    unreached: &Unreached,
+) -> Finding {
     if unreached.0.iter().any(|(_, refusal)| matches!(refusal, Refusal::Mtu)) {
         let what = format!("small packets get to {label} and back, but large ones do not");
         return Finding::problem("transfer", what, MTU_FIX);
     }
     // Start-up's own advice, which repeats what happened before it gives the fix.
-    let (happened, advice) = (unreached.to_string(), dialler.advise(card, unreached).await);
+    let (happened, advice) = (unreached.to_string(), dialler.advise(info, unreached).await);
     let (context, fix) = advice.split_once(&happened).unwrap_or(("", &advice));
     let fix = fix.trim_start_matches("; ").trim_start_matches("check that it runs; ");
     let fix = match fix {
@@ -178,12 +187,12 @@ impl Attempts {
 
     /// `unreached` has each rank's failures. One direction is enough, except that all must dial
     /// rank 0.
-    pub fn judge(self, roll: &Roll, unreached: &[Vec<usize>]) -> Vec<Finding> {
+    pub fn judge(self, participants: &Participants, unreached: &[Vec<usize>]) -> Vec<Finding> {
         let soften = |(peer, fault): (usize, Finding)| {
             if fault.check != "reach" || unreached[peer].contains(&self.rank) {
                 return fault;
             }
-            match roll.leader_of(peer) {
+            match participants.leader_of(peer) {
                 0 => Finding {
                     fix: fault.fix.map(|fix| {
                         format!(
@@ -213,7 +222,7 @@ impl Attempts {
         }
         if self.reached > 0 {
             let (others, through) =
-                (roll.hosts().len() - 1, Vec::from_iter(self.interfaces).join(", "));
+                (participants.hosts().len() - 1, Vec::from_iter(self.interfaces).join(", "));
             let what = format!(
                 "4 MiB went to {} of {others} other hosts and back, through {through}",
                 self.reached

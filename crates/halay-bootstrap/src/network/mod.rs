@@ -15,7 +15,7 @@ use ipnet::IpNet;
 pub use pairs::{Pair, route};
 
 use crate::Environment;
-use crate::card::Endpoint;
+use crate::rank_info::Endpoint;
 
 /// Bridges, which seldom lead to another host, and tunnels, which run over some other interface.
 const VIRTUAL_PREFIXES: &str =

@@ -4,7 +4,7 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 use super::{Interface, Network};
-use crate::card::Endpoint;
+use crate::rank_info::Endpoint;
 
 /// What one connection, served by one core, can be relied on to carry.
 const STREAM_MBITS_S: u32 = 25_000;

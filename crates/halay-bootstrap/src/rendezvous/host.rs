@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, RankSet, Result};
-use halay_engine::Pulse;
+use halay_engine::Heartbeats;
 use tokio::io::{AsyncWriteExt, WriteHalf};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -15,14 +15,14 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{Application, Findings, QUIET_WAIT, Reply, Report, Roster, descriptors, expiry};
 use crate::acceptor::{Accepted, Acceptor};
-use crate::card::Card;
 use crate::frame;
 use crate::handshake::{self, Credentials, Purpose};
+use crate::rank_info::RankInfo;
 use crate::silence::Silence;
 use crate::socket::{Listener, Stream};
 use crate::topology::leaders;
 
-/// For a guest to take a reply.
+/// For a client to take a reply.
 const SEND_TIMEOUT: Duration = Duration::from_secs(30);
 /// After a failure, for ranks that are just starting to come and hear of it.
 const LATECOMER_TIMEOUT: Duration = Duration::from_millis(750);
@@ -32,7 +32,7 @@ type Writer = WriteHalf<Box<dyn Stream>>;
 pub struct Host {
     acceptor: Acceptor,
     deadline: Option<Instant>,
-    pub pulse: Pulse,
+    pub heartbeats: Heartbeats,
     silence: Silence,
     log: Log,
     /// What to do about a rank that never comes.
@@ -45,7 +45,7 @@ pub struct Host {
 }
 
 enum Event {
-    /// The reader goes on only if it is told that the guest has a seat.
+    /// The reader goes on only if it is told that the client has a seat.
     Applied(usize, Box<Application>, Writer, tokio::sync::oneshot::Sender<()>),
     Reported(usize, Report),
     Gone(usize),
@@ -68,7 +68,7 @@ impl Host {
         Host {
             acceptor,
             deadline,
-            pulse: Pulse::default(),
+            heartbeats: Heartbeats::default(),
             silence: Silence::default(),
             log,
             advice,
@@ -79,15 +79,15 @@ impl Host {
         }
     }
 
-    pub async fn exchange_cards(
+    pub async fn exchange_infos(
         &mut self,
         size: usize,
         agreed: Vec<(String, String)>,
-        card: Result<Card>,
+        info: Result<RankInfo>,
     ) -> Result<Roster> {
-        let roster = self.gather_cards(Application { size, agreed, card }).await;
-        if let Ok(Roster { cards, .. }) = &roster {
-            self.silence = Silence::new(leaders(cards));
+        let roster = self.gather_infos(Application { size, agreed, info }).await;
+        if let Ok(Roster { infos, .. }) = &roster {
+            self.silence = Silence::new(leaders(infos));
             self.acceptor.close().await;
         }
         let roster = self.announce(roster, Reply::Roster).await;
@@ -105,7 +105,7 @@ impl Host {
     ) -> Result<Findings> {
         let findings = self.gather_findings(size, proving).await;
         let findings = self.announce(findings, Reply::Findings).await;
-        // The guests close first, since closing with a ping unread could discard the findings.
+        // The clients close first, since closing with a ping unread could discard the findings.
         let (readers, writers) =
             (std::mem::take(&mut self.readers), std::mem::take(&mut self.guests));
         tokio::spawn(
@@ -127,7 +127,7 @@ impl Host {
         }
     }
 
-    async fn gather_cards(&mut self, own: Application) -> Result<Roster> {
+    async fn gather_infos(&mut self, own: Application) -> Result<Roster> {
         let (size, advice) = (own.size, self.advice);
         descriptors::reserve(size)?;
         self.acceptor.expect(size);
@@ -167,11 +167,11 @@ impl Host {
         check_agreement(&applications)?;
         let generation =
             handshake::random().map_err(|error| Error::new(ErrorKind::System, error))?;
-        let cards = applications
+        let infos = applications
             .into_values()
-            .map(|application| application.card)
+            .map(|application| application.info)
             .collect::<Result<_>>()?;
-        Ok(Roster { generation: u64::from_le_bytes(generation), cards })
+        Ok(Roster { generation: u64::from_le_bytes(generation), infos })
     }
 
     async fn gather_findings(
@@ -181,8 +181,8 @@ impl Host {
     ) -> Result<Findings> {
         let mut proving = pin!(proving);
         let mut reports = BTreeMap::new();
-        // Only now is every guest known to ping at this pace.
-        let mut next_tick = Instant::now() + self.pulse.tick;
+        // Only now is every client known to ping at this pace.
+        let mut next_tick = Instant::now() + self.heartbeats.tick;
         while reports.len() < size {
             let stuck = || {
                 out_of_time(
@@ -207,8 +207,8 @@ impl Host {
                     Event::Applied(..) => continue,
                 },
                 () = sleep_until(next_tick) => {
-                    next_tick = Instant::now() + self.pulse.tick;
-                    self.silence.handle_tick(self.pulse)?;
+                    next_tick = Instant::now() + self.heartbeats.tick;
+                    self.silence.handle_tick(self.heartbeats)?;
                     continue;
                 }
                 () = expiry(self.deadline) => return Err(stuck()),
@@ -256,7 +256,7 @@ impl Host {
         self.readers.spawn(async move { _ = frame::write(&mut writer, &reply).await });
     }
 
-    /// Tells all guests the outcome at once. One that cannot be told is noticed as gone.
+    /// Tells all clients the outcome at once. One that cannot be told is noticed as gone.
     async fn announce<T: Clone>(&mut self, outcome: Result<T>, reply: fn(T) -> Reply) -> Result<T> {
         let reply = outcome.clone().map_or_else(Reply::Failed, reply);
         let bytes: Arc<[u8]> =
@@ -279,7 +279,7 @@ fn objection(
     seated: &BTreeMap<usize, Application>,
 ) -> Option<String> {
     let label = |application: &Application| {
-        application.card.as_ref().map_or_else(|_| format!("rank {rank}"), |card| card.label(rank))
+        application.info.as_ref().map_or_else(|_| format!("rank {rank}"), |info| info.label(rank))
     };
     let (holder, label, size) = (seated.get(&rank).map(label), label(application), seated[&0].size);
     if application.size != size || rank >= size {

@@ -7,15 +7,15 @@ use halay_core::{Error, ErrorKind, Log, Result};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::guest::CoordinatorSource;
+use super::client::CoordinatorSource;
 use super::ticket::Ticket;
-use super::{Findings, Guest, Host, Roster, expiry};
-use crate::card::Card;
+use super::{Client, Findings, Host, Roster, expiry};
 use crate::dialler::Dialler;
 use crate::handshake::Credentials;
-use crate::identity::{CallOff, Meeting};
+use crate::identity::{Cancellation, Meeting};
 use crate::launchers::{Kind, TicketChannel};
 use crate::listen::ListenScope;
+use crate::rank_info::RankInfo;
 use crate::socket::Listener;
 
 /// Where a launcher's channel serves a process once, a later `init` meets where the first did. This is
@@ -24,14 +24,14 @@ static TICKET: Mutex<Option<Ticket>> = Mutex::new(None);
 
 pub enum Role {
     Host(Cancellable<Host>),
-    Guest(Cancellable<Guest>),
+    Client(Cancellable<Client>),
 }
 
 /// One side of a meeting that may be called off.
-pub struct Cancellable<T>(T, CallOff);
+pub struct Cancellable<T>(T, Cancellation);
 
 impl Role {
-    /// Returns, with the job's secret, once rank 0 listens or a guest has reached it.
+    /// Returns, with the job's secret, once rank 0 listens or a client has reached it.
     pub async fn take(
         rank: usize,
         meeting: Meeting,
@@ -40,7 +40,8 @@ impl Role {
     ) -> Result<(Role, Credentials)> {
         match meeting {
             Meeting::At { coordinator, secret } => {
-                let arrival = Arrival { rank, listen_scope, deadline, off: CallOff::default() };
+                let arrival =
+                    Arrival { rank, listen_scope, deadline, off: Cancellation::default() };
                 if rank > 0 {
                     return arrival.dial(CoordinatorSource::Given(coordinator), secret).await;
                 }
@@ -58,18 +59,18 @@ impl Role {
         }
     }
 
-    pub async fn exchange_cards(
+    pub async fn exchange_infos(
         &mut self,
         size: usize,
         agreed: Vec<(String, String)>,
-        card: Result<Card>,
+        info: Result<RankInfo>,
     ) -> Result<Roster> {
         match self {
             Role::Host(Cancellable(host, off)) => {
-                off.unless(host.exchange_cards(size, agreed, card)).await
+                off.unless(host.exchange_infos(size, agreed, info)).await
             }
-            Role::Guest(Cancellable(guest, off)) => {
-                off.unless(guest.exchange_cards(size, agreed, card)).await
+            Role::Client(Cancellable(client, off)) => {
+                off.unless(client.exchange_infos(size, agreed, info)).await
             }
         }
     }
@@ -84,8 +85,8 @@ impl Role {
             Role::Host(Cancellable(host, off)) => {
                 off.unless(host.exchange_findings(size, proving)).await
             }
-            Role::Guest(Cancellable(guest, off)) => {
-                off.unless(guest.exchange_findings(size, proving)).await
+            Role::Client(Cancellable(client, off)) => {
+                off.unless(client.exchange_findings(size, proving)).await
             }
         }
     }
@@ -110,7 +111,7 @@ struct Arrival<'a> {
     rank: usize,
     listen_scope: &'a ListenScope<'a>,
     deadline: Option<Instant>,
-    off: CallOff,
+    off: Cancellation,
 }
 
 impl Arrival<'_> {
@@ -120,9 +121,9 @@ impl Arrival<'_> {
         let listens_already = earlier.is_none() && channel.kind != Kind::Store;
         let (mut listeners, mut own) = (Vec::new(), None);
         if self.rank == 0 {
-            let bound = self.listen_scope.listen(earlier.as_ref().map(|ticket| &ticket.card)).await;
-            let (bound, card) = bound.map_err(|error| cannot_listen(String::new(), error, ""))?;
-            (listeners, own) = (bound, Some(card));
+            let bound = self.listen_scope.listen(earlier.as_ref().map(|ticket| &ticket.info)).await;
+            let (bound, info) = bound.map_err(|error| cannot_listen(String::new(), error, ""))?;
+            (listeners, own) = (bound, Some(info));
             listeners
                 .retain(|listener| !self.listen_scope.on_one_host || listener.port().is_none());
         }
@@ -137,9 +138,9 @@ impl Arrival<'_> {
             return Ok(self.host(listeners, ticket.secret_with(key)));
         }
         loop {
-            let card = Box::new(ticket.card.clone());
+            let info = Box::new(ticket.info.clone());
             let dial = self.dial(
-                CoordinatorSource::Announced { card, listens_already },
+                CoordinatorSource::Announced { info, listens_already },
                 ticket.secret_with(key),
             );
             if channel.kind != Kind::Store {
@@ -172,8 +173,9 @@ impl Arrival<'_> {
         secret: Vec<u8>,
     ) -> Result<(Role, Credentials)> {
         let dialler = Dialler::new(self.credentials(secret), self.listen_scope.network.clone());
-        let guest = Guest::arrive(&coordinator_source, &dialler, self.deadline, self.log()).await?;
-        Ok((Role::Guest(Cancellable(guest, self.off.clone())), dialler.credentials))
+        let client =
+            Client::arrive(&coordinator_source, &dialler, self.deadline, self.log()).await?;
+        Ok((Role::Client(Cancellable(client, self.off.clone())), dialler.credentials))
     }
 
     fn credentials(&self, secret: Vec<u8>) -> Credentials {

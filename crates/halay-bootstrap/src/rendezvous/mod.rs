@@ -1,13 +1,13 @@
 //! The rendezvous: every rank meets rank 0 at the coordinator's address, in any order.
 //!
-//! 1. Each guest sends its card. When all have, rank 0 sends everyone the roster.
+//! 1. Each client sends its info. When all have, rank 0 sends everyone the roster.
 //! 2. Each rank proves its paths and reports. When all have, rank 0 sends everyone the findings.
 //!
 //! Until then any failure goes through rank 0 to all. Afterwards the control tree takes over, and
 //! the coordinator's address is free.
 
+mod client;
 mod descriptors;
-mod guest;
 mod host;
 mod meet;
 mod ticket;
@@ -15,15 +15,15 @@ mod ticket;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use guest::Guest;
+use client::Client;
 use halay_core::Error;
-use halay_engine::Pulse;
+use halay_engine::Heartbeats;
 use host::Host;
 pub use meet::Role;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::card::{Card, Proof};
+use crate::rank_info::{Proof, RankInfo};
 use crate::verbs::RdmaStatus;
 
 /// A start that takes longer says what it is waiting for.
@@ -33,7 +33,7 @@ const QUIET_WAIT: Duration = Duration::from_secs(10);
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Roster {
     pub generation: u64,
-    pub cards: Vec<Card>,
+    pub infos: Vec<RankInfo>,
 }
 
 /// What some ranks found when they proved their paths.
@@ -53,10 +53,10 @@ pub struct Application {
     /// The names and values of the settings that all ranks must share.
     agreed: Vec<(String, String)>,
     /// A rank that could not listen still applies, so that all learn why the job fails.
-    card: Result<Card, Error>,
+    info: Result<RankInfo, Error>,
 }
 
-/// What a guest says after its application.
+/// What a client says after its application.
 #[derive(Serialize, Deserialize)]
 pub enum Report {
     Proven(Findings),
@@ -77,10 +77,10 @@ pub enum Reply {
 
 impl Role {
     /// From now on, the other end counts as lost once it has been silent for `peer_timeout`.
-    pub fn keep_pulse(&mut self, peer_timeout: Option<Duration>) {
+    pub fn keep_heartbeats(&mut self, peer_timeout: Option<Duration>) {
         match self {
-            Role::Host(host) => host.pulse = Pulse::new(peer_timeout),
-            Role::Guest(guest) => guest.pulse = Pulse::new(peer_timeout),
+            Role::Host(host) => host.heartbeats = Heartbeats::new(peer_timeout),
+            Role::Client(client) => client.heartbeats = Heartbeats::new(peer_timeout),
         }
     }
 }

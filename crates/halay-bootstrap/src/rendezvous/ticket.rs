@@ -9,9 +9,9 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use super::{QUIET_WAIT, expiry};
-use crate::card::Card;
 use crate::handshake::random;
 use crate::launchers::{Kind, TicketChannel};
+use crate::rank_info::RankInfo;
 
 const FIRST_REREAD: Duration = Duration::from_millis(50);
 const LONGEST_REREAD: Duration = Duration::from_secs(2);
@@ -19,13 +19,13 @@ const LONGEST_REREAD: Duration = Duration::from_secs(2);
 #[derive(Serialize, Deserialize)]
 struct Contents {
     secret: [u8; 32],
-    card: Card,
+    info: RankInfo,
 }
 
 #[derive(Clone)]
 pub struct Ticket {
     text: String,
-    pub card: Card,
+    pub info: RankInfo,
 }
 
 impl Ticket {
@@ -35,11 +35,11 @@ impl Ticket {
         [self.text.as_bytes(), key].concat()
     }
 
-    /// Rank 0 gives its `own` card, and the others wait for it.
+    /// Rank 0 gives its `own` info, and the others wait for it.
     pub async fn share(
         rank: usize,
         channel: &TicketChannel,
-        own: Option<Card>,
+        own: Option<RankInfo>,
         deadline: Option<Instant>,
         log: Log,
     ) -> Result<Ticket> {
@@ -94,19 +94,19 @@ impl Ticket {
     }
 }
 
-async fn exchange(channel: &TicketChannel, own: Option<Card>) -> Result<Ticket, String> {
+async fn exchange(channel: &TicketChannel, own: Option<RankInfo>) -> Result<Ticket, String> {
     let share = channel.share.clone();
     let exchange = move || -> Result<Ticket, Box<dyn StdError>> {
         let own = match own {
-            Some(card) => {
-                Some(hex::encode(postcard::to_stdvec(&Contents { secret: random()?, card })?))
+            Some(info) => {
+                Some(hex::encode(postcard::to_stdvec(&Contents { secret: random()?, info })?))
             }
             None => None,
         };
         let shared = share(own.as_deref())?;
         let text = own.unwrap_or(shared);
-        let Contents { card, .. } = postcard::from_bytes(&hex::decode(&text)?)?;
-        Ok(Ticket { text, card })
+        let Contents { info, .. } = postcard::from_bytes(&hex::decode(&text)?)?;
+        Ok(Ticket { text, info })
     };
     let outcome = spawn_blocking(move || exchange().map_err(|error| error.to_string())).await;
     outcome.map_err(|error| error.to_string())?

@@ -12,21 +12,23 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use halay_core::settings::{LogLevel, Settings};
 use halay_core::{Error, ErrorKind, Log, Result, parameter_files};
 use halay_transport::Link;
-use halay_verbs::{Absence, Memory, Options, Port, RankPlace, Rdma, Role, SocketTalk, Verdict};
+use halay_verbs::{
+    Absence, Memory, Options, Port, RankPlace, Rdma, Role, SocketSideChannel, Verdict,
+};
 pub(crate) use standing::{RdmaStatus, judge};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::spawn_blocking;
 
 use crate::Environment;
-use crate::card::{Card, Cores};
 use crate::network::Network;
+use crate::rank_info::{Cores, RankInfo};
 use crate::socket::Socket;
 
 /// One rank's RDMA.
 pub(crate) struct Verbs {
     rdma: Result<Arc<Rdma>, Absence>,
     rank: usize,
-    cards: Arc<[Card]>,
+    infos: Arc<[RankInfo]>,
     /// For each rank, whether it has ports.
     ready: Vec<bool>,
     /// Whether TCP may not stand in.
@@ -48,7 +50,7 @@ pub fn survey(
     Ok(Rdma::open(options(settings, environment)?, rank_place))
 }
 
-/// What goes on a rank's card.
+/// What goes in a rank's info.
 pub(crate) fn may_have_rdma(settings: &Settings) -> bool {
     settings.transports.verbs && settings.own_transport.is_none() && Port::any_exist()
 }
@@ -78,34 +80,34 @@ impl Verbs {
     /// Opens the rank's ports, unless the job seems to need none.
     pub async fn open(
         rank: usize,
-        cards: Arc<[Card]>,
+        infos: Arc<[RankInfo]>,
         settings: &Settings,
         environment: &Environment,
     ) -> Result<Self> {
-        let (own, allowed) = (&cards[rank], settings.transports);
-        let neighbours = |among: &[Card]| {
-            among.iter().filter(|card| card.host_hint() == own.host_hint()).count()
+        let (own, allowed) = (&infos[rank], settings.transports);
+        let neighbours = |among: &[RankInfo]| {
+            among.iter().filter(|info| info.host_hint() == own.host_hint()).count()
         };
-        let on_host = (neighbours(&cards[..rank]), neighbours(&cards));
+        let on_host = (neighbours(&infos[..rank]), neighbours(&infos));
         let own_fault = |kind, why: &dyn std::fmt::Display| {
             Error::new(kind, format!("{}: {why}", own.label(rank))).blaming(rank)
         };
         let rdma = if !own.may_have_rdma {
             Err(Absence::of_devices())
-        } else if allowed.shm && allowed.tcp && on_host.1 == cards.len() {
+        } else if allowed.shm && allowed.tcp && on_host.1 == infos.len() {
             Err(Absence { why: "the job is on one host".into(), is_surprising: false })
         } else {
             let options = options(settings, environment)
                 .map_err(|why| own_fault(ErrorKind::Setting, &why))?;
             let rank_place =
-                RankPlace { ranks: cards.len(), on_host, cores: own.cores.allowed().collect() };
+                RankPlace { ranks: infos.len(), on_host, cores: own.cores.allowed().collect() };
             let opened = spawn_blocking(|| Rdma::open(options, rank_place).0).await;
             opened.map_err(|error| own_fault(ErrorKind::System, &error))?.map(Arc::new)
         };
         Ok(Verbs {
             rdma,
             rank,
-            cards,
+            infos,
             ready: Vec::new(),
             is_demanded: !allowed.tcp,
             log: Log(settings.log),
@@ -121,7 +123,7 @@ impl Verbs {
         peer: usize,
         edge: &mut Socket,
     ) -> Result<Option<Result<Vec<String>, String>>> {
-        if !self.cards[self.rank].may_have_rdma || !self.cards[peer].may_have_rdma {
+        if !self.infos[self.rank].may_have_rdma || !self.infos[peer].may_have_rdma {
             return Ok(None);
         }
         let proving = async {
@@ -129,8 +131,8 @@ impl Verbs {
             let (1, Ok(rdma)) = (edge.stream().read_u8().await?, self.rdma.clone()) else {
                 return Ok(None);
             };
-            let (mut talk, role) = (SocketTalk(edge.duplicate()?), self.role(peer));
-            spawn_blocking(move || rdma.prove(&mut talk, role)).await?.map(Some)
+            let (mut side_channel, role) = (SocketSideChannel(edge.duplicate()?), self.role(peer));
+            spawn_blocking(move || rdma.prove(&mut side_channel, role)).await?.map(Some)
         };
         let outcome = proving.await.map_err(|error: io::Error| {
             let message = format!("{}: {error}; see the output of both", self.cannot_reach(peer));
@@ -144,9 +146,9 @@ impl Verbs {
         let Some(rdma) = self.rdma.clone().ok().filter(|_| self.ready[peer]) else {
             return Ok(None);
         };
-        let (mut talk, role) = (SocketTalk(socket.duplicate()?), self.role(peer));
-        let connect = move || match rdma.connect(&mut talk, role)? {
-            Ok(link) => link.with_lifeline(talk.0).map(Ok),
+        let (mut side_channel, role) = (SocketSideChannel(socket.duplicate()?), self.role(peer));
+        let connect = move || match rdma.connect(&mut side_channel, role)? {
+            Ok(link) => link.with_lifeline(side_channel.0).map(Ok),
             Err(why) => Ok(Err(why)),
         };
         match spawn_blocking(connect).await?? {
@@ -170,7 +172,7 @@ impl Verbs {
             && let Err(why) = rdma.register(memory)
             && !self.has_warned_of_copies.swap(true, Ordering::Relaxed)
         {
-            let own = self.cards[self.rank].label(self.rank);
+            let own = self.infos[self.rank].label(self.rank);
             self.log.warn(format_args!("{own} will copy some of its buffers to send them: {why}"));
         }
     }
@@ -185,7 +187,7 @@ impl Verbs {
     }
 
     fn cannot_reach(&self, peer: usize) -> String {
-        let [own, other] = [self.rank, peer].map(|rank| self.cards[rank].label(rank));
+        let [own, other] = [self.rank, peer].map(|rank| self.infos[rank].label(rank));
         format!("{own} cannot reach {other} by RDMA")
     }
 }

@@ -46,10 +46,10 @@ fn parse(text: &str) -> Result<(Tuning, Vec<String>), String> {
     })
     .map_err(|error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter) + hint)?;
     for (key, value, line) in leaves {
-        match KNOBS.iter().find(|knob| knob.key == key) {
+        match KNOBS.iter().find(|tunable| tunable.key == key) {
             Some(_) if value.is_empty() => {}
-            Some(knob) => {
-                tuning.set(knob, &value).map_err(|why| format!("line {line}: {key}: {why}"))?
+            Some(tunable) => {
+                tuning.set(tunable, &value).map_err(|why| format!("line {line}: {key}: {why}"))?
             }
             None if key == "controller" => {}
             None => unknown.push(format!("{key:?} (line {line})")),
@@ -98,9 +98,9 @@ impl<'de> Visitor<'de> for Section<'_> {
         while let Some(name) = entries.next_key::<Spanned<String>>()? {
             let key = format!("{prefix}{:.80}", name.value.to_lowercase().replace('-', "_"));
             let (prefix, line) = (format!("{key}."), name.referenced.line());
-            if KNOBS.iter().any(|knob| knob.key.starts_with(&prefix)) {
+            if KNOBS.iter().any(|tunable| tunable.key.starts_with(&prefix)) {
                 entries.next_value_seed(Section { prefix, leaves })?;
-            } else if KNOBS.iter().any(|knob| knob.key == key) {
+            } else if KNOBS.iter().any(|tunable| tunable.key == key) {
                 leaves.push((key, entries.next_value::<Option<_>>()?.unwrap_or_default(), line));
             } else if entries.next_value::<Option<IgnoredAny>>()?.is_some() {
                 leaves.push((key, String::new(), line));

@@ -10,7 +10,7 @@ const LEVELS: [&str; 6] = ["TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"
 #[derive(Debug, Default, PartialEq)]
 pub struct Tuning(BTreeMap<&'static str, String>);
 
-pub struct Knob {
+pub struct Tunable {
     /// Its section and key in the YAML file.
     pub key: &'static str,
     variable: &'static str,
@@ -28,47 +28,47 @@ enum Kind {
 }
 
 #[rustfmt::skip]
-pub const KNOBS: &[Knob] = {
+pub const KNOBS: &[Tunable] = {
     use Kind::{Inverse, Switch, Value};
-    const fn knob(key: &'static str, variable: &'static str, kind: Kind) -> Knob {
-        Knob { key, variable, kind }
+    const fn tunable(key: &'static str, variable: &'static str, kind: Kind) -> Tunable {
+        Tunable { key, variable, kind }
     }
     &[
-        knob("params.fusion_threshold_mb", "FUSION_THRESHOLD", Value("fusion-threshold-mb", mebibytes)),
-        knob("params.cycle_time_ms", "CYCLE_TIME", Value("cycle-time-ms", number)),
-        knob("params.cache_capacity", "CACHE_CAPACITY", Value("cache-capacity", count)),
-        knob("params.hierarchical_allreduce", "HIERARCHICAL_ALLREDUCE",
+        tunable("params.fusion_threshold_mb", "FUSION_THRESHOLD", Value("fusion-threshold-mb", mebibytes)),
+        tunable("params.cycle_time_ms", "CYCLE_TIME", Value("cycle-time-ms", number)),
+        tunable("params.cache_capacity", "CACHE_CAPACITY", Value("cache-capacity", count)),
+        tunable("params.hierarchical_allreduce", "HIERARCHICAL_ALLREDUCE",
             Switch(&["hierarchical-allreduce"], &["no-hierarchical-allreduce"])),
-        knob("params.hierarchical_allgather", "HIERARCHICAL_ALLGATHER",
+        tunable("params.hierarchical_allgather", "HIERARCHICAL_ALLGATHER",
             Switch(&["hierarchical-allgather"], &["no-hierarchical-allgather"])),
-        knob("params.torus_allreduce", "TORUS_ALLREDUCE",
+        tunable("params.torus_allreduce", "TORUS_ALLREDUCE",
             Switch(&["torus-allreduce"], &["no-torus-allreduce"])),
-        knob("autotune.enabled", "AUTOTUNE", Switch(&["autotune"], &["no-autotune"])),
-        knob("autotune.log_file", "AUTOTUNE_LOG", Value("autotune-log-file", text)),
-        knob("autotune.warmup_samples", "AUTOTUNE_WARMUP_SAMPLES",
+        tunable("autotune.enabled", "AUTOTUNE", Switch(&["autotune"], &["no-autotune"])),
+        tunable("autotune.log_file", "AUTOTUNE_LOG", Value("autotune-log-file", text)),
+        tunable("autotune.warmup_samples", "AUTOTUNE_WARMUP_SAMPLES",
             Value("autotune-warmup-samples", count)),
-        knob("autotune.steps_per_sample", "AUTOTUNE_STEPS_PER_SAMPLE",
+        tunable("autotune.steps_per_sample", "AUTOTUNE_STEPS_PER_SAMPLE",
             Value("autotune-steps-per-sample", count)),
-        knob("autotune.bayes_opt_max_samples", "AUTOTUNE_BAYES_OPT_MAX_SAMPLES",
+        tunable("autotune.bayes_opt_max_samples", "AUTOTUNE_BAYES_OPT_MAX_SAMPLES",
             Value("autotune-bayes-opt-max-samples", count)),
-        knob("autotune.gaussian_process_noise", "AUTOTUNE_GAUSSIAN_PROCESS_NOISE",
+        tunable("autotune.gaussian_process_noise", "AUTOTUNE_GAUSSIAN_PROCESS_NOISE",
             Value("autotune-gaussian-process-noise", fraction)),
-        knob("timeline.filename", "TIMELINE", Value("timeline-filename", text)),
-        knob("timeline.mark_cycles", "TIMELINE_MARK_CYCLES",
+        tunable("timeline.filename", "TIMELINE", Value("timeline-filename", text)),
+        tunable("timeline.mark_cycles", "TIMELINE_MARK_CYCLES",
             Switch(&["timeline-mark-cycles"], &["no-timeline-mark-cycles"])),
-        knob("stall_check.enabled", "STALL_CHECK_DISABLE", Inverse(&["no-stall-check"], &["stall-check"])),
-        knob("stall_check.warning_time_seconds", "STALL_CHECK_TIME_SECONDS",
+        tunable("stall_check.enabled", "STALL_CHECK_DISABLE", Inverse(&["no-stall-check"], &["stall-check"])),
+        tunable("stall_check.warning_time_seconds", "STALL_CHECK_TIME_SECONDS",
             Value("stall-check-warning-time-seconds", count)),
-        knob("stall_check.shutdown_time_seconds", "STALL_SHUTDOWN_TIME_SECONDS",
+        tunable("stall_check.shutdown_time_seconds", "STALL_SHUTDOWN_TIME_SECONDS",
             Value("stall-check-shutdown-time-seconds", count)),
-        knob("library_options.mpi_threads_disable", "MPI_THREADS_DISABLE",
+        tunable("library_options.mpi_threads_disable", "MPI_THREADS_DISABLE",
             Switch(&["mpi-threads-disable"], &["no-mpi-threads-disable"])),
-        knob("library_options.num_nccl_streams", "NUM_NCCL_STREAMS", Value("num-nccl-streams", count)),
-        knob("library_options.thread_affinity", "THREAD_AFFINITY", Value("thread-affinity", cores)),
-        knob("library_options.gloo_timeout_seconds", "GLOO_TIMEOUT_SECONDS",
+        tunable("library_options.num_nccl_streams", "NUM_NCCL_STREAMS", Value("num-nccl-streams", count)),
+        tunable("library_options.thread_affinity", "THREAD_AFFINITY", Value("thread-affinity", cores)),
+        tunable("library_options.gloo_timeout_seconds", "GLOO_TIMEOUT_SECONDS",
             Value("gloo-timeout-seconds", count)),
-        knob("logging.level", "LOG_LEVEL", Value("log-level", level)),
-        knob("logging.with_timestamp", "LOG_HIDE_TIME", Inverse(
+        tunable("logging.level", "LOG_LEVEL", Value("log-level", level)),
+        tunable("logging.with_timestamp", "LOG_HIDE_TIME", Inverse(
             &["log-without-timestamp", "log-hide-timestamp"],
             &["log-with-timestamp", "no-log-hide-timestamp"],
         )),
@@ -77,13 +77,13 @@ pub const KNOBS: &[Knob] = {
 
 impl Tuning {
     /// Takes a value as the YAML file has it.
-    pub fn set(&mut self, knob: &Knob, text: &str) -> Result<(), &'static str> {
-        let value = match knob.kind {
+    pub fn set(&mut self, tunable: &Tunable, text: &str) -> Result<(), &'static str> {
+        let value = match tunable.kind {
             Kind::Value(_, convert) => convert(text)?,
             Kind::Switch(..) => u8::from(truth(text)?).to_string(),
             Kind::Inverse(..) => u8::from(!truth(text)?).to_string(),
         };
-        match self.0.insert(knob.variable, value.clone()) {
+        match self.0.insert(tunable.variable, value.clone()) {
             Some(earlier) if earlier != value => Err("it has another value above; keep one"),
             _ => Ok(()),
         }
@@ -102,7 +102,7 @@ impl Tuning {
 impl clap::Args for Tuning {
     fn augment_args(command: Command) -> Command {
         let flag = |name| Arg::new(name).long(name).hide(true);
-        KNOBS.iter().fold(command, |command, knob| match knob.kind {
+        KNOBS.iter().fold(command, |command, tunable| match tunable.kind {
             Kind::Value(name, convert) => {
                 command.arg(flag(name).value_parser(convert).allow_negative_numbers(true))
             }
@@ -123,13 +123,15 @@ impl clap::Args for Tuning {
 impl clap::FromArgMatches for Tuning {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let any = |names: &[&str]| names.iter().any(|name| matches.get_flag(name));
-        let value = |knob: &Knob| match knob.kind {
+        let value = |tunable: &Tunable| match tunable.kind {
             Kind::Value(name, _) => matches.get_one(name).cloned(),
             Kind::Switch(on, off) | Kind::Inverse(on, off) => {
                 (any(on) || any(off)).then(|| u8::from(any(on)).to_string())
             }
         };
-        Ok(Tuning(KNOBS.iter().filter_map(|knob| Some((knob.variable, value(knob)?))).collect()))
+        Ok(Tuning(
+            KNOBS.iter().filter_map(|tunable| Some((tunable.variable, value(tunable)?))).collect(),
+        ))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

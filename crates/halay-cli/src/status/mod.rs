@@ -5,7 +5,7 @@ mod text;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use halay_bootstrap::status::{StatusSocket, Visit};
+use halay_bootstrap::status::{StatusConnection, StatusSocket};
 use halay_runtime::status::Overview;
 use serde::Serialize;
 
@@ -68,7 +68,7 @@ fn name(sockets: &[StatusSocket]) -> String {
 }
 
 /// Visits the first rank of a job that greets. Gives `None` if the job has ended, or is not the user's.
-fn find(sockets: &[StatusSocket]) -> Option<(Report, io::Result<Visit>)> {
+fn find(sockets: &[StatusSocket]) -> Option<(Report, io::Result<StatusConnection>)> {
     let mut outcome = None;
     for (place, socket) in sockets.iter().enumerate() {
         match socket.visit(if place + 1 == sockets.len() { LAST_PATIENCE } else { PATIENCE }) {
@@ -100,8 +100,8 @@ fn find(sockets: &[StatusSocket]) -> Option<(Report, io::Result<Visit>)> {
     Some((report, outcome))
 }
 
-fn ask(report: Report, visit: io::Result<Visit>) -> Result<Report, Failure> {
-    let answers = visit.and_then(Visit::ask_all).map_err(|error| {
+fn ask(report: Report, visit: io::Result<StatusConnection>) -> Result<Report, Failure> {
+    let answers = visit.and_then(StatusConnection::ask_all).map_err(|error| {
         let why = match error.kind() {
             io::ErrorKind::WouldBlock => {
                 "its ranks on this host are frozen; ask on another of its hosts".into()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use super::plan::{Action, Plan};
-use crate::{Coordinator, Decision, Direction, Entry, Liveness, Name, Notice, Pulse, tree};
+use crate::{Coordinator, Decision, Direction, Entry, Heartbeats, Liveness, Name, Notice, tree};
 
 pub struct Cluster<'a> {
     plan: &'a Plan,
@@ -51,7 +51,7 @@ impl<'a> Cluster<'a> {
             let label = Arc::new(|_| String::new());
             Rank {
                 coordinator,
-                liveness: Liveness::new(rank, plan.size, Pulse::default(), label),
+                liveness: Liveness::new(rank, plan.size, Heartbeats::default(), label),
                 is_dead: false,
                 next: 0,
                 pending: BTreeMap::new(),

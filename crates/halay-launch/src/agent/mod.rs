@@ -49,10 +49,11 @@ pub fn serve_as_agent(patience: Option<Duration>) -> Result<(), Error> {
             let _ = order.send(message);
         };
         let is_paused = || is_suspended.get();
-        let talk = link::converse_with_pauses(streams, patience, reports, deliver, is_paused);
+        let side_channel =
+            link::converse_with_pauses(streams, patience, reports, deliver, is_paused);
         tokio::select! {
             () = serve(orders, move |message| _ = report.send(message)) => Ok(()),
-            ended = talk => match ended {
+            ended = side_channel => match ended {
                 Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
                 ended => ended.map_err(Error::system("be heard on the other host")),
             },

@@ -17,13 +17,13 @@ use crate::protocol::{CHUNK_BYTES, Report, Stream};
 const WINDOW: usize = 64;
 
 pub struct Pipes {
-    outlet: Arc<Outlet>,
+    sink: Arc<Sink>,
     readers: JoinSet<()>,
     job_over: watch::Sender<bool>,
     input: Option<UnboundedSender<Vec<u8>>>,
 }
 
-struct Outlet {
+struct Sink {
     report: UnboundedSender<Report>,
     window: Semaphore,
     /// For each of the launcher's streams.
@@ -32,10 +32,9 @@ struct Outlet {
 
 impl Pipes {
     pub fn new(report: UnboundedSender<Report>) -> Self {
-        let outlet =
-            Outlet { report, window: Semaphore::new(WINDOW), reader_gone: Default::default() };
+        let sink = Sink { report, window: Semaphore::new(WINDOW), reader_gone: Default::default() };
         let (readers, job_over) = Default::default();
-        Pipes { outlet: outlet.into(), readers, job_over, input: None }
+        Pipes { sink: sink.into(), readers, job_over, input: None }
     }
 
     /// Forwards what `rank` writes to `pipe`. If the launcher's reader goes, the pipe is closed in
@@ -43,42 +42,42 @@ impl Pipes {
     pub fn forward(&mut self, rank: usize, stream: Stream, pipe: OwnedFd) -> io::Result<()> {
         let pipe = pipe::Receiver::from_owned_fd(pipe)?;
         let mut reader = Reader { pipe, job_over: self.job_over.subscribe(), left_bytes: None };
-        let outlet = self.outlet.clone();
+        let sink = self.sink.clone();
         self.readers.spawn(async move {
             let mut buffer = vec![0; CHUNK_BYTES];
             while let Some(bytes) = reader.read(&mut buffer).await
-                && !outlet.reader_gone[stream as usize].load(Relaxed)
+                && !sink.reader_gone[stream as usize].load(Relaxed)
             {
-                outlet.send(Report::Output { rank, stream, bytes: bytes.into() }).await;
+                sink.send(Report::Output { rank, stream, bytes: bytes.into() }).await;
             }
             drop(reader);
-            outlet.send(Report::Output { rank, stream, bytes: Vec::new() }).await;
+            sink.send(Report::Output { rank, stream, bytes: Vec::new() }).await;
         });
         Ok(())
     }
 
     pub fn acknowledge(&self, stream: Stream, reader_gone: bool) {
-        self.outlet.reader_gone[stream as usize].store(reader_gone, Relaxed);
-        self.outlet.window.add_permits(1);
+        self.sink.reader_gone[stream as usize].store(reader_gone, Relaxed);
+        self.sink.window.add_permits(1);
     }
 
     /// Sends what the ranks left in their pipes, and then says so.
     pub fn drain(&mut self) {
         mem::take(&mut self.job_over).send_replace(true);
-        let (readers, outlet) = (mem::take(&mut self.readers), self.outlet.clone());
+        let (readers, sink) = (mem::take(&mut self.readers), self.sink.clone());
         tokio::spawn(async move {
             readers.join_all().await;
-            let _ = outlet.report.send(Report::Drained);
+            let _ = sink.report.send(Report::Drained);
         });
     }
 
     /// Asks the launcher for its stdin, a chunk at a time, and writes it to `pipe`.
     pub fn feed(&mut self, pipe: OwnedFd) -> io::Result<()> {
         let mut pipe = pipe::Sender::from_owned_fd(pipe)?;
-        let ((input, mut chunks), outlet) = (unbounded_channel::<Vec<u8>>(), self.outlet.clone());
+        let ((input, mut chunks), sink) = (unbounded_channel::<Vec<u8>>(), self.sink.clone());
         self.input = Some(input);
         tokio::spawn(async move {
-            while outlet.report.send(Report::InputWanted).is_ok()
+            while sink.report.send(Report::InputWanted).is_ok()
                 && let Some(bytes) = chunks.recv().await
                 && !bytes.is_empty()
                 && pipe.write_all(&bytes).await.is_ok()
@@ -94,7 +93,7 @@ impl Pipes {
     }
 }
 
-impl Outlet {
+impl Sink {
     async fn send(&self, output: Report) {
         if let Ok(room) = self.window.acquire().await {
             room.forget();

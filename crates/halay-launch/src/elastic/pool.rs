@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::{Range, RangeInclusive};
 use std::time::{Duration, Instant};
 
-use super::membership::Seat;
+use super::membership::RankOrder;
 use crate::Host;
 use crate::hosts::{Login, OwnNames};
 use crate::plan::Site;
@@ -35,7 +35,7 @@ struct Record {
 /// Workers to start on one host.
 pub struct Batch {
     pub site: Site,
-    pub seats: Vec<Seat>,
+    pub seats: Vec<RankOrder>,
 }
 
 impl Pool {
@@ -102,7 +102,7 @@ impl Pool {
             let (host, is_local) = (record.seniority, record.is_local);
             batches.push(Batch {
                 site: Site { host: Some(record.host.clone()), ranks: workers, is_local },
-                seats: slots.into_iter().map(|slot| Seat { host, slot, is_local }).collect(),
+                seats: slots.into_iter().map(|slot| RankOrder { host, slot, is_local }).collect(),
             });
         }
         batches

@@ -7,7 +7,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use halay_core::RankSet;
-use halay_core::launcher_connection::{Complaint, FailureKind, RankMessage};
+use halay_core::launcher_connection::{FailureKind, FailureReport, RankMessage};
 
 use crate::agent_group::AgentGroup;
 use crate::blame::Stall;
@@ -77,7 +77,7 @@ struct FailureAnalysis<'a> {
     /// When the first failure was, if it was a rank's end.
     failed_at_ns: Option<i64>,
     /// What ranks said of their failed worlds. A frozen rank is known only from these.
-    complaints: BTreeMap<usize, Complaint>,
+    complaints: BTreeMap<usize, FailureReport>,
     /// How many more ranks may fail while the job goes on.
     spare: usize,
     /// The ranks that any complaint has blamed alone.
@@ -117,10 +117,10 @@ impl<'a> FailureAnalysis<'a> {
     fn hear(&mut self, rank: usize, rank_message: RankMessage) {
         match rank_message {
             RankMessage::Failed(said) => {
-                self.supervisor.is_final |= said.trouble == FailureKind::Mismatch;
+                self.supervisor.is_final |= said.kind == FailureKind::Mismatch;
                 if let [blamed] = said.blamed[..] {
                     self.given_up.insert(blamed);
-                    if said.trouble == FailureKind::Lost {
+                    if said.kind == FailureKind::Lost {
                         self.supervisor.forget_saves(blamed);
                     }
                 }

@@ -30,7 +30,7 @@ const PAUSES_MS: [u64; 8] = [100, 200, 400, 800, 1600, 2000, 2000, 2000];
 /// How long a host may take to start its agent and later stay silent, and how long the ranks may
 /// take to heed a stop request. `None` is for ever.
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct Timeouts {
     pub start: Option<Duration>,
     pub silence: Option<Duration>,
     pub stop: Option<Duration>,
@@ -43,13 +43,13 @@ type Logins = JoinSet<(usize, Result<Session, HostFault>)>;
 pub struct LoginPool {
     shell: RemoteShell,
     executable: Executable,
-    patience: Patience,
+    patience: Timeouts,
     turns: Semaphore,
     successes: AtomicU64,
 }
 
 impl LoginPool {
-    pub fn new(shell: &RemoteShell, patience: Patience) -> Result<Arc<Self>, Error> {
+    pub fn new(shell: &RemoteShell, patience: Timeouts) -> Result<Arc<Self>, Error> {
         let executable = Executable::read(&shell.halay, patience.silence)
             .map_err(Error::system("read the halay executable, to offer it to other hosts"))?;
         let (turns, successes) = (Semaphore::new(MAX_LOGINS), AtomicU64::new(0));
@@ -95,7 +95,7 @@ impl LoginPool {
 pub fn log_in(
     sites: &[Site],
     shell: Option<&RemoteShell>,
-    patience: Patience,
+    patience: Timeouts,
 ) -> Result<Logins, Error> {
     let remote = sites.iter().enumerate().filter_map(|(index, site)| Some((index, site.remote()?)));
     let Some(shell) = shell.filter(|_| remote.clone().next().is_some()) else {

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::executable::{Executable, MARK};
 use super::failure::{Cause, Failure, advice};
 use super::shell::detached;
-use super::{Delivery, Patience};
+use super::{Delivery, Timeouts};
 use crate::lines::Tail;
 use crate::protocol::{GREETING, Order, Report, VERSION};
 use crate::{Host, HostFault, link};
@@ -48,7 +48,7 @@ impl Session {
         host: &Host,
         words: &[OsString],
         executable: &Executable,
-        patience: Patience,
+        patience: Timeouts,
     ) -> Result<Self, Failure> {
         let mut command = detached(&words[0]);
         command

@@ -29,13 +29,13 @@ pub struct Shard {
     sums: Vec<f32>,
     /// The least progress among the workers that train, as of the last [`settle`](Self::settle).
     slowest: u64,
-    pub seats: Vec<Seat>,
+    pub seats: Vec<WorkerState>,
     pub updates: u64,
 }
 
 /// One worker.
 #[derive(Default)]
-pub struct Seat {
+pub struct WorkerState {
     pub rank: usize,
     /// Whether it will push no more.
     pub has_left: bool,
@@ -61,7 +61,10 @@ impl Shard {
             assigned: 0,
             sums: vec![0.0; if plan.mode == Mode::Synchronous { WINDOW } else { 0 }],
             slowest: 0,
-            seats: workers.iter().map(|&rank| Seat { rank, ..Seat::default() }).collect(),
+            seats: workers
+                .iter()
+                .map(|&rank| WorkerState { rank, ..WorkerState::default() })
+                .collect(),
             updates: 0,
         })
     }
@@ -176,7 +179,7 @@ impl Shard {
     }
 
     /// How many values hold this worker's last push, and how many it may have.
-    fn readiness(&self, seat: &Seat, request: Request) -> (usize, usize) {
+    fn readiness(&self, seat: &WorkerState, request: Request) -> (usize, usize) {
         let length = self.length as u64;
         let within = |progress: u64| {
             length.saturating_sub((seat.pushes * length).saturating_sub(progress)) as usize
@@ -195,7 +198,7 @@ impl Shard {
     }
 }
 
-impl Seat {
+impl WorkerState {
     /// Whether it has had its last answer, or is lost.
     pub fn is_done(&self) -> bool {
         self.has_left && self.request.is_none()

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use halay_bootstrap::Topology;
 use halay_core::{Error, ErrorKind, Result};
-use halay_transport::{Pacer, Patience};
+use halay_transport::{Pacer, WaitMode};
 
 use super::{Driver, Engine, State};
 
@@ -88,7 +88,7 @@ impl<D: Driver> Engine<D> {
     fn attend(&self) {
         let mut state = self.state.lock();
         let spare = state.background.has_spare_core;
-        let pacer = Pacer::new(if spare { Patience::Spin } else { Patience::Sleep }, None);
+        let pacer = Pacer::new(if spare { WaitMode::Spin } else { WaitMode::Sleep }, None);
         let mut overdue = false;
         loop {
             let (closing, has_work) = (self.context.is_closing(), self.has_work(&state));

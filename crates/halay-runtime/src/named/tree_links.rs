@@ -3,7 +3,7 @@
 
 use std::io::{self, IoSlice};
 
-use halay_engine::{Breach, Direction, Message, tree};
+use halay_engine::{Direction, Message, ProtocolViolation, tree};
 use halay_transport::{Channel, Fault, Interest};
 
 /// Room for a full message and the largest group.
@@ -64,7 +64,7 @@ impl TreeLinks {
     /// Returns whether any bytes came.
     pub fn receive(
         &mut self,
-        mut deliver: impl FnMut(usize, Message) -> Result<(), Breach>,
+        mut deliver: impl FnMut(usize, Message) -> Result<(), ProtocolViolation>,
     ) -> bool {
         self.each_edge(|edge, channel| edge.receive(channel, &mut deliver))
     }
@@ -139,7 +139,7 @@ impl Edge {
     fn receive(
         &mut self,
         channel: &mut Channel,
-        deliver: &mut impl FnMut(usize, Message) -> Result<(), Breach>,
+        deliver: &mut impl FnMut(usize, Message) -> Result<(), ProtocolViolation>,
     ) -> Result<bool, Fault> {
         let peer = self.peer;
         let broken = |cause| Fault::Broken { peer, cause };
@@ -164,7 +164,7 @@ impl Edge {
             let message =
                 postcard::from_bytes(message).map_err(|error| broken(io::Error::other(error)))?;
             deliver(peer, message)
-                .map_err(|Breach| broken(io::Error::other("it broke the protocol")))?;
+                .map_err(|ProtocolViolation| broken(io::Error::other("it broke the protocol")))?;
             rest = after;
         }
         self.unread.drain(..self.unread.len() - rest.len());

@@ -3,7 +3,7 @@
 mod greeting;
 mod layout;
 mod refill;
-mod sprint;
+mod small_call;
 mod transfer;
 mod turns;
 mod unread_signatures;
@@ -17,7 +17,7 @@ use halay_core::{DType, Op, Region};
 use halay_kernels::Kernels;
 use halay_schedule::{Cursor, Schedule, Source};
 pub use layout::{Layout, Piece};
-use sprint::{Sprint, Track};
+use small_call::{SmallCall, Track};
 use transfer::Action;
 use unread_signatures::UnreadSignatures;
 use window::TransferWindow;
@@ -63,9 +63,9 @@ pub struct Executor {
     layout: Layout,
     cursor: Cursor,
     window: TransferWindow,
-    sprint: Sprint,
+    small_call: SmallCall,
     /// If so, the window holds only the signatures for the neighbours.
-    is_sprinting: bool,
+    is_small: bool,
     greetings: Greetings,
     unread_signatures: UnreadSignatures,
     /// The rank before this one, around the ring.
@@ -85,8 +85,8 @@ impl Executor {
             layout: Layout::default(),
             cursor: Cursor::new(0),
             window: TransferWindow::new(),
-            sprint: Sprint::default(),
-            is_sprinting: false,
+            small_call: SmallCall::default(),
+            is_small: false,
         }
     }
 
@@ -101,11 +101,11 @@ impl Executor {
         place: impl Fn(usize, usize) -> Piece,
     ) {
         self.arithmetic = (call.dtype, call.op);
-        self.is_sprinting = (schedule.blocks, tensors) == (1, 1)
+        self.is_small = (schedule.blocks, tensors) == (1, 1)
             && self.channel.size() > 1
             && (call.may_run_ahead || self.unread_signatures.is_settled())
-            && self.sprint.start(place(0, 0));
-        if !self.is_sprinting {
+            && self.small_call.start(place(0, 0));
+        if !self.is_small {
             let chunks = self.layout.cut(tensors, schedule.blocks, call.chunk_bytes, place);
             self.cursor = Cursor::new(chunks);
         }
@@ -124,17 +124,17 @@ impl Executor {
         regions: &mut [impl BorrowMut<Region<'a>>],
     ) -> Result<Progress, Fault> {
         let mut moved = false;
-        if self.is_sprinting {
-            let Executor { arithmetic, channel, greetings, kernels, sprint, .. } = self;
-            let region = regions[sprint.tensor()].borrow_mut();
-            moved = sprint.advance(
+        if self.is_small {
+            let Executor { arithmetic, channel, greetings, kernels, small_call, .. } = self;
+            let region = regions[small_call.tensor()].borrow_mut();
+            moved = small_call.advance(
                 schedule,
                 Track { arithmetic: *arithmetic, channel, greetings, kernels },
                 region,
             )?;
         }
         let exhausted =
-            if self.is_sprinting { self.sprint.is_done(schedule) } else { self.fill(schedule) };
+            if self.is_small { self.small_call.is_done(schedule) } else { self.fill(schedule) };
         if !self.window.is_empty() {
             moved |= self.take_turns(regions)?;
         }
@@ -153,8 +153,8 @@ impl Executor {
 
     /// The channel, set to watch the links on which the last pass over `schedule` was blocked.
     pub fn blocked_on(&mut self, schedule: Option<&Schedule>) -> &mut Channel {
-        if let Some(schedule) = schedule.filter(|_| self.is_sprinting) {
-            self.sprint.watch(schedule, &mut self.channel);
+        if let Some(schedule) = schedule.filter(|_| self.is_small) {
+            self.small_call.watch(schedule, &mut self.channel);
         }
         for place in self.window.in_flight() {
             if self.runnable(place).is_some() {
@@ -178,7 +178,7 @@ impl Executor {
     /// Drops the current call and closes the links. No peer can write to its buffers afterwards.
     pub fn close(&mut self) {
         self.window.clear();
-        self.is_sprinting = false;
+        self.is_small = false;
         self.unread_signatures = UnreadSignatures::default();
         self.channel.close();
     }

@@ -48,11 +48,11 @@ pub struct Shuttle(pub Envelope);
 pub struct Envelope {
     /// The message's number, from 1, and its sender. Storing it passes the letter and its slot to the reader.
     pub stamp: AtomicU32,
-    pub letter: UnsafeCell<Letter>,
+    pub letter: UnsafeCell<Contents>,
 }
 
 #[repr(C)]
-pub struct Letter {
+pub struct Contents {
     pub summary: Summary,
     pub inline: [u8; INLINE_BYTES],
 }

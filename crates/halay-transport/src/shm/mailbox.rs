@@ -23,7 +23,7 @@ use halay_kernels::prefetch_to_write;
 
 use super::Segment;
 use super::header::{
-    DEPTH, End, Envelope, HEADER_BYTES, Header, INLINE_BYTES, KEPT, Letter, SLOT_BYTES, SLOTS,
+    Contents, DEPTH, End, Envelope, HEADER_BYTES, Header, INLINE_BYTES, KEPT, SLOT_BYTES, SLOTS,
     Summary,
 };
 use crate::Interest;
@@ -271,7 +271,7 @@ impl Mailbox {
 
     /// Only for use once `find_mail` has found it.
     #[inline]
-    fn next_letter(&self, is_in_shuttle: bool) -> &Letter {
+    fn next_letter(&self, is_in_shuttle: bool) -> &Contents {
         // SAFETY: the stamp showed that the letter is written, and the peer leaves it alone until
         // `consumed` passes it, or the shuttle comes back.
         unsafe { &*self.next_envelope(is_in_shuttle).letter.get() }

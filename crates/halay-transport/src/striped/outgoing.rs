@@ -11,7 +11,7 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 
 use super::record::{self, Encoded, MAX_LANES, Record, Slice};
-use super::shares::Cutter;
+use super::shares::Splitter;
 use super::{LaneSocket, Sockets, WORTH_A_THREAD_BYTES};
 use crate::tcp;
 
@@ -26,7 +26,7 @@ const MOST_CREDIT_BYTES: usize = 32 << 20;
 const PARTS: usize = 129;
 
 pub struct Outgoing {
-    cutter: Cutter,
+    splitter: Splitter,
     credit_bytes: usize,
     /// What has yet to be sent of the current record, and of each of its slices. Ranges count from
     /// the record's first byte.
@@ -47,7 +47,7 @@ struct Write<'a> {
 impl Outgoing {
     pub fn new(lanes: usize) -> Self {
         Outgoing {
-            cutter: Cutter::new(lanes),
+            splitter: Splitter::new(lanes),
             credit_bytes: 0,
             header: Encoded::new(),
             unsent: ArrayVec::new(),
@@ -97,8 +97,8 @@ impl Outgoing {
         if offered < SMALL_BYTES || self.credit_bytes == 0 {
             record.push(Slice { wire: LaneSocket::Spine, bytes: offered });
         } else {
-            self.cutter.listen(&wires.reports);
-            record = self.cutter.cut(offered);
+            self.splitter.listen(&wires.reports);
+            record = self.splitter.cut(offered);
         }
         record::encode(&record, &mut self.header);
         self.unsent.clear();

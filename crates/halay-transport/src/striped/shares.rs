@@ -31,7 +31,7 @@ pub struct Reporter {
 }
 
 /// The sender's side.
-pub struct Cutter {
+pub struct Splitter {
     weights: Vec<u8>,
     place: usize,
     unlooked_bytes: usize,
@@ -58,9 +58,9 @@ impl Reporter {
     }
 }
 
-impl Cutter {
+impl Splitter {
     pub fn new(lanes: usize) -> Self {
-        Cutter { weights: vec![u8::MAX; lanes], place: 0, unlooked_bytes: 0, turn: 0 }
+        Splitter { weights: vec![u8::MAX; lanes], place: 0, unlooked_bytes: 0, turn: 0 }
     }
 
     /// Takes in new reports, if enough was sent since the last time.
@@ -110,9 +110,9 @@ mod tests {
 
     #[test]
     fn a_send_is_cut_by_weight_and_the_lanes_take_turns_to_lead() {
-        let mut cutter = Cutter { weights: vec![255, 0, 85, 255], ..Cutter::new(4) };
+        let mut splitter = Splitter { weights: vec![255, 0, 85, 255], ..Splitter::new(4) };
         let mut cut = |offered| -> Vec<_> {
-            cutter.cut(offered).iter().map(|slice| (slice.wire, slice.bytes)).collect()
+            splitter.cut(offered).iter().map(|slice| (slice.wire, slice.bytes)).collect()
         };
         let [a, c, d] = [0, 2, 3].map(LaneSocket::Lane);
         assert_eq!(cut(20_001), [(a, 15_001), (c, 5_000)]);

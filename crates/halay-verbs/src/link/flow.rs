@@ -46,7 +46,7 @@ pub struct Inbox {
 
 /// The peer did what the rules bar.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Breach;
+pub struct ProtocolViolation;
 
 impl Label {
     pub fn encode(self) -> u32 {
@@ -88,9 +88,9 @@ impl Outbox {
         place
     }
 
-    pub fn take_credit(&mut self, credit: u8) -> Result<(), Breach> {
+    pub fn take_credit(&mut self, credit: u8) -> Result<(), ProtocolViolation> {
         for _ in 0..credit.wrapping_sub(self.credit) {
-            self.free_bytes += self.uncredited.pop_front().ok_or(Breach)?;
+            self.free_bytes += self.uncredited.pop_front().ok_or(ProtocolViolation)?;
         }
         self.credit = credit;
         Ok(())
@@ -111,12 +111,12 @@ impl Inbox {
     }
 
     /// Notes that a message of `bytes` has landed.
-    pub fn land(&mut self, bytes: usize) -> Result<(), Breach> {
+    pub fn land(&mut self, bytes: usize) -> Result<(), ProtocolViolation> {
         let (place, taken) = (self.position, footprint(bytes));
         if place.max(self.held_bytes) + taken > self.ring_bytes
             || self.unread.len() + self.owed.0 == WINDOW
         {
-            return Err(Breach);
+            return Err(ProtocolViolation);
         }
         self.position = (place + taken) % self.ring_bytes;
         self.held_bytes += taken;
@@ -206,10 +206,10 @@ mod tests {
 
     #[test]
     fn a_peer_that_breaks_the_rules_is_caught() {
-        assert_eq!(Outbox::new(256).take_credit(1), Err(Breach));
-        assert_eq!(Inbox::new(256).land(257), Err(Breach));
+        assert_eq!(Outbox::new(256).take_credit(1), Err(ProtocolViolation));
+        assert_eq!(Inbox::new(256).land(257), Err(ProtocolViolation));
         let mut full = Inbox::new(256);
-        assert_eq!([full.land(256), full.land(1)], [Ok(()), Err(Breach)]);
+        assert_eq!([full.land(256), full.land(1)], [Ok(()), Err(ProtocolViolation)]);
         let mut crowded = Inbox::new(1 << 20);
         assert_eq!((0..=WINDOW).filter(|_| crowded.land(1).is_ok()).count(), WINDOW);
     }

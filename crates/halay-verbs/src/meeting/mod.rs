@@ -11,7 +11,7 @@
 
 mod record;
 mod round;
-mod talk;
+mod side_channel;
 mod trial;
 
 use std::io;
@@ -19,8 +19,8 @@ use std::io;
 pub use record::Record;
 use round::Round;
 use serde::{Deserialize, Serialize};
-use talk::swap;
-pub use talk::{SocketTalk, Talk};
+use side_channel::swap;
+pub use side_channel::{SideChannel, SocketSideChannel};
 pub use trial::{Speed, Trial};
 
 use crate::choice::{Endpoint, Pair, every_pair, matched_pairs, rails_among};
@@ -49,13 +49,14 @@ enum Plan {
 }
 
 impl Rdma {
-    /// Returns this rank's ports that reach the peer, or why none does. The outer error is `talk`'s.
+    /// Returns this rank's ports that reach the peer, or why none does. The outer error is
+    /// `side_channel`'s.
     pub fn prove(
         &self,
-        talk: &mut dyn Talk,
+        side_channel: &mut dyn SideChannel,
         role: Role,
     ) -> io::Result<Result<Vec<String>, String>> {
-        let mut round = Round::begin(self, talk, role)?;
+        let mut round = Round::begin(self, side_channel, role)?;
         let Plan::Stop(proven) = round.settle(|proven| Plan::Stop(Ok(proven)))? else {
             return Err(unexpected());
         };
@@ -63,13 +64,13 @@ impl Rdma {
         Ok(proven.map(|pairs| pairs.iter().filter_map(name).collect()))
     }
 
-    /// Opens a link, or gives both ends the reason why not. The outer error is `talk`'s.
+    /// Opens a link, or gives both ends the reason why not. The outer error is `side_channel`'s.
     pub fn connect(
         &self,
-        talk: &mut dyn Talk,
+        side_channel: &mut dyn SideChannel,
         role: Role,
     ) -> io::Result<Result<VerbsLink, String>> {
-        let mut round = Round::begin(self, talk, role)?;
+        let mut round = Round::begin(self, side_channel, role)?;
         let (options, far) = (&self.resources.options, round.far.clone());
         let plan = round.settle(|proven| {
             let ports = rails_among(
@@ -95,12 +96,12 @@ impl Round<'_> {
     fn settle(&mut self, conclude: impl FnOnce(Vec<Pair>) -> Plan) -> io::Result<Plan> {
         if self.role == Role::Leader {
             let plan = self.find_paths()?.map_or_else(|why| Plan::Stop(Err(why)), conclude);
-            swap(self.talk, &Some(&plan)).map(drop::<Option<Plan>>)?;
+            swap(self.side_channel, &Some(&plan)).map(drop::<Option<Plan>>)?;
             return Ok(plan);
         }
         let mirror = |pairs: Vec<Pair>| pairs.into_iter().map(Pair::mirrored).collect::<Vec<_>>();
         loop {
-            match swap(self.talk, &None::<Plan>)? {
+            match swap(self.side_channel, &None::<Plan>)? {
                 Some(Plan::Prove(pairs)) if pairs.len() <= MAX_PAIRS => {
                     _ = self.prove(&mirror(pairs))?
                 }
@@ -125,7 +126,8 @@ impl Round<'_> {
                 .filter(|pair| ends(pair).and_then(|ends| record.outcome(ends)).is_none())
                 .collect();
             if !untried.is_empty() {
-                swap(self.talk, &Some(Plan::Prove(untried.clone()))).map(drop::<Option<Plan>>)?;
+                swap(self.side_channel, &Some(Plan::Prove(untried.clone())))
+                    .map(drop::<Option<Plan>>)?;
                 for (pair, outcome) in untried.iter().zip(self.prove(&untried)?) {
                     ends(pair).into_iter().for_each(|ends| record.note(ends, outcome.clone()));
                 }

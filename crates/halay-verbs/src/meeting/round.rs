@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use halay_transport::{Interest, Link};
 
-use super::talk::{Talk, swap};
+use super::side_channel::{SideChannel, swap};
 use super::{Role, unexpected};
 use crate::choice::{Endpoint, Options, Pair};
 use crate::link::{Address, LEAST_MESSAGE_BYTES, Rail};
@@ -22,7 +22,7 @@ const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(1200);
 
 pub struct Round<'a> {
     pub rdma: &'a Rdma,
-    pub talk: &'a mut dyn Talk,
+    pub side_channel: &'a mut dyn SideChannel,
     pub role: Role,
     pub far: Vec<Endpoint>,
 }
@@ -34,12 +34,16 @@ pub struct Blocking<'a> {
 }
 
 impl<'a> Round<'a> {
-    pub fn begin(rdma: &'a Rdma, talk: &'a mut dyn Talk, role: Role) -> io::Result<Self> {
-        let far: Vec<Endpoint> = swap(talk, &rdma.endpoints)?;
+    pub fn begin(
+        rdma: &'a Rdma,
+        side_channel: &'a mut dyn SideChannel,
+        role: Role,
+    ) -> io::Result<Self> {
+        let far: Vec<Endpoint> = swap(side_channel, &rdma.endpoints)?;
         if !Endpoint::are_few(&far) {
             return Err(unexpected());
         }
-        Ok(Round { rdma, talk, role, far })
+        Ok(Round { rdma, side_channel, role, far })
     }
 
     /// Whether each of `pairs` carries a full packet both ways.
@@ -72,7 +76,7 @@ impl<'a> Round<'a> {
     /// Makes a failure at either end that of both. Each keeps its own reason, if it has one.
     pub fn agree<T>(&mut self, own: Vec<Result<T, String>>) -> io::Result<Vec<Result<T, String>>> {
         let failures: Vec<_> = own.iter().map(|outcome| outcome.as_ref().err()).collect();
-        let theirs: Vec<Option<String>> = swap(self.talk, &failures)?;
+        let theirs: Vec<Option<String>> = swap(self.side_channel, &failures)?;
         if theirs.len() != own.len() {
             return Err(unexpected());
         }
@@ -97,7 +101,7 @@ impl<'a> Round<'a> {
             self.agree(pairs.iter().map(|pair| rdma.rail(pair.near.0, ring_bytes)).collect())?;
         let own: Vec<_> =
             rails.iter().map(|rail| rail.as_ref().map(Rail::address).unwrap_or_default()).collect();
-        let theirs: Vec<Address> = swap(self.talk, &own)?;
+        let theirs: Vec<Address> = swap(self.side_channel, &own)?;
         if theirs.len() != own.len() {
             return Err(unexpected());
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::round::{Blocking, Round, pattern};
-use super::talk::{Talk, swap};
+use super::side_channel::{SideChannel, swap};
 use super::{MAX_PAIRS, Role};
 use crate::choice::{Pair, every_pair};
 use crate::{Rdma, VerbsLink};
@@ -45,18 +45,18 @@ impl Rdma {
     /// each pair that works then sends for that long in each direction, one at a time.
     pub fn try_every_pair(
         &self,
-        talk: &mut dyn Talk,
+        side_channel: &mut dyn SideChannel,
         role: Role,
         duration: Option<Duration>,
     ) -> io::Result<Vec<Trial>> {
-        let mut round = Round::begin(self, talk, role)?;
+        let mut round = Round::begin(self, side_channel, role)?;
         let mut pairs = Vec::<Pair>::new();
         for pair in every_pair(&self.endpoints, &round.far) {
             if pairs.iter().all(|known| (known.near.0, known.far.0) != (pair.near.0, pair.far.0)) {
                 pairs.push(pair);
             }
         }
-        let theirs: Vec<Pair> = swap(round.talk, &pairs)?;
+        let theirs: Vec<Pair> = swap(round.side_channel, &pairs)?;
         if role == Role::Follower {
             pairs = theirs.into_iter().map(Pair::mirrored).collect();
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use halay_bootstrap::{Agent, ForkGuard};
 use halay_core::launcher_connection::{
-    Complaint, FailureKind, Notice, Place, RankMessage, abridged,
+    FailureKind, FailureReport, Notice, Place, RankMessage, abridged,
 };
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
@@ -83,9 +83,9 @@ impl Launcher {
     pub fn apply(&self, cause: Option<&Error>) {
         let was_abandoned = std::mem::take(&mut self.line.inbox.lock().group).abandoned.is_some();
         self.line.changed.notify_all();
-        let complaint = cause.map(Complaint::from).map(|said| match said.blamed[..] {
+        let complaint = cause.map(FailureReport::from).map(|said| match said.blamed[..] {
             // It only repeats what the launcher said.
-            [] if was_abandoned => Complaint { trouble: FailureKind::Other, ..said },
+            [] if was_abandoned => FailureReport { kind: FailureKind::Other, ..said },
             _ => said,
         });
         self.send(&RankMessage::Ready(complaint));

@@ -7,7 +7,7 @@ use std::{env, thread};
 use halay::{DType, Op, World};
 use halay_transport::Link;
 use halay_transport::conformance::CHECKS;
-use halay_verbs::{Memory, Options, RankPlace, Rdma, Role, SocketTalk};
+use halay_verbs::{Memory, Options, RankPlace, Rdma, Role, SocketSideChannel};
 
 fn main() -> halay::Result<()> {
     let what = env::args().nth(1).unwrap_or_default();
@@ -39,8 +39,14 @@ fn rules() {
         Rdma::open(options, RankPlace { ranks: 2, on_host: (0, 1), cores: vec![0] }).0.unwrap();
     let connect = || {
         let end = |socket: UnixStream, role| -> Box<dyn Link> {
-            let mut talk = SocketTalk(socket.into());
-            Box::new(rdma.connect(&mut talk, role).unwrap().unwrap().with_lifeline(talk.0).unwrap())
+            let mut side_channel = SocketSideChannel(socket.into());
+            Box::new(
+                rdma.connect(&mut side_channel, role)
+                    .unwrap()
+                    .unwrap()
+                    .with_lifeline(side_channel.0)
+                    .unwrap(),
+            )
         };
         let (near, far) = UnixStream::pair().unwrap();
         thread::scope(|scope| {

@@ -119,7 +119,7 @@ impl Membership {
             return self.fail(Failure::Stuck(why.unwrap_or_default()));
         };
         let is_at_home = |other| at(other).is_some_and(|worker| worker.seat.host == host);
-        let goes_alone = said.trouble == FailureKind::Lost || (0..self.group.len()).all(is_at_home);
+        let goes_alone = said.kind == FailureKind::Lost || (0..self.group.len()).all(is_at_home);
         let is_at_fault =
             |worker: &Worker| worker.rank == Some(rank) || !goes_alone && worker.seat.host == host;
         for number in self.select(is_at_fault) {

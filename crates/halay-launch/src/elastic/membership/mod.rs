@@ -11,7 +11,7 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 
-use halay_core::launcher_connection::{Complaint, Notice, RankMessage};
+use halay_core::launcher_connection::{FailureReport, Notice, RankMessage};
 
 use super::Sizes;
 
@@ -30,7 +30,7 @@ pub struct Rules {
 
 /// Ranks are given in this order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Seat {
+pub struct RankOrder {
     pub host: usize,
     pub slot: usize,
     pub is_local: bool,
@@ -81,7 +81,7 @@ pub struct Membership {
 
 #[derive(Default)]
 struct Worker {
-    seat: Seat,
+    seat: RankOrder,
     phase: Phase,
     /// Its rank, if it is of the latest group.
     rank: Option<usize>,
@@ -106,7 +106,7 @@ enum Phase {
 struct Gathering {
     ticks: u64,
     /// By rank.
-    complaints: BTreeMap<usize, Complaint>,
+    complaints: BTreeMap<usize, FailureReport>,
     /// Whether the group is known to have ended for a loss, or for new hosts.
     is_explained: bool,
     is_abandoned: bool,
@@ -153,7 +153,7 @@ impl Membership {
     }
 
     /// Notes a worker that is about to start.
-    pub fn enrol(&mut self, number: usize, seat: Seat) {
+    pub fn enrol(&mut self, number: usize, seat: RankOrder) {
         self.workers.insert(number, Worker { seat, ..Worker::default() });
     }
 
@@ -264,7 +264,7 @@ impl Membership {
         silences.min().is_some_and(|ticks| ticks > 0)
     }
 
-    fn leave_group(&mut self, rank: usize, complaint: Option<Complaint>) {
+    fn leave_group(&mut self, rank: usize, complaint: Option<FailureReport>) {
         let gathering = self.gathering.get_or_insert_default();
         let Some(complaint) = complaint else {
             gathering.is_explained = true;

@@ -15,7 +15,7 @@ struct Process {
     inbox: VecDeque<Notice>,
     has_applied: bool,
     place: Option<Place>,
-    must_leave: Option<Option<Complaint>>,
+    must_leave: Option<Option<FailureReport>>,
     holds_state: bool,
     is_frozen: bool,
     is_unwanted: bool,
@@ -42,7 +42,7 @@ impl Job {
 
     fn replenish(&mut self) {
         for _ in 0..self.membership.room() {
-            let seat = Seat { host: self.started, slot: 0, is_local: false };
+            let seat = RankOrder { host: self.started, slot: 0, is_local: false };
             self.membership.enrol(self.started, seat);
             self.processes.insert(self.started, Process::default());
             self.started += 1;
@@ -54,7 +54,7 @@ impl Job {
         let Some(process) = self.processes.get_mut(&number).filter(|own| !own.is_frozen) else {
             return;
         };
-        let echo = |text| Complaint { trouble: FailureKind::Other, blamed: vec![], text };
+        let echo = |text| FailureReport { kind: FailureKind::Other, blamed: vec![], text };
         let rank_message = match process.inbox.pop_front() {
             _ if !mem::replace(&mut process.has_applied, true) => RankMessage::Ready(None),
             Some(Notice::Tick) => RankMessage::Alive,
@@ -172,13 +172,13 @@ fn every_seed_ends_in_one_full_group_or_with_the_state_lost() {
 fn a_host_that_is_cut_off_goes_out_as_a_whole() {
     let mut membership = Job::new(1, 5).membership;
     for (number, host) in [0, 0, 1, 1, 2].into_iter().enumerate() {
-        membership.enrol(number, Seat { host, slot: number, is_local: false });
+        membership.enrol(number, RankOrder { host, slot: number, is_local: false });
     }
     (0..5).for_each(|number| membership.handle_rank_message(number, RankMessage::Ready(None)));
     (0..5).for_each(|number| membership.handle_rank_message(number, RankMessage::Synced));
     for (number, blamed) in [2, 2, 0, 0, 0].into_iter().enumerate() {
         let said =
-            Complaint { trouble: FailureKind::Unreached, blamed: vec![blamed], text: "".into() };
+            FailureReport { kind: FailureKind::Unreached, blamed: vec![blamed], text: "".into() };
         membership.handle_rank_message(number, RankMessage::Ready(Some(said)));
     }
     let expelled = membership.actions.iter().filter_map(|action| match action {

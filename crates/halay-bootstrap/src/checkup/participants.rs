@@ -8,18 +8,18 @@ use halay_core::settings::Settings;
 use serde::{Deserialize, Serialize};
 
 use super::Finding;
-use crate::card::{Card, Cores};
 use crate::handshake::random;
+use crate::rank_info::{Cores, RankInfo};
 
 #[derive(Serialize, Deserialize)]
 pub struct Entry {
-    card: Card,
+    info: RankInfo,
     agreed: Vec<(String, String)>,
     /// Rank 0's is the secret for the probes.
     nonce: [u8; 32],
 }
 
-pub struct Roll {
+pub struct Participants {
     rank: usize,
     entries: Vec<Entry>,
     /// The ranks of each host. Both are in order of rank.
@@ -30,24 +30,24 @@ pub struct Roll {
 impl Entry {
     pub fn of_this_rank(settings: &Settings) -> io::Result<Self> {
         Ok(Entry {
-            card: Card::of_this_process(String::new()),
+            info: RankInfo::of_this_process(String::new()),
             agreed: settings.agreed(),
             nonce: random()?,
         })
     }
 }
 
-impl Roll {
+impl Participants {
     pub fn new(rank: usize, entries: Vec<Entry>) -> Self {
         let (mut hosts, mut host_of, mut known) =
             (Vec::<Vec<usize>>::new(), Vec::new(), HashMap::new());
         for (rank, entry) in entries.iter().enumerate() {
-            let host = *known.entry(entry.card.host_hint()).or_insert(hosts.len());
+            let host = *known.entry(entry.info.host_hint()).or_insert(hosts.len());
             hosts.resize(hosts.len().max(host + 1), Vec::new());
             hosts[host].push(rank);
             host_of.push(host);
         }
-        Roll { rank, entries, hosts, host_of }
+        Participants { rank, entries, hosts, host_of }
     }
 
     pub fn hosts(&self) -> &[Vec<usize>] {
@@ -68,7 +68,7 @@ impl Roll {
 
     /// The name of `rank`'s host, made unique if containers share it.
     pub fn label(&self, rank: usize) -> String {
-        let name = |rank: usize| &self.entries[rank].card.host_name;
+        let name = |rank: usize| &self.entries[rank].info.host_name;
         match self.hosts.iter().filter(|host| name(host[0]) == name(rank)).count() {
             ..=1 => name(rank).escape_debug().to_string(),
             _ => format!("{} (rank {})", name(rank).escape_debug(), self.leader_of(rank)),
@@ -79,7 +79,7 @@ impl Roll {
     pub fn findings(&self) -> Option<Finding> {
         let ranks = self.neighbours_of(self.rank);
         let mut cores = Cores::default();
-        ranks.iter().for_each(|&rank| cores.merge(&self.entries[rank].card.cores));
+        ranks.iter().for_each(|&rank| cores.merge(&self.entries[rank].info.cores));
         let (count, usable) = (ranks.len(), cores.count());
         let (limit, fix) = match cores.quota {
             Some(_) => ("a CPU quota", "raise the quota (docker's --cpus, or the pod's CPU limit)"),

@@ -17,20 +17,23 @@ const MAX_NOTE_BYTES: usize = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A way to the other end of a meeting.
-pub trait Talk {
+pub trait SideChannel {
     /// Gives the other end `own`, and waits for what it gave.
     fn swap(&mut self, own: &[u8]) -> io::Result<Vec<u8>>;
 }
 
-/// A [`Talk`] over a connected socket. It reads nothing beyond the last note.
-pub struct SocketTalk(pub OwnedFd);
+/// A [`SideChannel`] over a connected socket. It reads nothing beyond the last note.
+pub struct SocketSideChannel(pub OwnedFd);
 
-pub fn swap<T: DeserializeOwned>(talk: &mut dyn Talk, own: &impl Serialize) -> io::Result<T> {
-    let theirs = talk.swap(&postcard::to_stdvec(own).map_err(io::Error::other)?)?;
+pub fn swap<T: DeserializeOwned>(
+    side_channel: &mut dyn SideChannel,
+    own: &impl Serialize,
+) -> io::Result<T> {
+    let theirs = side_channel.swap(&postcard::to_stdvec(own).map_err(io::Error::other)?)?;
     postcard::from_bytes(&theirs).map_err(io::Error::other)
 }
 
-impl Talk for SocketTalk {
+impl SideChannel for SocketSideChannel {
     fn swap(&mut self, own: &[u8]) -> io::Result<Vec<u8>> {
         let note = [&(own.len() as u32).to_le_bytes(), own].concat();
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
@@ -46,7 +49,7 @@ impl Talk for SocketTalk {
     }
 }
 
-impl SocketTalk {
+impl SocketSideChannel {
     fn read(&self, into: &mut [u8]) -> io::Result<()> {
         self.persist(PollFlags::IN, into.len(), |done| {
             recv(&self.0, &mut into[done..], RecvFlags::DONTWAIT).map(|(bytes, _)| bytes)

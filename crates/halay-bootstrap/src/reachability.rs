@@ -8,23 +8,23 @@ use futures_util::stream::FuturesUnordered;
 use halay_engine::blame::Response;
 use tokio::time::sleep;
 
-use crate::card::Card;
 use crate::dialler::{Dialler, Path, Unreached};
 use crate::handshake::{Purpose, Refusal};
+use crate::rank_info::RankInfo;
 use crate::socket::Socket;
 
 impl Dialler {
     /// As [`dial`](Self::dial), within `limit`.
-    pub async fn knock(
+    pub async fn try_reach(
         &self,
         peer: usize,
-        card: &Card,
+        info: &RankInfo,
         local: bool,
         purpose: Purpose,
         limit: Duration,
     ) -> Result<Socket, Response> {
         // A kernel takes connections for a stopped process, so a bare one shows that a path works.
-        let (paths, mut bare) = (self.paths_to(card, local), Response::Silent);
+        let (paths, mut bare) = (self.paths_to(info, local), Response::Silent);
         let connect_bare = async {
             let mut attempts: FuturesUnordered<_> = paths.iter().map(Path::connect).collect();
             while bare != Response::Mute
@@ -40,7 +40,7 @@ impl Dialler {
         };
         tokio::select! {
             biased;
-            outcome = self.dial(peer, card, local, purpose) => return outcome.map_err(response_to),
+            outcome = self.dial(peer, info, local, purpose) => return outcome.map_err(response_to),
             () = connect_bare => {}
             () = sleep(limit) => {}
         }

@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use halay_core::settings::Address;
 use halay_core::{Error, ErrorKind, Log, Result};
-use halay_engine::Pulse;
+use halay_engine::Heartbeats;
 use tokio::io::{ReadHalf, WriteHalf};
 use tokio::net::lookup_host;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Application, Findings, QUIET_WAIT, Reply, Report, Roster, expiry};
-use crate::card::{Card, host_name};
 use crate::dialler::{Dialler, Path};
 use crate::frame;
 use crate::handshake::Purpose;
+use crate::rank_info::{RankInfo, host_name};
 use crate::socket::{Socket, Stream};
 
 const FIRST_RETRY: Duration = Duration::from_millis(1);
@@ -34,17 +34,17 @@ pub enum CoordinatorSource {
     Given(Address),
     /// If it `listens_already`, a failure to reach it is final.
     Announced {
-        card: Box<Card>,
+        info: Box<RankInfo>,
         listens_already: bool,
     },
 }
 
-pub struct Guest {
+pub struct Client {
     rank: usize,
     reader: ReadHalf<Box<dyn Stream>>,
     writer: WriteHalf<Box<dyn Stream>>,
     deadline: Option<Instant>,
-    pub pulse: Pulse,
+    pub heartbeats: Heartbeats,
 }
 
 /// Why one attempt at rank 0 failed.
@@ -53,7 +53,7 @@ struct Miss {
     is_final: bool,
 }
 
-impl Guest {
+impl Client {
     /// Dials rank 0 until it answers, refuses, or the deadline passes.
     pub async fn arrive(
         coordinator_source: &CoordinatorSource,
@@ -64,7 +64,7 @@ impl Guest {
         let rank = dialler.credentials.rank;
         let target = match coordinator_source {
             CoordinatorSource::Given(coordinator) => format!("rank 0 at {coordinator}"),
-            CoordinatorSource::Announced { card, .. } => card.label(0),
+            CoordinatorSource::Announced { info, .. } => info.label(0),
         };
         let unreached = |why: &str| {
             format!("rank {rank} ({}) cannot reach {target}: {why}", host_name().escape_debug())
@@ -104,19 +104,19 @@ impl Guest {
             pause = (pause + pause / 4).clamp(FIRST_RETRY, LONGEST_RETRY);
         };
         let (reader, writer) = tokio::io::split(socket.into_stream());
-        Ok(Guest { rank, reader, writer, deadline, pulse: Pulse::default() })
+        Ok(Client { rank, reader, writer, deadline, heartbeats: Heartbeats::default() })
     }
 
-    pub async fn exchange_cards(
+    pub async fn exchange_infos(
         &mut self,
         size: usize,
         agreed: Vec<(String, String)>,
-        card: Result<Card>,
+        info: Result<RankInfo>,
     ) -> Result<Roster> {
         // If rank 0 is gone, the reply says so.
-        let _ = frame::write(&mut self.writer, &Application { size, agreed, card }).await;
+        let _ = frame::write(&mut self.writer, &Application { size, agreed, info }).await;
         match self.reply(std::future::pending()).await? {
-            Reply::Roster(roster) if roster.cards.len() == size => Ok(roster),
+            Reply::Roster(roster) if roster.infos.len() == size => Ok(roster),
             _ => Err(self.lost_coordinator()),
         }
     }
@@ -136,16 +136,16 @@ impl Guest {
     /// Waits for rank 0's next word, and meanwhile sends `report` once it is ready.
     async fn reply(&mut self, report: impl Future<Output = Report>) -> Result<Reply> {
         let (lost, frozen) = (self.lost_coordinator(), self.silent_coordinator());
-        let (deadline, pulse, silent_ticks) = (self.deadline, self.pulse, Cell::new(0));
+        let (deadline, heartbeats, silent_ticks) = (self.deadline, self.heartbeats, Cell::new(0));
         let speak = async {
             let (mut report, mut has_reported) = (pin!(report), false);
-            while silent_ticks.get() <= pulse.ticks_allowed {
+            while silent_ticks.get() <= heartbeats.ticks_allowed {
                 let word = tokio::select! {
                     report = &mut report, if !has_reported => {
                         has_reported = true;
                         report
                     }
-                    () = sleep(pulse.tick) => {
+                    () = sleep(heartbeats.tick) => {
                         silent_ticks.set(silent_ticks.get() + 1);
                         Report::Ping
                     }
@@ -201,14 +201,14 @@ impl CoordinatorSource {
                 let addresses = lookup_host((host.as_str(), *port)).await.map_err(Miss::passing)?;
                 dialler.race(0, addresses.map(Path::given).collect(), Purpose::Rendezvous).await
             }
-            CoordinatorSource::Announced { card, .. } => {
-                dialler.dial(0, card, card.may_share_this_host(), Purpose::Rendezvous).await
+            CoordinatorSource::Announced { info, .. } => {
+                dialler.dial(0, info, info.may_share_this_host(), Purpose::Rendezvous).await
             }
         };
         match (outcome, self) {
             (Ok(socket), _) => Ok(socket),
-            (Err(unreached), CoordinatorSource::Announced { card, listens_already }) => Err(Miss {
-                why: dialler.advise(card, &unreached).await,
+            (Err(unreached), CoordinatorSource::Announced { info, listens_already }) => Err(Miss {
+                why: dialler.advise(info, &unreached).await,
                 is_final: *listens_already || unreached.is_final(),
             }),
             (Err(unreached), _) => {

@@ -8,7 +8,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Card {
+pub struct RankInfo {
     /// For messages only: names repeat across containers.
     pub host_name: String,
     /// Ranks with the same boot identifier compete for the same processors.
@@ -53,11 +53,11 @@ pub enum Proof {
     SharedMemory,
 }
 
-impl Card {
-    /// A card with no TCP port yet.
+impl RankInfo {
+    /// One with no TCP port yet.
     pub fn of_this_process(local_name: String) -> Self {
         let (kernel, namespace) = own_host_hint();
-        Card {
+        RankInfo {
             host_name: host_name(),
             kernel,
             namespace,
@@ -81,7 +81,7 @@ impl Card {
         (&self.kernel, self.namespace)
     }
 
-    /// How messages name `rank`, whose card this is.
+    /// How messages name `rank`, whose info this is.
     pub fn label(&self, rank: usize) -> String {
         format!("rank {rank} ({})", self.host_name.escape_debug())
     }

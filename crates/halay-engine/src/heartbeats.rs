@@ -11,20 +11,20 @@ const MOST_INQUIRY_TICKS: u32 = 4;
 
 /// The pace of heartbeats, and how many may be missed.
 #[derive(Clone, Copy, Debug)]
-pub struct Pulse {
+pub struct Heartbeats {
     /// The time between two heartbeats.
     pub tick: Duration,
     /// How many ticks make the timeout.
     pub ticks_allowed: u32,
 }
 
-impl Pulse {
+impl Heartbeats {
     /// A timeout of `None` is never.
     pub fn new(peer_timeout: Option<Duration>) -> Self {
-        let Some(timeout) = peer_timeout else { return Pulse::default() };
+        let Some(timeout) = peer_timeout else { return Heartbeats::default() };
         let tick = LONGEST_TICK.min(timeout / FEWEST_TICKS);
         let ticks = timeout.div_duration_f64(tick).ceil() as u32;
-        Pulse { tick, ticks_allowed: ticks.max(FEWEST_TICKS) }
+        Heartbeats { tick, ticks_allowed: ticks.max(FEWEST_TICKS) }
     }
 
     /// How long an inquiry into a silent rank may take.
@@ -38,8 +38,8 @@ impl Pulse {
     }
 }
 
-impl Default for Pulse {
+impl Default for Heartbeats {
     fn default() -> Self {
-        Pulse { tick: LONGEST_TICK, ticks_allowed: u32::MAX }
+        Heartbeats { tick: LONGEST_TICK, ticks_allowed: u32::MAX }
     }
 }

@@ -17,7 +17,7 @@ use crate::{Channel, Fault, Interest, Metered};
 const MOST_BYTES: usize = 4 << 10;
 
 #[derive(Default)]
-pub struct Sprint {
+pub struct SmallCall {
     piece: Piece,
     step: usize,
     sent: usize,
@@ -25,7 +25,7 @@ pub struct Sprint {
     inbox: Vec<u8>,
 }
 
-/// What a sprint borrows from its executor.
+/// What a small call borrows from its executor.
 pub struct Track<'t> {
     pub arithmetic: (DType, Op),
     pub channel: &'t mut Channel,
@@ -33,7 +33,7 @@ pub struct Track<'t> {
     pub kernels: &'t Kernels,
 }
 
-impl Sprint {
+impl SmallCall {
     /// Starts on the one `piece` of a schedule with one block, and returns whether that suits it.
     #[inline]
     pub fn start(&mut self, piece: Piece) -> bool {
