@@ -64,7 +64,7 @@ impl DirectCall {
         // header is the same in every version.
         let describe = unsafe {
             let is_known = (*api.as_ptr()).header.version.major == DLPACK_MAJOR_VERSION;
-            is_known.then(|| api.as_ref().dltensor_from_py_object_no_sync).flatten()
+            if is_known { api.as_ref().dltensor_from_py_object_no_sync } else { None }
         };
         let Some(describe) = describe else {
             return refuse("this PyTorch cannot describe a tensor");

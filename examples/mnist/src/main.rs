@@ -90,7 +90,8 @@ fn run(options: &Options) -> Outcome {
     // Halay 2: start all ranks from the same state, and again from the last commit after a loss.
     member.run(&mut progress, |member, progress| {
         train(member, progress, checkpoints.as_ref(), &data, options)
-    })
+    })?;
+    Ok(())
 }
 
 fn train(

@@ -56,7 +56,8 @@ fn main() -> Outcome {
         check_replicas(world, training)?;
         println!("loss {}", metrics.average(world)?["loss"]);
         Ok(())
-    })
+    })?;
+    Ok(())
 }
 
 impl State for Training {

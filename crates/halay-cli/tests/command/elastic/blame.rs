@@ -74,7 +74,8 @@ fn a_worker_that_hangs_in_its_own_code() {
                 hang();
             }
             Ok(member.world().barrier()?)
-        })
+        })?;
+        Ok(())
     });
     let cases = [("", "worker 2 (b), which was rank 2, failed first")];
     assert_last_lines("--min-np 4 -x HALAY_STALL_TIMEOUT=3", &cases);

@@ -100,7 +100,8 @@ fn work_is_redone_if_a_rank_dies_after_the_others_are_done() {
                 (0, _) => Ok(fs::write("model", "")?),
                 _ => Ok(()),
             }
-        })
+        })?;
+        Ok(())
     });
     let site = Site::offering("");
     finish(&mut site.command("-np 3 --min-np 2")).failed(0, "rank 0, exited with status 1");
