@@ -146,7 +146,13 @@ class _Attempts:
         if is_first and job.is_elastic:
             # The program may have loaded a checkpoint since it made the state.
             state.save()
-        source, is_held = job.member.begin_sync()
+        try:
+            source, is_held = job.member.begin_sync()
+        except HalayError as error:
+            if error.kind == "Checkpoint":
+                fix = "have sync() leave save()'s copy alone, and keep only what can be pickled"
+                error.args = (f"{error}; {fix}",)
+            raise
         # Two copies of one commit cannot tear each other.
         has_other_commit = everyone.rank != source and not is_held
         self._rollback = Rollback(state._holders(), job.is_elastic and has_other_commit)

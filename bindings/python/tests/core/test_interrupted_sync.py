@@ -16,4 +16,4 @@ def test_a_state_that_saves_within_sync_goes_back_to_its_own_commit():
 def test_a_state_that_has_overwritten_the_last_commit_ends_the_job():
     job = jobs.launch(3, PROGRAM, "WritesIntoItsCopy", flags=FLAGS, status=None)
     assert job.returncode and "step 6" not in job.stdout
-    assert "rank 0 could not go back to its own commit" in job.stderr
+    assert "rank 0's was spoilt" in job.stderr and "leave save()'s copy alone" in job.stderr
