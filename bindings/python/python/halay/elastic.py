@@ -149,10 +149,10 @@ class _Attempts:
         try:
             source, is_held = job.member.begin_sync()
         except HalayError as error:
-            if error.kind == "Checkpoint":
-                fix = "have sync() leave save()'s copy alone, and keep only what can be pickled"
-                error.args = (f"{error}; {fix}",)
-            raise
+            if error.kind != "Checkpoint":
+                raise
+            fix = "have sync() leave save()'s copy alone, and keep only what can be pickled"
+            raise HalayError(f"{error}; {fix}") from None
         # Two copies of one commit cannot tear each other.
         has_other_commit = everyone.rank != source and not is_held
         self._rollback = Rollback(state._holders(), job.is_elastic and has_other_commit)
