@@ -65,9 +65,9 @@ def test_recent_pytorch_finds_the_back_end_with_no_import():
     code = (
         "import torch.distributed as d;"
         "d.init_process_group('halay', store=d.HashStore(), rank=0, world_size=1);"
-        "print(type(d.group.WORLD).__name__)"
+        "import torch; print(type(d.group.WORLD._get_backend(torch.device('cpu'))).__name__)"
     )
-    assert python("-c", code).stdout == "HalayGroup\n"
+    assert python("-c", code).stdout == "HalayBackend\n"
 
 
 def test_one_rank_alone():

@@ -267,13 +267,14 @@ impl<'a> Supervisor<'a> {
         if let Some((rank, name)) = self.culprit.filter(|_| is_tagged) {
             for line in self.stderr.get(&rank).map(Tail::last_words).unwrap_or_default() {
                 self.printer.remark(format_args!("{name} said: {line}"));
-                if line.contains(GLOO_REFUSES) && self.job.variable("HALAY_REPLACE_GLOO").is_some()
-                {
-                    self.printer.remark(format_args!(
-                        "--replace-gloo needs the package halay in the program's Python; install it"
-                    ));
-                }
             }
+        }
+        let mut last_words = self.stderr.values().flat_map(Tail::last_words);
+        if self.job.variable("HALAY_REPLACE_GLOO").is_some()
+            && last_words.any(|line| line.contains(GLOO_REFUSES))
+        {
+            let fix = "--replace-gloo needs the package halay in the program's Python; install it";
+            self.printer.remark(fix);
         }
         tokio::join!(self.printer.finish(), self.agent_group.dismiss());
     }
