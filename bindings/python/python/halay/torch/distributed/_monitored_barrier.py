@@ -12,6 +12,7 @@ import numpy as np
 
 from halay._native import Handle
 from halay.torch.distributed._calls import Calls
+from halay.torch.distributed._polling import poll
 
 # The program's own tags lie below.
 _FIRST_TAG = 2**32
@@ -55,12 +56,8 @@ def monitored_barrier(calls: Calls, number: int, seconds: float, wait_all_ranks:
 
 def _comes_by(report: Handle, deadline: float) -> bool:
     """It polls, since a wait would start the group's own timeout, which ends the job."""
-    pause_s = _LONGEST_PAUSE_S / 256
-    while not report.is_done():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(pause_s)
-        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+    if not poll(report.is_done, deadline, _LONGEST_PAUSE_S):
+        return False
     try:
         report.wait()
     except RuntimeError:

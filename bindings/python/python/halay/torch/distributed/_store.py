@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from halay._native import Handle, OrderedGroup
 from halay.exceptions import HalayError
+from halay.torch.distributed._polling import poll
 from halay.torch.distributed._world import OwnedWorld
 
 _REQUEST, _ANSWER = 0, 1
@@ -62,13 +63,10 @@ class LazyStore(dist.Store):
         if self._remote is None:
             self.open().wait(keys, timeout)
             return
-        deadline, pause_s = time.monotonic() + timeout.total_seconds(), _LONGEST_PAUSE_S / 256
-        while not self._call("check", keys):
-            if time.monotonic() > deadline:
-                error = getattr(dist, "DistStoreError", RuntimeError)
-                raise error(f"wait timeout after {timeout}: no rank has set all the keys {keys}")
-            time.sleep(pause_s)
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+        deadline = time.monotonic() + timeout.total_seconds()
+        if not poll(lambda: self._call("check", keys), deadline, _LONGEST_PAUSE_S):
+            error = getattr(dist, "DistStoreError", RuntimeError)
+            raise error(f"wait timeout after {timeout}: no rank has set all the keys {keys}")
 
     def _call(self, name: str, *arguments: Any) -> Any:
         if self._remote is None:
