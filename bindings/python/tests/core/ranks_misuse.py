@@ -68,8 +68,8 @@ def test_a_forked_child_cannot_change_its_parents_shared_buffer(hvd):
 
 def test_a_group_with_one_bad_type_leaves_all_its_arrays_alone(hvd):
     floats = np.ones(4)
-    for other, op in [(bool, hvd.Average), (int, hvd.Adasum)]:
-        with pytest.raises(ValueError, match=r"op=Sum|use a sum"):
+    for other, op, fix in [(bool, hvd.Average, "op=Sum"), (int, hvd.Adasum, "use a sum")]:
+        with pytest.raises(ValueError, match=fix):
             hvd.grouped_allreduce_([floats, np.ones(4, other)], op=op, prescale_factor=2)
     assert np.all(hvd.allreduce_(floats, op=hvd.Sum) == 3)
 
