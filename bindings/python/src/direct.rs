@@ -30,11 +30,11 @@ pub struct DirectCall {
     set: Set,
     kind: Kind,
     describe: Describe,
-    torch: Torch,
+    torch: TorchParts,
 }
 
 #[derive(FromPyObject)]
-struct Torch {
+struct TorchParts {
     /// The method itself, for all other cases.
     method: Py<PyAny>,
     /// Given an error and the input, it rewords the error.
@@ -45,7 +45,7 @@ struct Torch {
 }
 
 /// A dense tensor's memory.
-struct Dense {
+struct DenseMemory {
     dtype: DType,
     addresses: Range<usize>,
 }
@@ -57,7 +57,7 @@ impl DirectCall {
         group: &OrderedGroup,
         kind: usize,
         api: &Bound<'_, PyCapsule>,
-        torch: Torch,
+        torch: TorchParts,
     ) -> PyResult<Self> {
         let api = api.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<DLPackExchangeAPI>();
         // SAFETY: a capsule of this name points to a table that lasts as long as the process. Its
@@ -149,7 +149,7 @@ impl DirectCall {
         )
     }
 
-    fn dense(&self, tensor: &Bound<'_, PyAny>) -> Option<Dense> {
+    fn dense(&self, tensor: &Bound<'_, PyAny>) -> Option<DenseMemory> {
         // SAFETY: zeros are a valid `DLTensor`. PyTorch checks that the object is a tensor, and what
         // it writes lasts until Python next runs.
         let layout = unsafe {
@@ -163,7 +163,7 @@ impl DirectCall {
         let ElementType::Number(dtype) = layout.element_type else { return None };
         let bytes = layout.shape.iter().copied().try_fold(dtype.size(), usize::checked_mul)?;
         let is_usable = layout.gpu.is_none() && bytes > 0 && layout.address != 0;
-        (is_usable && layout.address.is_multiple_of(dtype.size())).then_some(Dense {
+        (is_usable && layout.address.is_multiple_of(dtype.size())).then_some(DenseMemory {
             dtype,
             addresses: layout.address..layout.address.checked_add(bytes)?,
         })
@@ -173,7 +173,7 @@ impl DirectCall {
         &self,
         py: Python<'_>,
         collective: Collective,
-        memory: (Dense, Option<Dense>),
+        memory: (DenseMemory, Option<DenseMemory>),
         hold: impl FnOnce() -> PyResult<H>,
     ) -> PyResult<()> {
         let mut submission = self.set.submission(Matching::Order);
@@ -201,7 +201,7 @@ impl DirectCall {
     }
 }
 
-impl Dense {
+impl DenseMemory {
     /// # Safety
     /// The memory must last, and nothing may write to it meanwhile.
     unsafe fn memory(&self) -> Memory<'_> {

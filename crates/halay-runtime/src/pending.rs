@@ -16,7 +16,7 @@ use halay_engine::Kind;
 use parking_lot::Mutex;
 
 use crate::call::{Call, Collective, Operand, attribute};
-use crate::engine::Then;
+use crate::engine::AfterSubmit;
 use crate::failed::Failed;
 use crate::messages::{Description, Envelope};
 use crate::named::{Naming, about};
@@ -221,7 +221,8 @@ fn enter(
     ticket: &Arc<Ticket>,
 ) -> Result<()> {
     // One pass sends a small call on its way.
-    let (streams, then) = (set.streams(), if is_awaited { Then::Wait } else { Then::Drive(1) });
+    let (streams, then) =
+        (set.streams(), if is_awaited { AfterSubmit::Wait } else { AfterSubmit::Drive(1) });
     match matching {
         Matching::Name(naming) => streams.named.submit(naming, call.take(), ticket.clone()),
         Matching::Order => streams.started()?.start(&streams.ordered, call, ticket, then),

@@ -11,7 +11,7 @@ use crate::call::{Call, Collective, Operand, attribute, invalid};
 use crate::context::{Context, Job};
 use crate::counters::Counters;
 use crate::device::{Device, SharedDevice};
-use crate::engine::Then;
+use crate::engine::AfterSubmit;
 use crate::membership::{Membership, removed};
 use crate::named;
 use crate::ordered::{Ordered, Started};
@@ -159,7 +159,7 @@ impl Set {
         self.check_removable()?;
         let (streams, ticket) = (self.streams(), Arc::new(Ticket::default()));
         streams.context().set_stall_timeout(None);
-        let (mut call, then) = (Call::empty(Kind::Remove), Then::Drive(1));
+        let (mut call, then) = (Call::empty(Kind::Remove), AfterSubmit::Drive(1));
         let start = |to: &Arc<Started>| to.start(&streams.ordered, &mut call, &ticket, then);
         if streams.started().and_then(start).is_err() {
             self.membership().remove(streams);

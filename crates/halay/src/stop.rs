@@ -20,7 +20,7 @@ use signal_hook::low_level::{emulate_default_handler, register};
 use crate::World;
 use halay_runtime::launcher_connection::{LauncherConnection, own_agent, send_once};
 
-static CATCHER: Mutex<Option<Arc<SignalHandler>>> = Mutex::new(None);
+static HANDLER: Mutex<Option<Arc<SignalHandler>>> = Mutex::new(None);
 /// How many [`SaveGuard`]s this process holds.
 static SAVES: AtomicUsize = AtomicUsize::new(0);
 
@@ -35,13 +35,13 @@ impl World {
     /// The time that it spends saving a checkpoint does not count. `halay run` passes its own
     /// SIGTERM and SIGUSR1 on as such a request. A forked child dies of these signals as usual.
     pub fn catch_stop_requests(&self) -> Result<()> {
-        let mut catcher = CATCHER.lock();
-        if catcher.is_none() {
+        let mut handler = HANDLER.lock();
+        if handler.is_none() {
             let started = SignalHandler::start(&self.job().settings).map_err(|cause| {
                 let message = format!("cannot catch stop requests: {cause}; check `ulimit -a`");
                 Error::new(ErrorKind::System, message).blaming(self.rank())
             });
-            *catcher = Some(started?);
+            *handler = Some(started?);
         }
         Ok(())
     }
@@ -60,14 +60,14 @@ impl World {
     /// # Ok::<(), halay::Error>(())
     /// ```
     pub fn stop_requested(&self) -> Result<bool> {
-        let catcher = CATCHER.lock().clone();
+        let handler = HANDLER.lock().clone();
         let mut is_requested =
-            u8::from(catcher.as_ref().is_some_and(|catcher| catcher.is_requested.load(SeqCst)));
+            u8::from(handler.as_ref().is_some_and(|handler| handler.is_requested.load(SeqCst)));
         self.allreduce(&mut is_requested, Op::Max)?;
-        if let Some(catcher) = catcher.filter(|_| is_requested > 0) {
-            catcher.request();
+        if let Some(handler) = handler.filter(|_| is_requested > 0) {
+            handler.request();
             // The program may exit before the other thread has run.
-            catcher.tell_launcher();
+            handler.tell_launcher();
         }
         Ok(is_requested > 0)
     }
@@ -107,33 +107,33 @@ impl SignalHandler {
     fn start(settings: &Settings) -> io::Result<Arc<Self>> {
         let (ear, bell) = io::pipe()?;
         let launcher_connection = call_launcher(settings);
-        let catcher = Arc::new(SignalHandler {
+        let handler = Arc::new(SignalHandler {
             is_requested: false.into(),
             bell,
             launcher_connection,
             told: Once::new(),
         });
 
-        let (timed, limits) = (catcher.clone(), settings.clone());
+        let (timed, limits) = (handler.clone(), settings.clone());
         thread::Builder::new().name("halay-stop".into()).spawn(move || timed.time(ear, &limits))?;
         let owner = rustix::process::getpid();
         for signal in [SIGTERM, SIGUSR1] {
-            let catcher = catcher.clone();
+            let handler = handler.clone();
             let handle = move || match rustix::process::getpid() == owner {
-                true => catcher.request(),
+                true => handler.request(),
                 false => _ = emulate_default_handler(signal),
             };
             // SAFETY: the handler makes only system calls and atomic operations, and cannot panic.
             unsafe { register(signal, handle) }?;
         }
-        if let Some(launcher_connection) = &catcher.launcher_connection {
-            let listening = catcher.clone();
+        if let Some(launcher_connection) = &handler.launcher_connection {
+            let listening = handler.clone();
             thread::Builder::new()
                 .name("halay-launcher".into())
                 .spawn(move || listening.listen())?;
             launcher_connection.send(&RankMessage::CatchesStops);
         }
-        Ok(catcher)
+        Ok(handler)
     }
 
     /// A signal handler may call it.

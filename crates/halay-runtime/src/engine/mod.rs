@@ -78,7 +78,7 @@ struct State<D: Driver> {
 
 /// What a thread does once it has added a call.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Then {
+pub enum AfterSubmit {
     /// It has finished the call itself.
     Nothing,
     /// It leaves the call to the background thread.
@@ -113,21 +113,24 @@ impl<D: Driver> Engine<D> {
     ///
     /// The program's callbacks and destructors may run before it returns.
     #[inline]
-    pub fn admit(self: &Arc<Self>, add: impl FnOnce(&mut D::Shared) -> Result<Then>) -> Result<()> {
+    pub fn admit(
+        self: &Arc<Self>,
+        add: impl FnOnce(&mut D::Shared) -> Result<AfterSubmit>,
+    ) -> Result<()> {
         self.context.job.check_process()?;
         let mut state = self.state.lock();
         self.context.check_open()?;
         self.start_background(&mut state)?;
         let then = add(&mut state.shared)?;
-        if then == Then::Nothing {
+        if then == AfterSubmit::Nothing {
             return Ok(());
         }
         self.has_news.store(true, Relaxed);
         match then {
             _ if state.driver.is_none() => self.doorbell.ring(),
-            Then::Nothing | Then::Wait => {}
-            Then::Leave => self.summon(&mut state),
-            Then::Drive(most) => {
+            AfterSubmit::Nothing | AfterSubmit::Wait => {}
+            AfterSubmit::Leave => self.summon(&mut state),
+            AfterSubmit::Drive(most) => {
                 let passes = Cell::new(0);
                 state.background.note_waiter();
                 self.drive(&mut state, None, None, || passes.replace(passes.get() + 1) >= most);

@@ -19,7 +19,7 @@ use self::driver::{MessageDriver, Shared};
 use self::frame::Summary;
 use crate::call::{Call, Tensor, invalid};
 use crate::context::{Context, Traffic};
-use crate::engine::{Engine, Then};
+use crate::engine::{AfterSubmit, Engine};
 use crate::signature::fingerprint;
 use crate::status::{CallQueue, Operation, Record, seconds};
 use crate::ticket::Ticket;
@@ -71,7 +71,7 @@ impl Messages {
         envelope: Envelope,
         Call { operation, mut tensors, .. }: Call<'static>,
         ticket: Arc<Ticket>,
-        then: Then,
+        then: AfterSubmit,
     ) -> Result<()> {
         let (context, description) =
             (&self.context, envelope.describe(&self.context, operation.kind));

@@ -7,7 +7,7 @@ use halay_core::{ErrorKind, RankSet, Result};
 
 use super::Named;
 use crate::context::Context;
-use crate::engine::Then;
+use crate::engine::AfterSubmit;
 use crate::signature::WORLD;
 use crate::ticket::Ticket;
 
@@ -64,7 +64,7 @@ fn start(set: &Arc<Named>, join: &Join) -> Result<Arc<JoinOutcome>> {
     set.admit(|shared| {
         shared.check_not_joined()?;
         (shared.join, shared.unseen_join) = (Some(outcome.clone()), Some(join.clone()));
-        Ok(Then::Leave)
+        Ok(AfterSubmit::Leave)
     })?;
     Ok(outcome)
 }

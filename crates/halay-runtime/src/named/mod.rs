@@ -22,7 +22,7 @@ use crate::call::Call;
 use crate::context::{Context, Traffic};
 use crate::counters::Counters;
 use crate::device::SharedDevice;
-use crate::engine::{Engine, Then};
+use crate::engine::{AfterSubmit, Engine};
 use crate::ticket::Ticket;
 
 /// At so many calls that the driver has not seen, their submitter drives for a few passes. A burst
@@ -78,9 +78,9 @@ impl Named {
             let outcome = Outcome { entry, ticket, error: None };
             shared.inbox.push(Submitted { outcome, tensors, priority, time_ns });
             Ok(if shared.inbox.len() < BURST_CALLS {
-                Then::Leave
+                AfterSubmit::Leave
             } else {
-                Then::Drive(BURST_PASSES)
+                AfterSubmit::Drive(BURST_PASSES)
             })
         })
     }

@@ -12,7 +12,7 @@ use super::{NumberedCall, Ordered};
 use crate::backend::Backend;
 use crate::call::{Call, Tensor};
 use crate::context::Context;
-use crate::engine::{Driver, Engine, Then};
+use crate::engine::{AfterSubmit, Driver, Engine};
 use crate::ticket::{Interested, Ticket};
 use crate::waiter::Waiter;
 
@@ -58,7 +58,7 @@ impl Started {
         stream: &Ordered,
         call: &mut Call<'static>,
         ticket: &Arc<Ticket>,
-        mut then: Then,
+        mut then: AfterSubmit,
     ) -> Result<()> {
         self.admit(|inbox| {
             let (refused, mut begun) = (stream.take_refusals(), None);
@@ -69,14 +69,15 @@ impl Started {
             let mut backend = backend.flatten();
             if let Some(backend) = &mut backend {
                 let numbered = *begun.insert(stream.begin(call, refused));
-                let passes = if then == Then::Wait { AWAITED_PASSES } else { stream.brief_passes };
+                let passes =
+                    if then == AfterSubmit::Wait { AWAITED_PASSES } else { stream.brief_passes };
                 let outcome = stream.turn(backend, call, numbered).try_to_finish(passes);
                 if !matches!(outcome, Ok(false)) {
                     call.tensors.clear();
                     ticket.finish(outcome.err());
-                    return Ok(Then::Nothing);
+                    return Ok(AfterSubmit::Nothing);
                 }
-                then = if then == Then::Wait { then } else { Then::Leave };
+                then = if then == AfterSubmit::Wait { then } else { AfterSubmit::Leave };
             }
             // This comes before the back end is unlocked, so that no blocking call slips in.
             stream.started.store(stream.started.load(Relaxed) + 1, Relaxed);
