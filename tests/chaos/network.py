@@ -12,13 +12,14 @@ NUMBERS = itertools.count()
 
 
 class Network:
-    def __init__(self) -> None:
+    def __init__(self, cards: int = 1, round_trip_ms: int = 0) -> None:
+        self.flags = ["--nics", str(cards), "--round-trip", str(round_trip_ms)]
         # Letters only: a host's number follows.
         digits = f"{os.getpid()}{next(NUMBERS):03}"
         self.name = "chaos" + "".join(chr(ord("a") + int(digit)) for digit in digits)
 
     def __enter__(self) -> "Network":
-        subprocess.run([NETLAB, "up", "--name", self.name, str(HOSTS)], check=True)
+        subprocess.run([NETLAB, "up", "--name", self.name, *self.flags, str(HOSTS)], check=True)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -26,6 +27,10 @@ class Network:
 
     def on(self, host: int | str, command: list[str]) -> list[str]:
         return ["nsenter", f"--net=/run/netns/{self.name}{host}", *command]
+
+    def as_host(self, host: int, command: list[str]) -> list[str]:
+        """As `on`, and under the host's own name."""
+        return [str(NETLAB), "exec", "--name", self.name, str(host), *command]
 
     def damage(self, plan: Plan) -> None:
         host = plan.hosts[plan.victim]
@@ -52,3 +57,6 @@ class Network:
 
     def run(self, host: int | str, command: str) -> None:
         subprocess.run(self.on(host, command.split()), check=True)
+
+    def output(self, host: int | str, command: str) -> str:
+        return subprocess.check_output(self.on(host, command.split()), text=True)

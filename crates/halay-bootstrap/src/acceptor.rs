@@ -11,8 +11,10 @@ use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
-use crate::handshake::{self, Credentials, Purpose, Refusal};
+use crate::connections::Connections;
+use crate::handshake::{self, Credentials, Purpose, Refusal, Request, Stage};
 use crate::socket::{Listener, Socket};
+use crate::stream::Proven;
 
 /// Unfinished handshakes on one listener, beyond one for each member. Past this, the oldest is
 /// dropped; a member dials again.
@@ -21,11 +23,11 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 /// An accept that fails, as it does with no descriptor free, would fail again at once.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-/// A connection whose other end has proven itself.
+/// The first socket of a connection that another rank has dialled.
 pub struct Accepted {
     pub rank: usize,
     pub purpose: Purpose,
-    pub socket: Socket,
+    pub socket: Proven,
 }
 
 /// Some listeners, which close when this is dropped.
@@ -33,14 +35,18 @@ pub struct Acceptor {
     visitors: mpsc::UnboundedReceiver<Accepted>,
     listening: JoinSet<()>,
     members: Arc<AtomicUsize>,
+    /// Sockets for these go straight to them.
+    pub connections: Arc<Connections>,
 }
 
 impl Acceptor {
     pub fn open(listeners: Vec<Listener>, credentials: &Credentials, log: Log) -> Self {
         let (admit, visitors) = mpsc::unbounded_channel();
         let (credentials, members) = (credentials.clone(), Arc::<AtomicUsize>::default());
+        let connections = Arc::<Connections>::default();
         let accept_task = Arc::new(AcceptTask {
             credentials,
+            connections: connections.clone(),
             admit,
             members: members.clone(),
             log,
@@ -48,7 +54,7 @@ impl Acceptor {
         });
         let listening =
             listeners.into_iter().map(|listener| accept_task.clone().serve(listener)).collect();
-        Acceptor { visitors, listening, members }
+        Acceptor { visitors, listening, members, connections }
     }
 
     /// Makes room for this many `members` to come at once.
@@ -63,6 +69,12 @@ impl Acceptor {
         }
     }
 
+    /// From now on, only connections that exist can be dialled.
+    pub fn refuse_visitors(&mut self) {
+        self.visitors.close();
+        while self.visitors.try_recv().is_ok() {}
+    }
+
     /// Returns once the listeners' addresses are free again.
     pub async fn close(&mut self) {
         self.listening.shutdown().await;
@@ -71,6 +83,7 @@ impl Acceptor {
 
 struct AcceptTask {
     credentials: Credentials,
+    connections: Arc<Connections>,
     admit: mpsc::UnboundedSender<Accepted>,
     members: Arc<AtomicUsize>,
     log: Log,
@@ -107,7 +120,11 @@ impl AcceptTask {
 
     async fn examine(self: Arc<Self>, socket: Socket) {
         match timeout(HANDSHAKE_TIMEOUT, self.prove(socket)).await {
-            Ok(Ok(visitor)) => _ = self.admit.send(visitor),
+            Ok(Ok(Accepted { rank, purpose, socket })) => {
+                if let Some(socket) = self.connections.offer((rank, purpose), socket) {
+                    let _ = self.admit.send(Accepted { rank, purpose, socket });
+                }
+            }
             // Port scans, health checks and the losers of a race are not worth a word.
             Err(_) | Ok(Err(Refusal::NotHalay | Refusal::Place | Refusal::Io(_))) => {}
             Ok(Err(refusal)) => self.warn_once(format!("refused a connection: {refusal}")),
@@ -115,14 +132,24 @@ impl AcceptTask {
     }
 
     async fn prove(&self, mut socket: Socket) -> Result<Accepted, Refusal> {
-        let (rank, purpose) = handshake::answer(socket.stream(), &self.credentials).await?;
+        let admits = |rank, Request { purpose, stage }| {
+            let may_be_new =
+                stage != Stage::Resuming { has_heard: true } && !self.admit.is_closed();
+            may_be_new || self.connections.contains((rank, purpose))
+        };
+        let (own, ends, is_within_host) =
+            (&self.credentials, socket.ends(), socket.is_within_host());
+        let (rank, request, keys) =
+            handshake::answer(socket.io(), own, is_within_host, admits).await?;
         if matches!(socket, Socket::Network(_)) {
-            handshake::return_trial(socket.stream()).await?;
+            handshake::return_trial(socket.io()).await?;
         }
-        if purpose.is_chosen_by(rank, self.credentials.rank) {
-            socket.stream().read_u8().await?;
+        if request.is_chosen_by(rank, own.rank) {
+            socket.io().read_u8().await?;
         }
-        Ok(Accepted { rank, purpose, socket })
+        let socket =
+            Proven { socket, ends, keys, awaits_choice: request.is_chosen_by(own.rank, rank) };
+        Ok(Accepted { rank, purpose: request.purpose, socket })
     }
 
     fn warn_once(&self, message: String) {
@@ -154,7 +181,8 @@ mod tests {
         }
         // Once the last is answered, all have been accepted.
         for (rank, mut socket) in sockets.into_iter().rev() {
-            let dialled = handshake::dial(socket.stream(), &of(rank), 0, Purpose::Rendezvous).await;
+            let request = Purpose::Rendezvous.into();
+            let dialled = handshake::dial(socket.io(), &of(rank), 0, request, true).await;
             assert!(dialled.is_ok(), "rank {rank} was dropped");
             assert_eq!(acceptor.next().await.rank, rank);
         }

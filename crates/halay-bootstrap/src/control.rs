@@ -4,24 +4,27 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use halay_core::{Error, RankSet};
+use halay_core::settings::Settings;
+use halay_core::{Error, Log, RankSet};
 use halay_engine::blame::{Evidence, Labels, Response, WitnessReport};
 use halay_engine::progress::{self, Alarm, ProgressClock};
-use halay_engine::{Change, Departure, Heartbeats, Liveness, tree};
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+use halay_engine::{Change, Departure, Heartbeats, Liveness, News, tree};
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::acceptor::{Accepted, Acceptor};
 use crate::edges::{EdgeMessage, Edges, Relay, RelayRequest};
+use crate::exit::SETTLE_POLL;
 use crate::handler::{ControlHandler, Delivery, HandlerSlot};
 use crate::handshake::Purpose;
+use crate::incidents::{Incident, Incidents};
 use crate::inquiry::Inquirer;
 use crate::link_broker::LinkBroker;
 use crate::linker::Linker;
 use crate::rendezvous::expiry;
 use crate::shared_state::SharedState;
-use crate::socket::Socket;
+use crate::stream::Stream;
 use crate::{Topology, status};
 
 /// For neighbours to take this rank's last notices.
@@ -43,7 +46,9 @@ pub enum Event {
     Leave(Departure),
     Heard(usize, EdgeMessage),
     Disconnected(usize),
-    Adopted(usize, Socket),
+    Adopted(usize, Stream),
+    /// A connection has a new socket. One of its ends tells how that came about.
+    Resumed(Option<Incident>),
     Inquired(usize, InquiryCause, Evidence),
     SetHandler(Arc<dyn ControlHandler>),
     Post(usize, Vec<u8>),
@@ -69,6 +74,7 @@ pub struct Control {
     liveness: Liveness,
     progress: ProgressClock,
     handler_slot: HandlerSlot,
+    incidents: Incidents,
     /// Former neighbours.
     parted: RankSet,
     mended_at: Instant,
@@ -76,23 +82,27 @@ pub struct Control {
 }
 
 impl Control {
-    /// `events` feeds the receiver that [`run`](Self::run) gets.
     pub fn new(
-        link_broker: LinkBroker,
+        link_broker: Arc<LinkBroker>,
         topology: Arc<Topology>,
-        peer_timeout: Option<Duration>,
+        settings: &Settings,
         shared_state: Arc<SharedState>,
-        events: UnboundedSender<Event>,
     ) -> Self {
         let (rank, size, heartbeats) =
-            (topology.rank(), topology.size(), Heartbeats::new(peer_timeout));
+            (topology.rank(), topology.size(), Heartbeats::new(settings.peer_timeout));
         let labelled = topology.clone();
         let label: Labels = Arc::new(move |rank| labelled.label(rank));
-        let inquirer = Inquirer { link_broker: Arc::new(link_broker), topology, events };
+        let inquirer = Inquirer { events: link_broker.events.clone(), link_broker, topology };
         Control {
             rank,
             heartbeats,
-            linker: Linker::new(&inquirer, shared_state.clone(), peer_timeout),
+            linker: Linker {
+                means: inquirer.clone(),
+                shared_state: shared_state.clone(),
+                patience: heartbeats.outage_limit(),
+                encryption: settings.encryption,
+            },
+            incidents: Incidents::new(Log(settings.log)),
             shared_state,
             edges: Edges::new(rank, inquirer.events.clone()),
             liveness: Liveness::new(rank, size, heartbeats, label.clone()),
@@ -115,13 +125,15 @@ impl Control {
     pub async fn run(
         mut self,
         mut acceptor: Acceptor,
-        edges: Vec<(usize, Socket)>,
+        edges: Vec<(usize, Stream)>,
         visitors: Vec<Accepted>,
         mut events: UnboundedReceiver<Event>,
     ) {
-        edges.into_iter().for_each(|(rank, socket)| self.edges.add(rank, socket));
+        edges.into_iter().for_each(|(rank, stream)| self.edges.add(rank, stream));
         visitors.into_iter().for_each(|visitor| self.welcome(visitor));
         let mut next_tick = Instant::now() + self.heartbeats.tick;
+        let (connections, limit) = (acceptor.connections.clone(), self.heartbeats.outage_limit());
+        let is_settled = |news: &News| news.failure.is_some() || connections.settle(limit);
         let departure = loop {
             tokio::select! {
                 // Heartbeats that have come count before a tick does.
@@ -132,26 +144,31 @@ impl Control {
                     next_tick = Instant::now() + self.heartbeats.tick;
                 }
                 visitor = acceptor.next() => self.welcome(visitor),
-                () = expiry(self.departure.as_ref().map(|_| self.mended_at)) => {}
+                () = expiry(self.departure.as_ref().map(|_| Instant::now() + SETTLE_POLL)) => {}
             }
             self.follow_progress();
             self.follow_liveness();
             let (news, mended_at) = (self.liveness.news(), self.mended_at);
             if news.failure.is_some() {
-                self.inquirer.link_broker.verbs.iter().for_each(|verbs| verbs.abandon());
+                self.inquirer.link_broker.verbs.get().into_iter().for_each(|verbs| verbs.abandon());
             }
             self.shared_state.post_news(news);
-            let may_go = |own: &mut _| !news.lacks(own) || mended_at <= Instant::now();
+            // Peers that hear of the departure stop waiting for a connection to heal.
+            let may_go =
+                |own: &mut _| (!news.lacks(own) || mended_at <= Instant::now()) && is_settled(news);
             if let Some(departure) = self.departure.take_if(may_go) {
                 break departure;
             }
         };
 
         // An orphan must not be taken in by a rank that has said its farewell.
-        drop(acceptor);
+        acceptor.refuse_visitors();
         self.liveness.handle_shutdown(departure);
         self.follow_liveness();
         let _ = timeout(FAREWELL_TIMEOUT, self.edges.close()).await;
+        while !is_settled(self.liveness.news()) {
+            sleep(SETTLE_POLL).await;
+        }
     }
 
     fn handle(&mut self, event: Event) {
@@ -172,8 +189,13 @@ impl Control {
                 self.handler_slot.deliver(Delivery::Message(from, message));
             }
             Event::Heard(from, EdgeMessage::Relay(relay)) => self.relay(from, relay),
+            Event::Heard(_, EdgeMessage::Incident(incident)) => self.report(incident),
+            Event::Resumed(incident) => {
+                self.shared_state.meters.count_reconnection();
+                incident.into_iter().for_each(|incident| self.report(incident));
+            }
             Event::Disconnected(rank) => self.liveness.handle_disconnect(rank),
-            Event::Adopted(parent, socket) => self.attach(parent, socket),
+            Event::Adopted(parent, stream) => self.attach(parent, stream),
             Event::Inquired(suspect, inquiry_cause, evidence) => {
                 self.judge(suspect, inquiry_cause, evidence)
             }
@@ -197,14 +219,27 @@ impl Control {
         let is_above = (self.rank + 1..self.inquirer.topology.size()).contains(&visitor.rank);
         match visitor.purpose {
             Purpose::Inquiry => _ = tokio::spawn(self.inquirer.clone().answer(visitor.socket)),
-            Purpose::Adoption if is_above => self.attach(visitor.rank, visitor.socket),
+            Purpose::Adoption if is_above && !self.edges.has(visitor.rank) => {
+                let key = (visitor.rank, visitor.purpose);
+                if let Ok(stream) = self.inquirer.link_broker.keep(key, visitor.socket, true, None)
+                {
+                    self.attach(visitor.rank, stream);
+                }
+            }
             _ => self.linker.welcome(visitor),
         }
     }
 
-    fn attach(&mut self, neighbour: usize, socket: Socket) {
+    fn report(&mut self, incident: Incident) {
+        match self.edges.parent() {
+            Some(parent) => self.edges.send(parent, EdgeMessage::Incident(incident)),
+            None => self.incidents.report(incident, &self.inquirer.topology),
+        }
+    }
+
+    fn attach(&mut self, neighbour: usize, stream: Stream) {
         if !self.edges.has(neighbour) {
-            self.edges.add(neighbour, socket);
+            self.edges.add(neighbour, stream);
             self.liveness.handle_attachment(neighbour);
             self.handler_slot.deliver(Delivery::Attachment(neighbour));
         }
@@ -269,8 +304,8 @@ impl Control {
             let (inquirer, gone, limit) = self.dialling_kit();
             tokio::spawn(async move {
                 sleep(MOURNING).await;
-                if let Some((parent, socket)) = inquirer.find_parent(&gone, limit).await {
-                    let _ = inquirer.events.send(Event::Adopted(parent, socket));
+                if let Some((parent, stream)) = inquirer.find_parent(&gone, limit).await {
+                    let _ = inquirer.events.send(Event::Adopted(parent, stream));
                 }
             });
         }

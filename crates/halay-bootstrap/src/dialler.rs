@@ -11,19 +11,24 @@ use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio::time::{sleep, timeout};
 
-use crate::handshake::{self, Credentials, Purpose, Refusal};
+use crate::handshake::{self, Credentials, Purpose, Refusal, Request};
 use crate::network::{Network, Source, route};
 use crate::rank_info::{Endpoint, RankInfo};
 use crate::socket::Socket;
+use crate::stream::Proven;
 
 /// Each address gets this much of a lead over the next, which is what a dead one costs.
-const LEAD: Duration = Duration::from_millis(50);
+pub const LEAD: Duration = Duration::from_millis(50);
 /// Time for the kernel to send its first packet three times.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const ADVICE_TIMEOUT: Duration = Duration::from_secs(2);
 /// A listener that is swamped drops handshakes, or has no room in its queue.
 const REDIALS: u32 = 5;
 const FIRST_REDIAL: Duration = Duration::from_millis(10);
+/// Between two attempts on a path that has failed.
+pub const RETRY: Duration = Duration::from_millis(100);
+/// Time for a handshake over a round trip of 80 ms.
+const FRESH_ATTEMPT_TIMEOUT: Duration = Duration::from_millis(400);
 
 pub struct Dialler {
     pub credentials: Credentials,
@@ -54,10 +59,10 @@ impl Dialler {
         info: &RankInfo,
         local: bool,
         purpose: Purpose,
-    ) -> Result<Socket, Unreached> {
+    ) -> Result<Proven, Unreached> {
         let socket = self.race(peer, self.paths_to(info, local), purpose).await?;
-        if let Some((_, far)) = socket.addresses() {
-            self.winners.lock().insert((info.kernel.clone(), info.namespace), far);
+        if let Some([_, far]) = socket.ends {
+            self.winners.lock().insert((info.kernel.clone(), info.namespace), far.ip());
         }
         Ok(socket)
     }
@@ -84,12 +89,12 @@ impl Dialler {
         peer: usize,
         paths: Vec<Path>,
         purpose: Purpose,
-    ) -> Result<Socket, Unreached> {
+    ) -> Result<Proven, Unreached> {
         let run = |(place, path): (u32, Path)| async move {
             if place > 0 {
                 sleep(LEAD * place).await;
             }
-            let outcome = self.persist(peer, &path, purpose, CONNECT_TIMEOUT).await;
+            let outcome = self.persist(peer, &path, purpose.into(), CONNECT_TIMEOUT).await;
             outcome.map_err(|refusal| (path, refusal))
         };
         let mut attempts: FuturesUnordered<_> = (0..).zip(paths).map(run).collect();
@@ -105,7 +110,7 @@ impl Dialler {
 
     /// Says why `peer` was not reached and what to change.
     pub async fn advise(&self, info: &RankInfo, unreached: &Unreached) -> String {
-        let has_answered = unreached.is_final() || unreached.errors().any(is_refused);
+        let has_answered = unreached.is_final() || unreached.is_refused();
         if let Some(filter) = info.filter.as_ref().or(self.network.filter.as_ref())
             && !has_answered
             && let Ok(Some(names)) = timeout(ADVICE_TIMEOUT, self.answering_interfaces(info)).await
@@ -160,13 +165,13 @@ impl Dialler {
         &self,
         peer: usize,
         path: &Path,
-        purpose: Purpose,
+        request: Request,
         patience: Duration,
-    ) -> Result<Socket, Refusal> {
+    ) -> Result<Proven, Refusal> {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
         let mut redials = 0;
-        let mut socket = loop {
-            match self.attempt(peer, path, purpose, patience).await {
+        let mut proven = loop {
+            match self.attempt(peer, path, request, patience).await {
                 Err(Refusal::Io(error))
                     if redials < REDIALS
                         && matches!(
@@ -180,26 +185,45 @@ impl Dialler {
                 outcome => break outcome?,
             }
         };
-        if purpose.is_chosen_by(peer, self.credentials.rank) {
-            socket.stream().read_u8().await?;
+        if request.is_chosen_by(peer, self.credentials.rank) {
+            proven.socket.io().read_u8().await?;
         }
-        Ok(socket)
+        Ok(proven)
     }
 
     async fn attempt(
         &self,
         peer: usize,
         path: &Path,
-        purpose: Purpose,
+        request: Request,
         patience: Duration,
-    ) -> Result<Socket, Refusal> {
+    ) -> Result<Proven, Refusal> {
         let connecting = timeout(patience, path.connect());
         let mut socket = connecting.await.map_err(|_| io::Error::other("no answer"))??;
-        handshake::dial(socket.stream(), &self.credentials, peer, purpose).await?;
+        let (own, ends, is_within_host) =
+            (&self.credentials, socket.ends(), socket.is_within_host());
+        let keys = handshake::dial(socket.io(), own, peer, request, is_within_host).await?;
         if matches!(socket, Socket::Network(_)) {
-            handshake::send_trial(socket.stream()).await?;
+            handshake::send_trial(socket.io()).await?;
         }
-        Ok(socket)
+        Ok(Proven { socket, ends, keys, awaits_choice: request.is_chosen_by(own.rank, peer) })
+    }
+}
+
+/// The first outcome of an `attempt`, or of the short ones that follow while it hangs. TCP waits
+/// twice as long before each try, and would not notice the end of an outage for as long as it lasted.
+pub async fn with_fresh_attempts<F: Future>(attempt: impl Fn() -> F) -> F::Output {
+    let fresh = async {
+        sleep(FRESH_ATTEMPT_TIMEOUT).await;
+        loop {
+            if let Ok(outcome) = timeout(FRESH_ATTEMPT_TIMEOUT, attempt()).await {
+                return outcome;
+            }
+        }
+    };
+    tokio::select! {
+        outcome = attempt() => outcome,
+        outcome = fresh => outcome,
     }
 }
 
@@ -213,7 +237,11 @@ impl Path {
         Path::Tcp(Endpoint::at("", address), Ok(Source::Any))
     }
 
-    /// A connection that proves nothing yet.
+    pub fn address(&self) -> Option<SocketAddr> {
+        if let Path::Tcp(endpoint, _) = self { Some(endpoint.address) } else { None }
+    }
+
+    /// A socket that proves nothing yet.
     pub async fn connect(&self) -> io::Result<Socket> {
         match self {
             Path::Local(name) => Socket::connect_local(name).await,
@@ -228,6 +256,11 @@ impl Unreached {
     /// Whether some listener answered and was wrong for us, so that trying again is of no use.
     pub fn is_final(&self) -> bool {
         self.0.iter().any(|(_, refusal)| !matches!(refusal, Refusal::Io(_)))
+    }
+
+    /// Whether some host said that nothing listens there.
+    pub fn is_refused(&self) -> bool {
+        self.errors().any(is_refused)
     }
 
     pub fn errors(&self) -> impl Iterator<Item = &io::Error> {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use futures_util::future::join_all;
+use halay_connection::frame;
 use halay_core::{Error, ErrorKind, Loss, Result};
 use halay_engine::progress::Reading;
 use halay_engine::{Notice, tree};
@@ -12,8 +13,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinHandle;
 
 use crate::control::Event;
-use crate::frame;
-use crate::socket::Socket;
+use crate::incidents::Incident;
+use crate::stream::Stream;
 
 /// What neighbours tell each other.
 #[derive(Serialize, Deserialize)]
@@ -21,6 +22,7 @@ pub enum EdgeMessage {
     Notice(Notice),
     Message(Vec<u8>),
     Relay(Relay),
+    Incident(Incident),
 }
 
 /// A message between the two ends of a link, which need not be neighbours.
@@ -57,9 +59,13 @@ impl Edges {
         self.open.contains_key(&neighbour)
     }
 
-    pub fn add(&mut self, neighbour: usize, socket: Socket) {
+    pub fn parent(&self) -> Option<usize> {
+        self.open.keys().copied().find(|&neighbour| neighbour < self.rank)
+    }
+
+    pub fn add(&mut self, neighbour: usize, stream: Stream) {
         let (outbox, words) = unbounded_channel();
-        let serving = tokio::spawn(serve(neighbour, socket, words, self.events.clone()));
+        let serving = tokio::spawn(serve(neighbour, stream, words, self.events.clone()));
         self.open.insert(neighbour, (outbox, serving));
     }
 
@@ -96,7 +102,7 @@ impl Edges {
 pub async fn share_failure<T>(
     outcome: Result<T>,
     rank: usize,
-    edges: &mut [(usize, Socket)],
+    edges: &mut [(usize, Stream)],
 ) -> Result<T> {
     let Err(error) = &outcome else { return outcome };
     let shared =
@@ -107,8 +113,8 @@ pub async fn share_failure<T>(
         culprit => shared.blaming(culprit),
     };
     let word = EdgeMessage::Notice(Notice::Failed(shared));
-    for (_, socket) in edges {
-        let _ = frame::write(&mut socket.stream(), &word).await;
+    for (_, stream) in edges {
+        let _ = frame::write(&mut stream.io(), &word).await;
     }
     outcome
 }
@@ -116,11 +122,11 @@ pub async fn share_failure<T>(
 /// Ends when both sides have closed. Closing with bytes unread could discard the last ones sent.
 async fn serve(
     rank: usize,
-    socket: Socket,
+    mut stream: Stream,
     mut outbox: UnboundedReceiver<EdgeMessage>,
     events: UnboundedSender<Event>,
 ) {
-    let (mut reader, mut writer) = tokio::io::split(socket.into_stream());
+    let (mut reader, mut writer) = tokio::io::split(stream.io());
     let speak = async {
         while let Some(word) = outbox.recv().await {
             // A broken connection is the reader's to report, after what it still holds.

@@ -3,19 +3,20 @@
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use halay_connection::frame;
 use halay_core::Log;
 use halay_core::settings::LogLevel;
 use halay_engine::{Heartbeats, Liveness};
 use serde::de::DeserializeOwned;
 
+use crate::Environment;
 use crate::edges::EdgeMessage;
 use crate::handshake::{self, Credentials, Purpose, Refusal};
 use crate::inquiry::Question;
 use crate::launchers::{pmi, torch_store};
 use crate::network::Network;
-use crate::rendezvous::{Application, Reply, Report};
+use crate::rendezvous::{Application, Reply, Report, Roster};
 use crate::status::{Answer, Greeting};
-use crate::{Environment, frame};
 
 /// Both ends of a handshake with a stranger who says `bytes` after `HALAY\0`. It is accepted if it
 /// gets as far as the check of the secret.
@@ -26,8 +27,9 @@ pub fn handshake(bytes: &[u8]) -> bool {
     let own = Credentials { secret: (*b"sesame").into(), generation: 7, rank: 1 };
     let said = [b"HALAY\0", bytes].concat();
     let stranger = || tokio::io::join(&said[..], tokio::io::sink());
-    let answered = handshake::answer(&mut stranger(), &own).now_or_never();
-    let dialled = handshake::dial(&mut stranger(), &own, 0, Purpose::Control).now_or_never();
+    let answered = handshake::answer(&mut stranger(), &own, false, |_, _| true).now_or_never();
+    let dialled =
+        handshake::dial(&mut stranger(), &own, 0, Purpose::Control.into(), false).now_or_never();
     assert!(matches!((&answered, dialled), (Some(Err(_)), Some(Err(_)))));
     matches!(answered, Some(Err(Refusal::Secret)))
 }
@@ -65,6 +67,12 @@ pub fn frames(bytes: &[u8]) -> bool {
         parses::<Answer>,
     ];
     types.into_iter().filter(|parses| parses(bytes) | parses(&framed)).count() > 0
+}
+
+/// `bytes` as the roster of a job of two ranks.
+pub fn roster(bytes: &[u8]) -> bool {
+    let infos = postcard::from_bytes::<Roster>(bytes).ok().and_then(|roster| roster.infos(2));
+    infos.map(|infos| Roster::new(&infos).infos(2)).is_some()
 }
 
 /// `bytes` as what rank 8 of 10 hears from its neighbours, by turns.

@@ -1,13 +1,13 @@
-//! The first bytes of every connection, in which each end proves that it knows the job's secret.
+//! The first bytes of every socket, in which each end proves that it knows the job's secret.
 //!
 //! ```text
-//! both ends   "HALAY\0", protocol version, a fresh nonce
-//! dialler     its claim, HMAC-SHA256 over both nonces and the claim
-//! listener    a verdict, HMAC-SHA256 over both nonces, the claim and the verdict
+//! both ends   "HALAY\0", protocol version
+//! listener    the first message of Noise
+//! dialler     the second, which seals its claim
+//! listener    a sealed verdict
 //! ```
 //!
-//! Every part has a fixed length, so nothing is parsed or allocated for a stranger. The listener
-//! signs nothing until the dialler has proven itself.
+//! Every part has a fixed length, so nothing is parsed or allocated for a stranger.
 //!
 //! Over TCP a trial follows: a block larger than any frame goes there and back, since a path can
 //! pass small packets and drop large ones.
@@ -16,26 +16,26 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hmac::{Hmac, KeyInit, Mac};
-use sha2::Sha256;
+use halay_connection::Keys;
+use halay_connection::noise::{self, MESSAGE_BYTES, Opening};
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::socket::Stream;
+use crate::socket::Duplex;
 
 const MAGIC: [u8; 6] = *b"HALAY\0";
 /// Raise it with any change to what ranks send each other, to the schedules or to the cost model.
-const PROTOCOL_VERSION: u16 = 2;
-const CLAIM_BYTES: usize = 25;
+const PROTOCOL_VERSION: u16 = 3;
+/// Room for the longest claim.
+const CLAIM_BYTES: usize = 48;
+const SEALED_VERDICT_BYTES: usize = 17;
 
 const TRIAL_BYTES: usize = 20_000;
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(8);
 
 const WELCOME: u8 = 0;
-const WRONG_SECRET: u8 = 1;
+const WELCOME_WITHIN_HOST: u8 = 1;
 const WRONG_PLACE: u8 = 2;
-
-type Nonce = [u8; 16];
-type Tag = [u8; 32];
 
 /// What a rank proves about itself.
 #[derive(Clone)]
@@ -48,9 +48,11 @@ pub struct Credentials {
 }
 
 /// What a connection is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Purpose {
     Rendezvous,
+    /// Fetching the roster from a rank other than rank 0.
+    Roster,
     /// Proving a path, or that two ranks share a host.
     Probe,
     /// An edge of the control tree.
@@ -59,10 +61,35 @@ pub enum Purpose {
     Inquiry,
     /// An edge of the control tree, from a rank whose parent is gone.
     Adoption,
-    /// A link of the channel with this number, which is below 2^63.
+    /// A link of the channel with this number.
     Link(u64),
     /// A further connection of such a link, and its place among them.
     Lane(u64, u8),
+}
+
+/// What a dialler wants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Request {
+    pub purpose: Purpose,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    Opening,
+    /// A connection needs a new socket. Unless it `has_heard` from the listener, that may not know it.
+    Resuming {
+        has_heard: bool,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+struct Claim {
+    generation: u64,
+    from: u32,
+    to: u32,
+    request: Request,
+    is_within_host: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -90,50 +117,62 @@ pub enum Refusal {
     Io(#[from] io::Error),
 }
 
-/// Proves this rank to rank `peer`, and that the other end is rank `peer`.
+/// Proves this rank to rank `peer`, and that the other end is rank `peer`. There are no keys if both
+/// ends find that the socket `is_within_host`.
 pub async fn dial(
-    stream: &mut dyn Stream,
+    stream: &mut dyn Duplex,
     own: &Credentials,
     peer: usize,
-    purpose: Purpose,
-) -> Result<(), Refusal> {
-    let (own_nonce, their_nonce) = greet(stream).await?;
-    let claim = encode_claim(own.generation, own.rank, peer, purpose);
-    let signer = own.signer(&own_nonce, &their_nonce, &claim)?;
-    stream.write_all(&[&claim[..], &signer.clone().finalize().into_bytes()].concat()).await?;
+    request: Request,
+    is_within_host: bool,
+) -> Result<Option<Keys>, Refusal> {
+    let (prologue, mut claim) = (greet(stream).await?, [0; CLAIM_BYTES]);
+    let (generation, from, to) = (own.generation, own.rank as u32, peer as u32);
+    postcard::to_slice(&Claim { generation, from, to, request, is_within_host }, &mut claim)
+        .map_err(io::Error::other)?;
+    let answer = noise::answer(&own.secret, &prologue, &read_array(stream).await?, &claim);
+    let (answer, mut keys) = answer.map_err(|_| Refusal::NotHalay)?;
+    stream.write_all(&answer).await?;
 
-    let (verdict, tag): (u8, Tag) = (stream.read_u8().await?, read_array(stream).await?);
-    match (signer.chain_update([verdict]).verify_slice(&tag), verdict) {
-        (Ok(()), WELCOME) => Ok(()),
-        (Ok(()), _) => Err(Refusal::Place),
-        (Err(_), _) => Err(Refusal::Secret),
+    match keys.open(&mut read_array::<SEALED_VERDICT_BYTES>(stream).await?) {
+        Some([WELCOME]) => Ok(Some(keys)),
+        Some([WELCOME_WITHIN_HOST]) if is_within_host => Ok(None),
+        Some(_) => Err(Refusal::Place),
+        None => Err(Refusal::Secret),
     }
 }
 
-/// Returns the proven rank of the dialler, and what it wants.
+/// Returns the proven rank of the dialler, what it wants if this rank `admits` that, and the keys.
 pub async fn answer(
-    stream: &mut dyn Stream,
+    stream: &mut dyn Duplex,
     own: &Credentials,
-) -> Result<(usize, Purpose), Refusal> {
-    let (own_nonce, their_nonce) = greet(stream).await?;
-    let (claim, tag): ([u8; CLAIM_BYTES], Tag) =
-        (read_array(stream).await?, read_array(stream).await?);
-    let signer = own.signer(&their_nonce, &own_nonce, &claim)?;
-    if signer.clone().verify_slice(&tag).is_err() {
-        stream.write_all(&[&[WRONG_SECRET][..], &Tag::default()].concat()).await?;
+    is_within_host: bool,
+    admits: impl FnOnce(usize, Request) -> bool,
+) -> Result<(usize, Request, Option<Keys>), Refusal> {
+    let (opening, first) = Opening::new(&own.secret, &greet(stream).await?)?;
+    stream.write_all(&first).await?;
+    let (answer, mut claim) =
+        (read_array::<{ MESSAGE_BYTES + CLAIM_BYTES }>(stream).await?, [0; CLAIM_BYTES]);
+    let Some(mut keys) = opening.finish(&answer, &mut claim) else {
+        stream.write_all(&[0; SEALED_VERDICT_BYTES]).await?;
         return Err(Refusal::Secret);
-    }
+    };
 
-    let peer = u32::from_le_bytes(claim.as_chunks().0[0]) as usize;
-    let purpose = Purpose::decode(u64::from_le_bytes(claim.as_chunks().0[1]), claim[24]);
-    let meant_for_us = claim == encode_claim(own.generation, peer, own.rank, purpose);
-    let verdict = if meant_for_us { WELCOME } else { WRONG_PLACE };
-    let tag = signer.chain_update([verdict]).finalize().into_bytes();
-    stream.write_all(&[&[verdict][..], &tag].concat()).await?;
-    if meant_for_us { Ok((peer, purpose)) } else { Err(Refusal::Place) }
+    let claim = postcard::from_bytes::<Claim>(&claim).ok().filter(|claim| {
+        (claim.generation, claim.to as usize) == (own.generation, own.rank)
+            && admits(claim.from as usize, claim.request)
+    });
+    let verdict = match &claim {
+        Some(claim) if claim.is_within_host && is_within_host => WELCOME_WITHIN_HOST,
+        Some(_) => WELCOME,
+        None => WRONG_PLACE,
+    };
+    stream.write_all(&keys.seal(&[verdict])).await?;
+    let Claim { from, request, .. } = claim.ok_or(Refusal::Place)?;
+    Ok((from as usize, request, (verdict == WELCOME).then_some(keys)))
 }
 
-pub async fn send_trial(stream: &mut dyn Stream) -> Result<(), Refusal> {
+pub async fn send_trial(stream: &mut dyn Duplex) -> Result<(), Refusal> {
     let mut block = vec![0; TRIAL_BYTES];
     let round_trip = async {
         stream.write_all(&block).await?;
@@ -143,7 +182,7 @@ pub async fn send_trial(stream: &mut dyn Stream) -> Result<(), Refusal> {
     Ok(())
 }
 
-pub async fn return_trial(stream: &mut dyn Stream) -> io::Result<()> {
+pub async fn return_trial(stream: &mut dyn Duplex) -> io::Result<()> {
     let mut block = vec![0; TRIAL_BYTES];
     stream.read_exact(&mut block).await?;
     stream.write_all(&block).await
@@ -156,74 +195,47 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     Ok(bytes)
 }
 
-impl Credentials {
-    fn signer(&self, dialler: &Nonce, listener: &Nonce, claim: &[u8]) -> io::Result<Hmac<Sha256>> {
-        let signer = Hmac::new_from_slice(&self.secret)
-            .map_err(|error| io::Error::other(error.to_string()))?;
-        Ok(signer.chain_update(dialler).chain_update(listener).chain_update(claim))
+impl Request {
+    /// Whether, of the sockets that two ranks may dial at once, `rank` chooses and `other` waits.
+    pub fn is_chosen_by(self, rank: usize, other: usize) -> bool {
+        let is_raced =
+            matches!(self.purpose, Purpose::Control | Purpose::Adoption | Purpose::Link(_));
+        (is_raced || self.stage != Stage::Opening) && rank > other
     }
 }
 
-impl Purpose {
-    const FIRST_LINK: u64 = 5;
-
-    /// Whether rank `own` must wait for `peer` to choose a connection before using it.
-    pub fn is_chosen_by(self, peer: usize, own: usize) -> bool {
-        matches!(self, Purpose::Control | Purpose::Adoption | Purpose::Link(_)) && peer > own
+impl From<Purpose> for Request {
+    fn from(purpose: Purpose) -> Self {
+        Request { purpose, stage: Stage::Opening }
     }
+}
 
-    /// The second part is 0 for anything but a lane.
-    fn encode(self) -> (u64, u8) {
+impl Refusal {
+    /// Whether the rank that was dialled, or the connection, is no longer there.
+    pub fn shows_absence(&self) -> bool {
         match self {
-            Purpose::Rendezvous => (0, 0),
-            Purpose::Probe => (1, 0),
-            Purpose::Control => (2, 0),
-            Purpose::Inquiry => (3, 0),
-            Purpose::Adoption => (4, 0),
-            Purpose::Link(channel) => (Self::FIRST_LINK.wrapping_add(channel), 0),
-            Purpose::Lane(channel, lane) => (Self::FIRST_LINK.wrapping_add(channel), lane + 1),
-        }
-    }
-
-    fn decode(code: u64, lane: u8) -> Self {
-        match (code, lane.checked_sub(1)) {
-            (0, _) => Purpose::Rendezvous,
-            (1, _) => Purpose::Probe,
-            (2, _) => Purpose::Control,
-            (3, _) => Purpose::Inquiry,
-            (4, _) => Purpose::Adoption,
-            (_, None) => Purpose::Link(code - Self::FIRST_LINK),
-            (_, Some(lane)) => Purpose::Lane(code - Self::FIRST_LINK, lane),
+            Refusal::Io(error) => error.kind() == io::ErrorKind::ConnectionRefused,
+            // Something else has its port now.
+            Refusal::NotHalay | Refusal::Version(_) | Refusal::Secret | Refusal::Place => true,
+            Refusal::Mtu => false,
         }
     }
 }
 
-/// Returns this end's nonce and the other's.
-async fn greet(stream: &mut dyn Stream) -> Result<(Nonce, Nonce), Refusal> {
-    let nonce: Nonce = random()?;
-    stream.write_all(&[&MAGIC[..], &PROTOCOL_VERSION.to_le_bytes(), &nonce].concat()).await?;
+/// Returns what both ends have said.
+async fn greet(stream: &mut dyn Duplex) -> Result<Vec<u8>, Refusal> {
+    let greeting = [&MAGIC[..], &PROTOCOL_VERSION.to_le_bytes()].concat();
+    stream.write_all(&greeting).await?;
     if read_array(stream).await? != MAGIC {
         return Err(Refusal::NotHalay);
     }
-    let (version, their_nonce) = (stream.read_u16_le().await?, read_array(stream).await?);
-    if version == PROTOCOL_VERSION {
-        Ok((nonce, their_nonce))
-    } else {
-        Err(Refusal::Version(version))
+    match stream.read_u16_le().await? {
+        PROTOCOL_VERSION => Ok(greeting),
+        version => Err(Refusal::Version(version)),
     }
 }
 
-fn encode_claim(generation: u64, from: usize, to: usize, purpose: Purpose) -> [u8; CLAIM_BYTES] {
-    let (mut claim, (code, lane)) = ([0; CLAIM_BYTES], purpose.encode());
-    claim[..4].copy_from_slice(&(from as u32).to_le_bytes());
-    claim[4..8].copy_from_slice(&(to as u32).to_le_bytes());
-    claim[8..16].copy_from_slice(&code.to_le_bytes());
-    claim[16..24].copy_from_slice(&generation.to_le_bytes());
-    claim[24] = lane;
-    claim
-}
-
-async fn read_array<const N: usize>(stream: &mut dyn Stream) -> io::Result<[u8; N]> {
+async fn read_array<const N: usize>(stream: &mut dyn Duplex) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     stream.read_exact(&mut bytes).await?;
     Ok(bytes)
@@ -235,33 +247,46 @@ mod tests {
 
     use super::*;
 
+    const LONGEST: Request = Request {
+        purpose: Purpose::Lane(u64::MAX, 255),
+        stage: Stage::Resuming { has_heard: true },
+    };
+
     fn credentials(secret: &str, generation: u64, rank: usize) -> Credentials {
         Credentials { secret: secret.as_bytes().into(), generation, rank }
     }
 
-    /// Rank 3 dials what it takes for rank 1.
+    /// Rank 3 dials what it takes for rank 1. Each end's result says whether it has keys.
     async fn meet(
         listener: Credentials,
-    ) -> (Result<(), Refusal>, Result<(usize, Purpose), Refusal>) {
+        are_within_host: [bool; 2],
+    ) -> (Result<bool, Refusal>, Result<bool, Refusal>) {
         let (mut near, mut far) = UnixStream::pair().unwrap();
-        let dialler = credentials("sesame", 7, 3);
-        tokio::join!(dial(&mut near, &dialler, 1, Purpose::Link(2)), answer(&mut far, &listener))
+        let dialler = credentials("sesame", u64::MAX, 3);
+        let admits = |rank, request| (rank, request) == (3, LONGEST);
+        let (dialled, answered) = tokio::join!(
+            dial(&mut near, &dialler, 1, LONGEST, are_within_host[0]),
+            answer(&mut far, &listener, are_within_host[1], admits)
+        );
+        (dialled.map(|keys| keys.is_some()), answered.map(|(.., keys)| keys.is_some()))
     }
 
     #[tokio::test]
-    async fn members_prove_each_other() {
-        assert!(matches!(
-            meet(credentials("sesame", 7, 1)).await,
-            (Ok(()), Ok((3, Purpose::Link(2))))
-        ));
+    async fn members_prove_each_other_and_encrypt_unless_both_see_one_host() {
+        for are_within_host in [[true, true], [true, false], [false, true], [false, false]] {
+            let (dialled, answered) =
+                meet(credentials("sesame", u64::MAX, 1), are_within_host).await;
+            assert_eq!([dialled.unwrap(), answered.unwrap()], [are_within_host != [true, true]; 2]);
+        }
     }
 
     #[tokio::test]
     async fn another_secret_generation_or_rank_is_refused_at_both_ends() {
-        let outcome = meet(credentials("barley", 7, 1)).await;
+        let outcome = meet(credentials("barley", u64::MAX, 1), [false; 2]).await;
         assert!(matches!(outcome, (Err(Refusal::Secret), Err(Refusal::Secret))));
-        for listener in [credentials("sesame", 8, 1), credentials("sesame", 7, 2)] {
-            assert!(matches!(meet(listener).await, (Err(Refusal::Place), Err(Refusal::Place))));
+        for listener in [credentials("sesame", 8, 1), credentials("sesame", u64::MAX, 2)] {
+            let outcome = meet(listener, [false; 2]).await;
+            assert!(matches!(outcome, (Err(Refusal::Place), Err(Refusal::Place))));
         }
     }
 
@@ -269,19 +294,21 @@ mod tests {
     async fn dial_script(bytes: &[u8]) -> Refusal {
         let (mut near, mut far) = UnixStream::pair().unwrap();
         far.write_all(bytes).await.unwrap();
-        dial(&mut near, &credentials("sesame", 7, 3), 1, Purpose::Control).await.unwrap_err()
+        dial(&mut near, &credentials("sesame", 7, 3), 1, LONGEST, false).await.err().unwrap()
     }
 
     #[tokio::test]
     async fn a_listener_must_prove_itself_too() {
-        let welcome = [&MAGIC[..], &PROTOCOL_VERSION.to_le_bytes(), &[0; 16 + 1 + 32]].concat();
+        let greeting = [&MAGIC[..], &PROTOCOL_VERSION.to_le_bytes()].concat();
+        let (_, first) = Opening::new(b"barley", &greeting).unwrap();
+        let welcome = [&greeting[..], &first, &[WELCOME; SEALED_VERDICT_BYTES]].concat();
         assert!(matches!(dial_script(&welcome).await, Refusal::Secret));
         assert!(matches!(dial_script(b"HTTP/1.1 400 Bad Request").await, Refusal::NotHalay));
     }
 
     #[tokio::test]
     async fn two_versions_are_both_named() {
-        let refusal = dial_script(&[&MAGIC[..], &[99, 0], &[0; 16]].concat()).await.to_string();
+        let refusal = dial_script(&[&MAGIC[..], &[99, 0]].concat()).await.to_string();
         assert!(
             refusal.contains(&format!("version {PROTOCOL_VERSION} and the other end version 99"))
         );

@@ -6,21 +6,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use halay_connection::frame;
 use halay_core::RankSet;
 use halay_engine::blame::{Evidence, Response, WitnessReport};
 use halay_engine::tree;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use crate::Topology;
 use crate::control::Event;
 use crate::handshake::Purpose;
 use crate::link_broker::LinkBroker;
-use crate::socket::Socket;
-use crate::{Topology, frame};
+use crate::stream::{Proven, Stream};
 
 const WITNESSES: usize = 3;
 /// For a visitor to ask its question and take the answer.
@@ -67,17 +67,18 @@ impl Inquirer {
     }
 
     /// Answers a rank that has dialled this one for an inquiry.
-    pub async fn answer(self, mut socket: Socket) {
+    pub async fn answer(self, socket: Proven) {
         let visit = async {
-            match frame::read(&mut socket.stream()).await? {
+            let mut stream = socket.into_stream()?;
+            match frame::read(&mut stream.io()).await? {
                 Question::Reach(rank, limit) if rank < self.topology.size() => {
                     let response = self.reach(rank, limit.min(VISIT_TIMEOUT)).await;
-                    frame::write(&mut socket.stream(), &response).await
+                    frame::write(&mut stream.io(), &response).await
                 }
                 Question::Reach(..) => Ok(()),
                 Question::Status => {
                     let status = self.status(self.topology.rank(), VISIT_TIMEOUT).await;
-                    frame::write(&mut socket.stream(), &status.unwrap_or_default()).await
+                    frame::write(&mut stream.io(), &status.unwrap_or_default()).await
                 }
             }
         };
@@ -86,15 +87,16 @@ impl Inquirer {
 
     /// Connects to a new parent, unless every lower rank is gone. One that does not answer within
     /// `limit` may only be paused, so it is tried again after the rest.
-    pub async fn find_parent(&self, gone: &RankSet, limit: Duration) -> Option<(usize, Socket)> {
+    pub async fn find_parent(&self, gone: &RankSet, limit: Duration) -> Option<(usize, Stream)> {
         let guardians = tree::guardians(self.topology.rank()).filter(|&rank| !gone.contains(rank));
         let mut candidates = Vec::from_iter(guardians);
         while !candidates.is_empty() {
             for rank in std::mem::take(&mut candidates) {
                 match self.try_reach(rank, Purpose::Adoption, limit).await {
-                    Ok(mut socket) => {
-                        if socket.stream().write_u8(0).await.is_ok() {
-                            return Some((rank, socket));
+                    Ok(socket) => {
+                        let key = (rank, Purpose::Adoption);
+                        if let Ok(stream) = self.link_broker.keep(key, socket, true, None) {
+                            return Some((rank, stream));
                         }
                     }
                     Err(Response::Refused) => {}
@@ -131,10 +133,11 @@ impl Inquirer {
         limit: Duration,
     ) -> Result<T, Response> {
         let deadline = Instant::now() + limit;
-        let mut socket = self.try_reach(rank, Purpose::Inquiry, limit).await?;
+        let socket = self.try_reach(rank, Purpose::Inquiry, limit).await?;
         let exchange = async {
-            frame::write(&mut socket.stream(), &question).await?;
-            frame::read(&mut socket.stream()).await
+            let mut stream = socket.into_stream()?;
+            frame::write(&mut stream.io(), &question).await?;
+            frame::read(&mut stream.io()).await
         };
         timeout_at(deadline, exchange).await.map_err(|_| Response::Mute)?.or(Err(Response::Refused))
     }
@@ -144,7 +147,7 @@ impl Inquirer {
         rank: usize,
         purpose: Purpose,
         limit: Duration,
-    ) -> Result<Socket, Response> {
+    ) -> Result<Proven, Response> {
         let (info, local) = (&self.link_broker.infos[rank], self.topology.shares_host(rank));
         self.link_broker.dialler.try_reach(rank, info, local, purpose, limit).await
     }

@@ -4,6 +4,7 @@
 //! them carries the receivers' reports, and the rest data.
 //!
 //! ```text
+//! higher     whether it is the dialler, since a socket that was replaced may leave the other in doubt
 //! dialler    how many lanes it will try; 0 ends the exchange
 //! listener   a byte, once it is ready for them
 //! dialler    a bit for each lane that was proven and is to be used
@@ -12,6 +13,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -20,7 +22,6 @@ use halay_core::settings::Settings;
 use halay_transport::MAX_LANES;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::dialler::{CONNECT_TIMEOUT, Path};
@@ -28,7 +29,8 @@ use crate::handshake::{Purpose, Refusal};
 use crate::link_broker::LinkBroker;
 use crate::network::{Pair, Source, route};
 use crate::rank_info::Endpoint;
-use crate::socket::Socket;
+use crate::socket::Duplex;
+use crate::stream::{Ends, Proven, Stream};
 
 /// What an interface that leads nowhere costs: the first time, and once it has reached nobody.
 const FIRST_PATIENCE: Duration = Duration::from_millis(250);
@@ -53,8 +55,8 @@ impl Lanes {
 impl LinkBroker {
     /// The names, at both ends, of the interfaces that links to `peer` will use. The end that did
     /// not dial `connection` gives only its own.
-    pub async fn prove_interfaces(&self, peer: usize, connection: &TcpStream) -> Vec<String> {
-        let Ok(first) = self.pair_of(peer, connection) else { return Vec::new() };
+    pub async fn prove_interfaces(&self, peer: usize, connection: Ends) -> Vec<String> {
+        let first = self.pair_of(peer, connection);
         let mut ends = vec![first.near.interface.clone()];
         if self.has_dialled(connection) {
             let mut pairs = self.pairs_beside(peer, &first);
@@ -72,26 +74,43 @@ impl LinkBroker {
 
     /// The lanes of the link whose first connection is `spine`. Both ends call this.
     pub async fn open_lanes(
-        &self,
-        peer: usize,
-        channel: u64,
-        spine: &mut TcpStream,
+        self: &Arc<Self>,
+        (peer, channel): (usize, u64),
+        spine: &mut Stream,
         cores: usize,
-    ) -> io::Result<Vec<TcpStream>> {
-        if !self.has_dialled(spine) {
-            return self.receive_lanes(peer, channel, spine).await;
+        is_encrypted: bool,
+    ) -> io::Result<Vec<Stream>> {
+        let (ends, spine) = (spine.ends().ok_or(io::ErrorKind::NotConnected)?, spine.io());
+        let is_dialler = match self.rank() > peer {
+            true => spine
+                .write_u8(self.has_dialled(ends).into())
+                .await
+                .map(|()| self.has_dialled(ends))?,
+            false => spine.read_u8().await? == 0,
+        };
+        let keep = |lane, socket, home| {
+            self.keep((peer, Purpose::Lane(channel, lane)), socket, is_encrypted, home)
+        };
+        if !is_dialler {
+            let lanes = self.receive_lanes(peer, channel, spine).await?;
+            return lanes.into_iter().map(|(lane, socket)| keep(lane, socket, None)).collect();
         }
-        let first = self.pair_of(peer, spine)?;
+        let first = self.pair_of(peer, ends);
         let plan = self.plan_lanes(peer, &first, cores);
         spine.write_u8(plan.len() as u8).await?;
         if plan.is_empty() {
-            return Ok(Vec::new());
+            return spine.flush().await.map(|()| Vec::new());
         }
         spine.read_u8().await?;
         let dial = async |(lane, pair): (u8, &Pair)| {
             let (purpose, is_first) =
                 (Purpose::Lane(channel, lane), pair.far.address == first.far.address);
-            Some((lane, pair.clone(), self.dial_lane(peer, pair, is_first, purpose).await?))
+            let socket = match self.dial_lane(peer, pair, is_first, purpose).await {
+                // A card that has worked may come back, and the lane then moves to it.
+                None if self.has_worked(pair) => self.dial_lane(peer, &first, true, purpose).await,
+                socket => socket,
+            };
+            Some((lane, pair.clone(), socket?))
         };
         let mut lanes: Vec<_> =
             join_all((0..).zip(&plan).map(dial)).await.into_iter().flatten().collect();
@@ -104,15 +123,17 @@ impl LinkBroker {
             lanes.clear();
         }
         spine.write_u32_le(lanes.iter().map(|(lane, ..)| 1 << lane).sum()).await?;
-        Ok(lanes.into_iter().map(|(.., stream)| stream).collect())
+        spine.flush().await?;
+        let home = |pair: Pair| Some([pair.near.address, pair.far.address]);
+        lanes.into_iter().map(|(lane, pair, socket)| keep(lane, socket, home(pair))).collect()
     }
 
     async fn receive_lanes(
         &self,
         peer: usize,
         channel: u64,
-        spine: &mut TcpStream,
-    ) -> io::Result<Vec<TcpStream>> {
+        spine: &mut dyn Duplex,
+    ) -> io::Result<Vec<(u8, Proven)>> {
         let planned = spine.read_u8().await?.min(MAX_LANES as u8);
         if planned == 0 {
             return Ok(Vec::new());
@@ -121,11 +142,9 @@ impl LinkBroker {
             (0..planned).map(|lane| self.reserve(peer, Purpose::Lane(channel, lane))).collect();
         spine.write_u8(0).await?;
         let (chosen, mut lanes) = (spine.read_u32_le().await?, Vec::new());
-        for (_, line) in lines.into_iter().enumerate().filter(|(lane, _)| chosen >> lane & 1 == 1) {
-            match timeout(PROOF_TIMEOUT, line.answered()).await {
-                Ok(Socket::Network(stream)) => lanes.push(stream),
-                _ => return Err(io::Error::other("one of the link's connections did not arrive")),
-            }
+        // One that broke before it got here is dialled again, like any other.
+        for (lane, line) in (0..).zip(lines).filter(|(lane, _)| chosen >> lane & 1 == 1) {
+            lanes.push((lane, line.answered().await));
         }
         Ok(lanes)
     }
@@ -157,7 +176,7 @@ impl LinkBroker {
         pair: &Pair,
         is_first: bool,
         purpose: Purpose,
-    ) -> Option<TcpStream> {
+    ) -> Option<Proven> {
         let near = pair.near.address.ip();
         let best_so_far = (self.lanes.tried.lock().iter())
             .filter_map(|(&(tried, _), &worked)| (tried == near).then_some(worked))
@@ -169,11 +188,12 @@ impl LinkBroker {
         };
         let path = Path::Tcp(pair.far.clone(), Ok(Source::From(near)));
         let outcome =
-            timeout(PROOF_TIMEOUT, self.dialler.persist(peer, &path, purpose, patience)).await;
+            timeout(PROOF_TIMEOUT, self.dialler.persist(peer, &path, purpose.into(), patience))
+                .await;
         *self.lanes.tried.lock().entry(addresses(pair)).or_default() |=
             matches!(outcome, Ok(Ok(_)));
         match outcome.ok()? {
-            Ok(Socket::Network(stream)) => return Some(stream),
+            Ok(socket) => return Some(socket),
             Err(refusal @ Refusal::Mtu) => {
                 let label = |rank: usize| self.infos[rank].label(rank);
                 let (own, other, name) = (label(self.rank()), label(peer), &pair.near.interface);
@@ -181,24 +201,22 @@ impl LinkBroker {
                     .log
                     .warn(format_args!("{own} does without {name} to {other}: {refusal}"));
             }
-            _ => {}
+            Err(_) => {}
         }
         None
     }
 
-    /// An accepted connection has the listener's port, which no dialled one can.
-    fn has_dialled(&self, connection: &TcpStream) -> bool {
-        connection.local_addr().ok().map(|own| own.port()) != self.infos[self.rank()].port
+    fn has_worked(&self, pair: &Pair) -> bool {
+        self.lanes.tried.lock().get(&addresses(pair)) == Some(&true)
     }
 
-    fn pair_of(&self, peer: usize, connection: &TcpStream) -> io::Result<Pair> {
-        let (near, far) = (connection.local_addr()?, connection.peer_addr()?);
+    fn pair_of(&self, peer: usize, [near, far]: Ends) -> Pair {
         let own = self.dialler.network.with_address(near.ip());
         let theirs = self.infos[peer].endpoints.iter().rfind(|endpoint| endpoint.address == far);
-        Ok(Pair {
+        Pair {
             near: own.map_or_else(|| Endpoint::at("", near), |own| own.endpoint(0)),
             far: theirs.cloned().unwrap_or_else(|| Endpoint::at("", far)),
-        })
+        }
     }
 }
 

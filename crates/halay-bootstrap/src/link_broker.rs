@@ -5,33 +5,38 @@
 
 use std::collections::{HashMap, HashSet};
 use std::future::pending;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use halay_core::{Error, ErrorKind, Result};
+use halay_core::{Error, ErrorKind, Loss, Result};
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::acceptor::Accepted;
-use crate::dialler::{CONNECT_TIMEOUT, Dialler};
+use crate::connections::Connections;
+use crate::control::Event;
+use crate::dialler::{CONNECT_TIMEOUT, Dialler, RETRY, Unreached, with_fresh_attempts};
 use crate::handshake::Purpose;
 use crate::lanes::Lanes;
 use crate::rank_info::RankInfo;
-use crate::socket::Socket;
+use crate::stream::{Ends, Proven};
 use crate::verbs::Verbs;
 
 const CALL_BACK_AFTER: Duration = Duration::from_millis(300);
+const CALL_BACK_TIMEOUT: Duration = CONNECT_TIMEOUT.saturating_add(Duration::from_millis(600));
 
 pub struct LinkBroker {
     pub dialler: Dialler,
     pub infos: Arc<[RankInfo]>,
     pub lanes: Lanes,
+    pub connections: Arc<Connections>,
+    pub events: UnboundedSender<Event>,
     /// Set once the job has formed.
-    pub verbs: Option<Arc<Verbs>>,
-    awaited: Mutex<HashMap<(usize, Purpose), oneshot::Sender<Socket>>>,
+    pub verbs: OnceLock<Arc<Verbs>>,
+    awaited: Mutex<HashMap<(usize, Purpose), oneshot::Sender<Proven>>>,
     /// The ranks that have had to call back before.
     calling_back: Mutex<HashSet<usize>>,
 }
@@ -40,24 +45,32 @@ pub struct LinkBroker {
 pub struct Line {
     peer: usize,
     purpose: Purpose,
-    incoming: oneshot::Receiver<Socket>,
+    incoming: oneshot::Receiver<Proven>,
 }
 
 impl Line {
     /// Never returns if nobody calls.
-    pub async fn answered(self) -> Socket {
+    pub async fn answered(self) -> Proven {
         let Ok(socket) = self.incoming.await else { return pending().await };
         socket
     }
 }
 
 impl LinkBroker {
-    pub fn new(dialler: Dialler, infos: Arc<[RankInfo]>, lanes: Lanes) -> Self {
+    pub fn new(
+        dialler: Dialler,
+        infos: Arc<[RankInfo]>,
+        lanes: Lanes,
+        connections: Arc<Connections>,
+        events: UnboundedSender<Event>,
+    ) -> Self {
         LinkBroker {
             dialler,
             infos,
             lanes,
-            verbs: None,
+            connections,
+            events,
+            verbs: OnceLock::new(),
             awaited: Mutex::default(),
             calling_back: Mutex::default(),
         }
@@ -74,7 +87,9 @@ impl LinkBroker {
 
     pub fn reserve(&self, peer: usize, purpose: Purpose) -> Line {
         let (sender, incoming) = oneshot::channel();
-        self.awaited.lock().insert((peer, purpose), sender);
+        let mut awaited = self.awaited.lock();
+        awaited.retain(|_, line| !line.is_closed());
+        awaited.insert((peer, purpose), sender);
         Line { peer, purpose, incoming }
     }
 
@@ -87,51 +102,76 @@ impl LinkBroker {
         None
     }
 
-    /// Connects to a lower rank, which `ask_for_call_back` can make dial this one.
+    /// Connects to a lower rank, which `ask_for_call_back` can make dial this one. With a `patience`
+    /// it outlasts an outage, and gives up only then.
     pub async fn connect(
         &self,
-        line: Line,
+        Line { peer, purpose, mut incoming }: Line,
         local: bool,
-        ask_for_call_back: impl FnOnce(),
-    ) -> Result<Socket> {
-        let Line { peer, purpose, incoming } = line;
+        patience: Option<Duration>,
+        ask_for_call_back: impl Fn(),
+    ) -> Result<Proven> {
         let (info, start) = (&self.infos[peer], Instant::now());
-        let remote = !info.may_share_this_host();
+        let (remote, mut failure) = (!info.may_share_this_host(), None::<Unreached>);
+        let (dial, persists) =
+            (|| self.dialler.dial(peer, info, local, purpose), remote && patience.is_some());
         let direct = async {
-            let outcome = self.dialler.dial(peer, info, local, purpose).await;
-            if outcome.is_err() && remote {
-                sleep_until(start + CONNECT_TIMEOUT + 2 * CALL_BACK_AFTER).await;
+            loop {
+                match if persists { with_fresh_attempts(dial).await } else { dial().await } {
+                    Ok(socket) => return Some(socket),
+                    Err(unreached) if persists && !unreached.is_refused() => {
+                        failure = Some(unreached)
+                    }
+                    Err(unreached) => break failure = Some(unreached),
+                }
+                sleep(RETRY).await;
             }
-            outcome
+            if remote {
+                sleep_until(start + CALL_BACK_TIMEOUT).await;
+            }
+            None
         };
         let called_back = async {
             if !self.calling_back.lock().contains(&peer) {
                 sleep(CALL_BACK_AFTER).await;
             }
-            ask_for_call_back();
-            let Ok(socket) = incoming.await else { return pending().await };
-            self.calling_back.lock().insert(peer);
-            socket
-        };
-        let outcome = tokio::select! {
-            outcome = direct => outcome,
-            socket = called_back, if remote => Ok(socket),
-        };
-        match outcome {
-            Ok(mut socket) => match socket.stream().write_u8(0).await {
-                Ok(()) => Ok(socket),
-                Err(error) => Err(self.unconnected(peer, &error, [&error].into_iter())),
-            },
-            Err(unreached) => {
-                let advice = self.dialler.advise(info, &unreached).await;
-                Err(self.unconnected(peer, advice, unreached.errors()))
+            loop {
+                ask_for_call_back();
+                tokio::select! {
+                    Ok(socket) = &mut incoming, if !incoming.is_terminated() => break socket,
+                    () = sleep(CALL_BACK_TIMEOUT) => {}
+                }
             }
-        }
+        };
+        let is_late = tokio::select! {
+            socket = direct => match socket {
+                Some(socket) => return Ok(socket),
+                None => false,
+            },
+            socket = called_back, if remote => {
+                self.calling_back.lock().insert(peer);
+                return Ok(socket);
+            }
+            () = sleep(patience.unwrap_or(Duration::MAX)) => true,
+        };
+        let error = match failure {
+            Some(unreached) => self.unconnected(
+                peer,
+                self.dialler.advise(info, &unreached).await,
+                unreached.errors(),
+            ),
+            None => self.unconnected(peer, "no answer within HALAY_PEER_TIMEOUT", [].into_iter()),
+        };
+        Err(if is_late && error.rank() == Some(peer) {
+            error.losing(peer, Loss::Unreachable)
+        } else {
+            error
+        })
     }
 
     /// Waits for a higher rank to connect, and dials it if it is slow to. That rank reports a
     /// failure, so this never does.
-    pub async fn expect(&self, Line { peer, purpose, incoming }: Line) -> Socket {
+    pub async fn expect(&self, Line { peer, purpose, incoming }: Line) -> Proven {
         let calling = async {
             sleep(CALL_BACK_AFTER).await;
             self.call_back(peer, purpose).await
@@ -144,8 +184,13 @@ impl LinkBroker {
     }
 
     /// Dials a higher rank, and returns the connection if that rank chose it.
-    pub async fn call_back(&self, peer: usize, purpose: Purpose) -> Option<Socket> {
+    pub async fn call_back(&self, peer: usize, purpose: Purpose) -> Option<Proven> {
         self.dialler.dial(peer, self.infos.get(peer)?, false, purpose).await.ok()
+    }
+
+    /// An accepted socket has the listener's port, which no dialled one can.
+    pub fn has_dialled(&self, [near, _]: Ends) -> bool {
+        Some(near.port()) != self.infos[self.rank()].port
     }
 
     /// The error for a connection that failed for the reason `why`. It blames `peer`, unless one of

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use halay_engine::progress::{LinkKey, Reading};
@@ -16,6 +17,7 @@ pub struct Meters {
     gauges: Mutex<HashMap<LinkKey, Arc<Gauge>>>,
     /// The bytes sent and received by some recent moments, oldest first.
     samples: Mutex<VecDeque<(Instant, [u64; 2])>>,
+    reconnections: AtomicU64,
 }
 
 impl Meters {
@@ -29,6 +31,15 @@ impl Meters {
         let Some(&(then, before)) = self.samples.lock().front() else { return [0.0; 2] };
         let (totals, seconds) = (self.totals(), then.elapsed().as_secs_f64());
         [0, 1].map(|way| totals[way].saturating_sub(before[way]) as f64 / seconds.max(1e-3))
+    }
+
+    /// How often a connection has moved to a new socket.
+    pub fn reconnections(&self) -> u64 {
+        self.reconnections.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn count_reconnection(&self) {
+        self.reconnections.fetch_add(1, Ordering::Relaxed);
     }
 
     pub(crate) fn reading(&self, key: LinkKey) -> Reading {
@@ -59,7 +70,11 @@ impl Meters {
 
 impl Default for Meters {
     fn default() -> Self {
-        Meters { gauges: Mutex::default(), samples: Mutex::new([(Instant::now(), [0; 2])].into()) }
+        Meters {
+            gauges: Mutex::default(),
+            samples: Mutex::new([(Instant::now(), [0; 2])].into()),
+            reconnections: 0.into(),
+        }
     }
 }
 

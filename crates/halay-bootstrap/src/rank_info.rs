@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RankInfo {
     /// For messages only: names repeat across containers.
     pub host_name: String,
@@ -28,7 +28,7 @@ pub struct RankInfo {
     pub may_have_rdma: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Endpoint {
     pub interface: String,
     pub address: SocketAddr,
@@ -37,7 +37,7 @@ pub struct Endpoint {
 }
 
 /// The processors that a rank may use.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Cores {
     /// Its affinity mask, 64 processors to a word.
     pub mask: Vec<u64>,

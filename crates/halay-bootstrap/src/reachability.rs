@@ -9,9 +9,9 @@ use halay_engine::blame::Response;
 use tokio::time::sleep;
 
 use crate::dialler::{Dialler, Path, Unreached};
-use crate::handshake::{Purpose, Refusal};
+use crate::handshake::Purpose;
 use crate::rank_info::RankInfo;
-use crate::socket::Socket;
+use crate::stream::Proven;
 
 impl Dialler {
     /// As [`dial`](Self::dial), within `limit`.
@@ -22,7 +22,7 @@ impl Dialler {
         local: bool,
         purpose: Purpose,
         limit: Duration,
-    ) -> Result<Socket, Response> {
+    ) -> Result<Proven, Response> {
         // A kernel takes connections for a stopped process, so a bare one shows that a path works.
         let (paths, mut bare) = (self.paths_to(info, local), Response::Silent);
         let connect_bare = async {
@@ -49,13 +49,7 @@ impl Dialler {
 }
 
 fn response_to(Unreached(failures): Unreached) -> Response {
-    let is_gone = |refusal: &Refusal| match refusal {
-        Refusal::Io(error) => error.kind() == ConnectionRefused,
-        // Something else has its port now.
-        Refusal::NotHalay | Refusal::Version(_) | Refusal::Secret | Refusal::Place => true,
-        Refusal::Mtu => false,
-    };
-    if failures.iter().any(|(_, refusal)| is_gone(refusal)) {
+    if failures.iter().any(|(_, refusal)| refusal.shows_absence()) {
         Response::Refused
     } else {
         Response::Silent

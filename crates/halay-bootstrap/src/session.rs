@@ -14,11 +14,15 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::control::{Control, Event};
+use crate::exit::settle_at_exit;
 use crate::shared_state::SharedState;
 use crate::startup::{Started, start};
 use crate::verbs::Verbs;
 use crate::{ControlHandler, ControlSender, ForkGuard, Identity, Meters, Topology, Upgrade};
 
+/// In a channel's number, this bit makes its links between hosts encrypted TCP, whatever the others
+/// are. It is for bytes that will be deserialised.
+pub const ENCRYPTED: u64 = 1 << 63;
 /// A rank that fails the others' start-up ends this long before them, so that a launcher blames it.
 const CULPRITS_LEAD: Duration = Duration::from_millis(250);
 
@@ -66,13 +70,17 @@ impl Session {
         let (report, outcome) = mpsc::channel();
         let (settings, posted, own_events) =
             (settings.clone(), shared_state.clone(), events.clone());
-        let live = async move |report: mpsc::Sender<_>| match start(identity, &settings).await {
+        let live = async move |report: mpsc::Sender<_>| match start(identity, &settings, own_events)
+            .await
+        {
             Err(error) => _ = report.send(Err(error)),
             Ok(Started { link_broker, topology, acceptor, edges, visitors }) => {
                 let (job, topology) = (link_broker.job(), Arc::new(topology));
-                let verbs = link_broker.verbs.clone();
-                let (shared, timeout) = (topology.clone(), settings.peer_timeout);
-                let control = Control::new(link_broker, shared, timeout, posted, own_events);
+                let verbs = link_broker.verbs.get().cloned();
+                if topology.hosts().iter().any(|&host| host != 0) {
+                    settle_at_exit(&link_broker.connections);
+                }
+                let control = Control::new(link_broker, topology.clone(), &settings, posted);
                 control.open_to_status();
                 let _ = report.send(Ok((job, topology, verbs)));
                 control.run(acceptor, edges, visitors, inbox).await;

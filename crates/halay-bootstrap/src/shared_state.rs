@@ -47,14 +47,14 @@ impl SharedState {
         }
     }
 
-    pub fn post_link(self: Arc<Self>, key: LinkKey, link: Result<Box<dyn Link>>) {
-        let Some(upgrade) = self.upgrade.clone() else { return self.pin_up(key, link) };
+    pub fn upgrade_and_post_link(self: Arc<Self>, key: LinkKey, link: Result<Box<dyn Link>>) {
+        let Some(upgrade) = self.upgrade.clone() else { return self.post_link(key, link) };
         let shared_state = self.clone();
         let upgrading =
-            move || shared_state.pin_up(key, link.and_then(|link| upgrade(key.1, link)));
+            move || shared_state.post_link(key, link.and_then(|link| upgrade(key.1, link)));
         if let Err(error) = thread::Builder::new().name("halay-connect".into()).spawn(upgrading) {
             let message = format!("cannot start a thread: {error}");
-            self.pin_up(key, Err(Error::new(ErrorKind::System, message)));
+            self.post_link(key, Err(Error::new(ErrorKind::System, message)));
         }
     }
 
@@ -73,7 +73,7 @@ impl SharedState {
         self.doorbells.lock().retain(ring);
     }
 
-    fn pin_up(&self, key: LinkKey, link: Result<Box<dyn Link>>) {
+    pub fn post_link(&self, key: LinkKey, link: Result<Box<dyn Link>>) {
         self.links.lock().insert(key, link);
         self.ring();
     }

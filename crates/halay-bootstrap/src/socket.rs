@@ -1,21 +1,22 @@
 //! The two kinds of socket, behind one face.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 
 use crate::fork::withhold;
 use crate::network::Source;
+use crate::stream::Ends;
 
 /// The kernel lowers this to its own limit.
 const BACKLOG: u32 = 65_535;
 
-/// A connection of either kind.
-pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
+/// Bytes both ways.
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
 
 pub enum Socket {
     /// An abstract Unix socket. It has no file, and only its own network namespace can reach it.
@@ -48,35 +49,30 @@ impl Socket {
         Ok(Socket::Network(stream))
     }
 
-    /// This end's IP address and the other's, if it is a TCP connection.
-    pub fn addresses(&self) -> Option<(IpAddr, IpAddr)> {
-        let Socket::Network(stream) = self else { return None };
-        Some((
-            stream.local_addr().ok()?.ip().to_canonical(),
-            stream.peer_addr().ok()?.ip().to_canonical(),
-        ))
+    /// This end's address and the other's, if it is over TCP.
+    pub fn ends(&self) -> Option<Ends> {
+        if let Socket::Network(stream) = self { ends_of(stream) } else { None }
     }
 
-    /// Another descriptor for the same connection, for a thread that may block.
-    pub fn duplicate(&self) -> io::Result<OwnedFd> {
-        match self {
-            Socket::Local(stream) => stream.as_fd().try_clone_to_owned(),
-            Socket::Network(stream) => stream.as_fd().try_clone_to_owned(),
-        }
-        .map(withhold)
+    /// As far as this end can tell. The other may be behind a forwarded port.
+    pub fn is_within_host(&self) -> bool {
+        let is_own = |[near, far]: Ends| near.ip() == far.ip() || far.ip().is_loopback();
+        matches!(self, Socket::Local(_)) || self.ends().is_some_and(is_own)
     }
 
-    pub fn stream(&mut self) -> &mut dyn Stream {
+    pub fn io(&mut self) -> &mut dyn Duplex {
         match self {
             Socket::Local(stream) => stream,
             Socket::Network(stream) => stream,
         }
     }
+}
 
-    pub fn into_stream(self) -> Box<dyn Stream> {
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
         match self {
-            Socket::Local(stream) => Box::new(stream),
-            Socket::Network(stream) => Box::new(stream),
+            Socket::Local(stream) => stream.as_fd(),
+            Socket::Network(stream) => stream.as_fd(),
         }
     }
 }
@@ -126,4 +122,9 @@ impl Listener {
 
 fn tcp_socket(family: SocketAddr) -> io::Result<TcpSocket> {
     if family.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.map(withhold)
+}
+
+pub fn ends_of(stream: &TcpStream) -> Option<Ends> {
+    let ends = [stream.local_addr().ok()?, stream.peer_addr().ok()?];
+    Some(ends.map(|end| (end.ip().to_canonical(), end.port()).into()))
 }

@@ -18,6 +18,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use futures_util::{StreamExt, stream};
+use halay_connection::frame;
 use halay_engine::blame::Response;
 use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
@@ -25,7 +26,6 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::frame;
 use crate::inquiry::Inquirer;
 use crate::peer_user::peer_user;
 use crate::socket::{Listener, Socket};

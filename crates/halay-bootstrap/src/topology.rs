@@ -28,6 +28,8 @@ pub struct Topology {
     rdma: Vec<bool>,
     /// Whether two ranks that do were found not to reach each other by it.
     has_rdma_gaps: bool,
+    /// Whether some links between hosts may carry tensors unencrypted.
+    pub(crate) has_clear_links: bool,
     pub(crate) paths: Paths,
     /// The threads for this rank's share of the cores.
     pub workers: Workers,
@@ -65,6 +67,7 @@ impl Topology {
             infos,
             rdma: Vec::new(),
             has_rdma_gaps: false,
+            has_clear_links: false,
             paths: Paths::default(),
             workers: Workers::new(1),
         };
@@ -132,6 +135,13 @@ impl Topology {
             (_, 1) => Fabric::Loopback,
             (_, hosts) => Fabric::Network { hosts },
         }
+    }
+
+    /// Whether links among `members` may leave a host unencrypted, unless their channel is
+    /// [`ENCRYPTED`](crate::ENCRYPTED).
+    pub fn has_clear_links(&self, members: &[usize]) -> bool {
+        self.has_clear_links
+            && members.iter().any(|&rank| self.hosts[rank] != self.hosts[members[0]])
     }
 
     /// What start-up proved on this host.

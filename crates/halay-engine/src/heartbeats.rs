@@ -8,6 +8,8 @@ use std::time::Duration;
 const LONGEST_TICK: Duration = Duration::from_secs(1);
 const FEWEST_TICKS: u32 = 8;
 const MOST_INQUIRY_TICKS: u32 = 4;
+/// For a connection to resume once its network is back.
+const HEALING: Duration = Duration::from_secs(1);
 
 /// The pace of heartbeats, and how many may be missed.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +32,25 @@ impl Heartbeats {
     /// How long an inquiry into a silent rank may take.
     pub fn inquiry_limit(self) -> Duration {
         self.tick * MOST_INQUIRY_TICKS
+    }
+
+    /// The silence that an outage just short of the timeout can cause. It may begin just before a
+    /// heartbeat, and the connection must heal after it.
+    pub fn outage_ticks(self) -> u32 {
+        let healing = HEALING.div_duration_f64(self.tick).ceil() as u32;
+        self.ticks_allowed.saturating_add(healing).saturating_add(1)
+    }
+
+    /// As [`outage_ticks`](Self::outage_ticks).
+    pub fn outage_limit(self) -> Duration {
+        self.tick.saturating_mul(self.outage_ticks())
+    }
+
+    /// The same pace, for a stream over one TCP socket that cannot be replaced, such as ssh's. TCP
+    /// waits twice as long before each try, so it may sleep on for as long as an outage lasted.
+    pub fn without_healing(self) -> Self {
+        let ticks_allowed = self.outage_ticks().saturating_add(self.ticks_allowed);
+        Heartbeats { ticks_allowed, ..self }
     }
 
     /// The silence at which an inquiry begins, so that it ends as the timeout does.

@@ -154,9 +154,11 @@ impl Liveness {
     }
 
     fn judge(&mut self) {
-        let (allowed, unsuspected) =
-            (self.heartbeats.ticks_allowed, self.heartbeats.ticks_unsuspected());
+        let (allowed, outage) = (self.heartbeats.ticks_allowed, self.heartbeats.outage_ticks());
+        let unsuspected = self.heartbeats.ticks_unsuspected();
         let condemned = |known: &Neighbour| {
+            let is_of_process = matches!(known.verdict?, Verdict::Ended | Verdict::Frozen);
+            let allowed = if is_of_process { allowed } else { outage };
             Some((known.rank, known.verdict.filter(|_| known.silent_ticks > allowed)?))
         };
         while let Some((rank, verdict)) = self.neighbours.iter().find_map(condemned) {

@@ -1,9 +1,9 @@
 //! The progress clock: finding a link that has stopped between two living ranks.
 //!
-//! A rank that waits for bytes cannot tell a dead link from a busy peer. So every half timeout it
-//! asks the peer, by the control tree, how its end of the link stands. The peer *owes* bytes if it
-//! has sent more than have arrived, or is itself waiting for room to send. A busy one owes none.
-//! The link has stopped once two answers in a row say that bytes are owed, and none has come.
+//! A rank that waits for bytes cannot tell a dead link from a busy peer. So now and then it asks
+//! the peer, by the control tree, how its end of the link stands. The peer *owes* bytes if it has
+//! sent more than have arrived, or is itself waiting for room to send. A busy one owes none. The
+//! link has stopped once bytes have been owed for longer than an outage may last, and none has come.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -51,7 +51,8 @@ struct Wait {
     ticks: u32,
     /// The value of `ticks` at the first answer that owed bytes.
     owed_at: Option<u32>,
-    unanswered: u32,
+    /// And at the oldest question that has had no answer.
+    asked_at: Option<u32>,
 }
 
 impl ProgressClock {
@@ -62,15 +63,12 @@ impl ProgressClock {
 
     /// Notes how all `links` stand. The ranks that have `left` will send nothing more.
     pub fn handle_tick(&mut self, links: &[(LinkKey, Reading)], left: &RankSet) {
-        let (mut earlier, allowed) =
-            (std::mem::take(&mut self.waits), self.heartbeats.ticks_allowed);
+        let mut earlier = std::mem::take(&mut self.waits);
         for &(key, Reading { received_bytes, awaits_bytes, .. }) in links {
             let known = earlier.remove(&key).filter(|wait| wait.received_bytes == received_bytes);
             let mut wait = known.unwrap_or(Wait { received_bytes, ..Wait::default() });
             if awaits_bytes {
-                if wait.ticks > 0 && [0, allowed / 2].contains(&(wait.ticks % allowed)) {
-                    self.alarms.extend(wait.look(key, left.contains(key.1), allowed));
-                }
+                self.alarms.extend(wait.look(key, left.contains(key.1), self.heartbeats));
                 wait.ticks = wait.ticks.saturating_add(1);
             }
             if wait.ticks > 0 {
@@ -83,14 +81,13 @@ impl ProgressClock {
     pub fn handle_answer(&mut self, key: LinkKey, own: Reading, theirs: Reading) {
         let is_current = |wait: &&mut Wait| wait.received_bytes == own.received_bytes;
         let Some(wait) = self.waits.get_mut(&key).filter(is_current) else { return };
-        wait.unanswered = 0;
+        wait.asked_at = None;
         if theirs.sent_bytes <= own.received_bytes && !theirs.awaits_room {
             wait.owed_at = None;
             return;
         }
-        // Two answers may have been held up on the way, and come together.
         let owed_for = wait.ticks - *wait.owed_at.get_or_insert(wait.ticks);
-        if owed_for >= self.heartbeats.ticks_allowed / 4 {
+        if owed_for >= self.heartbeats.outage_ticks() {
             self.alarms.push_back(Alarm::Stopped(key.1));
         }
     }
@@ -102,12 +99,19 @@ impl ProgressClock {
 }
 
 impl Wait {
-    fn look(&mut self, key: LinkKey, has_left: bool, allowed: u32) -> Option<Alarm> {
+    fn look(&mut self, key: LinkKey, has_left: bool, heartbeats: Heartbeats) -> Option<Alarm> {
+        let (allowed, outage) = (heartbeats.ticks_allowed, heartbeats.outage_ticks());
         if has_left {
             return (self.ticks >= allowed).then_some(Alarm::Stopped(key.1));
         }
-        self.unanswered = self.unanswered % 3 + 1;
-        Some(if self.unanswered == 3 { Alarm::Unheard(key.1) } else { Alarm::Ask(key) })
+        if self.asked_at.take_if(|asked_at| self.ticks - *asked_at > outage).is_some() {
+            return Some(Alarm::Unheard(key.1));
+        }
+        let is_overdue = self.owed_at.is_some_and(|owed_at| self.ticks - owed_at >= outage);
+        (is_overdue || self.ticks % (allowed / 2) == allowed / 8).then(|| {
+            self.asked_at.get_or_insert(self.ticks);
+            Alarm::Ask(key)
+        })
     }
 }
 
@@ -156,13 +160,14 @@ mod tests {
 
     #[test]
     fn bytes_that_are_owed_for_the_timeout_stop_the_link() {
-        let stopped = Some((8, Alarm::Stopped(1)));
+        // The first question is at tick 1, and an outage may silence a link for 10.
+        let stopped = Some((12, Alarm::Stopped(1)));
         assert_eq!(first_alarm(&[], |_| 5, |_| sent(6)), stopped);
         assert_eq!(
             first_alarm(&[], |_| 0, |_| Some(Reading { awaits_room: true, ..IDLE })),
             stopped
         );
-        assert_eq!(first_alarm(&[1], |_| 5, |_| None), stopped);
+        assert_eq!(first_alarm(&[1], |_| 5, |_| None), Some((8, Alarm::Stopped(1))));
     }
 
     #[test]
@@ -172,6 +177,15 @@ mod tests {
         // It sends just as it is asked, after a long absence.
         let (arrived, late) = (|tick| u64::from(tick > 40), |tick| sent(u64::from(tick >= 40)));
         assert_eq!(first_alarm(&[], arrived, late), None);
+    }
+
+    #[test]
+    fn nor_does_an_outage_that_begins_at_any_time_in_a_wait() {
+        for start in 0..20 {
+            let (arrived, owed) =
+                (|tick| u64::from(tick >= start + 10), |tick| sent(u64::from(tick >= start)));
+            assert_eq!(first_alarm(&[], arrived, owed), None);
+        }
     }
 
     #[test]

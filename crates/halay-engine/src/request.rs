@@ -102,6 +102,12 @@ pub struct Claim {
 }
 
 impl Kind {
+    /// Whether it moves elements as they are.
+    pub fn copies(self) -> bool {
+        use Kind::*;
+        matches!(self, Broadcast | Allgather | Alltoall | Gather | Scatter | Send | Receive)
+    }
+
     /// Every kind, in the order of their discriminants.
     pub const ALL: &[Kind] = {
         use Kind::*;

@@ -9,7 +9,8 @@ use tokio::sync::mpsc::unbounded_channel;
 
 use crate::agent::socket::Handler;
 use crate::protocol::{Note, Order, Report};
-use crate::{Host, elastic, link, plan};
+use crate::{Host, elastic, plan};
+use halay_connection::frame;
 
 const PASS: &str = "pass";
 
@@ -38,8 +39,8 @@ pub fn host_list(bytes: &[u8]) -> bool {
 pub fn frames(bytes: &[u8]) -> bool {
     let framed = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
     let is_heard = |mut stream: &[u8]| {
-        let order = run(link::read::<(i64, Option<Order>)>(&mut { stream }));
-        let report = run(link::read::<(i64, Option<Report>)>(&mut stream));
+        let order = run(frame::read::<(i64, Option<Order>)>(&mut { stream }));
+        let report = run(frame::read::<(i64, Option<Report>)>(&mut stream));
         order.is_ok() || report.is_ok()
     };
     is_heard(bytes) | is_heard(&framed)

@@ -27,7 +27,6 @@ mod hosts;
 mod input;
 mod job;
 mod lines;
-mod link;
 mod outcome;
 mod output;
 mod plan;

@@ -10,7 +10,6 @@ use std::ffi::OsString;
 use std::ops::Range;
 
 use halay_core::launcher_connection::{Notice, RankMessage};
-use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 /// Raise it with any change to this file, or to the frames that carry its messages.
@@ -73,7 +72,7 @@ pub enum Report {
     InputWanted,
     Post(Note),
     RankMessage(usize, RankMessage),
-    /// The rank's own process ended with this wait status, at this reading of [`clock_ns`].
+    /// The rank's own process ended with this wait status, at this reading of its host's clock.
     Ended {
         rank: usize,
         status: i32,
@@ -149,10 +148,4 @@ pub struct Note {
 pub enum Stream {
     Stdout,
     Stderr,
-}
-
-/// This host's monotonic clock.
-pub fn clock_ns() -> i64 {
-    let now = clock_gettime(ClockId::Monotonic);
-    now.tv_sec * 1_000_000_000 + now.tv_nsec
 }

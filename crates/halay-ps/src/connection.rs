@@ -7,6 +7,8 @@
 use std::time::{Duration, Instant};
 
 use halay::{Error, ErrorKind, Loss, World};
+use halay_bootstrap::ENCRYPTED;
+use halay_connection::frame;
 use halay_core::launcher_connection::abridged;
 use halay_engine::Heartbeats;
 use halay_transport::{Channel, Fault, sleep};
@@ -14,13 +16,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::wire::DataLink;
 
-const MAX_SIGNAL_BYTES: usize = 128 << 10;
 /// More would fill the link to a frozen peer, and leave no room to say why it was given up.
 const UNANSWERED_BEATS: u32 = 3;
 /// For the cause of a failure to leave, or to follow the end of the data link.
 const CAUSE_TIMEOUT: Duration = Duration::from_millis(500);
-/// The low bits of a channel's number that no process set uses.
-const TRAFFIC: [u64; 2] = [6, 7];
+/// The low bits of a channel's number that no process set uses. Signals are deserialised.
+const TRAFFIC: [u64; 2] = [6, 7 | ENCRYPTED];
 /// The bits of a channel's number that tell two starts on one world apart.
 pub const TOKEN_BITS: u32 = 29;
 
@@ -76,17 +77,17 @@ impl Connection {
         while let bytes @ 1.. = self.signals.receive(&mut arrived) {
             self.silent_ticks = 0;
             self.inbox.extend_from_slice(&arrived[..bytes]);
-            while let Ok((signal, rest)) = postcard::take_from_bytes(&self.inbox) {
+            while let Some(next) = frame::split(&self.inbox).transpose() {
+                let Ok((signal, rest)) = next else {
+                    let error = self.lost("sent what cannot be read; give all ranks one release");
+                    self.cause.get_or_insert(error);
+                    return self.inbox.clear();
+                };
                 self.inbox = rest.to_vec();
                 match signal {
                     Signal::Alive { sent_bytes } => self.owed_bytes = sent_bytes,
                     Signal::Failed(error) => _ = self.cause.get_or_insert(error),
                 }
-            }
-            if self.inbox.len() > MAX_SIGNAL_BYTES {
-                let error = self.lost("sent what cannot be read; give all ranks one release");
-                self.cause.get_or_insert(error);
-                return;
             }
         }
     }
@@ -102,12 +103,17 @@ impl Connection {
         self.stuck_ticks = if is_stuck { self.stuck_ticks.saturating_add(1) } else { 0 };
         self.silent_ticks = self.silent_ticks.saturating_add(1);
 
-        let error = if self.silent_ticks > heartbeats.ticks_allowed {
+        let hosts = self.world.as_ref().job().session.topology().hosts();
+        let allowed = match hosts[self.peer] == hosts[self.world.rank()] {
+            true => heartbeats.ticks_allowed,
+            false => heartbeats.outage_ticks(),
+        };
+        let error = if self.silent_ticks > allowed {
             self.lost(
                 "sent no heartbeat within HALAY_PEER_TIMEOUT; check that process, its host and the \
                  network",
             )
-        } else if self.stuck_ticks > heartbeats.ticks_allowed {
+        } else if self.stuck_ticks > allowed {
             let what = "sent data that did not come within HALAY_PEER_TIMEOUT; check the network, \
                         and its MTU";
             self.lost(what).between([self.peer, self.world.rank()], Loss::NoProgress)
@@ -173,7 +179,7 @@ impl Connection {
     }
 
     fn signal(&mut self, signal: &Signal) {
-        self.signals.queue(&postcard::to_stdvec(signal).unwrap_or_default());
+        self.signals.queue(&frame::encode(signal).unwrap_or_default());
     }
 
     /// The error that the peer did `what`.

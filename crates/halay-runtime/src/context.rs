@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use halay_bootstrap::{Agent, Session, Topology};
+use halay_bootstrap::{Agent, ENCRYPTED, Session, Topology};
 use halay_core::launcher_connection::{RankMessage, abridged};
 use halay_core::settings::Settings;
 use halay_core::{Algorithm, DType, Error, ErrorKind, Log, Op, RankSet, Result};
@@ -270,8 +270,24 @@ impl Context {
         self.id << 3 | traffic as u64
     }
 
+    /// Negotiation has names in it, and is deserialised.
     pub fn channel(&self, traffic: Traffic) -> Channel {
-        self.job.session.channel(self.channel_number(traffic), self.members.clone(), self.rank)
+        self.open_channel(traffic, if traffic == Traffic::Negotiation { ENCRYPTED } else { 0 })
+    }
+
+    /// Where calls that only copy bytes go, if the usual links may be in the clear. Any bytes may be an
+    /// object, and unpickling one that was changed on its way could run an attacker's code.
+    pub fn channel_for_bytes(&self, traffic: Traffic) -> Option<Channel> {
+        let is_needed = self.job.session.topology().has_clear_links(&self.members);
+        is_needed.then(|| self.open_channel(traffic, ENCRYPTED))
+    }
+
+    fn open_channel(&self, traffic: Traffic, flags: u64) -> Channel {
+        self.job.session.channel(
+            self.channel_number(traffic) | flags,
+            self.members.clone(),
+            self.rank,
+        )
     }
 
     /// The algorithm of an allreduce of `bytes`. That of a `fused` one must not depend on those.

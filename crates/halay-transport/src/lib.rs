@@ -13,14 +13,14 @@ mod link;
 mod sharing;
 pub mod shm;
 mod striped;
-mod tcp;
+pub mod tcp;
 mod wait;
 
 pub use channel::{Channel, Connector, Fault};
 pub use executor::{Executor, Layout, Piece, Progress, Round};
 pub use gauge::{Gauge, Metered};
 pub use halay_kernels::Workers;
-pub use link::{Interest, Link, closed};
+pub use link::{Interest, Lane, Link, closed};
 pub use striped::{MAX_LANES, StripedLink, parse_records};
 pub use tcp::TcpLink;
 pub use wait::{Doorbell, Pacer, WaitMode, sleep};

@@ -1,15 +1,17 @@
 //! What a transport must provide.
 
 use std::io::{self, IoSlice};
+use std::os::fd::BorrowedFd;
 
-use rustix::event::PollFd;
+use rustix::event::{PollFd, PollFlags};
 
 /// One end of a reliable, ordered, two-way stream of bytes. No call blocks.
 ///
 /// A link may cut the stream anywhere, but must be able to hold 128 bytes that the other end has
 /// not read. When the other end is gone, what it sent can still be read; after that, calls fail.
 pub trait Link: Send {
-    /// Takes some leading bytes of `parts` and returns how many, or 0 if there is no room.
+    /// Takes some leading bytes of `parts` and returns how many, or 0 if there is no room. The
+    /// rest must be offered again unchanged, since the link may have begun on it.
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
 
     /// Lends the oldest bytes that were not yet released, or nothing if none have arrived.
@@ -46,6 +48,12 @@ pub trait Link: Send {
     fn disarm(&mut self, signalled: bool) {
         let _ = signalled;
     }
+}
+
+/// A link over TCP, which can be one of those that a [`StripedLink`](crate::StripedLink) joins.
+pub trait Lane: Link {
+    /// As [`arm`](Link::arm), in a form that can be joined with another's.
+    fn watch(&mut self, interest: Interest) -> Option<(BorrowedFd<'_>, PollFlags)>;
 }
 
 /// What a rank waits for on one link. Either is enough.

@@ -18,6 +18,6 @@ mod rdma;
 
 pub use choice::{Gid, Layer, Options, Port, Verdict, choose};
 pub use link::VerbsLink;
-pub use meeting::{Role, SideChannel, SocketSideChannel, Speed, Trial};
+pub use meeting::{Role, SideChannel, Speed, Trial};
 pub use memory::Memory;
 pub use rdma::{Absence, RankPlace, Rdma};

@@ -24,7 +24,20 @@ pub struct Parser {
 
 /// All of them.
 pub const PARSERS: &[Parser] = &[
-    Parser { name: "handshake", parse: fuzzing::handshake, samples: &[&[2, 0], &[0; 80]] },
+    Parser { name: "handshake", parse: fuzzing::handshake, samples: &[&[3, 0], &[0; 100]] },
+    Parser {
+        name: "records",
+        parse: halay_connection::fuzzing::records,
+        samples: &[
+            b"\0\x12\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x02\0\x13hi\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x07\0",
+            b"\x0a\x02hi\xf3\x01x\x04\0\x05\0",
+        ],
+    },
+    Parser {
+        name: "roster",
+        parse: fuzzing::roster,
+        samples: &[b"\x01\x01a\x01k\x07\0\0\x01\x01e\0\x0a\0\0\x01\0\0\0\0\0\0\0\x02\0\x01n\x01\x50\x01\x03\0\0\x01m\0\0\0"],
+    },
     Parser { name: "frames", parse: fuzzing::frames, samples: &[&[0; 12], &[0, 7, 1, 1, b'a']] },
     Parser {
         name: "control",

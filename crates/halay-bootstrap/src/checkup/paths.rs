@@ -16,9 +16,10 @@ use super::{Finding, Level};
 use crate::acceptor::Acceptor;
 use crate::dialler::{Dialler, Unreached};
 use crate::handshake::{Purpose, Refusal};
-use crate::links::{accept_memory, offer_memory};
 use crate::rank_info::RankInfo;
+use crate::shared_memory::{accept_memory, offer_memory};
 use crate::socket::Socket;
+use crate::stream::Stream;
 
 const TRANSFER_BYTES: usize = 4 << 20;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -42,12 +43,13 @@ pub async fn answer(mut acceptor: Acceptor) -> Infallible {
         let socket = acceptor.next().await.socket;
         // The end that dialled reports any failure.
         tokio::spawn(async move {
-            match socket {
-                Socket::Local(mut stream) => accept_memory(&mut stream).await.map(drop),
-                Socket::Network(mut stream) => {
+            match socket.into_stream()? {
+                Stream::Local(mut stream) => accept_memory(&mut stream).await.map(drop),
+                mut stream => {
                     let mut block = vec![0; TRANSFER_BYTES];
-                    stream.read_exact(&mut block).await?;
-                    stream.write_all(&block).await
+                    stream.io().read_exact(&mut block).await?;
+                    stream.io().write_all(&block).await?;
+                    stream.io().flush().await
                 }
             }
         });
@@ -74,7 +76,7 @@ pub async fn share_memory(
             let (mut near, mut far) = UnixStream::pair()?;
             return tokio::try_join!(offer_memory(&mut near), accept_memory(&mut far)).map(drop);
         }
-        match dialler.dial(peer, info, true, Purpose::Probe).await {
+        match dialler.dial(peer, info, true, Purpose::Probe).await.map(|proven| proven.socket) {
             Ok(Socket::Local(mut stream)) => offer_memory(&mut stream).await.map(drop),
             Ok(Socket::Network(_)) => Err(io::ErrorKind::Unsupported.into()),
             Err(unreached) => Err(io::Error::other(unreached.to_string())),
@@ -127,20 +129,21 @@ async fn probe(
     info: &RankInfo,
     label: &str,
 ) -> Result<String, Finding> {
-    let mut socket = match dialler.dial(peer, info, false, Purpose::Probe).await {
+    let socket = match dialler.dial(peer, info, false, Purpose::Probe).await {
         Ok(socket) => socket,
         Err(unreached) => return Err(explain(dialler, info, label, &unreached).await),
     };
     let sent: Vec<u8> = (0..TRANSFER_BYTES).map(|index| (index % 251) as u8).collect();
+    let ends = socket.ends;
     let round_trip = async {
-        let mut returned = vec![0; TRANSFER_BYTES];
-        socket.stream().write_all(&sent).await?;
-        socket.stream().read_exact(&mut returned).await?;
+        let (mut stream, mut returned) = (socket.into_stream()?, vec![0; TRANSFER_BYTES]);
+        stream.io().write_all(&sent).await?;
+        stream.io().read_exact(&mut returned).await?;
         if returned == sent { Ok(()) } else { Err(io::Error::other("the bytes were changed")) }
     };
     let (why, fix) = match timeout(PROBE_TIMEOUT, round_trip).await {
         Ok(Ok(())) => {
-            let interface = socket.addresses().and_then(|(near, _)| dialler.network.name_of(near));
+            let interface = ends.and_then(|[near, _]| dialler.network.name_of(near.ip()));
             return Ok(interface.unwrap_or("an unlisted interface").into());
         }
         Ok(Err(error)) => {

@@ -1,22 +1,27 @@
 //! The rendezvous as every rank but rank 0 sees it.
 
-use std::cell::Cell;
+use std::future::pending;
+use std::io;
 use std::pin::pin;
 use std::time::Duration;
 
-use halay_core::settings::Address;
+use halay_connection::frame;
+use halay_connection::messages::converse;
+use halay_core::settings::{Address, Settings};
 use halay_core::{Error, ErrorKind, Log, Result};
 use halay_engine::Heartbeats;
-use tokio::io::{ReadHalf, WriteHalf};
 use tokio::net::lookup_host;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Application, Findings, QUIET_WAIT, Reply, Report, Roster, expiry};
+use super::{
+    Admission, Application, Conclusions, Findings, QUIET_WAIT, Reply, Report, Roster, expiry,
+};
 use crate::dialler::{Dialler, Path};
-use crate::frame;
 use crate::handshake::Purpose;
 use crate::rank_info::{RankInfo, host_name};
-use crate::socket::{Socket, Stream};
+use crate::stream::Proven;
 
 const FIRST_RETRY: Duration = Duration::from_millis(1);
 const LONGEST_RETRY: Duration = Duration::from_millis(250);
@@ -41,10 +46,12 @@ pub enum CoordinatorSource {
 
 pub struct Client {
     rank: usize,
-    reader: ReadHalf<Box<dyn Stream>>,
-    writer: WriteHalf<Box<dyn Stream>>,
+    application: Option<oneshot::Sender<Application>>,
+    /// Dropping this closes the connection.
+    reports: UnboundedSender<Report>,
+    /// An error ends them.
+    replies: UnboundedReceiver<io::Result<Reply>>,
     deadline: Option<Instant>,
-    pub heartbeats: Heartbeats,
 }
 
 /// Why one attempt at rank 0 failed.
@@ -59,9 +66,9 @@ impl Client {
         coordinator_source: &CoordinatorSource,
         dialler: &Dialler,
         deadline: Option<Instant>,
-        log: Log,
+        settings: &Settings,
     ) -> Result<Self> {
-        let rank = dialler.credentials.rank;
+        let (rank, log) = (dialler.credentials.rank, Log(settings.log));
         let target = match coordinator_source {
             CoordinatorSource::Given(coordinator) => format!("rank 0 at {coordinator}"),
             CoordinatorSource::Announced { info, .. } => info.label(0),
@@ -103,8 +110,24 @@ impl Client {
             }
             pause = (pause + pause / 4).clamp(FIRST_RETRY, LONGEST_RETRY);
         };
-        let (reader, writer) = tokio::io::split(socket.into_stream());
-        Ok(Client { rank, reader, writer, deadline, heartbeats: Heartbeats::default() })
+        let ((reports, outbox), (inbox, replies)) = (unbounded_channel(), unbounded_channel());
+        let ((application, applied), heartbeats) =
+            (oneshot::channel(), Heartbeats::new(settings.peer_timeout));
+        tokio::spawn(async move {
+            let conversation = async {
+                let mut stream = socket.into_stream()?;
+                let application: Application = applied.await.map_err(io::Error::other)?;
+                frame::write(&mut stream.io(), &application).await?;
+                let deliver = |reply: Option<_>, _| {
+                    reply.into_iter().for_each(|reply| _ = inbox.send(Ok(reply)))
+                };
+                converse(tokio::io::split(stream.io()), heartbeats, outbox, deliver, || false).await
+            };
+            if let Err(error) = conversation.await {
+                let _ = inbox.send(Err(error));
+            }
+        });
+        Ok(Client { rank, application: Some(application), reports, replies, deadline })
     }
 
     pub async fn exchange_infos(
@@ -112,66 +135,73 @@ impl Client {
         size: usize,
         agreed: Vec<(String, String)>,
         info: Result<RankInfo>,
-    ) -> Result<Roster> {
+    ) -> Result<Admission> {
         // If rank 0 is gone, the reply says so.
-        let _ = frame::write(&mut self.writer, &Application { size, agreed, info }).await;
-        match self.reply(std::future::pending()).await? {
-            Reply::Roster(roster) if roster.infos.len() == size => Ok(roster),
+        let _ = self.application.take().map(|to| to.send(Application { size, agreed, info }));
+        match self.reply(pending()).await? {
+            Reply::Admitted(admission) => Ok(admission),
             _ => Err(self.lost_coordinator()),
         }
     }
 
+    /// The roster from `fetching`, or else from rank 0.
+    pub async fn await_roster(
+        &mut self,
+        fetching: impl Future<Output = io::Result<Roster>>,
+    ) -> Result<Roster> {
+        let reports = self.reports.clone();
+        let fetching = async {
+            let Ok(roster) = fetching.await else {
+                let _ = reports.send(Report::RosterWanted);
+                return pending().await;
+            };
+            Ok(Reply::Roster(roster))
+        };
+        let reply = tokio::select! {
+            reply = fetching => reply,
+            reply = self.reply(pending()) => reply,
+        };
+        let Reply::Roster(roster) = reply? else { return Err(self.lost_coordinator()) };
+        Ok(roster)
+    }
+
     pub async fn exchange_findings(
         &mut self,
-        size: usize,
         proving: impl Future<Output = Result<Findings>>,
-    ) -> Result<Findings> {
+    ) -> Result<Conclusions> {
         let report = async { proving.await.map_or_else(Report::Failed, Report::Proven) };
         match self.reply(report).await? {
-            Reply::Findings(findings) if findings.proofs.len() == size => Ok(findings),
+            Reply::Concluded(conclusions) => Ok(conclusions),
             _ => Err(self.lost_coordinator()),
         }
     }
 
     /// Waits for rank 0's next word, and meanwhile sends `report` once it is ready.
     async fn reply(&mut self, report: impl Future<Output = Report>) -> Result<Reply> {
-        let (lost, frozen) = (self.lost_coordinator(), self.silent_coordinator());
-        let (deadline, heartbeats, silent_ticks) = (self.deadline, self.heartbeats, Cell::new(0));
         let speak = async {
             let (mut report, mut has_reported) = (pin!(report), false);
-            while silent_ticks.get() <= heartbeats.ticks_allowed {
-                let word = tokio::select! {
-                    report = &mut report, if !has_reported => {
-                        has_reported = true;
-                        report
-                    }
-                    () = sleep(heartbeats.tick) => {
-                        silent_ticks.set(silent_ticks.get() + 1);
-                        Report::Ping
-                    }
-                    () = expiry(deadline) => Report::OutOfTime,
-                };
-                let _ = frame::write(&mut self.writer, &word).await;
-                if matches!(word, Report::OutOfTime) {
-                    sleep(LAST_WORD_TIMEOUT).await;
-                    return lost.clone();
-                }
-            }
-            frozen
-        };
-        let listen = async {
             loop {
-                match frame::read(&mut self.reader).await {
-                    Ok(Reply::Pong) => silent_ticks.set(0),
-                    Ok(Reply::Failed(error)) => return Err(error),
-                    reply => return reply.map_err(|_| lost.clone()),
+                tokio::select! {
+                    report = &mut report, if !has_reported => drop(self.reports.send(report)),
+                    () = expiry(self.deadline) => break,
                 }
+                has_reported = true;
             }
+            let _ = self.reports.send(Report::OutOfTime);
+            sleep(LAST_WORD_TIMEOUT).await;
         };
-        tokio::select! {
+        let reply = tokio::select! {
             biased;
-            reply = listen => reply,
-            error = speak => Err(error),
+            reply = self.replies.recv() => reply,
+            () = speak => None,
+        };
+        match reply {
+            Some(Ok(Reply::Failed(error))) => Err(error),
+            Some(Ok(reply)) => Ok(reply),
+            Some(Err(error)) if error.kind() == io::ErrorKind::TimedOut => {
+                Err(self.silent_coordinator())
+            }
+            _ => Err(self.lost_coordinator()),
         }
     }
 
@@ -192,7 +222,7 @@ impl Client {
 }
 
 impl CoordinatorSource {
-    async fn dial(&self, dialler: &Dialler) -> Result<Socket, Miss> {
+    async fn dial(&self, dialler: &Dialler) -> Result<Proven, Miss> {
         let outcome = match self {
             CoordinatorSource::Given(Address::Local(name)) => {
                 dialler.race(0, vec![Path::Local(name.clone())], Purpose::Rendezvous).await

@@ -2,52 +2,56 @@
 
 use std::collections::BTreeMap;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
+use halay_connection::frame;
+use halay_connection::messages::converse;
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, RankSet, Result};
 use halay_engine::Heartbeats;
-use tokio::io::{AsyncWriteExt, WriteHalf};
-use tokio::sync::mpsc;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Application, Findings, QUIET_WAIT, Reply, Report, Roster, descriptors, expiry};
+use super::silence::Silence;
+use super::{
+    Admission, Application, Conclusions, Findings, QUIET_WAIT, Reply, Report, Roster, descriptors,
+    expiry,
+};
 use crate::acceptor::{Accepted, Acceptor};
-use crate::frame;
 use crate::handshake::{self, Credentials, Purpose};
 use crate::rank_info::RankInfo;
-use crate::silence::Silence;
-use crate::socket::{Listener, Stream};
+use crate::socket::Listener;
+use crate::stream::Stream;
 use crate::topology::leaders;
 
-/// For a client to take a reply.
-const SEND_TIMEOUT: Duration = Duration::from_secs(30);
+/// For the clients to take their last reply and close, before rank 0 goes on, and at all.
+const HANDOVER_TIMEOUT: Duration = Duration::from_millis(250);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 /// After a failure, for ranks that are just starting to come and hear of it.
 const LATECOMER_TIMEOUT: Duration = Duration::from_millis(750);
-
-type Writer = WriteHalf<Box<dyn Stream>>;
 
 pub struct Host {
     acceptor: Acceptor,
     deadline: Option<Instant>,
-    pub heartbeats: Heartbeats,
-    silence: Silence,
+    heartbeats: Heartbeats,
     log: Log,
     /// What to do about a rank that never comes.
     advice: &'static str,
-    guests: BTreeMap<usize, Writer>,
-    /// One task reads from each visitor.
+    /// Every rank's, once all have come.
+    infos: Vec<RankInfo>,
+    clients: BTreeMap<usize, UnboundedSender<Reply>>,
+    /// The tasks that read applications, and those that talk to the clients.
     readers: JoinSet<()>,
-    sender: mpsc::UnboundedSender<Event>,
-    events: mpsc::UnboundedReceiver<Event>,
+    conversations: JoinSet<()>,
+    sender: UnboundedSender<Event>,
+    events: UnboundedReceiver<Event>,
 }
 
 enum Event {
-    /// The reader goes on only if it is told that the client has a seat.
-    Applied(usize, Box<Application>, Writer, tokio::sync::oneshot::Sender<()>),
-    Reported(usize, Report),
+    Applied(usize, Box<Application>, Stream),
+    /// With no report, it is a heartbeat.
+    Heard(usize, Option<Report>),
     Gone(usize),
 }
 
@@ -63,17 +67,17 @@ impl Host {
             Some(_) => "check that every rank was started with the same HALAY_COORDINATOR",
             None => "check that every rank runs and calls init",
         };
-        let (sender, events) = mpsc::unbounded_channel();
-        let acceptor = Acceptor::open(listeners, own, log);
+        let (sender, events) = unbounded_channel();
         Host {
-            acceptor,
+            acceptor: Acceptor::open(listeners, own, log),
             deadline,
-            heartbeats: Heartbeats::default(),
-            silence: Silence::default(),
+            heartbeats: Heartbeats::new(settings.peer_timeout),
             log,
             advice,
-            guests: BTreeMap::new(),
+            infos: Vec::new(),
+            clients: BTreeMap::new(),
             readers: JoinSet::new(),
+            conversations: JoinSet::new(),
             sender,
             events,
         }
@@ -84,50 +88,63 @@ impl Host {
         size: usize,
         agreed: Vec<(String, String)>,
         info: Result<RankInfo>,
-    ) -> Result<Roster> {
-        let roster = self.gather_infos(Application { size, agreed, info }).await;
-        if let Ok(Roster { infos, .. }) = &roster {
-            self.silence = Silence::new(leaders(infos));
-            self.acceptor.close().await;
-        }
-        let roster = self.announce(roster, Reply::Roster).await;
-        if let Err(error) = &roster {
+    ) -> Result<Admission> {
+        let gathered = self.gather_infos(Application { size, agreed, info }).await;
+        if let Err(error) = &gathered {
+            self.tell_each(|_| Reply::Failed(error.clone()));
             let _ = timeout(LATECOMER_TIMEOUT, self.warn_latecomers(size, error)).await;
-            self.acceptor.close().await;
+            self.hand_over().await;
         }
-        roster
+        self.acceptor.close().await;
+        let (generation, roster) = (gathered?, Roster::new(&self.infos));
+        let admission =
+            |rank| Admission { generation, source: roster.source_for(rank, &self.infos) };
+        self.tell_each(|rank| Reply::Admitted(admission(rank)));
+        Ok(admission(0))
     }
 
     pub async fn exchange_findings(
         &mut self,
-        size: usize,
         proving: impl Future<Output = Result<Findings>>,
-    ) -> Result<Findings> {
-        let findings = self.gather_findings(size, proving).await;
-        let findings = self.announce(findings, Reply::Findings).await;
-        // The clients close first, since closing with a ping unread could discard the findings.
-        let (readers, writers) =
-            (std::mem::take(&mut self.readers), std::mem::take(&mut self.guests));
-        tokio::spawn(
-            async move { drop((timeout(SEND_TIMEOUT, readers.join_all()).await, writers)) },
-        );
-        findings
+    ) -> Result<Conclusions> {
+        let own = match self.gather_findings(proving).await {
+            Ok(all) => {
+                let conclusions = Conclusions::for_each_rank(&self.infos, &all);
+                self.tell_each(|rank| Reply::Concluded(conclusions(rank)));
+                Ok(conclusions(0))
+            }
+            Err(error) => {
+                self.tell_each(|_| Reply::Failed(error.clone()));
+                Err(error)
+            }
+        };
+        self.hand_over().await;
+        own
+    }
+
+    /// The clients close first, since closing with a heartbeat unread could discard their last reply.
+    async fn hand_over(&mut self) {
+        let (conversations, clients) =
+            (std::mem::take(&mut self.conversations), std::mem::take(&mut self.clients));
+        let closing =
+            async move { drop((timeout(CLOSE_TIMEOUT, conversations.join_all()).await, clients)) };
+        let _ = timeout(HANDOVER_TIMEOUT, tokio::spawn(closing)).await;
     }
 
     /// They would otherwise find nobody here, and blame rank 0.
     async fn warn_latecomers(&mut self, size: usize, error: &Error) {
-        while self.guests.len() + 1 < size {
+        while self.clients.len() + 1 < size {
             tokio::select! {
                 visitor = self.acceptor.next() => self.listen_to(visitor),
-                Some(event) = self.events.recv() => if let Event::Applied(rank, _, mut writer, _) = event {
-                    let _ = frame::write(&mut writer, &Reply::Failed(error.clone())).await;
-                    self.guests.insert(rank, writer);
+                Some(event) = self.events.recv() => if let Event::Applied(rank, _, stream) = event {
+                    let _ = self.seat(rank, stream).send(Reply::Failed(error.clone()));
                 }
             }
         }
     }
 
-    async fn gather_infos(&mut self, own: Application) -> Result<Roster> {
+    /// Returns the job's generation.
+    async fn gather_infos(&mut self, own: Application) -> Result<u64> {
         let (size, advice) = (own.size, self.advice);
         descriptors::reserve(size)?;
         self.acceptor.expect(size);
@@ -143,18 +160,17 @@ impl Host {
             tokio::select! {
                 visitor = self.acceptor.next() => self.listen_to(visitor),
                 Some(event) = self.events.recv() => match event {
-                    Event::Applied(rank, application, writer, seated) => {
+                    Event::Applied(rank, application, stream) => {
                         match objection(rank, &application, &applications) {
-                            Some(objection) => self.turn_away(writer, objection),
+                            Some(objection) => self.turn_away(stream, objection),
                             None => {
                                 applications.insert(rank, *application);
-                                self.guests.insert(rank, writer);
-                                let _ = seated.send(());
+                                self.seat(rank, stream);
                             }
                         }
                     }
-                    Event::Reported(rank, Report::Ping) => self.answer_ping(rank).await,
-                    Event::Reported(..) => return Err(never_came()),
+                    Event::Heard(_, None) => {}
+                    Event::Heard(..) => return Err(never_came()),
                     Event::Gone(rank) => return Err(gone(rank)),
                 },
                 () = expiry(self.deadline) => return Err(never_came()),
@@ -167,21 +183,19 @@ impl Host {
         check_agreement(&applications)?;
         let generation =
             handshake::random().map_err(|error| Error::new(ErrorKind::System, error))?;
-        let infos = applications
-            .into_values()
-            .map(|application| application.info)
-            .collect::<Result<_>>()?;
-        Ok(Roster { generation: u64::from_le_bytes(generation), infos })
+        let infos = applications.into_values().map(|application| application.info);
+        self.infos = infos.collect::<Result<_>>()?;
+        Ok(u64::from_le_bytes(generation))
     }
 
     async fn gather_findings(
         &mut self,
-        size: usize,
         proving: impl Future<Output = Result<Findings>>,
-    ) -> Result<Findings> {
-        let mut proving = pin!(proving);
+    ) -> Result<Vec<Findings>> {
+        let (size, mut proving) = (self.infos.len(), pin!(proving));
+        let (mut silence, mut roster) = (Silence::new(leaders(&self.infos)), None);
         let mut reports = BTreeMap::new();
-        // Only now is every client known to ping at this pace.
+        // Only now is every client known to beat at this pace.
         let mut next_tick = Instant::now() + self.heartbeats.tick;
         while reports.len() < size {
             let stuck = || {
@@ -195,12 +209,16 @@ impl Host {
                 biased;
                 found = &mut proving, if !reports.contains_key(&0) => (0, found?),
                 Some(event) = self.events.recv() => match event {
-                    Event::Reported(rank, Report::Proven(found)) => (rank, found),
-                    Event::Reported(_, Report::Failed(error)) => return Err(error),
-                    Event::Reported(_, Report::OutOfTime) => return Err(stuck()),
-                    Event::Reported(rank, Report::Ping) => {
-                        self.silence.handle_ping(rank);
-                        self.answer_ping(rank).await;
+                    Event::Heard(rank, Some(Report::Proven(found))) => (rank, found),
+                    Event::Heard(_, Some(Report::Failed(error))) => return Err(error),
+                    Event::Heard(_, Some(Report::OutOfTime)) => return Err(stuck()),
+                    Event::Heard(rank, Some(Report::RosterWanted)) => {
+                        let roster = roster.get_or_insert_with(|| Roster::new(&self.infos));
+                        let _ = self.clients[&rank].send(Reply::Roster(roster.clone()));
+                        continue;
+                    }
+                    Event::Heard(rank, None) => {
+                        silence.handle_heartbeat(rank);
                         continue;
                     }
                     Event::Gone(rank) => return Err(gone(rank)),
@@ -208,68 +226,65 @@ impl Host {
                 },
                 () = sleep_until(next_tick) => {
                     next_tick = Instant::now() + self.heartbeats.tick;
-                    self.silence.handle_tick(self.heartbeats)?;
+                    silence.handle_tick(self.heartbeats)?;
                     continue;
                 }
                 () = expiry(self.deadline) => return Err(stuck()),
             };
             reports.insert(rank, found);
         }
-        let mut all = Findings::default();
-        for found in reports.into_values() {
-            all.proofs.extend(found.proofs);
-            all.rdma.extend(found.rdma);
-            all.interfaces.extend(found.interfaces);
-        }
-        Ok(all)
+        Ok(reports.into_values().collect())
     }
 
     fn listen_to(&mut self, Accepted { rank, purpose, socket }: Accepted) {
-        if purpose != Purpose::Rendezvous {
-            return;
-        }
-        let events = self.sender.clone();
-        self.readers.spawn(async move {
-            let (mut reader, writer) = tokio::io::split(socket.into_stream());
-            let Ok(application) = frame::read(&mut reader).await else { return };
-            let (seated, seat) = tokio::sync::oneshot::channel();
-            let _ = events.send(Event::Applied(rank, application, writer, seated));
-            if seat.await.is_ok() {
-                while let Ok(report) = frame::read(&mut reader).await {
-                    let _ = events.send(Event::Reported(rank, report));
+        if purpose == Purpose::Rendezvous
+            && let Ok(mut stream) = socket.into_stream()
+        {
+            let events = self.sender.clone();
+            self.readers.spawn(async move {
+                if let Ok(application) = frame::read(&mut stream.io()).await {
+                    let _ = events.send(Event::Applied(rank, application, stream));
                 }
-                let _ = events.send(Event::Gone(rank));
-            }
-        });
+            });
+        }
     }
 
-    async fn answer_ping(&mut self, rank: usize) {
-        if let Some(writer) = self.guests.get_mut(&rank) {
-            let _ = timeout(SEND_TIMEOUT, frame::write(writer, &Reply::Pong)).await;
-        }
+    /// Returns where its replies go.
+    fn seat(&mut self, rank: usize, stream: Stream) -> &UnboundedSender<Reply> {
+        let ((replies, outbox), events) = (unbounded_channel(), self.sender.clone());
+        let talking = self.talk(stream, outbox, move |event| _ = events.send(event), rank);
+        self.conversations.spawn(talking);
+        self.clients.entry(rank).insert_entry(replies).into_mut()
     }
 
     /// The job goes on without it.
-    fn turn_away(&mut self, mut writer: Writer, objection: String) {
+    fn turn_away(&mut self, stream: Stream, objection: String) {
         self.log.warn(format_args!("rank 0 turned a process away: {objection}"));
-        let reply = Reply::Failed(Error::new(ErrorKind::Start, objection));
-        self.readers.spawn(async move { _ = frame::write(&mut writer, &reply).await });
+        let (replies, outbox) = unbounded_channel();
+        let _ = replies.send(Reply::Failed(Error::new(ErrorKind::Start, objection)));
+        let talking = self.talk(stream, outbox, drop, 0);
+        self.readers.spawn(async move { drop((talking.await, replies)) });
     }
 
-    /// Tells all clients the outcome at once. One that cannot be told is noticed as gone.
-    async fn announce<T: Clone>(&mut self, outcome: Result<T>, reply: fn(T) -> Reply) -> Result<T> {
-        let reply = outcome.clone().map_or_else(Reply::Failed, reply);
-        let bytes: Arc<[u8]> =
-            frame::encode(&reply).map_err(|error| Error::new(ErrorKind::System, error))?.into();
-        let sends = std::mem::take(&mut self.guests).into_iter().map(|(rank, mut writer)| {
-            let bytes = bytes.clone();
-            async move {
-                let _ = timeout(SEND_TIMEOUT, writer.write_all(&bytes)).await;
-                (rank, writer)
-            }
-        });
-        self.guests = sends.collect::<JoinSet<_>>().join_all().await.into_iter().collect();
-        outcome
+    /// Ends when the client closes. Its silence is judged beside that of the others.
+    fn talk<F: Fn(Event)>(
+        &self,
+        mut stream: Stream,
+        outbox: UnboundedReceiver<Reply>,
+        report: F,
+        rank: usize,
+    ) -> impl Future<Output = ()> + use<F> {
+        let heartbeats = self.heartbeats;
+        async move {
+            let deliver = |message, _| report(Event::Heard(rank, message));
+            let _ =
+                converse(tokio::io::split(stream.io()), heartbeats, outbox, deliver, || true).await;
+            report(Event::Gone(rank));
+        }
+    }
+
+    fn tell_each(&self, reply: impl Fn(usize) -> Reply) {
+        self.clients.iter().for_each(|(&rank, replies)| _ = replies.send(reply(rank)));
     }
 }
 

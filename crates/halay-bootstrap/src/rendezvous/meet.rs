@@ -1,15 +1,15 @@
 //! Getting rank 0 and the others in touch, however the job was launched.
 
 use std::fmt::Display;
-use std::ops::{Deref, DerefMut};
 
 use halay_core::{Error, ErrorKind, Log, Result};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::client::CoordinatorSource;
+use super::roster::Source;
 use super::ticket::Ticket;
-use super::{Client, Findings, Host, Roster, expiry};
+use super::{Admission, Client, Conclusions, Findings, Host, Roster, expiry};
 use crate::dialler::Dialler;
 use crate::handshake::Credentials;
 use crate::identity::{Cancellation, Meeting};
@@ -64,7 +64,7 @@ impl Role {
         size: usize,
         agreed: Vec<(String, String)>,
         info: Result<RankInfo>,
-    ) -> Result<Roster> {
+    ) -> Result<Admission> {
         match self {
             Role::Host(Cancellable(host, off)) => {
                 off.unless(host.exchange_infos(size, agreed, info)).await
@@ -75,34 +75,37 @@ impl Role {
         }
     }
 
-    /// `proving` gives this rank's findings, and the result is everybody's.
-    pub async fn exchange_findings(
+    /// The roster, and the infos in it.
+    pub async fn get_roster(
         &mut self,
         size: usize,
-        proving: impl Future<Output = Result<Findings>>,
-    ) -> Result<Findings> {
-        match self {
-            Role::Host(Cancellable(host, off)) => {
-                off.unless(host.exchange_findings(size, proving)).await
+        source: Source,
+        dialler: &Dialler,
+    ) -> Result<(Roster, Vec<RankInfo>)> {
+        let roster = match (source, self) {
+            (Source::Enclosed(roster), _) => Some(roster),
+            (Source::Parent(info), Role::Client(Cancellable(client, off))) => {
+                Some(off.unless(client.await_roster(Roster::fetch(dialler, &info, size))).await?)
             }
+            (Source::Parent(_), Role::Host(_)) => None,
+        };
+        let expand = |roster: Roster| roster.infos(size).map(|infos| (roster, infos));
+        roster.and_then(expand).ok_or_else(|| {
+            Error::new(ErrorKind::Start, "rank 0 sent a roster that makes no sense").blaming(0)
+        })
+    }
+
+    /// `proving` gives this rank's findings, and the result follows from everybody's.
+    pub async fn exchange_findings(
+        &mut self,
+        proving: impl Future<Output = Result<Findings>>,
+    ) -> Result<Conclusions> {
+        match self {
+            Role::Host(Cancellable(host, off)) => off.unless(host.exchange_findings(proving)).await,
             Role::Client(Cancellable(client, off)) => {
-                off.unless(client.exchange_findings(size, proving)).await
+                off.unless(client.exchange_findings(proving)).await
             }
         }
-    }
-}
-
-impl<T> Deref for Cancellable<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
-impl<T> DerefMut for Cancellable<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.0
     }
 }
 
@@ -173,8 +176,13 @@ impl Arrival<'_> {
         secret: Vec<u8>,
     ) -> Result<(Role, Credentials)> {
         let dialler = Dialler::new(self.credentials(secret), self.listen_scope.network.clone());
-        let client =
-            Client::arrive(&coordinator_source, &dialler, self.deadline, self.log()).await?;
+        let client = Client::arrive(
+            &coordinator_source,
+            &dialler,
+            self.deadline,
+            self.listen_scope.settings,
+        )
+        .await?;
         Ok((Role::Client(Cancellable(client, self.off.clone())), dialler.credentials))
     }
 

@@ -3,7 +3,8 @@
 //! A link between two ranks that both have ports starts as a TCP connection, over which they set up
 //! RDMA. If that fails, both go on with the connection.
 
-mod standing;
+mod side_channel;
+mod status;
 
 use std::io;
 use std::sync::Arc;
@@ -11,18 +12,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use halay_core::settings::{LogLevel, Settings};
 use halay_core::{Error, ErrorKind, Log, Result, parameter_files};
-use halay_transport::Link;
-use halay_verbs::{
-    Absence, Memory, Options, Port, RankPlace, Rdma, Role, SocketSideChannel, Verdict,
-};
-pub(crate) use standing::{RdmaStatus, judge};
+use halay_verbs::{Absence, Memory, Options, Port, RankPlace, Rdma, Role, VerbsLink, Verdict};
+use side_channel::meet;
+pub(crate) use status::{RdmaStatus, RdmaSummary, judge};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::spawn_blocking;
 
 use crate::Environment;
 use crate::network::Network;
 use crate::rank_info::{Cores, RankInfo};
-use crate::socket::Socket;
+use crate::stream::Stream;
 
 /// One rank's RDMA.
 pub(crate) struct Verbs {
@@ -121,18 +120,18 @@ impl Verbs {
     pub async fn prove(
         &self,
         peer: usize,
-        edge: &mut Socket,
+        edge: &mut Stream,
     ) -> Result<Option<Result<Vec<String>, String>>> {
         if !self.infos[self.rank].may_have_rdma || !self.infos[peer].may_have_rdma {
             return Ok(None);
         }
         let proving = async {
-            edge.stream().write_u8(self.rdma.is_ok().into()).await?;
-            let (1, Ok(rdma)) = (edge.stream().read_u8().await?, self.rdma.clone()) else {
+            edge.io().write_u8(self.rdma.is_ok().into()).await?;
+            let (1, Ok(rdma)) = (edge.io().read_u8().await?, self.rdma.clone()) else {
                 return Ok(None);
             };
-            let (mut side_channel, role) = (SocketSideChannel(edge.duplicate()?), self.role(peer));
-            spawn_blocking(move || rdma.prove(&mut side_channel, role)).await?.map(Some)
+            let role = self.role(peer);
+            meet(edge, move |side_channel| rdma.prove(side_channel, role)).await.map(Some)
         };
         let outcome = proving.await.map_err(|error: io::Error| {
             let message = format!("{}: {error}; see the output of both", self.cannot_reach(peer));
@@ -141,18 +140,16 @@ impl Verbs {
         Ok(outcome.map(|ports| ports.map_err(|why| format!("{}: {why}", self.cannot_reach(peer)))))
     }
 
-    /// A link over RDMA in place of `socket`, or `None` if both ends will go on with that.
-    pub async fn upgrade(&self, peer: usize, socket: &Socket) -> io::Result<Option<Box<dyn Link>>> {
-        let Some(rdma) = self.rdma.clone().ok().filter(|_| self.ready[peer]) else {
-            return Ok(None);
-        };
-        let (mut side_channel, role) = (SocketSideChannel(socket.duplicate()?), self.role(peer));
-        let connect = move || match rdma.connect(&mut side_channel, role)? {
-            Ok(link) => link.with_lifeline(side_channel.0).map(Ok),
-            Err(why) => Ok(Err(why)),
-        };
-        match spawn_blocking(connect).await?? {
-            Ok(link) => Ok(Some(Box::new(link))),
+    /// Whether both this rank and `peer` have ports.
+    pub fn reaches(&self, peer: usize) -> bool {
+        self.rdma.is_ok() && self.ready[peer]
+    }
+
+    /// A link over RDMA in place of `stream`, or `None` if both ends will go on with that.
+    pub async fn connect(&self, peer: usize, stream: &mut Stream) -> io::Result<Option<VerbsLink>> {
+        let (Ok(rdma), role) = (self.rdma.clone(), self.role(peer)) else { return Ok(None) };
+        match meet(stream, move |side_channel| rdma.connect(side_channel, role)).await? {
+            Ok(link) => Ok(Some(link)),
             Err(why) if self.is_demanded => {
                 Err(io::Error::other(format!("HALAY_TRANSPORT demands RDMA: {why}")))
             }

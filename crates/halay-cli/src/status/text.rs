@@ -45,6 +45,14 @@ fn details(Overview { pending, most_waited_for, ranks: all }: &Overview) -> Stri
     if let Some(RankStatus { rank, host, .. }) = most_waited_for.and_then(|rank| all.get(rank)) {
         text += &format!("\nmost waited for: rank {rank} ({})\n", plain(host));
     }
+    let counts =
+        all.iter().filter_map(|status| Some((status.rank, status.record.as_ref()?.reconnections)));
+    let (healed, counts): (Vec<_>, Vec<_>) = counts.filter(|&(_, count)| count > 0).unzip();
+    if !healed.is_empty() {
+        // Both ends count each.
+        let total = counts.into_iter().fold(0, u64::saturating_add).div_ceil(2);
+        text += &format!("\nreconnections: {total}, on {}\n", ranks(&healed));
+    }
     if let Some(failure) = all.iter().find_map(|status| status.record.as_ref()?.failure.as_ref()) {
         text += &format!("\nthe job has failed: {}\n", plain(failure));
     }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 pub use table::{SETTINGS, Setting};
 pub use tuning::{FabricKind, Tuning};
-pub use values::{Address, GpuPath, LogLevel, Transports, parse_bytes};
+pub use values::{Address, Encryption, GpuPath, LogLevel, Transports, parse_bytes};
 
 use crate::{Algorithm, Error, ErrorKind, Result};
 
@@ -32,7 +32,9 @@ pub struct Settings {
     pub ports: Option<RangeInclusive<u16>>,
     pub advertise: Option<(String, Option<u16>)>,
     pub tcp_streams: Option<usize>,
+    /// RDMA is not among them if encryption is required.
     pub transports: Transports,
+    pub encryption: Encryption,
     pub gpu: GpuPath,
     pub nccl_library: Option<PathBuf>,
     pub algorithm: Option<Algorithm>,
@@ -93,6 +95,16 @@ impl Settings {
         if let Some(tuning) = settings.tuning.as_mut().filter(|_| fusion_is_given) {
             tuning.fusion_bytes = settings.fusion_bytes;
         }
+        if settings.encryption == Encryption::Required {
+            if settings.transports.verbs && !settings.transports.tcp {
+                let message = format!(
+                    "HALAY_TRANSPORT={} demands RDMA, which HALAY_ENCRYPT=required rules out; allow tcp",
+                    settings.transports
+                );
+                return Err(Error::new(ErrorKind::Setting, message));
+            }
+            settings.transports.verbs = false;
+        }
         settings.warnings = given.keys().map(|name| unknown_name(name)).collect();
         Ok(settings)
     }
@@ -100,6 +112,7 @@ impl Settings {
     /// The names and values of the settings that all ranks must share.
     pub fn agreed(&self) -> Vec<(String, String)> {
         [
+            ("HALAY_ENCRYPT", self.encryption.to_string()),
             ("HALAY_TRANSPORT", self.transports.to_string()),
             ("Builder::transport", self.own_transport.as_deref().unwrap_or("none").to_owned()),
             ("HALAY_GPU", self.gpu.to_string()),
@@ -170,6 +183,7 @@ mod tests {
             ("HALAY_ALGO", "rign", "circulant"),
             ("HALAY_TRANSPORT", "shm,udp", "tcp"),
             ("HALAY_TRANSPORT", ",", "tcp"),
+            ("HALAY_ENCRYPT", "1", "required"),
             ("HOROVOD_FUSION_THRESHOLD", "-1", "number of bytes"),
             ("HALAY_SIZE", "0", "1 to 65536"),
             ("HALAY_RANK", "-1", "0 to 65535"),
@@ -216,6 +230,14 @@ mod tests {
             (off.stall_warn, off.stall_timeout, off.timeline),
             (None, None, Some("t".into()))
         );
+    }
+
+    #[test]
+    fn required_encryption_rules_rdma_out() {
+        let with =
+            |transports| parse(&[("HALAY_ENCRYPT", "Required"), ("HALAY_TRANSPORT", transports)]);
+        assert_eq!(with("auto").unwrap().transports.to_string(), "shm,tcp");
+        assert!(with("shm,verbs").unwrap_err().to_string().contains("allow tcp"));
     }
 
     #[test]

@@ -138,6 +138,14 @@ pub const SETTINGS: &[Setting] = &[
         store: |to, text| text.parse().map(|transports| to.transports = transports),
     },
     Setting {
+        name: "HALAY_ENCRYPT",
+        default: Some("auto"),
+        meaning: "What is [encrypted](security.md) between hosts. `auto`: TCP. `required`: \
+                  everything, so RDMA and NCCL stay within a host or go unused. `off`: only control \
+                  messages and objects. All ranks must agree.",
+        store: |to, text| text.parse().map(|encryption| to.encryption = encryption),
+    },
+    Setting {
         name: "HALAY_GPU",
         default: Some("auto"),
         meaning: "How [GPU buffers](gpu.md) travel: `auto`, `nccl` or `host`. All ranks must agree.",
@@ -220,7 +228,8 @@ pub const SETTINGS: &[Setting] = &[
         name: "HALAY_PEER_TIMEOUT",
         default: Some("30"),
         meaning: "Seconds without a heartbeat after which a rank counts as lost, and without a byte \
-                  after which a transfer does; 0 is never. All ranks must agree.",
+                  after which a transfer does. A shorter [outage](clusters.md#when-the-network-fails) \
+                  only pauses the job. 0 is never. All ranks must agree.",
         store: |to, text| parse_seconds(text).map(|limit| to.peer_timeout = limit),
     },
     Setting {

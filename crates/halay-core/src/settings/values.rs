@@ -31,6 +31,18 @@ pub struct Transports {
     pub verbs: bool,
 }
 
+/// What may leave a host in the clear. Control messages and objects never do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Encryption {
+    /// Tensors, over anything but TCP.
+    #[default]
+    Auto,
+    /// Nothing.
+    Required,
+    /// Tensors.
+    Off,
+}
+
 /// How buffers in GPU memory travel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum GpuPath {
@@ -199,6 +211,26 @@ impl fmt::Display for Transports {
         let named = [(self.shm, "shm"), (self.tcp, "tcp"), (self.verbs, "verbs")];
         let names = named.into_iter().filter_map(|(allowed, name)| allowed.then_some(name));
         f.write_str(&Vec::from_iter(names).join(","))
+    }
+}
+
+impl FromStr for Encryption {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let all = [Encryption::Auto, Encryption::Required, Encryption::Off];
+        let named = all.into_iter().find(|mode| text.eq_ignore_ascii_case(&mode.to_string()));
+        named.ok_or_else(|| "expected auto, required or off".into())
+    }
+}
+
+impl fmt::Display for Encryption {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Encryption::Auto => "auto",
+            Encryption::Required => "required",
+            Encryption::Off => "off",
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use halay_core::settings::GpuPath;
+use halay_core::settings::{Encryption, GpuPath};
 use halay_core::{Error, ErrorKind, Op, Result};
 use halay_cuda::nccl::{UniqueId, Version, interface};
 use halay_engine::Operation;
@@ -148,6 +148,10 @@ impl Terms {
             }
             return Ok(None);
         }
+        if context.rank == 0 && spans_hosts(context) {
+            let message = "GPU tensors travel between hosts in the clear, over NCCL";
+            device_queue.inform(context, "encryption", message);
+        }
         let capacity = device_queue.workspace(context)?.fusion.bytes() as u64;
         let id = if context.rank == 0 { device_queue.unique_id(context)? } else { [0; _] };
         let id: [u64; ID_WORDS] = bytemuck::cast(id);
@@ -167,6 +171,12 @@ fn obstacle(
     cards: &[Capabilities],
 ) -> Option<(usize, String)> {
     let label = |rank| context.label(context.global(rank));
+    if context.job.settings.encryption == Encryption::Required && spans_hosts(context) {
+        return Some((
+            0,
+            "NCCL does not encrypt between hosts; unset HALAY_ENCRYPT=required".into(),
+        ));
+    }
     if let Some(rank) = cards.iter().position(|card| card.nccl == 0) {
         let why = device_queue.nccl(context).err().map(|error| error.to_string());
         return Some((rank, format!("{}: {}", label(rank), why.unwrap_or_default())));
@@ -186,6 +196,10 @@ fn obstacle(
     let (a, b) = (label(first), label(second));
     (!cards.iter().all(|card| card.allows_sharing))
         .then(|| (0, format!("{a} and {b} share a GPU, which NCCL refuses; give each its own")))
+}
+
+fn spans_hosts(context: &Context) -> bool {
+    context.hosts.iter().any(|&host| host != context.hosts[0])
 }
 
 fn demanded(obstacle: &str) -> Error {

@@ -137,6 +137,13 @@ impl DeviceQueue {
         }
     }
 
+    /// As [`announce`](Self::announce), for what needs no action.
+    pub fn inform(&self, context: &Context, topic: &'static str, message: impl Display) {
+        if self.announced.lock().insert(topic) {
+            Log(context.job.settings.log).info(message);
+        }
+    }
+
     /// Ends a batch's work with what `stream` now holds, and keeps its memory until that is done.
     pub fn launch(
         &self,

@@ -18,22 +18,24 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 use std::{env, fs, mem};
 
+use halay_connection::messages::{clock_ns, converse};
+use halay_engine::Heartbeats;
 use rustix::fs::{Access, access};
 use rustix::process::{Signal, kill_process};
 use tokio::io::BufReader;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::yield_now;
 
-use crate::protocol::{Assignment, GREETING, Order, Report, VERSION, clock_ns};
+use crate::protocol::{Assignment, GREETING, Order, Report, VERSION};
 use crate::system::{self, LEAST_DESCRIPTORS_A_RANK};
-use crate::{Error, link, torchrun};
+use crate::{Error, torchrun};
 use master::Reservation;
 use pipes::Pipes;
 use rank::{Event, Rank};
 use socket::AgentSocket;
 
-/// Obeys a launcher on stdin and stdout until it hangs up, or is silent for longer than `patience`.
-/// Whatever still runs is then killed. This is `halay agent`.
+/// Obeys a launcher on stdin and stdout until it hangs up, or is silent for longer than an outage
+/// of `patience` explains. Whatever still runs is then killed. This is `halay agent`.
 pub fn serve_as_agent(patience: Option<Duration>) -> Result<(), Error> {
     // A login script may have left a line unfinished.
     let greeted = writeln!(io::stdout(), "\n{GREETING}{VERSION}");
@@ -43,17 +45,18 @@ pub fn serve_as_agent(patience: Option<Duration>) -> Result<(), Error> {
         let streams = (BufReader::new(tokio::io::stdin()), tokio::io::stdout());
         let is_suspended = Cell::new(false);
         let deliver = |message, _| {
+            let Some(message) = message else { return };
             if let Order::Suspend | Order::Resume = message {
                 is_suspended.set(matches!(message, Order::Suspend));
             }
             let _ = order.send(message);
         };
         let is_paused = || is_suspended.get();
-        let side_channel =
-            link::converse_with_pauses(streams, patience, reports, deliver, is_paused);
+        let heartbeats = Heartbeats::new(patience).without_healing();
+        let conversation = converse(streams, heartbeats, reports, deliver, is_paused);
         tokio::select! {
             () = serve(orders, move |message| _ = report.send(message)) => Ok(()),
-            ended = side_channel => match ended {
+            ended = conversation => match ended {
                 Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
                 ended => ended.map_err(Error::system("be heard on the other host")),
             },

@@ -17,7 +17,9 @@ use super::shell::detached;
 use super::{Delivery, Timeouts};
 use crate::lines::Tail;
 use crate::protocol::{GREETING, Order, Report, VERSION};
-use crate::{Host, HostFault, link};
+use crate::{Host, HostFault};
+use halay_connection::messages::converse;
+use halay_engine::Heartbeats;
 
 /// What a login may print before the agent speaks.
 const MAX_CHATTER_BYTES: u64 = 1 << 20;
@@ -94,19 +96,21 @@ impl Session {
         mut deliver: impl FnMut(Report),
     ) -> Result<(), HostFault> {
         let Session { mut login, streams, silence, .. } = self;
-        let on_our_clock = |mut report, clock_offset_ns| {
+        let on_our_clock = |report, clock_offset_ns| {
+            let Some(mut report) = report else { return };
             if let Report::Ended { at_ns, .. } = &mut report {
                 *at_ns = at_ns.saturating_add(clock_offset_ns);
             }
             deliver(report);
         };
-        let Err(cause) = link::converse(streams, silence, orders, on_our_clock).await else {
+        let heartbeats = Heartbeats::new(silence).without_healing();
+        let Err(cause) = converse(streams, heartbeats, orders, on_our_clock, || false).await else {
             let _ = timeout(PARTING, login.process.wait()).await;
             return Ok(());
         };
         let (what, fix) = match cause.kind() {
             io::ErrorKind::TimedOut => (
-                format!("it has been silent for {:?}", silence.unwrap_or_default()),
+                format!("it has been silent for {:?}", heartbeats.tick * heartbeats.ticks_allowed),
                 "check the host and its network, or raise HALAY_PEER_TIMEOUT",
             ),
             io::ErrorKind::InvalidData => (

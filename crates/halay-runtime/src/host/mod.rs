@@ -2,6 +2,7 @@
 //!
 //! Most calls are one round, straight on the caller's memory. The rest are a few, one after another:
 //!
+//! - bytes that must not travel in the clear follow a token, on links of their own;
 //! - an uneven call first exchanges its row counts (`exchange`);
 //! - a reduction that must change or hold elements goes a window at a time (`staging`);
 //! - an allreduce of buffers that all members can map works on those (`sharing`);
@@ -48,6 +49,8 @@ enum Phase {
     Direct,
     /// A barrier, which passes a byte around.
     Token,
+    /// The same on the usual links, where a rank in another call will see it.
+    TokenBeforeBytes(Operation),
     Counting(Operation),
     Staged,
     Shared(Codec, Style),
@@ -64,7 +67,14 @@ impl Backend for HostBackend {
         tensors: &[Tensor],
     ) -> Result<(), Fault> {
         self.begin_call(signature, style);
-        self.start_part(context, &signature.operation, style, tensors)
+        let operation = &signature.operation;
+        if self.rounds.has_links_for_bytes()
+            && operation.dtype == DType::U8
+            && operation.kind.copies()
+        {
+            return self.start_bytes(context, operation, style, tensors);
+        }
+        self.start_part(context, operation, style, tensors)
     }
 
     #[inline(always)]
@@ -147,6 +157,30 @@ impl HostBackend {
         Ok(())
     }
 
+    #[cold]
+    fn start_bytes(
+        &mut self,
+        context: &Context,
+        operation: &Operation,
+        style: Style,
+        tensors: &[Tensor],
+    ) -> Result<(), Fault> {
+        if style != Style::Ordered {
+            self.rounds.use_links_for_bytes();
+            return self.start_part(context, operation, style, tensors);
+        }
+        let pattern = match operation.kind {
+            Kind::Send => Pattern::Broadcast {
+                shape: context.model.broadcast(1),
+                root: operation.root.into(),
+            },
+            _ => Pattern::Barrier,
+        };
+        self.rounds.start_whole(context, pattern, DType::U8, Op::Max, 1);
+        self.phase = Phase::TokenBeforeBytes(*operation);
+        Ok(())
+    }
+
     fn advance_in_phases(
         &mut self,
         context: &Context,
@@ -156,6 +190,16 @@ impl HostBackend {
         match self.phase {
             Phase::Direct => rounds.advance(tensors),
             Phase::Token => rounds.advance(&mut [Region::in_place(&mut [0u8])]),
+            Phase::TokenBeforeBytes(operation) => {
+                match rounds.advance(&mut [Region::in_place(&mut [0u8])])? {
+                    Progress::Done => {
+                        rounds.use_links_for_bytes();
+                        self.start_part(context, &operation, Style::Ordered, tensors)?;
+                        Ok(Progress::Moved)
+                    }
+                    progress => Ok(progress),
+                }
+            }
             Phase::Counting(operation) => match self.exchange.advance_counting(rounds)? {
                 Progress::Done => {
                     self.exchange.start_uneven(context, rounds, &operation, tensors)?;

@@ -15,6 +15,10 @@ pub const UNLIMITED_BYTES: usize = usize::MAX / 4;
 
 pub struct Rounds {
     executor: Executor,
+    /// The one not in use, if bytes have [links of their own](Context::channel_for_bytes), and whether
+    /// that is the usual one.
+    other: Option<Box<Executor>>,
+    is_on_bytes: bool,
     plans: Vec<Plan>,
     current: usize,
     signature: u128,
@@ -30,14 +34,35 @@ struct Plan {
 
 impl Rounds {
     pub fn new(context: &Context, traffic: Traffic) -> Self {
-        let executor = Executor::new(context.channel(traffic), context.job.kernels.clone());
-        Rounds { executor, plans: Vec::new(), current: 0, signature: 0, may_differ: false }
+        let executor = |channel| Executor::new(channel, context.job.kernels.clone());
+        Rounds {
+            executor: executor(context.channel(traffic)),
+            other: context.channel_for_bytes(traffic).map(executor).map(Box::new),
+            is_on_bytes: false,
+            plans: Vec::new(),
+            current: 0,
+            signature: 0,
+            may_differ: false,
+        }
+    }
+
+    #[inline]
+    pub fn has_links_for_bytes(&self) -> bool {
+        self.other.is_some()
+    }
+
+    /// Until the next call begins.
+    pub fn use_links_for_bytes(&mut self) {
+        self.swap_executors();
     }
 
     /// Only a call's first round checks that the next rank is in it too.
     #[inline]
     pub fn begin_call(&mut self, signature: u128, may_differ: bool) {
         (self.signature, self.may_differ) = (signature, may_differ);
+        if self.is_on_bytes {
+            self.swap_executors();
+        }
     }
 
     /// Chooses the schedule of the next rounds, and returns its number of blocks.
@@ -91,11 +116,21 @@ impl Rounds {
     }
 
     pub fn catch_up(&mut self) -> Result<(), Fault> {
+        self.other.iter_mut().try_for_each(|other| other.catch_up())?;
         self.executor.catch_up()
     }
 
     pub fn close(&mut self) {
         self.executor.close();
+        self.other.iter_mut().for_each(|other| other.close());
+    }
+
+    #[cold]
+    fn swap_executors(&mut self) {
+        if let Some(other) = &mut self.other {
+            std::mem::swap(&mut self.executor, other);
+            self.is_on_bytes = !self.is_on_bytes;
+        }
     }
 
     fn find_plan(&mut self, context: &Context, pattern: Pattern) -> usize {

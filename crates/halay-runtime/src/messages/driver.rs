@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use halay_core::{Error, ErrorKind, Result};
 use halay_engine::Kind;
-use halay_transport::{Channel, Doorbell, Fault, Interest, sleep};
+use halay_transport::{Channel, Doorbell, Fault, Interest, Metered, sleep};
 
 use super::incoming::{Arrival, Incoming};
 use super::outgoing::Outgoing;
@@ -19,7 +19,7 @@ use crate::waiter::{Awaited, GRACE, Waiter};
 
 pub struct MessageDriver {
     context: Arc<Context>,
-    frames: Channel,
+    frames: FrameLinks,
     replies: Channel,
     /// Those that any call has concerned.
     peers: BTreeMap<usize, Peer>,
@@ -32,6 +32,12 @@ pub struct MessageDriver {
     pending: usize,
     waits: Vec<Wait>,
     outcomes: Outcomes,
+}
+
+/// Payloads of bytes may have [links of their own](Context::channel_for_bytes).
+struct FrameLinks {
+    usual: Channel,
+    bytes: Option<Channel>,
 }
 
 #[derive(Default)]
@@ -114,7 +120,7 @@ impl Driver for MessageDriver {
         let (left, mut limit) = (context.job.session.news().left, limit);
         for (&rank, peer) in &mut self.peers {
             // An open link shows its own end. Another may yet turn out to have been opened.
-            let is_in_vain = !self.frames.is_open(rank)
+            let is_in_vain = !self.frames.channels().all(|channel| channel.is_open(rank))
                 && (peer.is_sending() || peer.is_receiving(self.open_receives))
                 || !self.replies.is_open(rank) && peer.outgoing.has_offers();
             if is_in_vain && left.contains(context.global(rank)) {
@@ -140,11 +146,24 @@ impl Driver for MessageDriver {
         }?;
         for (&rank, peer) in &self.peers {
             let (bytes, room) = (peer.is_receiving(self.open_receives), peer.outgoing.has_frames());
-            watch(&mut self.frames, rank, Interest { bytes, room });
+            watch(
+                self.frames.pick(peer.incoming.is_at_bytes()),
+                rank,
+                Interest { bytes, room: false },
+            );
+            watch(
+                self.frames.pick(peer.outgoing.is_at_bytes()),
+                rank,
+                Interest { bytes: false, room },
+            );
             let (bytes, room) = (peer.outgoing.has_offers(), peer.incoming.has_replies());
             watch(&mut self.replies, rank, Interest { bytes, room });
         }
-        sleep(&mut [&mut self.frames, &mut self.replies], bell, allowed.min(limit));
+        sleep(
+            &mut Vec::from_iter(self.frames.channels().chain([&mut self.replies])),
+            bell,
+            allowed.min(limit),
+        );
         Ok(())
     }
 
@@ -173,7 +192,7 @@ impl Driver for MessageDriver {
     }
 
     fn close(&mut self) {
-        self.frames.close();
+        self.frames.channels().for_each(Channel::close);
         self.replies.close();
     }
 }
@@ -182,7 +201,10 @@ impl MessageDriver {
     pub fn new(context: &Arc<Context>) -> Self {
         MessageDriver {
             context: context.clone(),
-            frames: context.channel(Traffic::Messages),
+            frames: FrameLinks {
+                usual: context.channel(Traffic::Messages),
+                bytes: context.channel_for_bytes(Traffic::Messages),
+            },
             replies: context.channel(Traffic::Replies),
             peers: BTreeMap::new(),
             receives: HashMap::new(),
@@ -237,8 +259,9 @@ impl MessageDriver {
             Some(link) => outgoing.read_replies(link, &mut self.outcomes).map_err(broken(rank))?,
             None => false,
         };
-        if let Some(link) = self.frames.link(rank)? {
-            moved |= outgoing.write(link, &mut self.outcomes).map_err(broken(rank))?;
+        let go_apart = self.frames.bytes.is_some();
+        if let Some(link) = self.frames.link(rank, outgoing.is_at_bytes())? {
+            moved |= outgoing.write(link, go_apart, &mut self.outcomes).map_err(broken(rank))?;
         }
         Ok(moved)
     }
@@ -251,8 +274,9 @@ impl MessageDriver {
         {
             // A link that cannot open has the error of the frames' too.
             let _ = self.replies.link(rank);
-            if let Some(link) = self.frames.link(rank)? {
-                let arrival = peer.incoming.read(link, &mut self.outcomes, &mut moved);
+            let go_apart = self.frames.bytes.is_some();
+            if let Some(link) = self.frames.link(rank, peer.incoming.is_at_bytes())? {
+                let arrival = peer.incoming.read(link, go_apart, &mut self.outcomes, &mut moved);
                 if let Some(arrival) = arrival.map_err(broken(rank))? {
                     self.arrive(rank, arrival);
                 }
@@ -344,6 +368,22 @@ impl MessageDriver {
             Some(rank) => self.peers.entry(rank).or_default().receives -= 1,
             None => self.open_receives -= 1,
         }
+    }
+}
+
+impl FrameLinks {
+    fn channels(&mut self) -> impl Iterator<Item = &mut Channel> {
+        [&mut self.usual].into_iter().chain(&mut self.bytes)
+    }
+
+    fn pick(&mut self, is_at_bytes: bool) -> &mut Channel {
+        self.bytes.as_mut().filter(|_| is_at_bytes).unwrap_or(&mut self.usual)
+    }
+
+    /// Both links open together, so that a later send of bytes does not wait for its receive.
+    fn link(&mut self, rank: usize, is_at_bytes: bool) -> Result<Option<&mut Metered>, Fault> {
+        self.bytes.iter_mut().try_for_each(|bytes| bytes.link(rank).map(drop))?;
+        self.pick(is_at_bytes).link(rank)
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, IoSlice};
 use std::mem;
 
+use halay_core::DType;
 use halay_transport::Metered;
 
 use super::frame::{CREDIT_BYTES, HEADER_BYTES, Header, Reply, Summary, breach};
@@ -58,10 +59,23 @@ impl Incoming {
         self.accepted.drain().map(|(_, (call, _))| call)
     }
 
-    /// Reads on in one frame, and notes whether anything `moved`.
+    /// Whether the next thing to read is a payload of bytes.
+    pub fn is_at_bytes(&self) -> bool {
+        match self.header {
+            Some((Header::Eager(summary), 1..)) => summary.dtype == DType::U8,
+            Some((Header::Part { offer, .. }, 1..)) => {
+                self.accepted.get(&offer).is_some_and(|(call, _)| call.dtype == DType::U8)
+            }
+            _ => false,
+        }
+    }
+
+    /// Reads on in one frame, but no bytes after their header if they `go_apart`. Notes whether
+    /// anything `moved`.
     pub fn read(
         &mut self,
         link: &mut Metered,
+        go_apart: bool,
         outcomes: &mut Outcomes,
         moved: &mut bool,
     ) -> io::Result<Option<Arrival>> {
@@ -79,6 +93,9 @@ impl Incoming {
             if *known == 0 {
                 let header = Header::decode(*encoded)?;
                 self.header = Some((header, header.payload_bytes()));
+            }
+            if go_apart && self.is_at_bytes() {
+                return Ok(None);
             }
         }
         let Some((header, left)) = &mut self.header else { return Ok(None) };

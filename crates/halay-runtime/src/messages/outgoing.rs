@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, IoSlice};
 
-use halay_core::{Error, ErrorKind};
+use halay_core::{DType, Error, ErrorKind};
 use halay_transport::Metered;
 
 use super::frame::{
@@ -55,8 +55,20 @@ impl Outgoing {
         frames.chain(self.offered.drain().map(|(_, call)| call))
     }
 
-    /// Writes some of the first frame. Returns whether anything moved.
-    pub fn write(&mut self, link: &mut Metered, outcomes: &mut Outcomes) -> io::Result<bool> {
+    /// Whether the next thing to write is a payload of bytes.
+    pub fn is_at_bytes(&self) -> bool {
+        self.written >= HEADER_BYTES
+            && self.frames.front().is_some_and(|frame| frame.call.dtype == DType::U8)
+    }
+
+    /// Writes some of the first frame, but no bytes after their header if they `go_apart`. Returns
+    /// whether anything moved.
+    pub fn write(
+        &mut self,
+        link: &mut Metered,
+        go_apart: bool,
+        outcomes: &mut Outcomes,
+    ) -> io::Result<bool> {
         let Some(Frame { call, header, offset }) = self.frames.front_mut() else {
             return Ok(false);
         };
@@ -73,7 +85,9 @@ impl Outgoing {
         let in_header = self.written.min(HEADER_BYTES);
         let payload = call.tensor.region.input(*offset + self.written - in_header..end);
         let parts = [&encoded[in_header..], payload].map(IoSlice::new);
-        let unwritten = usize::from(in_header == HEADER_BYTES)..2 - usize::from(payload.is_empty());
+        let is_held = go_apart && call.dtype == DType::U8 && in_header < HEADER_BYTES;
+        let unwritten =
+            usize::from(in_header == HEADER_BYTES)..2 - usize::from(payload.is_empty() || is_held);
         let taken = link.send(&parts[unwritten])?;
         self.written += taken;
         if self.written == HEADER_BYTES + header.payload_bytes()

@@ -1,13 +1,11 @@
-//! The coordinator's messages, on links of their own along the tree: a 32-bit length, then
-//! postcard.
+//! The coordinator's messages, on links of their own along the tree.
 
 use std::io::{self, IoSlice};
 
+use halay_connection::frame;
 use halay_engine::{Direction, Message, ProtocolViolation, tree};
 use halay_transport::{Channel, Fault, Interest};
 
-/// Room for a full message and the largest group.
-const MAX_MESSAGE_BYTES: usize = 16 << 20;
 const READ_BYTES: usize = 64 << 10;
 
 pub struct TreeLinks {
@@ -112,11 +110,7 @@ impl TreeLinks {
 impl Edge {
     fn queue(&mut self, message: &Message) -> io::Result<u32> {
         let start = self.unsent.len();
-        self.unsent.extend([0; 4]);
-        postcard::to_io(message, &mut self.unsent).map_err(io::Error::other)?;
-        let length = (self.unsent.len() - start - 4) as u32;
-        self.unsent[start..][..4].copy_from_slice(&length.to_le_bytes());
-        Ok(4 + length)
+        frame::append(&mut self.unsent, message).map(|()| (self.unsent.len() - start) as u32)
     }
 
     fn flush(&mut self, channel: &mut Channel) -> Result<bool, Fault> {
@@ -153,16 +147,7 @@ impl Edge {
         link.release(arrived);
 
         let mut rest = &self.unread[..];
-        while let Some((length, body)) = rest.split_first_chunk() {
-            let length = u32::from_le_bytes(*length) as usize;
-            if length > MAX_MESSAGE_BYTES {
-                return Err(broken(io::Error::other(format!(
-                    "a message of {length} bytes is over the limit"
-                ))));
-            }
-            let Some((message, after)) = body.split_at_checked(length) else { break };
-            let message =
-                postcard::from_bytes(message).map_err(|error| broken(io::Error::other(error)))?;
+        while let Some((message, after)) = frame::split(rest).map_err(broken)? {
             deliver(peer, message)
                 .map_err(|ProtocolViolation| broken(io::Error::other("it broke the protocol")))?;
             rest = after;

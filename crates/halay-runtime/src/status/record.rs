@@ -21,6 +21,9 @@ pub struct Record {
     pub sent_bytes_s: f64,
     /// Likewise.
     pub received_bytes_s: f64,
+    /// How often one of its connections has moved to a new socket.
+    #[serde(default)]
+    pub reconnections: u64,
     /// Its streams of ordered calls.
     pub streams: Vec<Stream>,
     /// Its oldest unfinished calls, oldest first.
@@ -63,11 +66,12 @@ mod tests {
 
     #[test]
     fn version_1_is_still_read_and_written() {
-        let stored: serde_json::Value =
+        let mut stored: serde_json::Value =
             serde_json::from_str(include_str!("../../tests/fixtures/record-1.json")).unwrap();
         let record: Record = serde_json::from_value(stored.clone()).unwrap();
         assert_eq!((record.version, record.pending[0].sequence), (VERSION, Some(3)));
         assert_eq!(record.streams[0].ranks.to_string(), "ranks 0-3");
+        stored["reconnections"] = 0.into();
         assert_eq!(serde_json::to_value(&record).unwrap(), stored);
     }
 }

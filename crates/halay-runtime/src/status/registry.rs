@@ -74,6 +74,7 @@ impl Registry {
             failure: failure.map(Error::to_string),
             sent_bytes_s,
             received_bytes_s,
+            reconnections: self.meters.reconnections(),
             ..Record::default()
         };
         living(&self.journals).iter().for_each(|journal| self.add_ordered(&mut record, journal));

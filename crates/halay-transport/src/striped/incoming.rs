@@ -1,15 +1,14 @@
 //! Putting a striped stream together again.
 
 use std::io;
-use std::net::TcpStream;
 
 use arrayvec::ArrayVec;
 
-use super::record::{self, MAX_LANES, Record, WORD_BYTES};
+use super::outgoing::SMALL_BYTES;
+use super::record::{self, MAX_LANES, Record, Slice, WORD_BYTES};
 use super::shares::Reporter;
-use super::{LaneSocket, Sockets, WORTH_A_THREAD_BYTES};
-use crate::link::Link;
-use crate::tcp::{self, TcpLink};
+use super::{Lanes, Place, WORTH_A_THREAD_BYTES};
+use crate::link::Lane;
 
 pub struct Incoming {
     lanes: usize,
@@ -17,15 +16,10 @@ pub struct Incoming {
     /// What is left of the current record's slices, or the first slices of the next record.
     record: Record,
     is_whole: bool,
+    /// Whether the lanes of the current record have been read side by side.
+    is_fetched: bool,
     /// The first bytes of a word that the spine cut in two.
     word: ArrayVec<u8, WORD_BYTES>,
-}
-
-/// One read from one lane.
-struct Read<'a> {
-    lane: &'a TcpStream,
-    into: &'a mut [u8],
-    outcome: io::Result<usize>,
 }
 
 impl Incoming {
@@ -35,22 +29,46 @@ impl Incoming {
             reporter: Reporter::new(lanes),
             record: Record::new(),
             is_whole: false,
+            is_fetched: false,
             word: ArrayVec::new(),
         }
     }
 
     /// The connection on which the next bytes will come.
-    pub fn awaited(&self) -> LaneSocket {
-        if self.is_whole { self.record[0].wire } else { LaneSocket::Spine }
+    pub fn awaited(&self) -> Place {
+        if self.is_whole { self.record[0].place } else { Place::Spine }
     }
 
-    /// Reads a record if none is current. Returns where the next bytes are and how many are there,
-    /// or `None` until the record has come.
     #[inline]
-    pub fn advance(&mut self, spine: &mut TcpLink) -> io::Result<Option<(LaneSocket, usize)>> {
+    pub fn lend<'a>(&mut self, lanes: &'a mut Lanes, wanted: usize) -> io::Result<&'a [u8]> {
+        let Some(Slice { place, bytes: left }) = self.next_slice(lanes)? else { return Ok(&[]) };
+        let Place::Lane(lane) = place else {
+            return lanes.spine.lend(left).map(|lent| &lent[..lent.len().min(left)]);
+        };
+        let lent = lanes.data[lane].lend(left.min(wanted.max(SMALL_BYTES)))?;
+        self.reporter.note_read(&mut *lanes.reports, lane, lent.len());
+        Ok(&lent[..lent.len().min(left)])
+    }
+
+    #[inline]
+    pub fn receive(&mut self, lanes: &mut Lanes, into: &mut [u8]) -> io::Result<usize> {
+        let Some(Slice { place, bytes: left }) = self.next_slice(lanes)? else { return Ok(0) };
+        let room = left.min(into.len());
+        let bytes = lanes.at(place).receive(&mut into[..room])?;
+        if let Place::Lane(lane) = place {
+            self.reporter.note_read(&mut *lanes.reports, lane, bytes);
+        }
+        self.pass(bytes);
+        Ok(bytes)
+    }
+
+    /// What is left of the current slice, or `None` until its record has come.
+    #[inline]
+    fn next_slice(&mut self, lanes: &mut Lanes) -> io::Result<Option<Slice>> {
+        let spine = &mut lanes.spine;
         while !self.is_whole {
             // A small send comes in the same system call as its record.
-            let lent = spine.lend(WORD_BYTES + super::outgoing::SMALL_BYTES)?;
+            let lent = spine.lend(WORD_BYTES + SMALL_BYTES)?;
             let taken = lent.len().min(self.word.remaining_capacity());
             if taken == 0 {
                 return Ok(None);
@@ -59,10 +77,14 @@ impl Incoming {
             spine.release(taken);
             if let Ok(word) = self.word.as_slice().try_into() {
                 self.word.clear();
+                self.is_fetched = false;
                 self.is_whole = record::decode(word, self.lanes, &mut self.record)?;
             }
         }
-        Ok(Some((self.record[0].wire, self.record[0].bytes)))
+        if self.record.len() > 1 && !std::mem::replace(&mut self.is_fetched, true) {
+            self.fetch(lanes);
+        }
+        Ok(Some(self.record[0]))
     }
 
     /// Moves on by `bytes` within the first slice.
@@ -74,39 +96,16 @@ impl Incoming {
         }
     }
 
-    /// Reads on in a record that is on the lanes. Several are read at once only as far as the kernel
-    /// holds every byte, so that `into` is left with no hole.
-    pub fn read(&mut self, wires: &Sockets, mut into: &mut [u8]) -> io::Result<usize> {
-        let mut reads = ArrayVec::<Read, MAX_LANES>::new();
-        for slice in &self.record {
-            let lane = wires.stream(slice.wire);
-            let (part, rest) = into.split_at_mut(slice.bytes.min(into.len()));
-            let goes_on = wires.workers.cores() > 1
-                && rest.len() >= WORTH_A_THREAD_BYTES
-                && rustix::io::ioctl_fionread(lane)? >= part.len() as u64;
-            reads.push(Read { lane, into: part, outcome: Ok(0) });
-            if !goes_on {
-                break;
-            }
-            into = rest;
+    /// Has the workers read and decrypt a record's slices side by side, as far as they have come.
+    /// Each lane keeps its bytes, and any error, until their turn.
+    fn fetch(&self, Lanes { data, workers, .. }: &mut Lanes) {
+        if workers.cores() == 1 || self.record[0].bytes < WORTH_A_THREAD_BYTES {
+            return;
         }
-        let is_large = reads[0].into.len() >= WORTH_A_THREAD_BYTES;
-        wires
-            .workers
-            .each(&mut reads, is_large, |read| read.outcome = tcp::read(read.lane, read.into));
-
-        let (mut total, mut holes) = (0, 0);
-        for Read { into, outcome, .. } in reads {
-            let bytes = outcome?;
-            if bytes > 0 && holes > 0 {
-                return Err(io::Error::other("the kernel withheld bytes that it had announced"));
-            }
-            if let (LaneSocket::Lane(lane), 0) = (self.record[0].wire, total) {
-                self.reporter.note_read(&wires.reports, lane, bytes);
-            }
-            self.pass(bytes);
-            (total, holes) = (total + bytes, holes + into.len() - bytes);
-        }
-        Ok(total)
+        let slice_on = |lane| self.record.iter().find(|slice| slice.place == Place::Lane(lane));
+        let mut reads: ArrayVec<(&mut dyn Lane, usize), MAX_LANES> = (data.iter_mut().enumerate())
+            .filter_map(|(index, lane)| Some((&mut **lane as _, slice_on(index)?.bytes)))
+            .collect();
+        workers.each(&mut reads, true, |(lane, bytes)| _ = lane.lend(*bytes));
     }
 }

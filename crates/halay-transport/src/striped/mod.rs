@@ -19,9 +19,7 @@ mod record;
 mod shares;
 
 use std::io::{self, IoSlice};
-use std::net::TcpStream;
-use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use halay_kernels::Workers;
 use incoming::Incoming;
@@ -30,150 +28,109 @@ pub use record::MAX_LANES;
 pub use record::parse_records;
 use rustix::event::{PollFd, PollFlags, epoll};
 
-use crate::link::{Interest, Link, receive_lent};
-use crate::tcp::{self, TcpLink};
+use crate::link::{Interest, Lane, Link};
 
-/// The kernel copies this much in about the time that it takes to wake a thread.
+/// A core copies and encrypts this much in about the time that it takes to wake a thread.
 const WORTH_A_THREAD_BYTES: usize = 64 << 10;
-/// The most that is read ahead of the caller: enough for each of the workers to reduce a part.
-const STAGING_BYTES: usize = 1 << 20;
 
 /// A [`Link`] over several TCP connections.
 pub struct StripedLink {
-    wires: Sockets,
+    lanes: Lanes,
     outgoing: Outgoing,
     incoming: Incoming,
-    staging: Vec<u8>,
-    unread: Range<usize>,
-    /// Stands for two connections in a sleep, and lists those that it watches.
-    both: (OwnedFd, Vec<LaneSocket>),
+    /// The connections that a sleep watches, and what stands for them if they are two.
+    watched: [Option<Place>; 2],
+    both: Option<OwnedFd>,
 }
 
-struct Sockets {
-    spine: TcpLink,
+struct Lanes {
+    spine: Box<dyn Lane>,
     /// Tells each sender how to [share](shares) its bytes among the lanes.
-    reports: TcpStream,
-    lanes: Vec<TcpStream>,
+    reports: Box<dyn Lane>,
+    data: Vec<Box<dyn Lane>>,
     workers: Workers,
 }
 
+/// One of the connections that carry the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum LaneSocket {
+enum Place {
     Spine,
     Lane(usize),
 }
 
 impl StripedLink {
-    /// Takes over connections whose handshakes are done. Both ends list the lanes in one order.
+    /// Both ends list the lanes in one order.
     pub fn new(
-        spine: TcpStream,
-        reports: TcpStream,
-        lanes: Vec<TcpStream>,
+        spine: Box<dyn Lane>,
+        reports: Box<dyn Lane>,
+        data: Vec<Box<dyn Lane>>,
         workers: Workers,
     ) -> io::Result<Self> {
-        if !(1..=MAX_LANES).contains(&lanes.len()) {
+        if !(1..=MAX_LANES).contains(&data.len()) {
             return Err(io::Error::other(format!("a link takes 1 to {MAX_LANES} lanes")));
         }
-        lanes.iter().chain([&reports]).try_for_each(tcp::prepare)?;
         Ok(StripedLink {
-            outgoing: Outgoing::new(lanes.len()),
-            incoming: Incoming::new(lanes.len()),
-            staging: Vec::new(),
-            unread: 0..0,
-            both: (epoll::create(epoll::CreateFlags::CLOEXEC)?, Vec::with_capacity(2)),
-            wires: Sockets { spine: TcpLink::new(spine)?, reports, lanes, workers },
+            outgoing: Outgoing::new(data.len()),
+            incoming: Incoming::new(data.len()),
+            lanes: Lanes { spine, reports, data, workers },
+            watched: [None; 2],
+            both: None,
         })
-    }
-
-    fn watch(&mut self, wire: LaneSocket, events: epoll::EventFlags) -> Option<()> {
-        let (set, watched) = &mut self.both;
-        epoll::add(&*set, self.wires.stream(wire), epoll::EventData::new_u64(0), events).ok()?;
-        watched.push(wire);
-        Some(())
     }
 }
 
 impl Link for StripedLink {
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.outgoing.send(&self.wires, parts)
+        self.outgoing.send(&mut self.lanes, parts)
     }
 
     fn lend(&mut self, wanted: usize) -> io::Result<&[u8]> {
-        if self.unread.is_empty() {
-            match self.incoming.advance(&mut self.wires.spine)? {
-                None => return Ok(&[]),
-                Some((LaneSocket::Spine, left)) => {
-                    let lent = self.wires.spine.lend(left)?;
-                    return Ok(&lent[..lent.len().min(left)]);
-                }
-                Some((LaneSocket::Lane(_), _)) => {
-                    let room = wanted.clamp(outgoing::SMALL_BYTES, STAGING_BYTES);
-                    if self.staging.len() < room {
-                        self.staging.resize(room, 0);
-                    }
-                    self.unread = 0..self.incoming.read(&self.wires, &mut self.staging[..room])?;
-                }
-            }
-        }
-        Ok(&self.staging[self.unread.clone()])
+        self.incoming.lend(&mut self.lanes, wanted)
     }
 
     fn release(&mut self, bytes: usize) {
-        if !self.unread.is_empty() {
-            self.unread.start += bytes;
-        } else if bytes > 0 {
-            self.wires.spine.release(bytes);
+        if bytes > 0 {
+            self.lanes.at(self.incoming.awaited()).release(bytes);
             self.incoming.pass(bytes);
         }
     }
 
     fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        if !self.unread.is_empty() || into.is_empty() {
-            return receive_lent(self, into);
-        }
-        match self.incoming.advance(&mut self.wires.spine)? {
-            None => Ok(0),
-            Some((LaneSocket::Lane(_), _)) => self.incoming.read(&self.wires, into),
-            Some((LaneSocket::Spine, left)) => {
-                let room = left.min(into.len());
-                let bytes = self.wires.spine.receive(&mut into[..room])?;
-                self.incoming.pass(bytes);
-                Ok(bytes)
-            }
-        }
+        self.incoming.receive(&mut self.lanes, into)
     }
 
     fn arm(&mut self, interest: Interest) -> Option<PollFd<'_>> {
         let (from, to) = (self.incoming.awaited(), self.outgoing.awaited());
-        let spine_has_bytes = from == LaneSocket::Spine && self.wires.spine.has_unread();
-        if interest.bytes && (spine_has_bytes || !self.unread.is_empty()) {
-            return None;
+        if !(interest.bytes && interest.room && from != to) {
+            let place = if interest.bytes { from } else { to };
+            self.watched = [Some(place), None];
+            return self.lanes.at(place).arm(interest);
         }
-        if interest.bytes && interest.room && from != to {
-            // If the kernel refuses, the caller only goes without its sleep.
-            self.watch(from, epoll::EventFlags::IN)?;
-            self.watch(to, epoll::EventFlags::OUT)?;
-            return Some(PollFd::new(&self.both.0, PollFlags::IN));
+        self.watched = [Some(from), Some(to)];
+        // If the kernel refuses, the caller only goes without its sleep.
+        let both = self.both.insert(epoll::create(epoll::CreateFlags::CLOEXEC).ok()?);
+        for (place, interest) in [(from, Interest::BYTES), (to, Interest::ROOM)] {
+            let (descriptor, events) = self.lanes.at(place).watch(interest)?;
+            let events = epoll::EventFlags::from_bits_retain(events.bits().into());
+            epoll::add(&*both, descriptor, epoll::EventData::new_u64(0), events).ok()?;
         }
-        let mut events = PollFlags::empty();
-        events.set(PollFlags::IN, interest.bytes);
-        events.set(PollFlags::OUT, interest.room);
-        Some(PollFd::new(self.wires.stream(if interest.bytes { from } else { to }), events))
+        Some(PollFd::new(both, PollFlags::IN))
     }
 
-    fn disarm(&mut self, _signalled: bool) {
-        let (set, watched) = &mut self.both;
-        for wire in watched.drain(..) {
-            let _ = epoll::delete(set.as_fd(), self.wires.stream(wire));
+    fn disarm(&mut self, signalled: bool) {
+        self.both = None;
+        for place in std::mem::take(&mut self.watched).into_iter().flatten() {
+            self.lanes.at(place).disarm(signalled);
         }
     }
 }
 
-impl Sockets {
-    fn stream(&self, wire: LaneSocket) -> &TcpStream {
-        match wire {
-            LaneSocket::Spine => self.spine.stream(),
-            LaneSocket::Lane(lane) => &self.lanes[lane],
+impl Lanes {
+    #[inline]
+    fn at(&mut self, place: Place) -> &mut dyn Lane {
+        match place {
+            Place::Spine => &mut *self.spine,
+            Place::Lane(lane) => &mut *self.data[lane],
         }
     }
 }

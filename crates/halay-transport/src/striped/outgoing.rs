@@ -5,15 +5,14 @@
 //! that have gone already are skipped.
 
 use std::io::{self, IoSlice};
-use std::net::TcpStream;
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
 use super::record::{self, Encoded, MAX_LANES, Record, Slice};
 use super::shares::Splitter;
-use super::{LaneSocket, Sockets, WORTH_A_THREAD_BYTES};
-use crate::tcp;
+use super::{Lanes, Place, WORTH_A_THREAD_BYTES};
+use crate::link::Lane;
 
 /// A smaller send gains less from a second network card than its further system calls cost.
 const LARGE_BYTES: usize = 128 << 10;
@@ -31,7 +30,7 @@ pub struct Outgoing {
     /// What has yet to be sent of the current record, and of each of its slices. Ranges count from
     /// the record's first byte.
     header: Encoded,
-    unsent: ArrayVec<(LaneSocket, Range<usize>), MAX_LANES>,
+    unsent: ArrayVec<(Place, Range<usize>), MAX_LANES>,
     /// The record's bytes that were reported as taken, and all of them.
     taken: usize,
     length: usize,
@@ -39,7 +38,7 @@ pub struct Outgoing {
 
 /// One write to one lane.
 struct Write<'a> {
-    lane: &'a TcpStream,
+    lane: &'a mut dyn Lane,
     unsent: &'a mut Range<usize>,
     outcome: io::Result<usize>,
 }
@@ -57,26 +56,26 @@ impl Outgoing {
     }
 
     /// The connection that must have room for the stream to go on.
-    pub fn awaited(&self) -> LaneSocket {
+    pub fn awaited(&self) -> Place {
         self.first_gap()
             .filter(|_| self.header.is_empty())
-            .map_or(LaneSocket::Spine, |&(wire, _)| wire)
+            .map_or(Place::Spine, |&(place, _)| place)
     }
 
     #[inline]
-    pub fn send(&mut self, wires: &Sockets, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+    pub fn send(&mut self, lanes: &mut Lanes, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let offered: usize = parts.iter().map(|part| part.len()).sum();
         if offered == 0 {
             return Ok(0);
         }
         let is_new = self.taken == self.length;
         if is_new {
-            self.begin_record(wires, offered);
+            self.begin_record(lanes, offered);
         }
-        self.send_on_spine(wires.spine.stream(), parts)?;
-        if self.header.is_empty() && self.unsent[0].0 != LaneSocket::Spine {
+        self.send_on_spine(&mut *lanes.spine, parts)?;
+        if self.header.is_empty() && self.unsent[0].0 != Place::Spine {
             // Lanes that were full once are held up by the network, which no thread can help.
-            self.send_on_lanes(wires, parts, is_new)?;
+            self.send_on_lanes(lanes, parts, is_new)?;
         }
         let sent = self.first_gap().map_or(self.length, |(_, unsent)| unsent.start);
         let taken = offered.min(sent - self.taken);
@@ -84,35 +83,35 @@ impl Outgoing {
         Ok(taken)
     }
 
-    fn first_gap(&self) -> Option<&(LaneSocket, Range<usize>)> {
+    fn first_gap(&self) -> Option<&(Place, Range<usize>)> {
         self.unsent.iter().find(|(_, unsent)| !unsent.is_empty())
     }
 
-    fn begin_record(&mut self, wires: &Sockets, offered: usize) {
+    fn begin_record(&mut self, lanes: &mut Lanes, offered: usize) {
         let mut record = Record::new();
         if offered >= LARGE_BYTES {
             self.credit_bytes =
                 MOST_CREDIT_BYTES.min(offered.saturating_mul(CREDIT_FACTOR)).max(self.credit_bytes);
         }
         if offered < SMALL_BYTES || self.credit_bytes == 0 {
-            record.push(Slice { wire: LaneSocket::Spine, bytes: offered });
+            record.push(Slice { place: Place::Spine, bytes: offered });
         } else {
-            self.splitter.listen(&wires.reports);
+            self.splitter.listen(&mut *lanes.reports);
             record = self.splitter.cut(offered);
         }
         record::encode(&record, &mut self.header);
         self.unsent.clear();
         (self.taken, self.length) = (0, 0);
-        for Slice { wire, bytes } in record {
-            self.unsent.push((wire, self.length..self.length + bytes));
+        for Slice { place, bytes } in record {
+            self.unsent.push((place, self.length..self.length + bytes));
             self.length += bytes;
         }
         self.credit_bytes = self.credit_bytes.saturating_sub(self.length.max(SMALL_BYTES));
     }
 
-    fn send_on_spine(&mut self, spine: &TcpStream, parts: &[IoSlice<'_>]) -> io::Result<()> {
-        let (wire, unsent) = &mut self.unsent[0];
-        let data = if *wire == LaneSocket::Spine { unsent.len() } else { 0 };
+    fn send_on_spine(&mut self, spine: &mut dyn Lane, parts: &[IoSlice<'_>]) -> io::Result<()> {
+        let (place, unsent) = &mut self.unsent[0];
+        let data = if *place == Place::Spine { unsent.len() } else { 0 };
         if self.header.len() + data > 0 {
             let sent = write(spine, &self.header, parts, 0..data)?;
             let of_header = sent.min(self.header.len());
@@ -124,18 +123,22 @@ impl Outgoing {
 
     fn send_on_lanes(
         &mut self,
-        wires: &Sockets,
+        lanes: &mut Lanes,
         parts: &[IoSlice],
         is_new: bool,
     ) -> io::Result<()> {
         let (taken, is_large) =
             (self.taken, self.length >= self.unsent.len() * WORTH_A_THREAD_BYTES);
+        let mut free: ArrayVec<_, MAX_LANES> = lanes.data.iter_mut().map(Some).collect();
         let mut writes: ArrayVec<_, MAX_LANES> = (self.unsent.iter_mut())
             .filter(|(_, unsent)| unsent.start < unsent.end)
-            .map(|(wire, unsent)| Write { lane: wires.stream(*wire), unsent, outcome: Ok(0) })
+            .filter_map(|(place, unsent)| {
+                let Place::Lane(lane) = *place else { return None };
+                Some(Write { lane: &mut **free[lane].take()?, unsent, outcome: Ok(0) })
+            })
             .collect();
-        wires.workers.each(&mut writes, is_new && is_large, |Write { lane, unsent, outcome }| {
-            *outcome = write(lane, &[], parts, unsent.start - taken..unsent.end - taken);
+        lanes.workers.each(&mut writes, is_new && is_large, |Write { lane, unsent, outcome }| {
+            *outcome = write(*lane, &[], parts, unsent.start - taken..unsent.end - taken);
         });
         for Write { unsent, outcome, .. } in writes {
             unsent.start += outcome?;
@@ -146,7 +149,7 @@ impl Outgoing {
 
 /// Writes `header`, and then whatever `parts` holds of the bytes in `range`.
 fn write(
-    to: &TcpStream,
+    to: &mut dyn Lane,
     header: &[u8],
     parts: &[IoSlice],
     range: Range<usize>,
@@ -164,5 +167,5 @@ fn write(
         }
         start += part.len();
     }
-    tcp::write(to, &chosen)
+    to.send(&chosen)
 }

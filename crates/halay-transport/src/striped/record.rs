@@ -7,7 +7,7 @@ use std::io;
 
 use arrayvec::ArrayVec;
 
-use super::LaneSocket;
+use super::Place;
 
 /// The most lanes in a link.
 pub const MAX_LANES: usize = 32;
@@ -20,7 +20,7 @@ const LAST: u32 = 1 << 31;
 /// Bytes of the stream that go one way.
 #[derive(Clone, Copy)]
 pub struct Slice {
-    pub wire: LaneSocket,
+    pub place: Place,
     /// Not 0, and under 16 MiB.
     pub bytes: usize,
 }
@@ -30,10 +30,10 @@ pub type Record = ArrayVec<Slice, MAX_LANES>;
 pub type Encoded = ArrayVec<u8, { MAX_LANES * WORD_BYTES }>;
 
 pub fn encode(record: &[Slice], into: &mut Encoded) {
-    for (place, slice) in record.iter().enumerate() {
-        let wire = if let LaneSocket::Lane(lane) = slice.wire { lane as u32 } else { ON_SPINE };
-        let last = if place + 1 == record.len() { LAST } else { 0 };
-        into.extend((last | wire << LENGTH_BITS | slice.bytes as u32).to_le_bytes());
+    for (index, slice) in record.iter().enumerate() {
+        let place = if let Place::Lane(lane) = slice.place { lane as u32 } else { ON_SPINE };
+        let last = if index + 1 == record.len() { LAST } else { 0 };
+        into.extend((last | place << LENGTH_BITS | slice.bytes as u32).to_le_bytes());
     }
 }
 
@@ -41,12 +41,12 @@ pub fn encode(record: &[Slice], into: &mut Encoded) {
 pub fn decode(word: [u8; WORD_BYTES], lanes: usize, record: &mut Record) -> io::Result<bool> {
     let word = u32::from_le_bytes(word);
     let (bytes, is_last) = ((word % (1 << LENGTH_BITS)) as usize, word & LAST != 0);
-    let wire = match (word & !LAST) >> LENGTH_BITS {
-        ON_SPINE => (is_last && record.is_empty()).then_some(LaneSocket::Spine),
-        lane => ((lane as usize) < lanes).then_some(LaneSocket::Lane(lane as usize)),
+    let place = match (word & !LAST) >> LENGTH_BITS {
+        ON_SPINE => (is_last && record.is_empty()).then_some(Place::Spine),
+        lane => ((lane as usize) < lanes).then_some(Place::Lane(lane as usize)),
     };
-    match wire.filter(|&wire| bytes > 0 && record.iter().all(|slice| slice.wire != wire)) {
-        Some(wire) => record.push(Slice { wire, bytes }),
+    match place.filter(|&place| bytes > 0 && record.iter().all(|slice| slice.place != place)) {
+        Some(place) => record.push(Slice { place, bytes }),
         None => return Err(io::Error::new(io::ErrorKind::InvalidData, "the stream is corrupt")),
     }
     Ok(is_last)

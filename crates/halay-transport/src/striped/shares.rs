@@ -5,15 +5,14 @@
 //! and could lose the last records. Reports are only advice, so failures here are passed over.
 
 use std::io::IoSlice;
-use std::net::TcpStream;
 use std::time::Instant;
 
 use arrayvec::ArrayVec;
 
-use super::LaneSocket;
+use super::Place;
 use super::balance::Balance;
 use super::record::{MAX_LANES, Record, Slice};
-use crate::tcp;
+use crate::link::Lane;
 
 /// Until its turn comes, a slice waits in the receiver's socket, which holds this much.
 const LARGEST_SLICE_BYTES: usize = 128 << 10;
@@ -45,14 +44,14 @@ impl Reporter {
     }
 
     /// Notes that a read of `lane`, on which the stream's next bytes come, gave `bytes`.
-    pub fn note_read(&mut self, reports: &TcpStream, lane: usize, bytes: usize) {
+    pub fn note_read(&mut self, reports: &mut dyn Lane, lane: usize, bytes: usize) {
         if bytes == 0 {
             self.waiting_since.get_or_insert_with(Instant::now);
         } else if let Some(since) = self.waiting_since.take()
             && self.balance.note_wait(lane, since.elapsed())
         {
             let weights: ArrayVec<_, MAX_LANES> = self.balance.weights().collect();
-            let sent = tcp::write(reports, &[IoSlice::new(&weights[self.place..])]).unwrap_or(0);
+            let sent = reports.send(&[IoSlice::new(&weights[self.place..])]).unwrap_or(0);
             self.place = (self.place + sent) % weights.len();
         }
     }
@@ -64,13 +63,13 @@ impl Splitter {
     }
 
     /// Takes in new reports, if enough was sent since the last time.
-    pub fn listen(&mut self, reports: &TcpStream) {
+    pub fn listen(&mut self, reports: &mut dyn Lane) {
         if self.unlooked_bytes < LOOK_EVERY_BYTES {
             return;
         }
         self.unlooked_bytes = 0;
         let mut heard = [0; 256];
-        let bytes = tcp::read(reports, &mut heard).unwrap_or(0);
+        let bytes = reports.receive(&mut heard).unwrap_or(0);
         for &weight in &heard[..bytes] {
             self.weights[self.place] = weight;
             self.place = (self.place + 1) % self.weights.len();
@@ -94,10 +93,8 @@ impl Splitter {
         self.turn = chosen.clone().next().map_or(0, |(lane, _)| lane + 1);
         self.unlooked_bytes += length;
 
-        let slice = |(lane, weight)| Slice {
-            wire: LaneSocket::Lane(lane),
-            bytes: length * weight / weights,
-        };
+        let slice =
+            |(lane, weight)| Slice { place: Place::Lane(lane), bytes: length * weight / weights };
         let mut record: Record = chosen.map(slice).collect();
         record[0].bytes += length - record.iter().map(|slice| slice.bytes).sum::<usize>();
         record
@@ -112,9 +109,9 @@ mod tests {
     fn a_send_is_cut_by_weight_and_the_lanes_take_turns_to_lead() {
         let mut splitter = Splitter { weights: vec![255, 0, 85, 255], ..Splitter::new(4) };
         let mut cut = |offered| -> Vec<_> {
-            splitter.cut(offered).iter().map(|slice| (slice.wire, slice.bytes)).collect()
+            splitter.cut(offered).iter().map(|slice| (slice.place, slice.bytes)).collect()
         };
-        let [a, c, d] = [0, 2, 3].map(LaneSocket::Lane);
+        let [a, c, d] = [0, 2, 3].map(Place::Lane);
         assert_eq!(cut(20_001), [(a, 15_001), (c, 5_000)]);
         assert_eq!(cut(70_000), [(c, 10_000), (d, 30_000), (a, 30_000)]);
         assert_eq!(cut(7_000_000)[0], (d, 130_436));

@@ -1,17 +1,18 @@
-//! A link over one non-blocking TCP connection.
+//! Non-blocking TCP sockets, and a link over one that stays within a host.
 
 mod statistics;
 
 use std::io::{self, IoSlice};
 use std::net::TcpStream;
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, sockopt};
-pub(crate) use statistics::statistics;
+use statistics::statistics;
 
-use crate::link::{Interest, Link, closed, receive_lent};
+use crate::link::{Interest, Lane, Link, closed, receive_lent};
 
 /// The most that is read before it is reduced, so that the reduction finds it in cache.
 const STAGING_BYTES: usize = 256 << 10;
@@ -35,14 +36,6 @@ impl TcpLink {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         prepare(&stream)?;
         Ok(TcpLink { stream, staging: Vec::new(), unread: 0..0 })
-    }
-
-    pub(crate) fn stream(&self) -> &TcpStream {
-        &self.stream
-    }
-
-    pub(crate) fn has_unread(&self) -> bool {
-        !self.unread.is_empty()
     }
 }
 
@@ -75,15 +68,22 @@ impl Link for TcpLink {
     }
 
     fn arm(&mut self, interest: Interest) -> Option<PollFd<'_>> {
-        let mut events = PollFlags::empty();
-        events.set(PollFlags::IN, interest.bytes);
-        events.set(PollFlags::OUT, interest.room);
-        (!interest.bytes || self.unread.is_empty()).then(|| PollFd::new(&self.stream, events))
+        self.watch(interest)
+            .map(|(descriptor, events)| PollFd::from_borrowed_fd(descriptor, events))
     }
 }
 
-/// Readies a connection for data.
-pub(crate) fn prepare(stream: &TcpStream) -> io::Result<()> {
+impl Lane for TcpLink {
+    fn watch(&mut self, interest: Interest) -> Option<(BorrowedFd<'_>, PollFlags)> {
+        let mut events = PollFlags::empty();
+        events.set(PollFlags::IN, interest.bytes);
+        events.set(PollFlags::OUT, interest.room);
+        (!interest.bytes || self.unread.is_empty()).then(|| (self.stream.as_fd(), events))
+    }
+}
+
+/// Readies a socket for data.
+pub fn prepare(stream: &TcpStream) -> io::Result<()> {
     // BBR paces at the rate that it last saw, which is too low for a connection that shares a card
     // in one round and has it alone in the next. Anyone may ask for Reno.
     let is_paced = sockopt::tcp_congestion(stream).is_ok_and(|name| name.starts_with("bbr"));
@@ -100,7 +100,9 @@ pub(crate) fn prepare(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)
 }
 
-pub(crate) fn write(stream: &TcpStream, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+/// Returns how many bytes the socket took, which may be none.
+#[inline]
+pub fn write(stream: &TcpStream, parts: &[IoSlice<'_>]) -> io::Result<usize> {
     // The host program may not ignore SIGPIPE.
     let flags = SendFlags::NOSIGNAL;
     match rustix::net::sendmsg(stream, parts, &mut SendAncillaryBuffer::default(), flags) {
@@ -109,7 +111,9 @@ pub(crate) fn write(stream: &TcpStream, parts: &[IoSlice<'_>]) -> io::Result<usi
     }
 }
 
-pub(crate) fn read(stream: &TcpStream, into: &mut [u8]) -> io::Result<usize> {
+/// Returns how many bytes had come, which may be none. The end of the stream is an error.
+#[inline]
+pub fn read(stream: &TcpStream, into: &mut [u8]) -> io::Result<usize> {
     match rustix::net::recv(stream, into, RecvFlags::empty()) {
         Ok((0, _)) => Err(closed()),
         Ok((bytes, _)) => Ok(bytes),

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use halay_transport::shm::{Segment, ShmLink};
-use halay_transport::{Interest, Link, StripedLink, TcpLink, Workers};
+use halay_transport::{Interest, Lane, Link, StripedLink, TcpLink, Workers};
 use rustix::event::PollFd;
 use rustix::net::sockopt::set_socket_send_buffer_size;
 
@@ -35,10 +35,13 @@ pub fn striped_with_threads() -> Pair {
 /// The first lane holds little, so that later slices overtake its own.
 fn striped_over(lanes: usize, cores: usize) -> Pair {
     let (near, far): (Vec<_>, Vec<_>) = (0..lanes + 2).map(|_| connection()).unzip();
-    let link = |mut streams: Vec<TcpStream>| -> Box<dyn Link> {
-        set_socket_send_buffer_size(&streams[0], 20_000).unwrap();
-        let (spine, reports) = (streams.pop().unwrap(), streams.pop().unwrap());
-        Box::new(StripedLink::new(spine, reports, streams, Workers::new(cores)).unwrap())
+    let link = |streams: Vec<TcpStream>| -> Box<dyn Link> {
+        let first = streams[0].try_clone().unwrap();
+        let lane = |stream| -> Box<dyn Lane> { Box::new(TcpLink::new(stream).unwrap()) };
+        let mut lanes = Vec::from_iter(streams.into_iter().map(lane));
+        set_socket_send_buffer_size(&first, 20_000).unwrap();
+        let (spine, reports) = (lanes.pop().unwrap(), lanes.pop().unwrap());
+        Box::new(StripedLink::new(spine, reports, lanes, Workers::new(cores)).unwrap())
     };
     (link(near), link(far))
 }

@@ -3,8 +3,8 @@
 //! The stream is cut into messages, which take the rails in turn, so the receiver knows where the
 //! next one is. Each is one RDMA write into the peer's ring, out of which the peer reduces.
 //!
-//! An idle queue pair never notices that its peer is gone. So the link keeps the socket over which
-//! it was set up, and takes the end of that for the end of the peer.
+//! An idle queue pair never notices that its peer is gone. So the link keeps the connection over
+//! which it was set up, and takes the end of that for the end of the peer.
 
 mod direct;
 pub mod flow;
@@ -13,7 +13,7 @@ mod rings;
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -37,7 +37,7 @@ pub struct VerbsLink {
     // sent when it sees the socket close.
     rails: Vec<Rail>,
     direct: Direct,
-    lifeline: Option<OwnedFd>,
+    lifeline: Option<Box<dyn AsFd + Send>>,
     /// Stands for the rails and the socket in a sleep.
     events: OwnedFd,
     sending: usize,
@@ -70,15 +70,15 @@ impl VerbsLink {
         })
     }
 
-    /// Keeps `socket`, on which nothing more will be sent, to learn when the other end is gone.
-    pub fn with_lifeline(mut self, socket: OwnedFd) -> io::Result<Self> {
+    /// Keeps `lifeline`, which becomes readable when the other end is gone.
+    pub fn with_lifeline(mut self, lifeline: impl AsFd + Send + 'static) -> io::Result<Self> {
         epoll::add(
             &self.events,
-            &socket,
+            &lifeline,
             epoll::EventData::new_u64(LIFELINE),
             epoll::EventFlags::IN,
         )?;
-        self.lifeline = Some(socket);
+        self.lifeline = Some(Box::new(lifeline));
         Ok(self)
     }
 

@@ -19,8 +19,8 @@ use std::io;
 pub use record::Record;
 use round::Round;
 use serde::{Deserialize, Serialize};
+pub use side_channel::SideChannel;
 use side_channel::swap;
-pub use side_channel::{SideChannel, SocketSideChannel};
 pub use trial::{Speed, Trial};
 
 use crate::choice::{Endpoint, Pair, every_pair, matched_pairs, rails_among};

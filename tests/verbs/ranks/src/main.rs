@@ -1,13 +1,23 @@
 //! The ranks of the tests that run in the RDMA lab. The argument names what they do.
 
-use std::io::{IoSlice, stdin};
+use std::io::{self, IoSlice, Write, stdin};
 use std::os::unix::net::UnixStream;
 use std::{env, thread};
 
 use halay::{DType, Op, World};
+use halay_connection::frame;
 use halay_transport::Link;
 use halay_transport::conformance::CHECKS;
-use halay_verbs::{Memory, Options, RankPlace, Rdma, Role, SocketSideChannel};
+use halay_verbs::{Memory, Options, RankPlace, Rdma, Role, SideChannel};
+
+struct SocketSideChannel(UnixStream);
+
+impl SideChannel for SocketSideChannel {
+    fn swap(&mut self, own: &[u8]) -> io::Result<Vec<u8>> {
+        self.0.write_all(&frame::encode(&own)?)?;
+        frame::read_blocking(&mut self.0)
+    }
+}
 
 fn main() -> halay::Result<()> {
     let what = env::args().nth(1).unwrap_or_default();
@@ -39,7 +49,7 @@ fn rules() {
         Rdma::open(options, RankPlace { ranks: 2, on_host: (0, 1), cores: vec![0] }).0.unwrap();
     let connect = || {
         let end = |socket: UnixStream, role| -> Box<dyn Link> {
-            let mut side_channel = SocketSideChannel(socket.into());
+            let mut side_channel = SocketSideChannel(socket);
             Box::new(
                 rdma.connect(&mut side_channel, role)
                     .unwrap()

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use halay_core::RankSet;
 use halay_core::launcher_connection::RankMessage;
+use halay_engine::Heartbeats;
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
 
@@ -95,10 +96,12 @@ impl<'a> Driver<'a> {
     fn new(job: &'a Job, elastic: &'a Elastic) -> Result<Self, Error> {
         let (sizes, tick) = (elastic.sizes(job)?, tick(job));
         let in_ticks = |time: Duration| time.div_duration_f64(tick).ceil() as u64;
+        let over_ssh = Heartbeats::new(job.patience().silence).without_healing();
         let rules = Rules {
             sizes,
             reset_limit: elastic.reset_limit,
             silence_ticks: job.patience().silence.map_or(u64::MAX, in_ticks),
+            remote_silence_ticks: in_ticks(over_ssh.tick.saturating_mul(over_ssh.ticks_allowed)),
             gathering_ticks: elastic.timeout.map_or(u64::MAX, in_ticks),
             company_ticks: in_ticks(COMPANY),
         };

@@ -36,7 +36,9 @@ impl Membership {
         let limit = self.rules.silence_ticks;
         let is_silent = |worker: &Worker| {
             let is_blamed = worker.rank.is_some_and(|rank| blamed.contains(&rank));
-            worker.silent_ticks > if is_blamed { limit / 2 } else { limit }
+            let unblamed =
+                if worker.seat.is_local { limit } else { self.rules.remote_silence_ticks };
+            worker.silent_ticks > if is_blamed { limit / 2 } else { unblamed }
         };
         for number in self.select(is_silent) {
             self.expel(

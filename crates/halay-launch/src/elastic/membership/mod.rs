@@ -22,6 +22,8 @@ pub struct Rules {
     pub reset_limit: Option<u64>,
     /// How long a worker may leave ticks unanswered.
     pub silence_ticks: u64,
+    /// The same on another host, whose answers come through ssh, which is slow to get over an outage.
+    pub remote_silence_ticks: u64,
     /// How long a group may take to gather.
     pub gathering_ticks: u64,
     /// How long a newcomer waits for others that are starting, to save the group a reset.

@@ -34,6 +34,7 @@ impl Job {
             sizes: Sizes { first: min, min, max },
             reset_limit: None,
             silence_ticks: SILENCE_TICKS,
+            remote_silence_ticks: 2 * SILENCE_TICKS,
             gathering_ticks: 1000,
             company_ticks: 2,
         });

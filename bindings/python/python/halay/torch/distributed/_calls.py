@@ -188,7 +188,8 @@ class Calls:
         elif dense.dtype not in _NUMBERS and dense.dtype is not torch.bool:
             if kind in (ALLREDUCE, REDUCE, REDUCE_SCATTER):
                 raise ValueError(f"{dense.dtype} can be moved but not reduced; cast the tensor")
-            dense = dense.reshape(-1).view(torch.uint8)
+            # Not uint8, which may be an object and so is kept off RDMA.
+            dense = dense.reshape(-1).view(torch.int8)
         return TENSORS.lend(dense)
 
     def _conclude(

@@ -1,4 +1,4 @@
-//! What start-up makes of all ranks' RDMA. Every rank comes to the same conclusions.
+//! What start-up makes of all ranks' RDMA. Every rank comes to the same conclusions, from one summary.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
@@ -12,41 +12,70 @@ use serde::{Deserialize, Serialize};
 
 use super::Verbs;
 use crate::Topology;
-use crate::socket::Socket;
+use crate::rank_info::RankInfo;
+use crate::stream::Stream;
 
 /// What one rank found.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct RdmaStatus {
     absence: Option<Absence>,
     /// Its ports that reached a neighbour in the control tree.
-    ports: BTreeSet<String>,
+    pub ports: BTreeSet<String>,
     /// Why its parent, which has ports too, was not reached.
     unreached: Option<String>,
+}
+
+/// What all ranks found.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RdmaSummary {
+    /// The ranks that have no ports.
+    absent: RankSet,
+    /// Whether some rank that has ports did not reach its parent.
+    has_failed: bool,
+    /// Whether any rank has, or should have had, a port.
+    was_expected: bool,
+    /// The names of the ports that were proven.
+    proven: BTreeSet<String>,
+    /// The rank that most needs looking into, and what is wrong with it and with those like it.
+    lack: Option<(usize, String)>,
+}
+
+impl RdmaSummary {
+    pub fn new(infos: &[RankInfo], all: &[&RdmaStatus]) -> Self {
+        let is_expected =
+            |own: &&RdmaStatus| own.absence.as_ref().is_none_or(|absence| absence.is_surprising);
+        RdmaSummary {
+            absent: (0..all.len()).filter(|&rank| all[rank].absence.is_some()).collect(),
+            has_failed: all.iter().any(|own| own.unreached.is_some()),
+            was_expected: all.iter().any(is_expected),
+            proven: all.iter().flat_map(|own| own.ports.iter().cloned()).collect(),
+            lack: first_lack(infos, all),
+        }
+    }
 }
 
 impl RdmaStatus {
     /// Proves RDMA on those of the control tree's `edges` whose data would not go through memory.
     pub async fn find(
         verbs: &Verbs,
-        edges: &mut [(usize, Socket)],
+        edges: &mut [(usize, Stream)],
         allowed: Transports,
     ) -> Result<Self> {
-        let apart = edges
-            .iter_mut()
-            .filter(|(_, socket)| !allowed.shm || matches!(socket, Socket::Network(_)));
-        let prove = async |(peer, socket): &mut (usize, Socket)| {
-            Ok::<_, Error>((*peer, verbs.prove(*peer, socket).await?))
+        let apart =
+            edges.iter_mut().filter(|(_, edge)| !allowed.shm || !matches!(edge, Stream::Local(_)));
+        let prove = async |(peer, edge): &mut (usize, Stream)| {
+            Ok::<_, Error>((*peer, verbs.prove(*peer, edge).await?))
         };
-        let mut standing =
+        let mut status =
             RdmaStatus { absence: verbs.rdma.as_ref().err().cloned(), ..RdmaStatus::default() };
         for (peer, outcome) in try_join_all(apart.map(prove)).await? {
             match outcome {
-                Some(Ok(ports)) => standing.ports.extend(ports),
-                Some(Err(why)) if peer < verbs.rank => standing.unreached = Some(why),
+                Some(Ok(ports)) => status.ports.extend(ports),
+                Some(Err(why)) if peer < verbs.rank => status.unreached = Some(why),
                 _ => {}
             }
         }
-        Ok(standing)
+        Ok(status)
     }
 }
 
@@ -55,33 +84,25 @@ impl RdmaStatus {
 pub fn judge(
     verbs: &mut Verbs,
     topology: &mut Topology,
-    all: &[RdmaStatus],
+    RdmaSummary { absent, has_failed, was_expected, proven, lack }: RdmaSummary,
+    host_ports: BTreeSet<String>,
     settings: &Settings,
 ) -> Result<BTreeSet<String>> {
-    verbs.ready = (0..topology.size())
-        .map(|rank| all.get(rank).is_some_and(|own| own.absence.is_none()))
-        .collect();
+    verbs.ready = (0..topology.size()).map(|rank| !absent.contains(rank)).collect();
+    let mut hosts = (topology.hosts().iter().zip(&verbs.ready)).filter(|(_, ready)| **ready);
+    topology.has_clear_links =
+        hosts.next().is_some_and(|(first, _)| hosts.any(|(host, _)| host != first));
     if topology.fabric() == Fabric::SharedMemory
         || !settings.transports.verbs
         || settings.own_transport.is_some()
     {
         return Ok(BTreeSet::new());
     }
-    let ports_of = |ranks: &mut dyn Iterator<Item = &RdmaStatus>| {
-        ranks.flat_map(|own| own.ports.iter().cloned()).collect::<BTreeSet<_>>()
-    };
-    let proven = ports_of(&mut all.iter());
-    let has_failed = all.iter().any(|own| own.unreached.is_some());
     if !(has_failed && proven.is_empty()) {
         topology.set_rdma(verbs.ready.clone(), has_failed);
     }
-    let Some((rank, lack)) = first_lack(topology, all) else {
-        let mut on_host = all
-            .iter()
-            .enumerate()
-            .filter(|&(rank, _)| topology.shares_host(rank))
-            .map(|(_, own)| own);
-        topology.paths.rdma_ports = ports_of(&mut on_host).into_iter().collect();
+    let Some((rank, lack)) = lack else {
+        topology.paths.rdma_ports = host_ports.into_iter().collect();
         return Ok(proven);
     };
     if verbs.is_demanded {
@@ -92,16 +113,13 @@ pub fn judge(
         return Err(Error::new(ErrorKind::Start, message).blaming(rank));
     }
     verbs.has_warned_of_tcp.store(has_failed, Ordering::Relaxed);
-    if verbs.rank == 0
-        && all.iter().any(|own| own.absence.as_ref().is_none_or(|absence| absence.is_surprising))
-    {
+    if verbs.rank == 0 && was_expected {
         verbs.log.warn(format_args!("using TCP, since {lack}"));
     }
     Ok(proven)
 }
 
-/// The rank that most needs looking into, and what is wrong with it and with those like it.
-fn first_lack(topology: &Topology, all: &[RdmaStatus]) -> Option<(usize, String)> {
+fn first_lack(infos: &[RankInfo], all: &[&RdmaStatus]) -> Option<(usize, String)> {
     let absent =
         || all.iter().enumerate().filter_map(|(rank, own)| Some((rank, own.absence.as_ref()?)));
     let Some((rank, absence)) = absent().min_by_key(|(_, absence)| !absence.is_surprising) else {
@@ -109,5 +127,5 @@ fn first_lack(topology: &Topology, all: &[RdmaStatus]) -> Option<(usize, String)
     };
     let others: RankSet = absent().map(|(other, _)| other).filter(|&other| other != rank).collect();
     let too = others.first().map(|_| format!(", like {others},")).unwrap_or_default();
-    Some((rank, format!("{}{too} has no RDMA: {}", topology.label(rank), absence.why)))
+    Some((rank, format!("{}{too} has no RDMA: {}", infos[rank].label(rank), absence.why)))
 }

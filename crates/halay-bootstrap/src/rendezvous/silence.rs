@@ -1,11 +1,10 @@
-//! Rank 0's watch over the pings of the other ranks, until the control tree takes over.
+//! Rank 0's watch over the heartbeats of the other ranks, until the control tree takes over.
 
 use halay_core::{Error, ErrorKind, Loss, Result};
 use halay_engine::Heartbeats;
 
-#[derive(Default)]
 pub struct Silence {
-    /// For each rank, the lowest that may share its host, and the ticks since its last ping.
+    /// For each rank, the lowest that may share its host, and the ticks since its last heartbeat.
     ranks: Vec<(usize, u32)>,
 }
 
@@ -14,7 +13,7 @@ impl Silence {
         Silence { ranks: hosts.into_iter().map(|host| (host, 0)).collect() }
     }
 
-    pub fn handle_ping(&mut self, rank: usize) {
+    pub fn handle_heartbeat(&mut self, rank: usize) {
         self.ranks[rank].1 = 0;
     }
 
@@ -49,11 +48,11 @@ mod tests {
 
     #[test]
     fn rank_0_blames_a_far_rank_only_if_it_hears_another() {
-        let verdict = |pinging: &[usize]| {
+        let verdict = |beating: &[usize]| {
             let (mut silence, heartbeats) =
                 (Silence::new(vec![0, 0, 2, 3]), Heartbeats::new(Some(Duration::from_secs(8))));
             let tick = |_| {
-                pinging.iter().for_each(|&rank| silence.handle_ping(rank));
+                beating.iter().for_each(|&rank| silence.handle_heartbeat(rank));
                 silence.handle_tick(heartbeats).err()
             };
             (0..9).find_map(tick).map(|error| (error.rank(), error.ends()))
