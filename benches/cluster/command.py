@@ -1,4 +1,4 @@
-"""Times allreduces across hosts of 1 Gbit/s, beside iperf3, Open MPI and Gloo."""
+"""Times allreduces across hosts, beside iperf3, Open MPI and Gloo."""
 
 import argparse
 import os
@@ -21,7 +21,6 @@ from .contenders import (
     FEWEST_TIMED_CALLS,
     FORCED,
     REPEAT_MS,
-    SIZES,
     Entry,
     forced,
     gloo,
@@ -33,6 +32,7 @@ from .lab import Lab
 IPERF3 = "iperf3, one card"
 FLAT_RING = "Halay, flat ring"
 FAST_CARD = "Halay, fast card alone"
+IN_THE_CLEAR = "Halay, HALAY_ENCRYPT=off"
 TIMEOUT_S = 120
 SYSTEM_CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 
@@ -51,6 +51,7 @@ class Case:
 class Result:
     mbits_s: Sequence[float]
     """At each size."""
+    times_us: Sequence[float] = ()
     sent: Sequence[float] = ()
     """By each card of one host, in buffers for each call."""
 
@@ -72,6 +73,12 @@ CASES = {
     ),
     "two-levels": Case(
         Lab(2, 2, [1000]), lambda lab: [halay(lab, FLAT_RING, HALAY_ALGO="ring")], {FLAT_RING: 1.3}
+    ),
+    "unlimited-cards": Case(
+        Lab(2, 1, [0]),
+        lambda lab: [halay(lab, IN_THE_CLEAR, HALAY_ENCRYPT="off"), *gloo(lab)],
+        {"Gloo": 1.0},
+        at_every_size=["Gloo"],
     ),
     "slow-card": Case(
         Lab(4, 1, [1000, 100]),
@@ -110,7 +117,8 @@ def measure(case: Case, rounds: int, only: re.Pattern[str]) -> dict[str, list[Re
     with lab.running():
         for _ in range(rounds):
             if IPERF3 in case.targets:
-                results.setdefault(IPERF3, []).append(Result([lab.iperf3_mbits_s()] * len(SIZES)))
+                rates = [lab.iperf3_mbits_s()] * len(lab.sizes)
+                results.setdefault(IPERF3, []).append(Result(rates))
             for entry in random.sample(entries, len(entries)):
                 try:
                     results[entry.contender.name].append(time(lab, entry))
@@ -128,32 +136,42 @@ def time(lab: Lab, entry: Entry) -> Result:
     counts = zip(before, lab.sent_bytes(), strict=True)
     sleep(entry.settle_s)
     transport = "tcp" if lab.ranks_per_host == 1 else "shm+tcp"
-    sizes, bus_bits = list(SIZES.values()), 8 * 2 * (lab.ranks - 1) / lab.ranks
+    sizes, bus_bits = list(lab.sizes.values()), 8 * 2 * (lab.ranks - 1) / lab.ranks
     times_us = from_json_lines(output, lab.ranks, sizes, transport).times_us
     # The calls that fill a repeat are estimated, to about 1% of all bytes.
     further = [max(0, 1e3 * REPEAT_MS // us - FEWEST_TIMED_CALLS) for us in times_us]
+    if not all(lab.mbits_s):
+        # Gloo stops after a few calls, so only the fewest can be counted on.
+        further = [0] * len(sizes)
     reduced = sum(size * (entry.calls + more) for size, more in zip(sizes, further, strict=True))
     sent = [(after - before) / reduced for before, after in counts]
     if sum(sent) < 0.97 * 2 * (lab.hosts - 1) / lab.hosts:
         raise ComparisonError(f"a host sent only {sum(sent):.2f} buffers a call over the network")
-    return Result([bus_bits * size / us for size, us in zip(sizes, times_us, strict=True)], sent)
+    rates = [bus_bits * size / us for size, us in zip(sizes, times_us, strict=True)]
+    return Result(rates, times_us, sent)
 
 
 def report(title: str, case: Case, results: Mapping[str, Sequence[Result]]) -> bool:
     """Prints a Markdown table, and returns whether every target that was measured is met."""
-    print(f"\n## {title}\n\n| Bus bandwidth (Mbit/s) | {' | '.join(SIZES)} | Sent by each card |")
-    print(f"|---|{'--:|' * (len(SIZES) + 1)}")
+    sizes, is_limited = list(case.lab.sizes), all(case.lab.mbits_s)
+    unit = "Bus bandwidth (Mbit/s)" if is_limited else "Time (µs)"
+    print(f"\n## {title}\n\n| {unit} | {' | '.join(sizes)} | Sent by each card |")
+    print(f"|---|{'--:|' * (len(sizes) + 1)}")
     medians = {}
     for name, runs in results.items():
         by_size = list(zip(*(result.mbits_s for result in runs), strict=True))
-        medians[name] = dict(zip(SIZES, map(statistics.median, by_size), strict=True))
-        cells = [f"{statistics.median(r):.0f} ({min(r):.0f} to {max(r):.0f})" for r in by_size]
+        medians[name] = dict(zip(sizes, map(statistics.median, by_size), strict=True))
+        shown = by_size if is_limited else zip(*(result.times_us for result in runs), strict=True)
+        digits = ".0f" if is_limited else ".1f"
+        cells = [
+            f"{statistics.median(r):{digits}} ({min(r):{digits}} to {max(r):{digits}})" for r in shown
+        ]
         sent = " + ".join(f"{buffers:.2f}" for buffers in runs[-1].sent)
         print(f"| {name} | {' | '.join(cells)} | {sent} |")
     print()
     all_met = True
     for rival, least in case.targets.items():
-        for size in list(SIZES)[0 if rival in case.at_every_size else -1 :]:
+        for size in sizes[0 if rival in case.at_every_size else -1 :]:
             if theirs := [rates[size] for name, rates in medians.items() if name.startswith(rival)]:
                 ratio = medians["Halay"][size] / max(theirs)
                 all_met &= ratio >= least

@@ -9,8 +9,6 @@ from comparison.running import Contender
 
 from .lab import NAME, NETLAB, Lab, on
 
-SIZES = {"1 MiB": 1 << 20, "16 MiB": 16 << 20, "64 MiB": 64 << 20}
-WORDS = [str(size) for size in SIZES.values()]
 # Long enough that the limiter's burst of 256 KiB adds under 1% to a rate.
 REPEAT_MS = 400
 FEWEST_TIMED_CALLS = 3
@@ -32,7 +30,8 @@ class Entry:
 
 
 def halay(lab: Lab, name: str = "Halay", **settings: str) -> Entry:
-    program = [rust_programs()["halay"], "bench", "allreduce", "--sizes", ",".join(WORDS), "--json"]
+    sizes = ",".join(_sizes(lab))
+    program = [rust_programs()["halay"], "bench", "allreduce", "--sizes", sizes, "--json"]
     program += ["--in-place-only", "-w", "2", "--repeats", "1", "--repeat-ms", str(REPEAT_MS)]
     return Entry(_launched(name, lab, "mpiexec.openmpi", program, settings), calls=9)
 
@@ -50,7 +49,7 @@ def open_mpi(lab: Lab) -> Iterator[Entry]:
         launcher = "mpiexec.openmpi" if version == 4 else str(peer / "bin/mpiexec")
         for label, tuning in (("default", ()), ("ring", PLAIN_RING), ("segmented", SEGMENTED_RING)):
             name = f"Open MPI {version}, {label}"
-            program = [f"{peer}/bin/mpi_collectives", *WORDS]
+            program = [f"{peer}/bin/mpi_collectives", *_sizes(lab)]
             contender = _launched(name, lab, launcher, [*cards, *tuning, *program], MALLOC)
             yield from _either_way(contender, calls=9)
 
@@ -59,9 +58,13 @@ def gloo(lab: Lab) -> Iterator[Entry]:
     python = peer_directory("pytorch") / "bin/python"
     settings = {"MASTER_ADDR": f"{NAME}1", "MASTER_PORT": "29500", **MALLOC}
     settings["GLOO_SOCKET_IFNAME"] = ",".join(lab.cards)
-    program = [str(python), str(ROOT / "benches/peers/gloo_allreduce.py"), *WORDS]
+    program = [str(python), str(ROOT / "benches/peers/gloo_allreduce.py"), *_sizes(lab)]
     for entry in _either_way(_launched("Gloo", lab, "mpiexec.openmpi", program, settings), calls=5):
         yield replace(entry, settle_s=AFTER_PYTORCH_S)
+
+
+def _sizes(lab: Lab) -> list[str]:
+    return [str(size) for size in lab.sizes.values()]
 
 
 def _either_way(contender: Contender, calls: int) -> Iterator[Entry]:

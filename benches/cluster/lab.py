@@ -1,9 +1,9 @@
-"""Hosts as network namespaces, each with two network cards of limited rate."""
+"""Hosts as network namespaces, each with one or two network cards."""
 
 import json
 import os
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -20,7 +20,14 @@ class Lab:
     hosts: int
     ranks_per_host: int
     mbits_s: Sequence[int]
-    """What each of a host's cards can send."""
+    """What each of a host's cards can send, or 0 for no limit."""
+
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        """Small calls would measure only the limiter's burst."""
+        large = {"1 MiB": 1 << 20, "16 MiB": 16 << 20, "64 MiB": 64 << 20}
+        small = {"8 B": 8, "1 KiB": 1 << 10, "16 KiB": 16 << 10, "256 KiB": 256 << 10}
+        return large if all(self.mbits_s) else small | large
 
     @property
     def ranks(self) -> int:
@@ -37,7 +44,8 @@ class Lab:
         try:
             for card, rate in zip(self.cards, self.mbits_s, strict=True):
                 limit = f"tbf rate {rate}mbit burst 256kb latency 50ms"
-                self._on_all(f"tc qdisc add dev {card} root {limit}")
+                if rate:
+                    self._on_all(f"tc qdisc add dev {card} root {limit}")
             yield
         finally:
             subprocess.run([NETLAB, "down", "--name", NAME], check=True)

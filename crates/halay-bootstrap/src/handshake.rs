@@ -134,7 +134,7 @@ pub async fn dial(
     let (answer, mut keys) = answer.map_err(|_| Refusal::NotHalay)?;
     stream.write_all(&answer).await?;
 
-    match keys.open(&mut read_array::<SEALED_VERDICT_BYTES>(stream).await?) {
+    match keys.open(&read_array::<SEALED_VERDICT_BYTES>(stream).await?).as_deref() {
         Some([WELCOME]) => Ok(Some(keys)),
         Some([WELCOME_WITHIN_HOST]) if is_within_host => Ok(None),
         Some(_) => Err(Refusal::Place),

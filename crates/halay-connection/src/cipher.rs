@@ -1,9 +1,11 @@
-//! Sealing and opening records in place, as the transport messages of Noise with AES-256-GCM.
+//! Sealing and opening records, as the transport messages of Noise with AES-256-GCM.
 //!
-//! snow's own transport copies each message out of one slice. These give the same bytes without
-//! that copy, which a test checks against snow.
+//! snow's own transport copies each message, and encrypts a fraction as fast as AWS-LC. These give
+//! the same bytes, which a test checks against snow.
 
-use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use std::sync::Arc;
+
+use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 
 /// What sealing adds.
 pub const TAG_BYTES: usize = 16;
@@ -20,13 +22,13 @@ pub struct Keys {
 #[derive(Clone)]
 pub struct Cipher {
     /// With none, records travel in the clear, and their tag is a checksum.
-    key: Option<LessSafeKey>,
+    key: Option<Arc<LessSafeKey>>,
     number: u64,
 }
 
 impl Keys {
     pub(crate) fn new(sending: &[u8; 32], receiving: &[u8; 32]) -> Self {
-        let cipher = |key| Cipher { key: Some(expand(key)), number: 0 };
+        let cipher = |key: &[u8; 32]| Cipher { key: Some(expand(key)), number: 0 };
         Keys { sending: cipher(sending), receiving: cipher(receiving) }
     }
 
@@ -38,69 +40,74 @@ impl Keys {
 
     /// Seals a message that goes ahead of the connection's records.
     pub fn seal(&mut self, message: &[u8]) -> Vec<u8> {
-        let mut sealed = message.to_vec();
-        let tag = self.sending.seal(&mut sealed);
-        [&sealed[..], &tag].concat()
+        let mut sealed = Vec::new();
+        self.sending.seal([message, &[]], &mut sealed);
+        sealed
     }
 
     /// Opens what the other end has [sealed](Self::seal), which is 16 bytes longer.
-    pub fn open<'a>(&mut self, sealed: &'a mut [u8]) -> Option<&'a [u8]> {
-        self.receiving.open(sealed, 0)
+    pub fn open(&mut self, sealed: &[u8]) -> Option<Vec<u8>> {
+        let mut message = vec![0; sealed.len().checked_sub(TAG_BYTES)?];
+        self.receiving.open(sealed, &mut message).then_some(message)
     }
 }
 
 impl Cipher {
-    /// Encrypts `body`, and returns its tag.
-    pub fn seal(&mut self, body: &mut [u8]) -> [u8; TAG_BYTES] {
-        let tag = match &self.key {
-            Some(key) => encrypt(key, self.number, body),
-            None => self.checksum(body),
-        };
+    /// Adds the ciphertext of `body`, and its tag, to `sealed`.
+    #[inline]
+    pub fn seal(&mut self, body: [&[u8]; 2], sealed: &mut Vec<u8>) {
+        match &self.key {
+            Some(key) => encrypt(key, self.number, body, sealed),
+            None => {
+                let start = sealed.len();
+                body.into_iter().for_each(|part| sealed.extend_from_slice(part));
+                sealed.extend(self.checksum(&sealed[start..]));
+            }
+        }
         self.advance();
-        tag
     }
 
-    /// Decrypts the body and tag in `bytes[start..]` to the front of `bytes`, unless they were changed.
-    pub fn open<'a>(&mut self, bytes: &'a mut [u8], start: usize) -> Option<&'a [u8]> {
-        let length = match &self.key {
-            Some(key) => {
-                key.open_within(nonce(self.number), Aad::empty(), bytes, start..).ok()?.len()
-            }
+    /// Decrypts `sealed` into `body`, which is shorter by the tag. Returns whether it was unchanged.
+    #[inline]
+    pub fn open(&mut self, sealed: &[u8], body: &mut [u8]) -> bool {
+        let (ciphertext, tag) = sealed.split_at(body.len());
+        let is_intact = match &self.key {
+            Some(key) => key
+                .open_separate_gather(nonce(self.number), Aad::empty(), ciphertext, tag, body)
+                .is_ok(),
             None => {
-                let (body, tag) = bytes[start..].split_last_chunk()?;
-                let length = (*tag == self.checksum(body)).then_some(body.len())?;
-                bytes.copy_within(start..start + length, 0);
-                length
+                body.copy_from_slice(ciphertext);
+                *tag == self.checksum(ciphertext)
             }
         };
         self.advance();
-        Some(&bytes[..length])
+        is_intact
     }
 
     fn checksum(&self, body: &[u8]) -> [u8; TAG_BYTES] {
         (u128::from(self.number) << 32 | u128::from(crc32fast::hash(body))).to_le_bytes()
     }
 
+    #[inline]
     fn advance(&mut self) {
         self.number += 1;
         if let Some(key) = self.key.as_mut().filter(|_| self.number.is_multiple_of(RECORDS_A_KEY)) {
             // Noise's REKEY.
-            let mut next = [0; 32];
-            encrypt(key, u64::MAX, &mut next);
-            *key = expand(&next);
+            let mut next = Vec::new();
+            encrypt(key, u64::MAX, [&[0; 32], &[]], &mut next);
+            *key = expand(&next[..32]);
         }
     }
 }
 
-fn expand(key: &[u8; 32]) -> LessSafeKey {
-    LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key).expect("the key has the right length"))
+fn expand(key: &[u8]) -> Arc<LessSafeKey> {
+    LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key).expect("the key has 32 bytes")).into()
 }
 
-fn encrypt(key: &LessSafeKey, number: u64, body: &mut [u8]) -> [u8; TAG_BYTES] {
-    let sealed = key.seal_in_place_separate_tag(nonce(number), Aad::empty(), body);
-    let mut tag = [0; TAG_BYTES];
-    tag.copy_from_slice(sealed.expect("a record is far under 64 GiB").as_ref());
-    tag
+#[inline]
+fn encrypt(key: &LessSafeKey, number: u64, [first, second]: [&[u8]; 2], sealed: &mut Vec<u8>) {
+    let outcome = key.seal_out_of_place_append(nonce(number), Aad::empty(), first, second, sealed);
+    outcome.expect("a record is far under 64 GiB");
 }
 
 fn nonce(number: u64) -> Nonce {
@@ -147,11 +154,11 @@ mod tests {
             for bit in 0..8 * sealed.len() {
                 let mut changed = sealed.clone();
                 changed[bit / 8] ^= 1 << (bit % 8);
-                assert_eq!(keys().open(&mut changed), None);
+                assert_eq!(keys().open(&changed), None);
             }
             let mut reader = keys();
-            assert_eq!(reader.open(&mut sealed.clone()), Some(&b"a tensor"[..]));
-            assert_eq!(reader.open(&mut sealed.clone()), None);
+            assert_eq!(reader.open(&sealed), Some(b"a tensor".into()));
+            assert_eq!(reader.open(&sealed), None);
         }
     }
 }

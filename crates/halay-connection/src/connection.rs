@@ -155,6 +155,31 @@ impl AsyncWrite for Connection {
     }
 }
 
+impl ConnectionLink {
+    /// Gets more payloads if all were read. Returns how many bytes went straight to `direct` instead.
+    #[inline]
+    fn fetch(&mut self, wanted: usize, mut direct: &mut [u8]) -> io::Result<usize> {
+        let (Connection { shared, payloads, .. }, room) = (&mut self.connection, direct.len());
+        if !payloads.unread().is_empty() {
+            return Ok(0);
+        }
+        let mut inner = shared.lock();
+        // A read may end within a record, or bring only an acknowledgement.
+        while !inner.state.has_payloads()
+            && direct.len() == room
+            && inner.state.is_open()
+            && inner.fill_into(wanted, &mut direct)
+        {}
+        if inner.state.has_payloads() {
+            inner.state.take_payloads(payloads);
+        } else if direct.len() == room && inner.has_ended() {
+            return Err(closed());
+        }
+        inner.flush();
+        Ok(room - direct.len())
+    }
+}
+
 impl Link for ConnectionLink {
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let mut inner = self.connection.shared.lock();
@@ -180,19 +205,17 @@ impl Link for ConnectionLink {
     }
 
     fn lend(&mut self, wanted: usize) -> io::Result<&[u8]> {
-        let Connection { shared, payloads, .. } = &mut self.connection;
-        if payloads.unread().is_empty() {
-            let mut inner = shared.lock();
-            // A read that fills its room may have ended within a record.
-            while !inner.state.has_payloads() && inner.state.is_open() && inner.fill(wanted) {}
-            if inner.state.has_payloads() {
-                inner.state.take_payloads(payloads);
-            } else if inner.has_ended() {
-                return Err(closed());
-            }
-            inner.flush();
-        }
-        Ok(payloads.unread())
+        self.fetch(wanted, &mut [])?;
+        Ok(self.connection.payloads.unread())
+    }
+
+    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let direct = self.fetch(into.len(), into)?;
+        let (unread, into) = (self.connection.payloads.unread(), &mut into[direct..]);
+        let copied = unread.len().min(into.len());
+        into[..copied].copy_from_slice(&unread[..copied]);
+        self.release(copied);
+        Ok(direct + copied)
     }
 
     fn release(&mut self, bytes: usize) {

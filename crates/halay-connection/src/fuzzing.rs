@@ -17,7 +17,7 @@ pub fn records(mut script: &[u8]) -> bool {
         (bytes, script) = rest.split_at(rest.len().min(length.into()));
         arriving = Vec::new();
         match kind % 8 {
-            0 => append_record(&mut arriving, &mut peer, |body| body.extend_from_slice(bytes)),
+            0 => append_record(&mut arriving, &mut peer, [bytes, &[]]),
             1 => arriving.extend_from_slice(bytes),
             2 => _ = state.write(&[IoSlice::new(&bytes.repeat(usize::from(kind) * 4))]),
             3 => state.handle_sent(state.unsent().len().min(usize::from(length) << (kind / 16))),
@@ -38,7 +38,7 @@ pub fn records(mut script: &[u8]) -> bool {
             let room = state.room(0);
             let bytes = room.len().min(unread.len());
             room[..bytes].copy_from_slice(unread.split_off(..bytes).unwrap_or_default());
-            if state.handle_received(bytes).is_err() {
+            if state.handle_received(bytes, &mut &mut [][..]).is_err() {
                 state.detach(Cause::Damaged);
             }
         }

@@ -11,8 +11,7 @@
 
 use std::io;
 
-use ring::digest::{SHA256, digest};
-use snow::resolvers::{DefaultResolver, FallbackResolver, RingResolver};
+use sha2::{Digest, Sha256};
 use snow::{Builder, HandshakeState};
 
 use crate::Keys;
@@ -61,16 +60,12 @@ pub fn answer(
 }
 
 pub(crate) fn preshared_key(secret: &[u8]) -> [u8; 32] {
-    let mut key = [0; 32];
-    key.copy_from_slice(digest(&SHA256, secret).as_ref());
-    key
+    Sha256::digest(secret).into()
 }
 
 pub(crate) fn builder<'a>(
     key: &'a [u8; 32],
     prologue: &'a [u8],
 ) -> Result<Builder<'a>, snow::Error> {
-    // snow takes X25519 from curve25519-dalek, since ring's keys cannot be exported.
-    let resolver = FallbackResolver::new(Box::new(RingResolver), Box::new(DefaultResolver));
-    Builder::with_resolver(PROTOCOL.parse()?, Box::new(resolver)).psk(2, key)?.prologue(prologue)
+    Builder::new(PROTOCOL.parse()?).psk(2, key)?.prologue(prologue)
 }

@@ -66,7 +66,13 @@ impl Inner {
     /// Reads once, and returns whether anything came.
     #[inline]
     pub fn fill(&mut self, wanted: usize) -> bool {
-        self.read(wanted).unwrap_or_else(|cause| {
+        self.fill_into(wanted, &mut &mut [][..])
+    }
+
+    /// As [`fill`](Self::fill). Payloads may go straight to `direct`, which moves past them.
+    #[inline]
+    pub fn fill_into(&mut self, wanted: usize, direct: &mut &mut [u8]) -> bool {
+        self.read(wanted, direct).unwrap_or_else(|cause| {
             self.break_socket(cause);
             false
         })
@@ -107,14 +113,14 @@ impl Inner {
     }
 
     #[inline]
-    fn read(&mut self, wanted: usize) -> Result<bool, Cause> {
+    fn read(&mut self, wanted: usize, direct: &mut &mut [u8]) -> Result<bool, Cause> {
         let Some(socket) = self.socket.as_ref().filter(|_| !self.state.is_finished()) else {
             return Ok(false);
         };
         let bytes = tcp::read(socket, self.state.room(wanted)).map_err(|error| cause_of(&error))?;
         if bytes > 0 {
             let had_resumed = self.state.has_resumed();
-            self.state.handle_received(bytes).map_err(|_| Cause::Damaged)?;
+            self.state.handle_received(bytes, direct).map_err(|_| Cause::Damaged)?;
             if !had_resumed || self.state.is_finished() {
                 self.driver.notify_one();
             }
@@ -125,7 +131,7 @@ impl Inner {
     /// A process that has ended cannot send its last bytes again, so they are read first.
     #[cold]
     fn fail_after_reading(&mut self, error: &io::Error) {
-        while self.read(MOST_READ_BYTES) == Ok(true) {}
+        while self.read(MOST_READ_BYTES, &mut &mut [][..]) == Ok(true) {}
         self.break_socket(cause_of(error));
     }
 

@@ -1,17 +1,18 @@
-//! The bytes that have arrived: payloads that were opened, and then records that were not yet.
-//!
-//! Opening a record moves its payload up to the last one, so the payloads form one slice.
+//! The records that have arrived, and the payloads that were opened and that nobody has taken.
 
 use std::mem;
 use std::ops::Range;
 
-use super::record::{self, Damage, HEADER_BYTES, Kind, MAX_PAYLOAD_BYTES, OVERHEAD_BYTES, Trailer};
+use super::record::{self, Damage, MAX_PAYLOAD_BYTES, OVERHEAD_BYTES, Trailer};
 use crate::cipher::Cipher;
 
 /// The least that is asked of the kernel, so that small messages share a system call.
 const LEAST_READ_BYTES: usize = 4 << 10;
 /// The most, so that opening and reducing find the bytes in cache.
 pub const MOST_READ_BYTES: usize = 256 << 10;
+
+/// A smaller payload is not worth decrypting straight into its place.
+const LEAST_DIRECT_BYTES: usize = 8 << 10;
 
 /// Payloads that the program has yet to read.
 #[derive(Default)]
@@ -22,10 +23,9 @@ pub struct Payloads {
 
 #[derive(Default)]
 pub struct Incoming {
-    bytes: Vec<u8>,
-    /// The end of the payloads, which start at 0.
-    opened: usize,
+    records: Vec<u8>,
     unopened: Range<usize>,
+    payloads: Payloads,
 }
 
 /// A record that was opened.
@@ -34,6 +34,8 @@ pub struct Opened {
     pub length: usize,
     /// The first byte of its payload.
     pub first: Option<u8>,
+    /// Whether its payload went to the program's own memory.
+    is_direct: bool,
 }
 
 impl Payloads {
@@ -51,7 +53,7 @@ impl Payloads {
 impl Incoming {
     #[inline]
     pub fn payload_bytes(&self) -> usize {
-        self.opened
+        self.payloads.unread.end
     }
 
     /// Where the socket's next bytes go, given that `wanted` bytes of payload are of use. With full
@@ -60,14 +62,14 @@ impl Incoming {
     pub fn room(&mut self, wanted: usize) -> &mut [u8] {
         let wanted = wanted.clamp(LEAST_READ_BYTES, MOST_READ_BYTES);
         let records = wanted + wanted.div_ceil(MAX_PAYLOAD_BYTES) * OVERHEAD_BYTES;
-        let begun = record::length(&self.bytes[self.unopened.clone()]).ok().flatten();
+        let begun = record::length(&self.records[self.unopened.clone()]).ok().flatten();
         let length = records.max(begun.unwrap_or(0));
-        if self.unopened.is_empty() || self.unopened.start + length > self.bytes.len() {
-            self.bytes.copy_within(self.unopened.clone(), self.opened);
-            self.unopened = self.opened..self.opened + self.unopened.len();
-            self.bytes.resize(self.bytes.len().max(self.opened + length), 0);
+        if self.unopened.is_empty() || self.unopened.start + length > self.records.len() {
+            self.records.copy_within(self.unopened.clone(), 0);
+            self.unopened = 0..self.unopened.len();
+            self.records.resize(self.records.len().max(length), 0);
         }
-        &mut self.bytes[self.unopened.end..self.unopened.start + length]
+        &mut self.records[self.unopened.end..self.unopened.start + length]
     }
 
     /// Notes that the first `bytes` of the [room](Self::room) were filled.
@@ -76,24 +78,37 @@ impl Incoming {
         self.unopened.end += bytes;
     }
 
-    /// Opens the next record, if all of it has come. Only data joins the payloads.
+    /// Opens the next record, if all of it has come. A payload that is next to be read goes to the
+    /// start of `direct` if it fits there with its trailer.
     #[inline]
-    pub fn open(&mut self, cipher: &mut Cipher) -> Result<Option<Opened>, Damage> {
-        let Range { start, end } = self.unopened;
-        let length = record::length(&self.bytes[start..end])?;
-        let Some(length) = length.filter(|&length| start + length <= end) else { return Ok(None) };
-        let (bytes, gap) = (&mut self.bytes[self.opened..start + length], start - self.opened);
-        let (payload, trailer) =
-            Trailer::split(cipher.open(bytes, gap + HEADER_BYTES).ok_or(Damage)?)?;
+    pub fn open(
+        &mut self,
+        cipher: &mut Cipher,
+        direct: &mut [u8],
+    ) -> Result<Option<Opened>, Damage> {
+        let unopened = &self.records[self.unopened.clone()];
+        let Some(record) = record::length(unopened)?.and_then(|length| unopened.get(..length))
+        else {
+            return Ok(None);
+        };
+        let (length, Payloads { bytes, unread }) = (record.len(), &mut self.payloads);
+        let is_direct = unread.end == 0 && (LEAST_DIRECT_BYTES..=direct.len()).contains(&length);
+        if !is_direct && bytes.len() < unread.end + length {
+            bytes.resize(unread.end + length, 0);
+        }
+        let into = if is_direct { direct } else { &mut bytes[unread.end..] };
+        let (payload, trailer) = Trailer::split(record::open(record, cipher, into)?)?;
         self.unopened.start += length;
-        Ok(Some(Opened { trailer, length, first: payload.first().copied() }))
+        Ok(Some(Opened { trailer, length, first: payload.first().copied(), is_direct }))
     }
 
-    /// Adds the payload of the record that was just opened to the others.
+    /// Keeps the payload of the record that was just opened, and moves `direct` past it if it is there.
     #[inline]
-    pub fn keep(&mut self, record: &Opened) {
-        if record.trailer.kind == Kind::Data {
-            self.opened += record.length - OVERHEAD_BYTES;
+    pub fn keep(&mut self, record: &Opened, direct: &mut &mut [u8]) {
+        let bytes = record.length - OVERHEAD_BYTES;
+        match record.is_direct {
+            true => _ = direct.split_off_mut(..bytes),
+            false => self.payloads.unread.end += bytes,
         }
     }
 
@@ -104,19 +119,16 @@ impl Incoming {
         if read.bytes.len() > 4 * MOST_READ_BYTES {
             read.bytes = Vec::new();
         }
-        mem::swap(&mut self.bytes, &mut read.bytes);
-        read.unread = 0..mem::take(&mut self.opened);
-        let unopened = &read.bytes[self.unopened.clone()];
-        self.bytes.resize(self.bytes.len().max(unopened.len()), 0);
-        self.bytes[..unopened.len()].copy_from_slice(unopened);
-        self.unopened = 0..unopened.len();
+        mem::swap(&mut self.payloads, read);
+        self.discard_payloads();
     }
 
+    #[inline]
     pub fn discard_payloads(&mut self) {
-        self.opened = 0;
+        self.payloads.unread = 0..0;
     }
 
     pub fn discard_unopened(&mut self) {
-        self.unopened = self.opened..self.opened;
+        self.unopened = 0..0;
     }
 }

@@ -60,6 +60,8 @@ pub enum Cause {
 pub struct State {
     outgoing: Outgoing,
     incoming: Incoming,
+    /// Where a payload in several parts is put together.
+    gathered: Vec<u8>,
     socket: Option<SocketState>,
     /// The positions in the other end's records that were received and consumed, and the latter as
     /// it was last told.
@@ -101,10 +103,8 @@ impl State {
     pub fn attach(&mut self, mut keys: Keys) {
         self.detach(if self.is_silent() { Cause::Silent } else { Cause::Moved });
         let (mut resume, trailer) = (Vec::new(), self.trailer(Kind::Resume));
-        record::append(&mut resume, &mut keys.sending, |record| {
-            record.push(self.cause.unwrap_or_default() as u8);
-            record.extend(trailer.encode());
-        });
+        let cause = self.cause.unwrap_or_default() as u8;
+        record::append(&mut resume, &mut keys.sending, [&[cause], &trailer.encode()]);
         let is_open = self.outgoing.sealed == 0;
         self.socket =
             Some(SocketState { keys, resume, has_resumed: false, is_open, silent_ticks: 0 });
@@ -202,20 +202,24 @@ impl State {
         self.incoming.room(wanted)
     }
 
-    /// Notes that the first `bytes` of the [room](Self::room) were filled. After damage, the socket
-    /// must be [detached](Self::detach).
+    /// Notes that the first `bytes` of the [room](Self::room) were filled. Large payloads may go
+    /// straight to `direct`, which moves past them, and whose later bytes may be overwritten. After
+    /// damage, the socket must be [detached](Self::detach).
     #[inline]
-    pub fn handle_received(&mut self, bytes: usize) -> Result<(), Damage> {
+    pub fn handle_received(&mut self, bytes: usize, direct: &mut &mut [u8]) -> Result<(), Damage> {
         self.incoming.fill(bytes);
         while let Some(socket) = &mut self.socket {
             socket.silent_ticks = 0;
-            let Some(record) = self.incoming.open(&mut socket.keys.receiving)? else { break };
-            self.handle_record(&record)?;
+            let Some(record) = self.incoming.open(&mut socket.keys.receiving, direct)? else {
+                break;
+            };
+            self.handle_record(&record, direct)?;
         }
         if self.is_closing {
             self.incoming.discard_payloads();
             self.consumed = self.received;
         }
+        self.acknowledge_much();
         Ok(())
     }
 
@@ -234,9 +238,7 @@ impl State {
     pub fn take_payloads(&mut self, read: &mut Payloads) {
         self.incoming.swap(read);
         (self.consumed, self.owes_acknowledgement) = (self.received, true);
-        if self.consumed - self.told_consumed >= ACKNOWLEDGED_BYTES {
-            self.acknowledge();
-        }
+        self.acknowledge_much();
     }
 
     /// Tells the other end of any payload that has come.
@@ -317,7 +319,14 @@ impl State {
     }
 
     #[inline]
-    fn handle_record(&mut self, record: &Opened) -> Result<(), Damage> {
+    fn acknowledge_much(&mut self) {
+        if self.consumed - self.told_consumed >= ACKNOWLEDGED_BYTES {
+            self.acknowledge();
+        }
+    }
+
+    #[inline]
+    fn handle_record(&mut self, record: &Opened, direct: &mut &mut [u8]) -> Result<(), Damage> {
         let Trailer { kind, received, consumed } = record.trailer;
         let is_too_far_ahead = self.received - self.consumed > 2 * MOST_WINDOW_BYTES;
         if (kind == Kind::Resume) == self.has_resumed() || consumed > received || is_too_far_ahead {
@@ -327,7 +336,7 @@ impl State {
             self.resume(received, record.first)?;
         } else {
             self.outgoing.acknowledge(received)?;
-            self.incoming.keep(record);
+            self.incoming.keep(record, direct);
             (self.received, self.unheard_ticks) = (self.received + record.length as u64, 0);
             self.owes_acknowledgement |= record.first.is_some() || kind == Kind::Close;
         }
@@ -370,17 +379,18 @@ impl State {
         let block = self.outgoing.begin_records(cipher, bytes + records * OVERHEAD_BYTES);
         let (mut parts, mut part) = (parts.iter(), &[][..]);
         for index in 0..records {
-            let mut left = MAX_PAYLOAD_BYTES.min(bytes - index * MAX_PAYLOAD_BYTES);
-            record::append(block, cipher, |record| {
-                while left > 0 {
-                    let (taken, rest) = part.split_at(left.min(part.len()));
-                    record.extend_from_slice(taken);
-                    left -= taken.len();
-                    part =
-                        if rest.is_empty() { parts.next().map_or(rest, |next| next) } else { rest };
-                }
-                record.extend(trailer);
-            });
+            let length = MAX_PAYLOAD_BYTES.min(bytes - index * MAX_PAYLOAD_BYTES);
+            self.gathered.clear();
+            while self.gathered.len() + part.len() < length {
+                self.gathered.extend_from_slice(part);
+                part = parts.next()?;
+            }
+            let mut payload = part.split_off(..length - self.gathered.len())?;
+            if !self.gathered.is_empty() {
+                self.gathered.extend_from_slice(payload);
+                payload = &self.gathered;
+            }
+            record::append(block, cipher, [payload, &trailer]);
         }
         self.outgoing.finish_records();
         (self.told_consumed, self.owes_acknowledgement, self.quiet_ticks) =

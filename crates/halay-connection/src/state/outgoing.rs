@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::record::{self, Damage, HEADER_BYTES};
+use super::record::{self, Damage, MAX_PAYLOAD_BYTES, OVERHEAD_BYTES};
 use crate::cipher::Cipher;
 
 /// Small records share a block up to this length.
@@ -92,12 +92,13 @@ impl Outgoing {
         }
         self.acknowledge(position)?;
         (self.sealed, self.sent) = (position, position);
-        for Block { start, mut bytes, cipher: mut old } in std::mem::take(&mut self.blocks) {
+        let mut opened = vec![0; MAX_PAYLOAD_BYTES + OVERHEAD_BYTES];
+        for Block { start, bytes, cipher: mut old } in std::mem::take(&mut self.blocks) {
             let (resealed, mut offset) = (self.begin_records(cipher, bytes.len()), 0);
             while let Some(length) = record::length(&bytes[offset..])? {
-                let body = old.open(&mut bytes[offset..][HEADER_BYTES..length], 0).ok_or(Damage)?;
+                let body = record::open(&bytes[offset..][..length], &mut old, &mut opened)?;
                 if start + offset as u64 >= position {
-                    record::append(resealed, cipher, |record| record.extend_from_slice(body));
+                    record::append(resealed, cipher, [body, &[]]);
                 }
                 offset += length;
             }

@@ -12,9 +12,9 @@
 
 use crate::cipher::{Cipher, TAG_BYTES};
 
-/// Small enough to be sealed while its copy is in the nearest cache.
+/// None of a record can be used until all has come, so it is well under the 64 KiB that Noise allows.
 pub const MAX_PAYLOAD_BYTES: usize = 32 << 10;
-pub const HEADER_BYTES: usize = 4;
+const HEADER_BYTES: usize = 4;
 pub const TRAILER_BYTES: usize = 17;
 pub const OVERHEAD_BYTES: usize = HEADER_BYTES + TRAILER_BYTES + TAG_BYTES;
 
@@ -59,17 +59,23 @@ impl Trailer {
     }
 }
 
-/// Adds a record to `bytes`, whose payload and trailer `fill` appends.
+/// Adds a record to `bytes`. Its `body` is a payload and a trailer.
 #[inline]
-pub fn append(bytes: &mut Vec<u8>, cipher: &mut Cipher, fill: impl FnOnce(&mut Vec<u8>)) {
-    let body = bytes.len() + HEADER_BYTES;
-    bytes.extend([0; HEADER_BYTES]);
-    fill(bytes);
-    let tag = cipher.seal(&mut bytes[body..]);
-    bytes.extend(tag);
-    let length = (bytes.len() - body) as u16;
-    let header = u32::from(length) << 16 | u32::from(!length);
-    bytes[body - HEADER_BYTES..body].copy_from_slice(&header.to_be_bytes());
+pub fn append(bytes: &mut Vec<u8>, cipher: &mut Cipher, body: [&[u8]; 2]) {
+    let length = (body[0].len() + body[1].len() + TAG_BYTES) as u16;
+    bytes.extend((u32::from(length) << 16 | u32::from(!length)).to_be_bytes());
+    cipher.seal(body, bytes);
+}
+
+/// Decrypts a whole `record` to the start of `into`, and returns its payload and trailer.
+#[inline]
+pub fn open<'a>(
+    record: &[u8],
+    cipher: &mut Cipher,
+    into: &'a mut [u8],
+) -> Result<&'a [u8], Damage> {
+    let body = &mut into[..record.len() - HEADER_BYTES - TAG_BYTES];
+    if cipher.open(&record[HEADER_BYTES..], body) { Ok(body) } else { Err(Damage) }
 }
 
 /// The length of the record with which `bytes` begin, once its header is there.

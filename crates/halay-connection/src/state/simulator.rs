@@ -39,6 +39,8 @@ struct Simulation {
     sockets: Vec<Socket>,
     is_encrypted: bool,
     stream: &'static [u8],
+    /// Memory of the program's that payloads may go to.
+    direct: Vec<u8>,
     resumptions: Vec<Cause>,
 }
 
@@ -62,6 +64,7 @@ impl Simulation {
             sockets: Vec::new(),
             is_encrypted,
             stream,
+            direct: vec![0; 100_000],
             resumptions: Vec::new(),
         }
     }
@@ -163,14 +166,19 @@ impl Simulation {
         let Some(socket) = end.socket.map(|socket| &mut self.sockets[socket]) else { return };
         let room = end.state.room(self.random.usize(..2 * MOST_READ_BYTES));
         let most = room.len().min([3, usize::MAX, usize::MAX][self.random.usize(..3)]);
-        let cause = match std::io::Read::read(&mut socket.queues[side], &mut room[..most]).unwrap()
-        {
-            _ if socket.is_reset => Cause::Reset,
-            bytes if bytes == 0 || socket.is_silent || end.state.handle_received(bytes).is_ok() => {
-                return;
-            }
-            _ => Cause::Damaged,
+        let bytes = std::io::Read::read(&mut socket.queues[side], &mut room[..most]).unwrap();
+        let is_reading = end.payloads.unread().is_empty() && self.random.bool();
+        let length = if is_reading { self.random.usize(..self.direct.len()) } else { 0 };
+        let mut direct = &mut self.direct[..length];
+        let outcome = match socket.is_reset {
+            true => Err(Cause::Reset),
+            false if bytes == 0 || socket.is_silent => Ok(()),
+            false => end.state.handle_received(bytes, &mut direct).map_err(|_| Cause::Damaged),
         };
+        let read = length - direct.len();
+        assert!(self.direct[..read] == self.stream[end.read..][..read], "wrong bytes");
+        end.read += read;
+        let Err(cause) = outcome else { return };
         end.state.detach(cause);
         (end.socket, socket.is_reset) = (None, true);
     }
