@@ -81,8 +81,9 @@ class Job(contextlib.ExitStack):
         return has_ended and all(rank.wait() == 0 for rank in self.ranks)
 
     def remarks(self) -> str:
-        lines = [(rank, line) for rank, own in self.lines.items() for line in own[-30:]]
-        return "\n".join(f"[{rank}] {line}" for rank, line in lines if not line.startswith("step"))
+        lines = [(rank, line) for rank, own in self.lines.items() for line in own]
+        said = [(rank, line) for rank, line in lines if not line.startswith(("step", "paused"))]
+        return "\n".join(f"[{rank}] {line}" for rank, line in said)
 
 
 def sockets(network: Network, host: int) -> list[list[str]]:

@@ -40,6 +40,19 @@ class TfConfig(Cluster):
             found = [row[key] for key in ("workers", "servers", "transport", "wrong")]
             self.assertEqual(found, [3, 2, "tcp", 0])
 
+    def test_training_goes_on_while_its_sockets_are_reset(self):
+        self.up(5)
+        command = [*STEPS[:-2], "-n", "40"]
+        tasks = [self.start_task(host, command) for host in range(1, 6)]
+        threads = f"/proc/{tasks[3].pid}/task/*/comm"
+        serves = f"grep -qs halay-ps {threads}"
+        resets = "ss -KtH state established >/dev/null"
+        self.shell(4, f"until {serves}; do sleep 0.02; done; while {serves}; do {resets}; sleep 0.2; done")
+        ends = [self.finish(task) for task in tasks]
+        self.assertEqual([end.status for end in ends], [0] * 5, ends)
+        self.assertEqual(json.loads(ends[0].stdout)["wrong"], 0)
+        self.assertIn("was reset; it has resumed", ends[0].stderr)
+
     def test_a_plain_world_has_every_task_but_the_evaluator(self):
         self.up(5)
         self.assert_reduced(self.start_in_order([5, 3, 1, 2, 4], BENCH), 5, "5 ranks on 5 hosts")

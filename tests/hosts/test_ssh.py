@@ -234,14 +234,22 @@ class Endings(SshCluster):
         self.wait_until(lambda: b"agent" not in self.command_lines(2))
 
     def test_a_launcher_that_loses_its_link_leaves_nothing(self):
-        job, processes = self.start_families(HALAY_PEER_TIMEOUT=3)
+        job, processes = self.start_families(HALAY_PEER_TIMEOUT=1)
         self.shell(1, "ip link set eno1 down")
         self.assert_failed([self.finish(job)], f"halay: {node(2)}: it has been silent for 3s")
         self.assertEqual(self.ended(processes), 6)
         self.assertNotIn(b"agent", self.command_lines(2))
 
+    def test_an_outage_within_the_timeout_is_not_a_lost_link(self):
+        """TCP tries again after 3.2 s and 6.4 s, so ssh is silent for longer than the timeout."""
+        drop = "chain input { type filter hook input priority 0; iifname != lo drop; }"
+        outage = f"nft 'table inet outage {{ {drop}; }}'; sleep 4.2; nft flush ruleset"
+        rank = f'[ "$HALAY_RANK" = 1 ] || {{ {outage}; }}; exec "$@"'
+        end = self.halay(f"run -H {TWO} sh -c", rank, "sh", *BENCH, HALAY_PEER_TIMEOUT=5)
+        self.assertEqual(end.status, 0, end)
+
     def test_a_quiet_job_is_not_a_lost_link(self):
-        self.assertEqual(self.halay(f"run -H {TWO} sleep 4", HALAY_PEER_TIMEOUT=3).status, 0)
+        self.assertEqual(self.halay(f"run -H {TWO} sleep 4", HALAY_PEER_TIMEOUT=1).status, 0)
 
     def test_the_last_lines_give_the_rank_that_failed_its_host_and_its_stderr(self):
         for ending, status in (("exit 7", 7), ("kill -KILL $$", 137), ("kill -SEGV $$", 139)):

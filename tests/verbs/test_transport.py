@@ -57,6 +57,20 @@ class Transport(Guests):
         ends = self.assert_carried(64 << 20, lambda: self.job(bench("64M"), **WORKING))
         self.assert_reduced(ends, "verbs")
 
+    def test_only_tensors_travel_in_the_clear_and_the_first_line_says_so(self):
+        def job(element_type, **settings):
+            command = [*bench("256K"), "-d", element_type]
+            command[2] = "broadcast"
+            before = self.sent_packets("mlx5_1")
+            ends = self.job(command, **WORKING, **settings)
+            self.assert_passed(ends)
+            carried = (self.sent_packets("mlx5_1") - before) * PACKET_BYTES
+            return carried >= 256 << 10, "in the clear, over RDMA" in ends[0].stderr
+
+        self.assertEqual(job("float"), (True, True))
+        self.assertEqual(job("uint8"), (False, True))
+        self.assertEqual(job("float", HALAY_ENCRYPT="required"), (False, False))
+
     def test_a_freed_buffer_whose_address_comes_again_sends_nothing_stale(self):
         self.assert_carried(8 << 20, lambda: self.job([RANKS, "reuse"], **WORKING))
 

@@ -8,7 +8,7 @@ use std::process;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use halay_transport::{Interest, Lane, Link, closed};
+use halay_transport::{Interest, Lane, Link, closed, tcp};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::sockopt::socket_send_buffer_size;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -269,9 +269,9 @@ fn look_for_acknowledgements(inner: &mut Inner) {
         // Data may lie ahead of them.
         inner.fill(inner.state.payload_bytes());
     }
-    if inner.state.is_window_full()
-        && let Some(Ok(bytes)) = inner.socket.as_ref().map(socket_send_buffer_size)
-    {
-        inner.state.fit_window(bytes);
+    if let Some(socket) = &inner.socket {
+        let (round_trip_us, buffer) =
+            (tcp::statistics(socket).tcpi_rtt, socket_send_buffer_size(socket));
+        inner.state.fit_window(round_trip_us, buffer.unwrap_or(0));
     }
 }

@@ -53,6 +53,11 @@ impl Heartbeats {
         Heartbeats { ticks_allowed, ..self }
     }
 
+    /// The silence that is too long.
+    pub fn limit(self) -> Duration {
+        self.tick.saturating_mul(self.ticks_allowed)
+    }
+
     /// The silence at which an inquiry begins, so that it ends as the timeout does.
     pub(crate) fn ticks_unsuspected(self) -> u32 {
         self.ticks_allowed.saturating_sub(MOST_INQUIRY_TICKS)

@@ -116,7 +116,7 @@ impl Incoming {
     #[inline]
     pub fn swap(&mut self, read: &mut Payloads) {
         // Only a program that was away makes them grow so large.
-        if read.bytes.len() > 4 * MOST_READ_BYTES {
+        if read.bytes.len() > 16 * MOST_READ_BYTES {
             read.bytes = Vec::new();
         }
         mem::swap(&mut self.payloads, read);

@@ -33,8 +33,10 @@ pub const SILENT_TICKS: u32 = 5;
 const IDLE_TICKS: u32 = 40;
 
 const MOST_WINDOW_BYTES: u64 = 256 << 20;
+/// About what one core can encrypt, and so the most that a connection carries.
+const MOST_BYTES_A_MICROSECOND: u64 = 5_000;
 /// Consuming this much is acknowledged at once, and less by the next record or tick.
-const ACKNOWLEDGED_BYTES: u64 = 512 << 10;
+const ACKNOWLEDGED_BYTES: u64 = 256 << 10;
 /// The most that is sealed ahead of the socket.
 const BATCH_BYTES: usize = 256 << 10;
 
@@ -146,10 +148,12 @@ impl State {
         self.outgoing.sealed - self.peer_consumed >= self.outgoing.window_bytes()
     }
 
-    /// The kernel fits its send buffer to the path. The window must also cover the time for which an
-    /// acknowledgement waits in the other end's buffer.
-    pub fn fit_window(&mut self, send_buffer_bytes: usize) {
-        self.outgoing.fitted_window_bytes = MOST_WINDOW_BYTES.min(3 * send_buffer_bytes as u64);
+    /// The window need not hold more than the path can, nor more than the kernel lets be on its way.
+    /// It must also cover the time for which an acknowledgement waits in the other end's buffer.
+    pub fn fit_window(&mut self, round_trip_us: u32, send_buffer_bytes: usize) {
+        let on_the_way =
+            (send_buffer_bytes as u64).min(u64::from(round_trip_us) * MOST_BYTES_A_MICROSECOND / 2);
+        self.outgoing.fitted_window_bytes = MOST_WINDOW_BYTES.min(3 * on_the_way);
     }
 
     /// The end of the last payload.
@@ -167,7 +171,7 @@ impl State {
     /// Whether so much is kept that an acknowledgement may be waiting to be read.
     #[inline]
     pub fn expects_acknowledgement(&self) -> bool {
-        self.outgoing.sealed - self.outgoing.received > ACKNOWLEDGED_BYTES || self.is_window_full()
+        self.outgoing.sealed - self.outgoing.received > 2 * ACKNOWLEDGED_BYTES
     }
 
     #[inline]

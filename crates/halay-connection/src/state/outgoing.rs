@@ -7,7 +7,8 @@ use crate::cipher::Cipher;
 
 /// Small records share a block up to this length.
 const SHARED_BLOCK_BYTES: usize = 16 << 10;
-pub const LEAST_WINDOW_BYTES: u64 = 2 << 20;
+/// On a short path, what is kept and what is on its way then stay in cache.
+pub const LEAST_WINDOW_BYTES: u64 = 1 << 20;
 
 #[derive(Default)]
 pub struct Outgoing {
@@ -76,7 +77,7 @@ impl Outgoing {
         self.received = self.received.max(position);
         self.sent = self.sent.max(position);
         while let Some(mut block) = self.blocks.pop_front_if(|first| first.end() <= position) {
-            if self.spare_bytes as u64 <= self.window_bytes() {
+            if self.spare_bytes as u64 <= 2 * self.window_bytes() {
                 block.bytes.clear();
                 self.spare_bytes += block.bytes.capacity();
                 self.spare.push(block.bytes);

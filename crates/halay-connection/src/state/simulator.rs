@@ -89,7 +89,7 @@ impl Simulation {
             let state = &mut self.ends[side].state;
             self.resumptions.extend(state.poll_resumption());
             let bound = LEAST_WINDOW_BYTES as usize + 2 * BATCH_BYTES;
-            assert!(state.payload_bytes() < bound && state.outgoing.held_bytes() < 4 * bound);
+            assert!(state.payload_bytes() < bound && state.outgoing.held_bytes() < 6 * bound);
             if self.ends.iter().all(|end| end.state.is_finished()) {
                 [1, 1].into_iter().for_each(|side| self.read(side));
                 assert_eq!(

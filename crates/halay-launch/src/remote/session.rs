@@ -110,7 +110,7 @@ impl Session {
         };
         let (what, fix) = match cause.kind() {
             io::ErrorKind::TimedOut => (
-                format!("it has been silent for {:?}", heartbeats.tick * heartbeats.ticks_allowed),
+                format!("it has been silent for {:.0?}", heartbeats.limit()),
                 "check the host and its network, or raise HALAY_PEER_TIMEOUT",
             ),
             io::ErrorKind::InvalidData => (

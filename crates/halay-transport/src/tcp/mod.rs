@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, sockopt};
-use statistics::statistics;
+pub use statistics::statistics;
 
 use crate::link::{Interest, Lane, Link, closed, receive_lent};
 

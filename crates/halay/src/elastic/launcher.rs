@@ -11,6 +11,7 @@ use halay_core::launcher_connection::{
 };
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
+use halay_engine::Heartbeats;
 use parking_lot::{Condvar, Mutex};
 
 use crate::{Builder, Rendezvous, World};
@@ -28,7 +29,8 @@ pub struct Launcher {
 
 struct Line {
     launcher_connection: LauncherConnection,
-    patience: Option<Duration>,
+    /// Its word may come through ssh.
+    patience: Duration,
     inbox: Mutex<Inbox>,
     changed: Condvar,
 }
@@ -60,7 +62,7 @@ impl Launcher {
         let line = Arc::new(Line {
             launcher_connection: LauncherConnection::open(agent, settings.start_timeout)
                 .map_err(unreached)?,
-            patience: settings.peer_timeout,
+            patience: Heartbeats::new(settings.peer_timeout).without_healing().limit(),
             inbox: Mutex::default(),
             changed: Condvar::new(),
         });
@@ -193,8 +195,8 @@ impl Line {
             if let Some(why) = &inbox.ended {
                 break why.clone();
             }
-            if self.patience.is_some_and(|patience| silence > patience) {
-                inbox.ended = Some("`halay run` was silent for HALAY_PEER_TIMEOUT".into());
+            if silence > self.patience {
+                inbox.ended = Some("`halay run` was silent for twice HALAY_PEER_TIMEOUT".into());
             } else if self.changed.wait_for(&mut inbox, TICK).timed_out() {
                 silence += TICK;
             }

@@ -101,7 +101,7 @@ impl<'a> Driver<'a> {
             sizes,
             reset_limit: elastic.reset_limit,
             silence_ticks: job.patience().silence.map_or(u64::MAX, in_ticks),
-            remote_silence_ticks: in_ticks(over_ssh.tick.saturating_mul(over_ssh.ticks_allowed)),
+            remote_silence_ticks: in_ticks(over_ssh.limit()),
             gathering_ticks: elastic.timeout.map_or(u64::MAX, in_ticks),
             company_ticks: in_ticks(COMPANY),
         };

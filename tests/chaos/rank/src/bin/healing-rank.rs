@@ -1,13 +1,17 @@
-//! One rank of a job whose network fails and comes back: `healing-rank FIRST_STEP|steady`.
+//! One rank of a job whose network fails and comes back: `healing-rank MODE`.
 //!
-//! It runs until rank 0's input ends. A step makes every kind of call, and prints a digest of the
-//! results, which repeat after `PERIOD` steps. With `steady`, it makes one allreduce over and
-//! over, and prints the times between which it stood still.
+//! | Mode | What it does |
+//! |---|---|
+//! | a number | Takes steps from that one on, until rank 0's input ends. A step makes every kind of call, and prints a digest of the results, which repeat after `PERIOD` steps. |
+//! | `steady` | Makes one allreduce over and over. Like the first, it prints when each slow step began and ended. |
+//! | `marks` | Sends text that a capture could find. |
+//! | `mismatch` | Has one rank broadcast bytes, and the others numbers. |
+//! | `exit` | Has rank 0 exit straight after a broadcast, with no shutdown. |
 
 use std::hash::{DefaultHasher, Hasher};
 use std::io::stdin;
 use std::time::{Duration, SystemTime};
-use std::{env, thread};
+use std::{env, process, thread};
 
 use fastrand::Rng;
 use halay::{Op, Result, World};
@@ -18,29 +22,57 @@ const LENGTHS: [usize; PERIOD as usize] = [2, 300, 70_000, 9, 20_000, 1_500_000,
 const NOTABLE_PAUSE_S: f64 = 0.002;
 
 fn main() -> Result<()> {
-    let (first_step, world) =
-        (env::args().nth(1).and_then(|word| word.parse().ok()), halay::init()?);
-    let input = thread::spawn(|| stdin().lines().count());
+    let (mode, world) = (env::args().nth(1).unwrap_or_default(), halay::init()?);
     println!("started");
-    let (mut step, mut last_s) = (first_step.unwrap_or(0), now_s());
-    while !world.any(world.rank() == 0 && input.is_finished())? {
-        if first_step.is_none() {
-            world.allreduce(&mut vec![0f32; 64 << 10], Op::Sum)?;
-            let before_s = std::mem::replace(&mut last_s, now_s());
-            if last_s - before_s > NOTABLE_PAUSE_S {
-                println!("paused {before_s} {last_s}");
-            }
-        } else {
-            println!("step {} {:x}", step % PERIOD, every_call(&world, step % PERIOD)?);
-        }
-        step += 1;
+    match &mode[..] {
+        "marks" => send_marks(&world)?,
+        "mismatch" if world.rank() == 2 => world.broadcast(&mut [0u8; 4], 0)?,
+        "mismatch" => world.broadcast(&mut [0f32; 1], 0)?,
+        "exit" => {}
+        "steady" => repeat(&world, 0, |_| world.allreduce(&mut vec![0f32; 64 << 10], Op::Sum))?,
+        first => repeat(&world, first.parse().unwrap(), |step| {
+            every_call(&world, step).map(|digest| println!("step {step} {digest:x}"))
+        })?,
     }
-    // Its root leaves while most of it is on its way.
+    // Its root leaves while much of it is on its way.
     let mut last = vec![world.rank() as f32; 1 << 19];
     world.broadcast(&mut last, 0)?;
+    if mode == "exit" && world.rank() == 0 {
+        process::exit(0);
+    }
     assert!(last.iter().all(|&value| value == 0.0));
     world.shutdown();
     println!("done");
+    Ok(())
+}
+
+/// Until rank 0's input ends.
+fn repeat(world: &World, first: u64, step: impl Fn(u64) -> Result<()>) -> Result<()> {
+    let input = thread::spawn(|| stdin().lines().count());
+    for number in first.. {
+        let before_s = now_s();
+        if world.any(world.rank() == 0 && input.is_finished())? {
+            break;
+        }
+        step(number % PERIOD)?;
+        if now_s() - before_s > NOTABLE_PAUSE_S {
+            println!("paused {before_s} {}", now_s());
+        }
+    }
+    Ok(())
+}
+
+fn send_marks(world: &World) -> Result<()> {
+    let tensor: Vec<i8> = bytemuck::cast_slice(&b"a tensor's bytes".repeat(50)).into();
+    world.submit("a tensor's name").allreduce(tensor, Op::Max)?.wait()?;
+    world.allgather_values(&"an object's text".to_owned())?;
+    let (message, peer) = (b"a message's bytes".to_vec(), 1 - world.rank());
+    world.submit("bytes").allgather(message.clone())?.wait()?;
+    world.send_receive(&message, peer, &mut message.clone(), peer)?;
+    for message in [message.clone(), message.repeat(10_000)] {
+        let sent = world.tagged(0).send(message.clone(), peer)?;
+        assert!(world.tagged(0).receive(vec![0u8; message.len()], peer)?.wait()? == sent.wait()?);
+    }
     Ok(())
 }
 
