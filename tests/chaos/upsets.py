@@ -4,6 +4,7 @@ import contextlib
 import os
 import queue
 import random
+import re
 import secrets
 import subprocess
 import threading
@@ -16,6 +17,7 @@ HOSTS = (1, 1, 2, 3)
 CARDS = ("eno1", "eno2")
 # A job that prints nothing for so long hangs.
 HANG_S = 60
+ROUTINE = "step|paused|started|halay: (warning: a connection|the path)"
 
 
 class Job(contextlib.ExitStack):
@@ -82,7 +84,7 @@ class Job(contextlib.ExitStack):
 
     def remarks(self) -> str:
         lines = [(rank, line) for rank, own in self.lines.items() for line in own]
-        said = [(rank, line) for rank, line in lines if not line.startswith(("step", "paused"))]
+        said = [(rank, line) for rank, line in lines if not re.match(ROUTINE, line)]
         return "\n".join(f"[{rank}] {line}" for rank, line in said)
 
 

@@ -127,6 +127,9 @@ impl AcceptTask {
             }
             // Port scans, health checks and the losers of a race are not worth a word.
             Err(_) | Ok(Err(Refusal::NotHalay | Refusal::Place | Refusal::Io(_))) => {}
+            Ok(Err(refusal)) if self.credentials.generation != 0 => self.warn_once(format!(
+                "refused a connection, perhaps because its handshake was damaged on the way: {refusal}"
+            )),
             Ok(Err(refusal)) => self.warn_once(format!("refused a connection: {refusal}")),
         }
     }

@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::handshake::{self, Credentials, Purpose, Refusal, Request};
 use crate::network::{Network, Source, route};
@@ -27,8 +27,9 @@ const REDIALS: u32 = 5;
 const FIRST_REDIAL: Duration = Duration::from_millis(10);
 /// Between two attempts on a path that has failed.
 pub const RETRY: Duration = Duration::from_millis(100);
-/// Time for a handshake over a round trip of 80 ms.
-const FRESH_ATTEMPT_TIMEOUT: Duration = Duration::from_millis(400);
+/// For a fresh attempt to get an answer, and to finish its handshake.
+const FRESH_CONNECT_TIMEOUT: Duration = Duration::from_millis(300);
+const FRESH_ATTEMPT_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub struct Dialler {
     pub credentials: Credentials,
@@ -60,7 +61,19 @@ impl Dialler {
         local: bool,
         purpose: Purpose,
     ) -> Result<Proven, Unreached> {
-        let socket = self.race(peer, self.paths_to(info, local), purpose).await?;
+        self.dial_within(peer, info, local, purpose, CONNECT_TIMEOUT).await
+    }
+
+    /// As [`dial`](Self::dial), with this `patience` for each address to answer.
+    pub async fn dial_within(
+        &self,
+        peer: usize,
+        info: &RankInfo,
+        local: bool,
+        purpose: Purpose,
+        patience: Duration,
+    ) -> Result<Proven, Unreached> {
+        let socket = self.race(peer, self.paths_to(info, local), purpose, patience).await?;
         if let Some([_, far]) = socket.ends {
             self.winners.lock().insert((info.kernel.clone(), info.namespace), far.ip());
         }
@@ -89,12 +102,13 @@ impl Dialler {
         peer: usize,
         paths: Vec<Path>,
         purpose: Purpose,
+        patience: Duration,
     ) -> Result<Proven, Unreached> {
         let run = |(place, path): (u32, Path)| async move {
             if place > 0 {
                 sleep(LEAD * place).await;
             }
-            let outcome = self.persist(peer, &path, purpose.into(), CONNECT_TIMEOUT).await;
+            let outcome = self.persist(peer, &path, purpose.into(), patience).await;
             outcome.map_err(|refusal| (path, refusal))
         };
         let mut attempts: FuturesUnordered<_> = (0..).zip(paths).map(run).collect();
@@ -210,19 +224,26 @@ impl Dialler {
     }
 }
 
-/// The first outcome of an `attempt`, or of the short ones that follow while it hangs. TCP waits
-/// twice as long before each try, and would not notice the end of an outage for as long as it lasted.
-pub async fn with_fresh_attempts<F: Future>(attempt: impl Fn() -> F) -> F::Output {
+/// The outcome of an `attempt`, unless one of the short ones that follow while it hangs succeeds. TCP
+/// waits twice as long before each try, and could miss the end of an outage by as long as it lasted.
+/// Each attempt is told how long to wait for the other kernel's answer.
+pub async fn with_fresh_attempts<T, E, F: Future<Output = Result<T, E>>>(
+    attempt: impl Fn(Duration) -> F,
+) -> Result<T, E> {
     let fresh = async {
-        sleep(FRESH_ATTEMPT_TIMEOUT).await;
+        let mut next = Instant::now() + FRESH_CONNECT_TIMEOUT;
         loop {
-            if let Ok(outcome) = timeout(FRESH_ATTEMPT_TIMEOUT, attempt()).await {
-                return outcome;
+            sleep_until(next).await;
+            next = Instant::now() + FRESH_CONNECT_TIMEOUT;
+            if let Ok(Ok(socket)) =
+                timeout(FRESH_ATTEMPT_TIMEOUT, attempt(FRESH_CONNECT_TIMEOUT)).await
+            {
+                return Ok(socket);
             }
         }
     };
     tokio::select! {
-        outcome = attempt() => outcome,
+        outcome = attempt(CONNECT_TIMEOUT) => outcome,
         outcome = fresh => outcome,
     }
 }

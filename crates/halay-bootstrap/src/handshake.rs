@@ -211,13 +211,13 @@ impl From<Purpose> for Request {
 }
 
 impl Refusal {
-    /// Whether the rank that was dialled, or the connection, is no longer there.
+    /// Whether the rank that was dialled, or the connection, is no longer there. Something else may
+    /// have its port now, but that looks like a damaged handshake.
     pub fn shows_absence(&self) -> bool {
         match self {
             Refusal::Io(error) => error.kind() == io::ErrorKind::ConnectionRefused,
-            // Something else has its port now.
-            Refusal::NotHalay | Refusal::Version(_) | Refusal::Secret | Refusal::Place => true,
-            Refusal::Mtu => false,
+            Refusal::Place => true,
+            Refusal::NotHalay | Refusal::Version(_) | Refusal::Secret | Refusal::Mtu => false,
         }
     }
 }

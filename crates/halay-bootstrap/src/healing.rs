@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::connections::Key;
 use crate::control;
-use crate::dialler::{CONNECT_TIMEOUT, LEAD, Path, RETRY, with_fresh_attempts};
+use crate::dialler::{LEAD, Path, RETRY, with_fresh_attempts};
 use crate::handshake::{Refusal, Request, Stage};
 use crate::incidents::Incident;
 use crate::link_broker::LinkBroker;
@@ -127,7 +127,8 @@ impl Healer {
             let is_known = path.address().is_some_and(|far| known.contains(&far.ip()));
             let mut refused_since = None;
             loop {
-                match with_fresh_attempts(|| self.attempt(&path, has_heard)).await {
+                match with_fresh_attempts(|patience| self.attempt(&path, has_heard, patience)).await
+                {
                     Ok(socket) => return Some(socket),
                     // Another address may belong to some other host here.
                     Err(refusal) if is_known && refusal.shows_absence() => {
@@ -156,16 +157,21 @@ impl Healer {
         let Some(path) = self.path_home().filter(|_| is_away) else { return pending().await };
         loop {
             sleep(HOME_RETRY).await;
-            if let Ok(socket) = self.attempt(&path, has_heard).await {
+            if let Ok(socket) = self.attempt(&path, has_heard, HOME_RETRY).await {
                 return Some(socket);
             }
         }
     }
 
-    async fn attempt(&self, path: &Path, has_heard: bool) -> Result<Proven, Refusal> {
+    async fn attempt(
+        &self,
+        path: &Path,
+        has_heard: bool,
+        patience: Duration,
+    ) -> Result<Proven, Refusal> {
         let (peer, purpose) = self.key;
         let request = Request { purpose, stage: Stage::Resuming { has_heard } };
-        let attempt = self.link_broker.dialler.persist(peer, path, request, CONNECT_TIMEOUT);
+        let attempt = self.link_broker.dialler.persist(peer, path, request, patience);
         timeout(ATTEMPT_TIMEOUT, attempt).await.map_err(std::io::Error::from)?
     }
 

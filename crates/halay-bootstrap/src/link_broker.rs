@@ -113,11 +113,17 @@ impl LinkBroker {
     ) -> Result<Proven> {
         let (info, start) = (&self.infos[peer], Instant::now());
         let (remote, mut failure) = (!info.may_share_this_host(), None::<Unreached>);
-        let (dial, persists) =
-            (|| self.dialler.dial(peer, info, local, purpose), remote && patience.is_some());
+        let (dial, persists) = (
+            |patience| self.dialler.dial_within(peer, info, local, purpose, patience),
+            remote && patience.is_some(),
+        );
         let direct = async {
             loop {
-                match if persists { with_fresh_attempts(dial).await } else { dial().await } {
+                match if persists {
+                    with_fresh_attempts(dial).await
+                } else {
+                    dial(CONNECT_TIMEOUT).await
+                } {
                     Ok(socket) => return Some(socket),
                     Err(unreached) if persists && !unreached.is_refused() => {
                         failure = Some(unreached)

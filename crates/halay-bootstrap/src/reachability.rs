@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use halay_engine::blame::Response;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::dialler::{Dialler, Path, Unreached};
 use crate::handshake::Purpose;
@@ -25,15 +25,17 @@ impl Dialler {
     ) -> Result<Proven, Response> {
         // A kernel takes connections for a stopped process, so a bare one shows that a path works.
         let (paths, mut bare) = (self.paths_to(info, local), Response::Silent);
+        // One that comes late may show only that an outage has ended, with no time left for the rank.
+        let late = Instant::now() + limit / 2;
         let connect_bare = async {
             let mut attempts: FuturesUnordered<_> = paths.iter().map(Path::connect).collect();
             while bare != Response::Mute
                 && let Some(outcome) = attempts.next().await
             {
                 match outcome {
-                    Ok(_) => bare = Response::Mute,
+                    Ok(_) if Instant::now() < late => bare = Response::Mute,
                     Err(error) if error.kind() == ConnectionRefused => bare = Response::Refused,
-                    Err(_) => {}
+                    _ => {}
                 }
             }
             std::future::pending::<()>().await
