@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{sleep, timeout};
 
 use crate::handshake::{self, Credentials, Purpose, Refusal, Request};
 use crate::network::{Network, Source, route};
@@ -25,11 +25,6 @@ const ADVICE_TIMEOUT: Duration = Duration::from_secs(2);
 /// A listener that is swamped drops handshakes, or has no room in its queue.
 const REDIALS: u32 = 5;
 const FIRST_REDIAL: Duration = Duration::from_millis(10);
-/// Between two attempts on a path that has failed.
-pub const RETRY: Duration = Duration::from_millis(100);
-/// For a fresh attempt to get an answer, and to finish its handshake.
-const FRESH_CONNECT_TIMEOUT: Duration = Duration::from_millis(300);
-const FRESH_ATTEMPT_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub struct Dialler {
     pub credentials: Credentials,
@@ -61,19 +56,7 @@ impl Dialler {
         local: bool,
         purpose: Purpose,
     ) -> Result<Proven, Unreached> {
-        self.dial_within(peer, info, local, purpose, CONNECT_TIMEOUT).await
-    }
-
-    /// As [`dial`](Self::dial), with this `patience` for each address to answer.
-    pub async fn dial_within(
-        &self,
-        peer: usize,
-        info: &RankInfo,
-        local: bool,
-        purpose: Purpose,
-        patience: Duration,
-    ) -> Result<Proven, Unreached> {
-        let socket = self.race(peer, self.paths_to(info, local), purpose, patience).await?;
+        let socket = self.race(peer, self.paths_to(info, local), purpose).await?;
         if let Some([_, far]) = socket.ends {
             self.winners.lock().insert((info.kernel.clone(), info.namespace), far.ip());
         }
@@ -102,13 +85,12 @@ impl Dialler {
         peer: usize,
         paths: Vec<Path>,
         purpose: Purpose,
-        patience: Duration,
     ) -> Result<Proven, Unreached> {
         let run = |(place, path): (u32, Path)| async move {
             if place > 0 {
                 sleep(LEAD * place).await;
             }
-            let outcome = self.persist(peer, &path, purpose.into(), patience).await;
+            let outcome = self.persist(peer, &path, purpose.into(), CONNECT_TIMEOUT).await;
             outcome.map_err(|refusal| (path, refusal))
         };
         let mut attempts: FuturesUnordered<_> = (0..).zip(paths).map(run).collect();
@@ -184,8 +166,13 @@ impl Dialler {
     ) -> Result<Proven, Refusal> {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
         let mut redials = 0;
-        let mut proven = loop {
-            match self.attempt(peer, path, request, patience).await {
+        loop {
+            let attempt = async {
+                let connecting = timeout(patience, path.connect());
+                let socket = connecting.await.map_err(|_| io::Error::other("no answer"))??;
+                self.shake_hands(peer, socket, request).await
+            };
+            match attempt.await {
                 Err(Refusal::Io(error))
                     if redials < REDIALS
                         && matches!(
@@ -196,24 +183,39 @@ impl Dialler {
                     sleep(FIRST_REDIAL * (1 << redials)).await;
                     redials += 1;
                 }
-                outcome => break outcome?,
+                outcome => return self.await_choice(peer, outcome?, request).await,
             }
-        };
+        }
+    }
+
+    /// Proves a socket that has connected, and waits for it to be chosen if it must be.
+    pub async fn prove(
+        &self,
+        peer: usize,
+        socket: Socket,
+        request: Request,
+    ) -> Result<Proven, Refusal> {
+        self.await_choice(peer, self.shake_hands(peer, socket, request).await?, request).await
+    }
+
+    async fn await_choice(
+        &self,
+        peer: usize,
+        mut proven: Proven,
+        request: Request,
+    ) -> Result<Proven, Refusal> {
         if request.is_chosen_by(peer, self.credentials.rank) {
             proven.socket.io().read_u8().await?;
         }
         Ok(proven)
     }
 
-    async fn attempt(
+    async fn shake_hands(
         &self,
         peer: usize,
-        path: &Path,
+        mut socket: Socket,
         request: Request,
-        patience: Duration,
     ) -> Result<Proven, Refusal> {
-        let connecting = timeout(patience, path.connect());
-        let mut socket = connecting.await.map_err(|_| io::Error::other("no answer"))??;
         let (own, ends, is_within_host) =
             (&self.credentials, socket.ends(), socket.is_within_host());
         let keys = handshake::dial(socket.io(), own, peer, request, is_within_host).await?;
@@ -221,30 +223,6 @@ impl Dialler {
             handshake::send_trial(socket.io()).await?;
         }
         Ok(Proven { socket, ends, keys, awaits_choice: request.is_chosen_by(own.rank, peer) })
-    }
-}
-
-/// The outcome of an `attempt`, unless one of the short ones that follow while it hangs succeeds. TCP
-/// waits twice as long before each try, and could miss the end of an outage by as long as it lasted.
-/// Each attempt is told how long to wait for the other kernel's answer.
-pub async fn with_fresh_attempts<T, E, F: Future<Output = Result<T, E>>>(
-    attempt: impl Fn(Duration) -> F,
-) -> Result<T, E> {
-    let fresh = async {
-        let mut next = Instant::now() + FRESH_CONNECT_TIMEOUT;
-        loop {
-            sleep_until(next).await;
-            next = Instant::now() + FRESH_CONNECT_TIMEOUT;
-            if let Ok(Ok(socket)) =
-                timeout(FRESH_ATTEMPT_TIMEOUT, attempt(FRESH_CONNECT_TIMEOUT)).await
-            {
-                return Ok(socket);
-            }
-        }
-    };
-    tokio::select! {
-        outcome = attempt(CONNECT_TIMEOUT) => outcome,
-        outcome = fresh => outcome,
     }
 }
 

@@ -9,17 +9,18 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
+use futures_util::FutureExt;
 use halay_connection::{Cause, Driver, Event};
+use parking_lot::Mutex;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::connections::Key;
 use crate::control;
-use crate::dialler::{LEAD, Path, RETRY, with_fresh_attempts};
+use crate::dialler::Path;
 use crate::handshake::{Refusal, Request, Stage};
 use crate::incidents::Incident;
+use crate::insisting::{HANDSHAKE_TIMEOUT, RETRY};
 use crate::link_broker::LinkBroker;
 use crate::network::Source;
 use crate::rank_info::Endpoint;
@@ -29,8 +30,6 @@ use crate::stream::{Ends, Proven, Stream};
 /// together prove its death at once, since a firewall can do either.
 const DEATH_TIMEOUT: Duration = Duration::from_millis(500);
 const HOME_RETRY: Duration = Duration::from_secs(1);
-/// Long enough for a handshake to find a fault in the MTU.
-const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// What is needed to dial for one connection.
 #[derive(Clone)]
@@ -120,34 +119,24 @@ impl Healer {
         let known = Vec::from_iter([self.home, self.current].map(|ends| ends[1].ip()));
         let mut paths = dialler.paths_to(&infos[self.key.0], false);
         paths.retain(|path| path.address().is_some_and(|far| far.ip() != known[0]));
-        let insist = async |(place, path): (u32, Path)| {
-            if place > 0 {
-                sleep(LEAD * place).await;
-            }
-            let is_known = path.address().is_some_and(|far| known.contains(&far.ip()));
-            let mut refused_since = None;
-            loop {
-                match with_fresh_attempts(|patience| self.attempt(&path, has_heard, patience)).await
-                {
-                    Ok(socket) => return Some(socket),
-                    // Another address may belong to some other host here.
-                    Err(refusal) if is_known && refusal.shows_absence() => {
-                        let since = refused_since.get_or_insert_with(Instant::now);
-                        if cause == Cause::Closed || since.elapsed() >= DEATH_TIMEOUT {
-                            return None;
-                        }
-                    }
-                    Err(_) => refused_since = None,
+        let refused_since = Mutex::new(None);
+        // Another address may belong to some other host here.
+        let is_gone = |path: &Path, refusal: &Refusal| {
+            path.address().is_some_and(|far| known.contains(&far.ip()))
+                && refusal.shows_absence()
+                && {
+                    let (mut since, now) = (refused_since.lock(), Instant::now());
+                    // Refusals count only while they keep coming.
+                    let (first, _) =
+                        since.filter(|&(_, last)| now - last < DEATH_TIMEOUT).unwrap_or((now, now));
+                    *since = Some((first, now));
+                    cause == Cause::Closed || now - first >= DEATH_TIMEOUT
                 }
-                sleep(RETRY).await;
-            }
         };
-        let mut attempts: FuturesUnordered<_> =
-            (0..).zip(self.path_home().into_iter().chain(paths)).map(insist).collect();
+        let paths = self.path_home().into_iter().chain(paths).collect();
         tokio::select! {
-            Some(outcome) = attempts.next() => outcome,
+            socket = dialler.insist(self.key.0, paths, self.request(has_heard), is_gone) => socket,
             () = sleep(DEATH_TIMEOUT), if cause == Cause::Closed => None,
-            else => pending().await,
         }
     }
 
@@ -157,22 +146,20 @@ impl Healer {
         let Some(path) = self.path_home().filter(|_| is_away) else { return pending().await };
         loop {
             sleep(HOME_RETRY).await;
-            if let Ok(socket) = self.attempt(&path, has_heard, HOME_RETRY).await {
+            let attempt = self.link_broker.dialler.persist(
+                self.key.0,
+                &path,
+                self.request(has_heard),
+                HOME_RETRY,
+            );
+            if let Ok(Ok(socket)) = timeout(HANDSHAKE_TIMEOUT, attempt).await {
                 return Some(socket);
             }
         }
     }
 
-    async fn attempt(
-        &self,
-        path: &Path,
-        has_heard: bool,
-        patience: Duration,
-    ) -> Result<Proven, Refusal> {
-        let (peer, purpose) = self.key;
-        let request = Request { purpose, stage: Stage::Resuming { has_heard } };
-        let attempt = self.link_broker.dialler.persist(peer, path, request, patience);
-        timeout(ATTEMPT_TIMEOUT, attempt).await.map_err(std::io::Error::from)?
+    fn request(&self, has_heard: bool) -> Request {
+        Request { purpose: self.key.1, stage: Stage::Resuming { has_heard } }
     }
 
     /// The end that was dialled must find the port, and may not know the address.

@@ -26,6 +26,7 @@ use tokio::time::timeout;
 
 use crate::dialler::{CONNECT_TIMEOUT, Path};
 use crate::handshake::{Purpose, Refusal};
+use crate::insisting::HANDSHAKE_TIMEOUT;
 use crate::link_broker::LinkBroker;
 use crate::network::{Pair, Source, route};
 use crate::rank_info::Endpoint;
@@ -35,8 +36,6 @@ use crate::stream::{Ends, Proven, Stream};
 /// What an interface that leads nowhere costs: the first time, and once it has reached nobody.
 const FIRST_PATIENCE: Duration = Duration::from_millis(250);
 const LATER_PATIENCE: Duration = Duration::from_millis(20);
-/// Long enough for a handshake to find a fault in the MTU.
-const PROOF_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// What a rank has learnt about its pairs of network cards.
 pub struct Lanes {
@@ -188,7 +187,7 @@ impl LinkBroker {
         };
         let path = Path::Tcp(pair.far.clone(), Ok(Source::From(near)));
         let outcome =
-            timeout(PROOF_TIMEOUT, self.dialler.persist(peer, &path, purpose.into(), patience))
+            timeout(HANDSHAKE_TIMEOUT, self.dialler.persist(peer, &path, purpose.into(), patience))
                 .await;
         *self.lanes.tried.lock().entry(addresses(pair)).or_default() |=
             matches!(outcome, Ok(Ok(_)));

@@ -22,6 +22,7 @@ mod healing;
 mod identity;
 mod incidents;
 mod inquiry;
+mod insisting;
 mod inventory;
 mod lanes;
 mod launchers;

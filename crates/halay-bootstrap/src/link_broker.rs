@@ -18,8 +18,9 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::acceptor::Accepted;
 use crate::connections::Connections;
 use crate::control::Event;
-use crate::dialler::{CONNECT_TIMEOUT, Dialler, RETRY, Unreached, with_fresh_attempts};
+use crate::dialler::{CONNECT_TIMEOUT, Dialler, Unreached};
 use crate::handshake::Purpose;
+use crate::insisting::SLOW_HANDSHAKE;
 use crate::lanes::Lanes;
 use crate::rank_info::RankInfo;
 use crate::stream::{Ends, Proven};
@@ -113,29 +114,24 @@ impl LinkBroker {
     ) -> Result<Proven> {
         let (info, start) = (&self.infos[peer], Instant::now());
         let (remote, mut failure) = (!info.may_share_this_host(), None::<Unreached>);
-        let (dial, persists) = (
-            |patience| self.dialler.dial_within(peer, info, local, purpose, patience),
-            remote && patience.is_some(),
-        );
+        let persists = remote && patience.is_some();
         let direct = async {
-            loop {
-                match if persists {
-                    with_fresh_attempts(dial).await
-                } else {
-                    dial(CONNECT_TIMEOUT).await
-                } {
-                    Ok(socket) => return Some(socket),
-                    Err(unreached) if persists && !unreached.is_refused() => {
-                        failure = Some(unreached)
-                    }
-                    Err(unreached) => break failure = Some(unreached),
-                }
-                sleep(RETRY).await;
-            }
-            if remote {
+            let unreached = match self.dialler.dial(peer, info, local, purpose).await {
+                Ok(socket) => return Some(socket),
+                Err(unreached) => failure.insert(unreached),
+            };
+            if persists && !unreached.is_refused() {
+                pending().await
+            } else if remote {
                 sleep_until(start + CALL_BACK_TIMEOUT).await;
             }
             None
+        };
+        let again = async {
+            sleep(SLOW_HANDSHAKE).await;
+            self.dialler
+                .insist(peer, self.dialler.paths_to(info, local), purpose.into(), |_, _| false)
+                .await
         };
         let called_back = async {
             if !self.calling_back.lock().contains(&peer) {
@@ -154,6 +150,7 @@ impl LinkBroker {
                 Some(socket) => return Ok(socket),
                 None => false,
             },
+            Some(socket) = again, if persists => return Ok(socket),
             socket = called_back, if remote => {
                 self.calling_back.lock().insert(peer);
                 return Ok(socket);

@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{
     Admission, Application, Conclusions, Findings, QUIET_WAIT, Reply, Report, Roster, expiry,
 };
-use crate::dialler::{CONNECT_TIMEOUT, Dialler, Path};
+use crate::dialler::{Dialler, Path};
 use crate::handshake::Purpose;
 use crate::rank_info::{RankInfo, host_name};
 use crate::stream::Proven;
@@ -225,20 +225,11 @@ impl CoordinatorSource {
     async fn dial(&self, dialler: &Dialler) -> Result<Proven, Miss> {
         let outcome = match self {
             CoordinatorSource::Given(Address::Local(name)) => {
-                dialler
-                    .race(0, vec![Path::Local(name.clone())], Purpose::Rendezvous, CONNECT_TIMEOUT)
-                    .await
+                dialler.race(0, vec![Path::Local(name.clone())], Purpose::Rendezvous).await
             }
             CoordinatorSource::Given(Address::Network(host, port)) => {
                 let addresses = lookup_host((host.as_str(), *port)).await.map_err(Miss::passing)?;
-                dialler
-                    .race(
-                        0,
-                        addresses.map(Path::given).collect(),
-                        Purpose::Rendezvous,
-                        CONNECT_TIMEOUT,
-                    )
-                    .await
+                dialler.race(0, addresses.map(Path::given).collect(), Purpose::Rendezvous).await
             }
             CoordinatorSource::Announced { info, .. } => {
                 dialler.dial(0, info, info.may_share_this_host(), Purpose::Rendezvous).await
