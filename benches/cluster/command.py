@@ -164,7 +164,8 @@ def report(title: str, case: Case, results: Mapping[str, Sequence[Result]]) -> b
         shown = by_size if is_limited else zip(*(result.times_us for result in runs), strict=True)
         digits = ".0f" if is_limited else ".1f"
         cells = [
-            f"{statistics.median(r):{digits}} ({min(r):{digits}} to {max(r):{digits}})" for r in shown
+            f"{statistics.median(r):{digits}} ({min(r):{digits}} to {max(r):{digits}})"
+            for r in shown
         ]
         sent = " + ".join(f"{buffers:.2f}" for buffers in runs[-1].sent)
         print(f"| {name} | {' | '.join(cells)} | {sent} |")

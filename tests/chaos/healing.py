@@ -67,7 +67,9 @@ def play(program: str, seed: int, faults: int, expected) -> tuple[bool, Counter]
             if dice.random() < 0.2 and not job.await_steps(1):
                 break
             fault = dice.choice(FAULTS)
-            time.sleep(dice.uniform(0, 0.3) if fault in BRIEF else max(0, calm_at - time.monotonic()))
+            time.sleep(
+                dice.uniform(0, 0.3) if fault in BRIEF else max(0, calm_at - time.monotonic())
+            )
             if made.total() == faults - 1:
                 job.stop()
             make(fault)

@@ -32,7 +32,9 @@ class Encryption(unittest.TestCase):
         """Which marks a switch sees, and the job's first line."""
         with Network() as network:
             command = network.on("-switch", ["python3", "-c", CAPTURE])
-            tap = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+            tap = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+            )
             with tap:
                 tap.stdout.readline()
                 with Job(network, program("marks"), (1, 2), **settings) as job:
@@ -55,7 +57,9 @@ class Encryption(unittest.TestCase):
         with Network() as network, Job(network, program("mismatch"), ENCRYPT="off") as job:
             self.assertFalse(job.finish())
         for rank in range(4):
-            self.assertIn("ranks disagree on the length and type", job.lines[rank][-1], job.remarks())
+            self.assertIn(
+                "ranks disagree on the length and type", job.lines[rank][-1], job.remarks()
+            )
 
 
 class Healing(unittest.TestCase):
@@ -132,7 +136,9 @@ class Healing(unittest.TestCase):
 
     def test_the_last_bytes_of_a_rank_that_calls_exit_arrive(self):
         for card in ("eno1", "eno2"):
-            self.network.run(1, f"tc qdisc add dev {card} root tbf rate 40mbit burst 32k latency 1s")
+            self.network.run(
+                1, f"tc qdisc add dev {card} root tbf rate 40mbit burst 32k latency 1s"
+            )
         self.start("exit")
         self.assertTrue(self.job.finish(), self.job.remarks())
         self.assertIn("done", self.job.lines[1])

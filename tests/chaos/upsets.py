@@ -142,7 +142,11 @@ def strike(network: Network, dice: random.Random, fault: str, longest_s: float, 
     host, lasting_s = dice.choice(HOSTS), dice.uniform(0, longest_s)
     if fault.startswith("reset"):
         chosen = sockets(network, host)
-        reset(network, host, chosen if fault == "reset all" else dice.sample(chosen, min(1, len(chosen))))
+        reset(
+            network,
+            host,
+            chosen if fault == "reset all" else dice.sample(chosen, min(1, len(chosen))),
+        )
         return meanwhile()
     if fault == "changed bytes":
         offset = dice.choice([0, 1, 3, 9, 30, 60, 1000, 8000])

@@ -47,7 +47,9 @@ class TfConfig(Cluster):
         threads = f"/proc/{tasks[3].pid}/task/*/comm"
         serves = f"grep -qs halay-ps {threads}"
         resets = "ss -KtH state established >/dev/null"
-        self.shell(4, f"until {serves}; do sleep 0.02; done; while {serves}; do {resets}; sleep 0.2; done")
+        self.shell(
+            4, f"until {serves}; do sleep 0.02; done; while {serves}; do {resets}; sleep 0.2; done"
+        )
         ends = [self.finish(task) for task in tasks]
         self.assertEqual([end.status for end in ends], [0] * 5, ends)
         self.assertEqual(json.loads(ends[0].stdout)["wrong"], 0)

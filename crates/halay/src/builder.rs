@@ -67,7 +67,7 @@ impl Builder {
         self
     }
 
-    /// Moves all data over a transport of the program's own, which every rank must give. The
+    /// Moves tensors over a transport of the program's own, which every rank must give. The
     /// [`transport`](crate::transport) module has an example.
     pub fn transport(self, transport: impl Transport) -> Self {
         Builder { transport: Some(Arc::new(transport)), ..self }

@@ -49,7 +49,7 @@ fn connections_that_close_or_claim_a_huge_length_take_no_memory() {
     for _ in 0..200 {
         drop(connect_once_listening(address));
         // Echoing its greeting gets past the check of the version.
-        let (mut stranger, mut greeting) = (connect_once_listening(address), [0; 24]);
+        let (mut stranger, mut greeting) = (connect_once_listening(address), [0; 8]);
         stranger.read_exact(&mut greeting).unwrap();
         let _ = stranger.write_all(&greeting).and_then(|()| stranger.write_all(&flood));
     }
