@@ -21,6 +21,6 @@ pub use executor::{Executor, Layout, Piece, Progress, Round};
 pub use gauge::{Gauge, Metered};
 pub use halay_kernels::Workers;
 pub use link::{Interest, Lane, Link, closed};
-pub use striped::{MAX_LANES, StripedLink, parse_records};
+pub use striped::{MAX_LANES, StripedLink, parse_stripes};
 pub use tcp::TcpLink;
 pub use wait::{Doorbell, Pacer, WaitMode, sleep};

@@ -183,7 +183,7 @@ fn negotiation(bytes: &[u8]) -> bool {
 
 fn stripes(bytes: &[u8]) -> bool {
     [2, halay_transport::MAX_LANES]
-        .map(|lanes| halay_transport::parse_records(bytes, lanes).is_ok())[0]
+        .map(|lanes| halay_transport::parse_stripes(bytes, lanes).is_ok())[0]
 }
 
 fn status(bytes: &[u8]) -> bool {

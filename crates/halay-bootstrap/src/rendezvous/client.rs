@@ -137,7 +137,8 @@ impl Client {
         info: Result<RankInfo>,
     ) -> Result<Admission> {
         // If rank 0 is gone, the reply says so.
-        let _ = self.application.take().map(|to| to.send(Application { size, agreed, info }));
+        let _ =
+            self.application.take().map(|to| to.send(Application { size, agreed, info }).is_ok());
         match self.reply(pending()).await? {
             Reply::Admitted(admission) => Ok(admission),
             _ => Err(self.lost_coordinator()),

@@ -5,18 +5,18 @@ use std::io;
 use arrayvec::ArrayVec;
 
 use super::outgoing::SMALL_BYTES;
-use super::record::{self, MAX_LANES, Record, Slice, WORD_BYTES};
 use super::shares::Reporter;
+use super::stripe::{self, MAX_LANES, Slice, Stripe, WORD_BYTES};
 use super::{Lanes, Place, WORTH_A_THREAD_BYTES};
 use crate::link::Lane;
 
 pub struct Incoming {
     lanes: usize,
     reporter: Reporter,
-    /// What is left of the current record's slices, or the first slices of the next record.
-    record: Record,
+    /// What is left of the current stripe's slices, or the first slices of the next stripe.
+    stripe: Stripe,
     is_whole: bool,
-    /// Whether the lanes of the current record have been read side by side.
+    /// Whether the lanes of the current stripe have been read side by side.
     is_fetched: bool,
     /// The first bytes of a word that the spine cut in two.
     word: ArrayVec<u8, WORD_BYTES>,
@@ -27,7 +27,7 @@ impl Incoming {
         Incoming {
             lanes,
             reporter: Reporter::new(lanes),
-            record: Record::new(),
+            stripe: Stripe::new(),
             is_whole: false,
             is_fetched: false,
             word: ArrayVec::new(),
@@ -36,7 +36,7 @@ impl Incoming {
 
     /// The connection on which the next bytes will come.
     pub fn awaited(&self) -> Place {
-        if self.is_whole { self.record[0].place } else { Place::Spine }
+        if self.is_whole { self.stripe[0].place } else { Place::Spine }
     }
 
     #[inline]
@@ -62,12 +62,12 @@ impl Incoming {
         Ok(bytes)
     }
 
-    /// What is left of the current slice, or `None` until its record has come.
+    /// What is left of the current slice, or `None` until its header has come.
     #[inline]
     fn next_slice(&mut self, lanes: &mut Lanes) -> io::Result<Option<Slice>> {
         let spine = &mut lanes.spine;
         while !self.is_whole {
-            // A small send comes in the same system call as its record.
+            // A small send comes in the same system call as its header.
             let lent = spine.lend(WORD_BYTES + SMALL_BYTES)?;
             let taken = lent.len().min(self.word.remaining_capacity());
             if taken == 0 {
@@ -78,31 +78,31 @@ impl Incoming {
             if let Ok(word) = self.word.as_slice().try_into() {
                 self.word.clear();
                 self.is_fetched = false;
-                self.is_whole = record::decode(word, self.lanes, &mut self.record)?;
+                self.is_whole = stripe::decode(word, self.lanes, &mut self.stripe)?;
             }
         }
-        if self.record.len() > 1 && !std::mem::replace(&mut self.is_fetched, true) {
+        if self.stripe.len() > 1 && !std::mem::replace(&mut self.is_fetched, true) {
             self.fetch(lanes);
         }
-        Ok(Some(self.record[0]))
+        Ok(Some(self.stripe[0]))
     }
 
     /// Moves on by `bytes` within the first slice.
     pub fn pass(&mut self, bytes: usize) {
-        self.record[0].bytes -= bytes;
-        if self.record[0].bytes == 0 {
-            self.record.remove(0);
-            self.is_whole = !self.record.is_empty();
+        self.stripe[0].bytes -= bytes;
+        if self.stripe[0].bytes == 0 {
+            self.stripe.remove(0);
+            self.is_whole = !self.stripe.is_empty();
         }
     }
 
-    /// Has the workers read and decrypt a record's slices side by side, as far as they have come.
+    /// Has the workers read and decrypt a stripe's slices side by side, as far as they have come.
     /// Each lane keeps its bytes, and any error, until their turn.
     fn fetch(&self, Lanes { data, workers, .. }: &mut Lanes) {
-        if workers.cores() == 1 || self.record[0].bytes < WORTH_A_THREAD_BYTES {
+        if workers.cores() == 1 || self.stripe[0].bytes < WORTH_A_THREAD_BYTES {
             return;
         }
-        let slice_on = |lane| self.record.iter().find(|slice| slice.place == Place::Lane(lane));
+        let slice_on = |lane| self.stripe.iter().find(|slice| slice.place == Place::Lane(lane));
         let mut reads: ArrayVec<(&mut dyn Lane, usize), MAX_LANES> = (data.iter_mut().enumerate())
             .filter_map(|(index, lane)| Some((&mut **lane as _, slice_on(index)?.bytes)))
             .collect();

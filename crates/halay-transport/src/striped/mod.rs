@@ -1,8 +1,8 @@
 //! A link that spreads large sends over several TCP connections, its *lanes*.
 //!
-//! One more connection, the *spine*, carries a [record](record::Record) for each send. A small send
-//! follows its record on the spine, in the same packet, so it never queues behind a lane's data. A
-//! large one is cut into a slice for each lane, and its record gives their lengths.
+//! Each send is a [stripe](stripe::Stripe), whose header goes on one more connection, the *spine*. A
+//! small send follows its header there, in the same packet, so it never queues behind a lane's data.
+//! A large one is cut into a slice for each lane, and its header gives their lengths.
 //!
 //! ```text
 //! spine    [40 follow] 40 bytes  [lane 0: 128K, lane 1: 96K]  [8 follow] 8 bytes
@@ -15,8 +15,8 @@
 mod balance;
 mod incoming;
 mod outgoing;
-mod record;
 mod shares;
+mod stripe;
 
 use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
@@ -24,9 +24,9 @@ use std::os::fd::OwnedFd;
 use halay_kernels::Workers;
 use incoming::Incoming;
 use outgoing::Outgoing;
-pub use record::MAX_LANES;
-pub use record::parse_records;
 use rustix::event::{PollFd, PollFlags, epoll};
+pub use stripe::MAX_LANES;
+pub use stripe::parse_stripes;
 
 use crate::link::{Interest, Lane, Link};
 

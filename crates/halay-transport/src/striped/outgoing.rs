@@ -1,6 +1,6 @@
 //! Cutting a stream into slices, and sending them.
 //!
-//! All of a record's slices go at once, so a later one may be sent while an earlier one has no room.
+//! All of a stripe's slices go at once, so a later one may be sent while an earlier one has no room.
 //! Only the bytes before the first gap count as taken. The caller offers the others again, and those
 //! that have gone already are skipped.
 
@@ -9,8 +9,8 @@ use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
-use super::record::{self, Encoded, MAX_LANES, Record, Slice};
 use super::shares::Splitter;
+use super::stripe::{self, Encoded, MAX_LANES, Slice, Stripe};
 use super::{Lanes, Place, WORTH_A_THREAD_BYTES};
 use crate::link::Lane;
 
@@ -27,11 +27,11 @@ const PARTS: usize = 129;
 pub struct Outgoing {
     splitter: Splitter,
     credit_bytes: usize,
-    /// What has yet to be sent of the current record, and of each of its slices. Ranges count from
-    /// the record's first byte.
+    /// What has yet to be sent of the current stripe, and of each of its slices. Ranges count from
+    /// the stripe's first byte.
     header: Encoded,
     unsent: ArrayVec<(Place, Range<usize>), MAX_LANES>,
-    /// The record's bytes that were reported as taken, and all of them.
+    /// The stripe's bytes that were reported as taken, and all of them.
     taken: usize,
     length: usize,
 }
@@ -70,7 +70,7 @@ impl Outgoing {
         }
         let is_new = self.taken == self.length;
         if is_new {
-            self.begin_record(lanes, offered);
+            self.begin_stripe(lanes, offered);
         }
         self.send_on_spine(&mut *lanes.spine, parts)?;
         if self.header.is_empty() && self.unsent[0].0 != Place::Spine {
@@ -87,22 +87,22 @@ impl Outgoing {
         self.unsent.iter().find(|(_, unsent)| !unsent.is_empty())
     }
 
-    fn begin_record(&mut self, lanes: &mut Lanes, offered: usize) {
-        let mut record = Record::new();
+    fn begin_stripe(&mut self, lanes: &mut Lanes, offered: usize) {
+        let mut stripe = Stripe::new();
         if offered >= LARGE_BYTES {
             self.credit_bytes =
                 MOST_CREDIT_BYTES.min(offered.saturating_mul(CREDIT_FACTOR)).max(self.credit_bytes);
         }
         if offered < SMALL_BYTES || self.credit_bytes == 0 {
-            record.push(Slice { place: Place::Spine, bytes: offered });
+            stripe.push(Slice { place: Place::Spine, bytes: offered });
         } else {
             self.splitter.listen(&mut *lanes.reports);
-            record = self.splitter.cut(offered);
+            stripe = self.splitter.cut(offered);
         }
-        record::encode(&record, &mut self.header);
+        stripe::encode(&stripe, &mut self.header);
         self.unsent.clear();
         (self.taken, self.length) = (0, 0);
-        for Slice { place, bytes } in record {
+        for Slice { place, bytes } in stripe {
             self.unsent.push((place, self.length..self.length + bytes));
             self.length += bytes;
         }

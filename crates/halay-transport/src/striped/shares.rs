@@ -2,7 +2,7 @@
 //!
 //! They have a connection of their own, on which byte `n` is the weight of lane `n` modulo the number
 //! of lanes. On the spine, a report that arrived after its end had closed would reset the connection
-//! and could lose the last records. Reports are only advice, so failures here are passed over.
+//! and could lose the last stripes. Reports are only advice, so failures here are passed over.
 
 use std::io::IoSlice;
 use std::time::Instant;
@@ -11,7 +11,7 @@ use arrayvec::ArrayVec;
 
 use super::Place;
 use super::balance::Balance;
-use super::record::{MAX_LANES, Record, Slice};
+use super::stripe::{MAX_LANES, Slice, Stripe};
 use crate::link::Lane;
 
 /// Until its turn comes, a slice waits in the receiver's socket, which holds this much.
@@ -80,14 +80,14 @@ impl Splitter {
     }
 
     /// Slices of the first bytes of `offered`, or of all. It is at least the smallest slice.
-    pub fn cut(&mut self, offered: usize) -> Record {
+    pub fn cut(&mut self, offered: usize) -> Stripe {
         let count = self.weights.len();
         let chosen = (self.turn..self.turn + count)
             .map(|lane| (lane % count, usize::from(self.weights[lane % count])))
             .filter(|&(_, weight)| weight > 0)
             .take(offered / SMALLEST_SLICE_BYTES);
         let weights: usize = chosen.clone().map(|(_, weight)| weight).sum();
-        // Records of equal length leave no scrap at the end of a large send.
+        // Stripes of equal length leave no scrap at the end of a large send.
         let usual = LARGEST_SLICE_BYTES * weights.max(255) / 255;
         let length = offered.div_ceil(((offered + usual / 2) / usual).max(1));
         self.turn = chosen.clone().next().map_or(0, |(lane, _)| lane + 1);
@@ -95,9 +95,9 @@ impl Splitter {
 
         let slice =
             |(lane, weight)| Slice { place: Place::Lane(lane), bytes: length * weight / weights };
-        let mut record: Record = chosen.map(slice).collect();
-        record[0].bytes += length - record.iter().map(|slice| slice.bytes).sum::<usize>();
-        record
+        let mut stripe: Stripe = chosen.map(slice).collect();
+        stripe[0].bytes += length - stripe.iter().map(|slice| slice.bytes).sum::<usize>();
+        stripe
     }
 }
 
