@@ -10,7 +10,7 @@ class Choice(Guests):
         before = self.sent_packets("mlx5_1")
         ends = self.job(bench())
         self.assert_reduced(ends, "verbs")
-        self.assertIn("over verbs through mlx5_1:1\n", ends[0].stderr)
+        self.assertIn("over verbs through mlx5_1:1;", ends[0].stderr)
         self.assertGreater((self.sent_packets("mlx5_1") - before) * PACKET_BYTES, 1 << 20)
 
     def test_nccl_that_cannot_start_is_advised_the_port_that_was_proven(self):

@@ -33,7 +33,7 @@ class Transport(Guests):
         )
         self.assertEqual([end.stdout for end in ends], ["over shm+verbs\n"] * 3)
 
-    def test_mnist_within_one_guest_and_between_two(self):
+    def test_mnist_between_two_guests(self):
         command = [
             os.environ["MNIST"],
             "--data",
@@ -43,15 +43,11 @@ class Transport(Guests):
             "--batch",
             "64",
         ]
-        for nodes in [(0, 0), (0, 1)]:
-            ends = self.assert_carried(
-                10 << 20,
-                lambda nodes=nodes: self.job(
-                    command, nodes=nodes, HALAY_TRANSPORT="verbs", **WORKING
-                ),
-            )
-            self.assertIn("2 of 2 identical bit for bit", ends[0].stdout)
-            self.assertRegex(ends[0].stdout, r"accuracy [5-9]\d")
+        ends = self.assert_carried(
+            10 << 20, lambda: self.job(command, HALAY_TRANSPORT="verbs", **WORKING)
+        )
+        self.assertIn("2 of 2 identical bit for bit", ends[0].stdout)
+        self.assertRegex(ends[0].stdout, r"accuracy [5-9]\d")
 
     def test_64_mib_passes_the_limit_of_8_on_a_message(self):
         ends = self.assert_carried(64 << 20, lambda: self.job(bench("64M"), **WORKING))

@@ -141,7 +141,7 @@ fn fork(world: &World) -> halay::Result<()> {
 
 /// Rank 0 only receives. Rank 1 sends once, and again after a line on its stdin.
 fn receive(world: &World) -> halay::Result<()> {
-    let mut data = vec![0u8; 4 << 20];
+    let mut data = vec![0i8; 4 << 20];
     loop {
         if world.rank() == 0 {
             world.receive(&mut data, 1)?;
