@@ -41,13 +41,21 @@ const LATER_PATIENCE: Duration = Duration::from_millis(20);
 pub struct Lanes {
     streams: Option<usize>,
     log: Log,
+    /// For one dial. A lane may take two, and its link must open within `HALAY_PEER_TIMEOUT`.
+    dial_timeout: Duration,
     /// Whether each pair of addresses that was tried has ever worked.
     tried: Mutex<HashMap<(IpAddr, IpAddr), bool>>,
 }
 
 impl Lanes {
     pub fn new(settings: &Settings) -> Self {
-        Lanes { streams: settings.tcp_streams, log: Log(settings.log), tried: Mutex::default() }
+        let half = settings.peer_timeout.map_or(Duration::MAX, |timeout| timeout / 2);
+        Lanes {
+            streams: settings.tcp_streams,
+            log: Log(settings.log),
+            dial_timeout: HANDSHAKE_TIMEOUT.min(half),
+            tried: Mutex::default(),
+        }
     }
 }
 
@@ -186,9 +194,11 @@ impl LinkBroker {
             _ => FIRST_PATIENCE,
         };
         let path = Path::Tcp(pair.far.clone(), Ok(Source::From(near)));
-        let outcome =
-            timeout(HANDSHAKE_TIMEOUT, self.dialler.persist(peer, &path, purpose.into(), patience))
-                .await;
+        let outcome = timeout(
+            self.lanes.dial_timeout,
+            self.dialler.persist(peer, &path, purpose.into(), patience),
+        )
+        .await;
         *self.lanes.tried.lock().entry(addresses(pair)).or_default() |=
             matches!(outcome, Ok(Ok(_)));
         match outcome.ok()? {

@@ -1,6 +1,6 @@
 //! Messages over a pair of byte streams, with heartbeats.
 //!
-//! Each [frame](crate::frame) has the sender's clock, and a message unless it is a heartbeat.
+//! Each [frame] has the sender's clock, and a message unless it is a heartbeat.
 
 use std::io;
 use std::pin::pin;

@@ -58,6 +58,8 @@ pub struct Client {
 struct Miss {
     why: String,
     is_final: bool,
+    /// Whether rank 0 listened on this host, and no longer does.
+    has_ended: bool,
 }
 
 impl Client {
@@ -97,7 +99,10 @@ impl Client {
             tokio::select! {
                 outcome = attempt => match outcome {
                     Ok(socket) => break socket,
-                    Err(Miss { why, is_final: true }) => return Err(Error::new(ErrorKind::Start, unreached(&why))),
+                    Err(Miss { why, is_final: true, has_ended }) => {
+                        let error = Error::new(ErrorKind::Start, unreached(&why));
+                        return Err(if has_ended { error.blaming(0) } else { error });
+                    }
                     Err(Miss { why, .. }) => last_miss = why,
                 },
                 () = expiry(deadline) => {
@@ -241,9 +246,10 @@ impl CoordinatorSource {
             (Err(unreached), CoordinatorSource::Announced { info, listens_already }) => Err(Miss {
                 why: dialler.advise(info, &unreached).await,
                 is_final: *listens_already || unreached.is_final(),
+                has_ended: *listens_already && info.may_share_this_host() && unreached.is_refused(),
             }),
             (Err(unreached), _) => {
-                Err(Miss { why: unreached.to_string(), is_final: unreached.is_final() })
+                Err(Miss { is_final: unreached.is_final(), ..Miss::passing(unreached) })
             }
         }
     }
@@ -251,6 +257,6 @@ impl CoordinatorSource {
 
 impl Miss {
     fn passing(why: impl ToString) -> Self {
-        Miss { why: why.to_string(), is_final: false }
+        Miss { why: why.to_string(), is_final: false, has_ended: false }
     }
 }

@@ -158,6 +158,7 @@ impl HostBackend {
     }
 
     #[cold]
+    #[inline(never)]
     fn start_bytes(
         &mut self,
         context: &Context,
@@ -166,8 +167,7 @@ impl HostBackend {
         tensors: &[Tensor],
     ) -> Result<(), Fault> {
         if style != Style::Ordered {
-            self.rounds.use_links_for_bytes();
-            return self.start_part(context, operation, style, tensors);
+            return self.start_on_links_for_bytes(context, operation, style, tensors);
         }
         let pattern = match operation.kind {
             Kind::Send => Pattern::Broadcast {
@@ -179,6 +179,20 @@ impl HostBackend {
         self.rounds.start_whole(context, pattern, DType::U8, Op::Max, 1);
         self.phase = Phase::TokenBeforeBytes(*operation);
         Ok(())
+    }
+
+    /// Kept apart, so that `start_part` is not inlined into the path of every other call.
+    #[cold]
+    #[inline(never)]
+    fn start_on_links_for_bytes(
+        &mut self,
+        context: &Context,
+        operation: &Operation,
+        style: Style,
+        tensors: &[Tensor],
+    ) -> Result<(), Fault> {
+        self.rounds.use_links_for_bytes();
+        self.start_part(context, operation, style, tensors)
     }
 
     fn advance_in_phases(
@@ -193,8 +207,12 @@ impl HostBackend {
             Phase::TokenBeforeBytes(operation) => {
                 match rounds.advance(&mut [Region::in_place(&mut [0u8])])? {
                     Progress::Done => {
-                        rounds.use_links_for_bytes();
-                        self.start_part(context, &operation, Style::Ordered, tensors)?;
+                        self.start_on_links_for_bytes(
+                            context,
+                            &operation,
+                            Style::Ordered,
+                            tensors,
+                        )?;
                         Ok(Progress::Moved)
                     }
                     progress => Ok(progress),

@@ -126,6 +126,7 @@ impl Rounds {
     }
 
     #[cold]
+    #[inline(never)]
     fn swap_executors(&mut self) {
         if let Some(other) = &mut self.other {
             std::mem::swap(&mut self.executor, other);
