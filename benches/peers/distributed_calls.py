@@ -1,6 +1,6 @@
 """The time of each call of torch.distributed, on Gloo or on Halay.
 
-    torchrun --nproc-per-node 2 distributed_calls.py gloo|halay BYTES...
+    torchrun --nproc-per-node 2 distributed_calls.py gloo|halay BYTES... [CALL...]
 
 A round trip is a send and a receive between ranks 0 and 1. Across hosts, Gloo needs
 GLOO_SOCKET_IFNAME.
@@ -43,7 +43,8 @@ def time_calls(length: int) -> None:
         "broadcast": lambda: dist.broadcast(whole, 0),
         "round_trip": lambda: round_trip(whole),
     }
-    for name, call in calls.items():
+    for name in chosen or calls:
+        call = calls[name]
         count = torch.tensor([max(3, min(3000, int(SECONDS_FOR_EACH / seconds_each(call, 4))))])
         dist.broadcast(count, 0)
         time_us = seconds_each(call, int(count)) * 1e6
@@ -54,6 +55,7 @@ def time_calls(length: int) -> None:
 torch.set_num_threads(1)
 dist.init_process_group(sys.argv[1])
 rank, size = dist.get_rank(), dist.get_world_size()
-for argument in sys.argv[2:]:
+chosen = [argument for argument in sys.argv[2:] if not argument.isdigit()]
+for argument in filter(str.isdigit, sys.argv[2:]):
     time_calls(int(argument))
 dist.destroy_process_group()

@@ -11,8 +11,8 @@ static thread_local struct { unsigned x; } blockIdx, threadIdx;
 
 #include "../../crates/halay-cuda/kernel/pack.cu"
 
-extern "C" void launch(const Pass *pass, unsigned blocks, unsigned threads) {
+extern "C" void launch(const Launch *parameter, unsigned blocks, unsigned threads) {
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
-        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) halay_pack(*pass);
+        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) halay_pack(*parameter);
     }
 }

@@ -743,8 +743,8 @@ halay_status halay_submit_grouped_reduce_scatter(halay_set set,
                                                  halay_pending *pending);
 
 /**
- * Begins to send `input`, in host memory, to rank `to`. It may not be done until that rank has
- * posted a receive with this `tag`. It is never matched with `halay_receive`.
+ * Begins to send `input` to rank `to`. It may not be done until that rank has posted a receive
+ * with this `tag`, on a GPU if `input` is. It is never matched with `halay_receive`.
  */
 halay_status halay_submit_send(halay_set set,
                                uint64_t tag,

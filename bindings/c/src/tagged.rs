@@ -14,8 +14,8 @@ use crate::span::Buffers;
 use crate::status::halay_status;
 use crate::world::halay_set;
 
-/// Begins to send `input`, in host memory, to rank `to`. It may not be done until that rank has
-/// posted a receive with this `tag`. It is never matched with `halay_receive`.
+/// Begins to send `input` to rank `to`. It may not be done until that rank has posted a receive
+/// with this `tag`, on a GPU if `input` is. It is never matched with `halay_receive`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn halay_submit_send(
     set: halay_set,

@@ -62,6 +62,16 @@ static void allocated(void) {
     INVALID(halay_allgatherv(world, upload(), 1, HALAY_F32, &shaped, &all), "does not fit");
 }
 
+static void tagged(void) {
+    halay_pending sending, receiving;
+    void *received = upload();
+    OK(halay_submit_send(world, 7, upload(), 4, HALAY_F32, 1 - rank, &on_gpu, &sending));
+    OK(halay_submit_receive(world, 7, received, 4, HALAY_F32, 1 - rank, &on_gpu, &receiving));
+    OK(halay_wait(sending, NULL, 0));
+    OK(halay_wait(receiving, NULL, 0));
+    HOLDS(float, download(received, 4), 2 - rank, 10, 20, 30);
+}
+
 int main(void) {
     start(2, NULL, 0);
     void *context;
@@ -71,5 +81,6 @@ int main(void) {
     RUN(ordered);
     RUN(submitted);
     RUN(allocated);
+    RUN(tagged);
     OK(halay_shutdown(world));
 }

@@ -1,11 +1,12 @@
 //! A call's tensors as operands, in a batch for each type.
 
-use halay::gpu::{self, Raw};
+use halay::gpu::Raw;
 use halay::{DType, Error, ErrorKind, Op, Reduction};
 use halay_runtime::call::{Allocated, Kind, Operand, check_reduction};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
+use crate::allocation::GpuAllocation;
 use crate::failure::{raise, refuse};
 use crate::output::Output;
 use crate::tensor::{ElementType, Layout, Tensor};
@@ -24,13 +25,14 @@ pub type Batches = SmallVec<[Batch; 1]>;
 pub enum Target {
     Nothing,
     InPlace,
-    /// It is a receive's buffer. This becomes the sender.
-    FromAny(usize),
+    /// It is a receive's buffer. This becomes the sender. On a GPU, the receive's input is empty.
+    FromAny(usize, Option<Box<Raw>>),
     Given(Tensor),
     /// With the rows for each rank where this one deals them out, and those that must come from each.
     Uneven(Option<Vec<usize>>, Option<Vec<usize>>, Tensor),
-    /// With the rows for each rank, if the program gave them, and the output in either memory.
-    Allocated(Option<Vec<usize>>, Box<(Allocated, Option<gpu::Output<Raw>>)>),
+    /// With the rows for each rank, if the program gave them, and the output.
+    Allocated(Option<Vec<usize>>, Box<Allocated>),
+    AllocatedOnGpu(Option<Vec<usize>>, Box<GpuAllocation>),
 }
 
 /// Tensors of one type, since a call has one.
@@ -40,8 +42,20 @@ pub struct Batch {
 }
 
 impl Target {
-    pub fn allocated(splits: Option<Vec<usize>>) -> Self {
-        Target::Allocated(splits, Box::default())
+    /// For an `input` on a GPU, the framework must `allocate`.
+    pub fn allocated(
+        input: &Tensor,
+        splits: Option<Vec<usize>>,
+        allocate: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
+        match (input.on_gpu(), allocate) {
+            (None, _) => Ok(Target::Allocated(splits, Box::default())),
+            (Some(raw), Some(allocate)) => {
+                let allocation = GpuAllocation::new(allocate.clone().unbind(), raw.stream());
+                Ok(Target::AllocatedOnGpu(splits, Box::new(allocation)))
+            }
+            (Some(_), None) => refuse("the tensor is on a GPU; use its framework's module"),
+        }
     }
 }
 
@@ -51,8 +65,15 @@ impl Slot {
             Target::InPlace => Operand::in_place(self.input.memory_mut()?),
             Target::Given(output) => Operand::apart(self.input.memory()?, output.memory_mut()?),
             Target::Nothing => Operand::read(self.input.memory()?),
-            Target::FromAny(from) => {
+            Target::FromAny(from, None) => {
                 Operand::receiving(self.input.memory_mut()?, |rank| *from = rank)
+            }
+            Target::FromAny(from, Some(empty)) => {
+                let output = self.input.memory_mut()?;
+                Operand::allocating(halay_gpu::operands::memory(empty)?, None, |_, senders| {
+                    *from = senders.first().copied().unwrap_or_default();
+                    Ok(output)
+                })
             }
             Target::Uneven(splits, expected, output) => {
                 let (expected, output) = (expected.as_deref(), output.memory_mut()?);
@@ -60,32 +81,29 @@ impl Slot {
                     expected.map_or(Ok(()), |expected| check_rows(expected, &rows)).map(|()| output)
                 })
             }
-            Target::Allocated(splits, outputs) => match self.input.on_gpu() {
-                Some(input) => {
-                    halay_gpu::operands::allocating(input, splits.as_deref(), &mut outputs.1)?
-                }
-                None => outputs.0.operand(self.input.memory()?, splits.as_deref()),
-            },
+            Target::Allocated(splits, output) => {
+                output.operand(self.input.memory()?, splits.as_deref())
+            }
+            Target::AllocatedOnGpu(splits, output) => {
+                output.operand((self.place, self.input.memory()?), splits.as_deref())
+            }
         })
     }
 
     /// What the call allocated, with the tensor's place.
     pub fn into_output(self) -> Option<(usize, Output)> {
-        let (on_host, on_gpu) = match self.target {
-            Target::Allocated(_, outputs) => *outputs,
-            Target::FromAny(from) => {
-                let mut nothing = Allocated::default();
-                nothing.rows.push(from);
-                (nothing, None)
-            }
+        let only_rows = |rows| {
+            let mut nothing = Allocated::default();
+            nothing.rows = rows;
+            nothing
+        };
+        let allocated = match self.target {
+            Target::Allocated(_, output) => *output,
+            Target::AllocatedOnGpu(_, output) => only_rows(output.rows),
+            Target::FromAny(from, _) => only_rows(vec![from]),
             _ => return None,
         };
-        let element_type = self.input.layout().element_type;
-        let output = on_gpu.map_or_else(
-            || Output::on_host(element_type, on_host),
-            |on_gpu| Output::on_gpu(element_type, on_gpu),
-        );
-        Some((self.place, output))
+        Some((self.place, Output::new(self.input.layout().element_type, allocated)))
     }
 }
 

@@ -16,16 +16,18 @@ pyo3::create_exception!(halay._native, Overlap, PyValueError, "Two tensors share
 /// What keeps other calls and the framework off a tensor's memory.
 pub struct TensorLoan {
     _loan: Option<Loan>,
-    _keepers: SmallVec<[Py<PyAny>; 2]>,
+    _keepers: Keepers,
 }
+
+type Keepers = SmallVec<[Py<PyAny>; 2]>;
 
 /// Borrows the tensors of one call.
 pub struct Borrower {
     call: Arc<str>,
-    stream: usize,
+    pub stream: usize,
     /// A GPU's tensor is free again once its call is waited for, though the GPU may still have it:
     /// later work is ordered by the stream. A tensor in host memory carries its own loan.
-    pub gpu_loans: Vec<TensorLoan>,
+    pub gpu_loans: Vec<Loan>,
     /// That is unless the call is ordered. Its tensors are flat, and free once it has ended.
     is_ordered: bool,
     pub call_loans: Vec<Loan>,
@@ -55,25 +57,17 @@ impl Borrower {
 
     /// `lent` is a tensor, or a pair of such and something to keep for as long.
     pub fn take(&mut self, lent: &Bound<'_, PyAny>, writes: bool) -> PyResult<Tensor> {
-        let (mut object, mut keepers) = (lent.clone(), SmallVec::new());
-        while let Ok(pair) = object.cast::<PyTuple>() {
-            keepers.push(pair.get_item(1)?.unbind());
-            object = pair.get_item(0)?;
-        }
-        let mut tensor = Tensor::describe(&object, self.stream, self.is_ordered)?;
+        let (mut tensor, keepers) = describe(lent, self.stream, self.is_ordered)?;
         if writes && !tensor.layout().is_writable {
             return refuse("the array is read-only");
         }
-        let loan = Loan::take(&self.call, tensor.addresses(), writes).or_else(overlap)?;
-        let keep = |loan| TensorLoan { _loan: loan, _keepers: keepers };
-        match tensor.layout().gpu {
-            Some(_) => self.gpu_loans.push(keep(Some(loan))),
-            None if self.is_ordered => {
-                self.call_loans.push(loan);
-                tensor.loan = Some(keep(None));
-            }
-            None => tensor.loan = Some(keep(Some(loan))),
+        let mut loan = Some(Loan::take(&self.call, tensor.addresses(), writes).or_else(overlap)?);
+        self.call_loans.extend(loan.take_if(|_| self.is_ordered));
+        if tensor.on_gpu().is_some() {
+            self.gpu_loans.extend(loan);
+            return Ok(tensor.keeping(keepers));
         }
+        tensor.loan = Some(TensorLoan { _loan: loan, _keepers: keepers });
         Ok(tensor)
     }
 
@@ -90,6 +84,20 @@ impl ReadLoan {
             _loan: Loan::take(&"on a copy of it".into(), start..end, false).or_else(overlap)?,
         })
     }
+}
+
+/// Takes a new tensor on a GPU, which no other call can have.
+pub fn take_new(lent: &Bound<'_, PyAny>, stream: usize) -> PyResult<Tensor> {
+    describe(lent, stream, false).map(|(tensor, keepers)| tensor.keeping(keepers))
+}
+
+fn describe(lent: &Bound<'_, PyAny>, stream: usize, is_flat: bool) -> PyResult<(Tensor, Keepers)> {
+    let (mut object, mut keepers) = (lent.clone(), Keepers::new());
+    while let Ok(pair) = object.cast::<PyTuple>() {
+        keepers.push(pair.get_item(1)?.unbind());
+        object = pair.get_item(0)?;
+    }
+    Ok((Tensor::describe(&object, stream, is_flat)?, keepers))
 }
 
 fn overlap<T>(holder: Holder) -> PyResult<T> {

@@ -2,7 +2,7 @@
 
 use std::iter::{empty, once, repeat_with};
 
-use halay::{Op, Reduction};
+use halay::{DType, Op, Reduction};
 use halay_runtime::call::{Collective, Kind, Position};
 use halay_runtime::{Matching, Naming, Set};
 use pyo3::prelude::*;
@@ -10,7 +10,7 @@ use pyo3::types::PyTuple;
 
 use crate::batch::{Batch, Target};
 use crate::borrow::Borrower;
-use crate::failure::refuse;
+use crate::failure::{raise, refuse};
 use crate::handle::Handle;
 use crate::signals::run_aside;
 use crate::tensor::Tensor;
@@ -32,6 +32,8 @@ const OPS: [Op; 9] = [
 pub struct Group(pub Set);
 
 type Objects<'py> = Vec<Bound<'py, PyAny>>;
+/// See [`GpuAllocation`](crate::allocation::GpuAllocation).
+pub type Allocator<'py> = Option<Bound<'py, PyAny>>;
 
 /// A call's name, with its [`Position`] if that name is only a number.
 pub struct Name(String, Option<Position>);
@@ -94,7 +96,8 @@ impl Group {
         )
     }
 
-    #[pyo3(signature = (name, tensors, op, prescale=1.0, postscale=1.0, stream=0))]
+    #[pyo3(signature = (name, tensors, op, prescale=1.0, postscale=1.0, stream=0, allocate=None))]
+    #[expect(clippy::too_many_arguments, reason = "as above")]
     fn reduce_scatter(
         &self,
         name: Name,
@@ -103,25 +106,33 @@ impl Group {
         prescale: f64,
         postscale: f64,
         stream: usize,
+        allocate: Allocator<'_>,
     ) -> PyResult<Handle> {
         let how = reduction(op, prescale, postscale)?;
-        self.allocate(name, Kind::ReduceScatter, Some(how), &tensors, None, stream)
+        self.allocate(name, Kind::ReduceScatter, Some(how), &tensors, None, (stream, allocate))
     }
 
-    #[pyo3(signature = (name, tensors, stream=0))]
-    fn allgather(&self, name: Name, tensors: Objects<'_>, stream: usize) -> PyResult<Handle> {
-        self.allocate(name, Kind::Allgather, None, &tensors, None, stream)
+    #[pyo3(signature = (name, tensors, stream=0, allocate=None))]
+    fn allgather(
+        &self,
+        name: Name,
+        tensors: Objects<'_>,
+        stream: usize,
+        allocate: Allocator<'_>,
+    ) -> PyResult<Handle> {
+        self.allocate(name, Kind::Allgather, None, &tensors, None, (stream, allocate))
     }
 
-    #[pyo3(signature = (name, tensor, splits, stream=0))]
+    #[pyo3(signature = (name, tensor, splits, stream=0, allocate=None))]
     fn alltoall(
         &self,
         name: Name,
         tensor: Bound<'_, PyAny>,
         splits: Option<Vec<usize>>,
         stream: usize,
+        allocate: Allocator<'_>,
     ) -> PyResult<Handle> {
-        self.allocate(name, Kind::Alltoall, None, &[tensor], splits, stream)
+        self.allocate(name, Kind::Alltoall, None, &[tensor], splits, (stream, allocate))
     }
 
     #[pyo3(signature = (name, tensor, root, stream=0))]
@@ -140,6 +151,14 @@ impl Group {
     fn barrier(&self, name: Name) -> PyResult<Handle> {
         let borrower = Borrower::new(&name.0, 0);
         self.submit(name, Collective::new(Kind::Barrier), None, borrower, empty())
+    }
+
+    fn wait_for_gpu(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.synchronize_device()).map_err(raise)
+    }
+
+    fn uses_nccl(&self) -> bool {
+        halay_gpu::route(&self.0, DType::F32, Op::Sum).transport() == "nccl"
     }
 
     fn join(&self, py: Python<'_>) -> PyResult<usize> {
@@ -162,12 +181,13 @@ impl Group {
         how: Option<Reduction>,
         tensors: &[Bound<'_, PyAny>],
         splits: Option<Vec<usize>>,
-        stream: usize,
+        (stream, allocate): (usize, Allocator<'_>),
     ) -> PyResult<Handle> {
         let mut borrower = Borrower::new(&name.0, stream);
-        let inputs = borrower.take_all(tensors, false)?.into_iter();
-        let operands = inputs.map(|input| (input, Target::allocated(splits.clone())));
-        self.submit(name, Collective::new(kind), how, borrower, operands)
+        let inputs = borrower.take_all(tensors, false)?;
+        let target = |input| Target::allocated(input, splits.clone(), allocate.as_ref());
+        let targets = inputs.iter().map(target).collect::<PyResult<Vec<_>>>()?;
+        self.submit(name, Collective::new(kind), how, borrower, inputs.into_iter().zip(targets))
     }
 
     /// The first batch keeps the plain name, so that ranks with other types meet and disagree.

@@ -1,17 +1,20 @@
 //! Calls in flight.
+#![allow(unsafe_code)]
 
 use std::mem;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use halay::{Pending, Reduction};
-use halay_runtime::call::Collective;
-use halay_runtime::{Matching, Set, has_ended};
+use halay_core::loans::Loan;
+use halay_runtime::call::{Collective, Handover};
+use halay_runtime::{Matching, Set, handover_of, has_ended};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
 use crate::batch::{Batch, Batches, Slot, Slots};
-use crate::borrow::{Borrower, TensorLoan};
+use crate::borrow::Borrower;
 use crate::failure::raise;
 use crate::output::Output;
 use crate::signals;
@@ -26,7 +29,10 @@ struct State {
     pending: SmallVec<[Pending<Slots>; 1]>,
     outputs: Vec<(usize, Output)>,
     error: Option<halay::Error>,
-    gpu_loans: Vec<TensorLoan>,
+    /// These three are for tensors on a GPU. The stream is that of the submission.
+    handovers: Vec<Arc<dyn Handover>>,
+    gpu_loans: Vec<Loan>,
+    stream: usize,
 }
 
 impl Handle {
@@ -61,14 +67,34 @@ impl Handle {
                 (collective, slots) => submission
                     .call(collective, slots, |slots| slots.iter_mut().map(Slot::operand).collect()),
             };
-            state.pending.insert(0, part.map_err(raise)?);
+            let part = part.map_err(raise)?;
+            state.handovers.extend(handover_of(&part).inspect(|it| it.leave_to_caller()));
+            state.pending.insert(0, part);
         }
-        Ok(Handle(Mutex::new(State { gpu_loans: borrower.gpu_loans, ..state })))
+        let Borrower { gpu_loans, stream, .. } = borrower;
+        Ok(Handle(Mutex::new(State { gpu_loans, stream, ..state })))
     }
 
-    /// Whether the calls are over, without setting any thread to work on them.
-    pub fn has_ended(&self) -> bool {
-        self.0.try_lock().is_some_and(|state| state.pending.iter().all(has_ended))
+    /// Whether the calls are over, and need no wait. It sets no thread to work on them.
+    pub fn has_left(&self) -> bool {
+        let state = self.0.try_lock().filter(|state| state.handovers.is_empty());
+        state.is_some_and(|state| state.pending.iter().all(has_ended))
+    }
+
+    /// Waits for the calls, and has `stream` wait for a GPU, or else that of the submission.
+    pub fn finish(&self, py: Python<'_>, stream: Option<usize>) -> PyResult<()> {
+        self.wait_until(py, None)?;
+        let mut state = self.0.lock();
+        if state.handovers.is_empty() {
+            return Ok(());
+        }
+        state.gpu_loans.clear();
+        let (handovers, stream) = (state.handovers.clone(), stream.unwrap_or(state.stream));
+        drop(state);
+        // SAFETY: the Python layer gives a framework's stream, which is never destroyed, and tells
+        // the framework's allocator if that is not the tensors' own.
+        let order = |handover: &Arc<dyn Handover>| unsafe { handover.complete_on(stream) };
+        py.detach(|| handovers.iter().try_for_each(order)).map_err(raise)
     }
 
     /// Raises the calls' error. Returns whether they were over by the `deadline`.
@@ -94,11 +120,11 @@ impl Handle {
                 Err(failed) => {
                     // After a mismatch, the other ranks may not have the later parts.
                     state.pending.clear();
+                    state.gpu_loans.clear();
                     state.error = Some(failed.into());
                 }
             }
         }
-        state.gpu_loans.clear();
         Some(state.error.clone().map_or(Ok(()), Err))
     }
 }
@@ -109,8 +135,17 @@ impl Handle {
         py.detach(|| self.advance(Duration::ZERO).is_some())
     }
 
-    fn wait(&self, py: Python<'_>) -> PyResult<Vec<Output>> {
-        self.wait_until(py, None)?;
+    fn has_finished(&self, py: Python<'_>) -> bool {
+        py.detach(|| {
+            let is_done = self.advance(Duration::ZERO).is_some();
+            let handovers = if is_done { self.0.lock().handovers.clone() } else { Vec::new() };
+            is_done && handovers.iter().all(|handover| handover.has_finished() != Ok(false))
+        })
+    }
+
+    #[pyo3(signature = (stream=None))]
+    fn wait(&self, py: Python<'_>, stream: Option<usize>) -> PyResult<Vec<Output>> {
+        self.finish(py, stream)?;
         let mut state = self.0.lock();
         state.outputs.sort_by_key(|(place, _)| *place);
         Ok(state.outputs.iter().map(|(_, output)| output.clone()).collect())

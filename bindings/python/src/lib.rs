@@ -1,5 +1,6 @@
 //! `halay._native`: Halay's calls on any framework's tensors. `_native.pyi` describes it.
 
+mod allocation;
 mod batch;
 mod borrow;
 mod direct;

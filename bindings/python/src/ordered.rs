@@ -12,7 +12,7 @@ use pyo3::types::PyList;
 use crate::batch::{Batch, Target};
 use crate::borrow::Borrower;
 use crate::failure::{raise, refuse};
-use crate::group::{Group, reduction};
+use crate::group::{Allocator, Group, reduction};
 use crate::handle::Handle;
 use crate::signals;
 use crate::tensor::Tensor;
@@ -33,7 +33,7 @@ impl OrderedGroup {
         OrderedGroup { set: group.0.clone() }
     }
 
-    #[pyo3(signature = (kind, inputs, outputs, op, root, stream, blocks, sizes=None))]
+    #[pyo3(signature = (kind, inputs, outputs, op, root, stream, blocks, sizes=None, allocate=None))]
     #[expect(clippy::too_many_arguments, reason = "an object to hold them would slow every call")]
     fn start(
         &self,
@@ -45,14 +45,15 @@ impl OrderedGroup {
         stream: usize,
         blocks: bool,
         sizes: Option<Sizes>,
+        allocate: Allocator<'_>,
     ) -> PyResult<Option<Handle>> {
         let (kind, mut borrower) = (kind_of(kind)?, Borrower::ordered(stream));
         let take = |(index, input)| {
             let is_in_place = outputs.is_none() && sizes.is_none();
-            let mut input = borrower.take(&input, is_in_place)?;
+            let input = borrower.take(&input, is_in_place)?;
             let output =
                 outputs.map(|all| borrower.take(&all.get_item(index)?, true)).transpose()?;
-            let target = target(&mut input, output, sizes.clone());
+            let target = target(&input, output, sizes.clone(), &allocate)?;
             Ok((input, target))
         };
         let batches = Batch::sort(inputs.iter().enumerate().map(take))?;
@@ -62,33 +63,40 @@ impl OrderedGroup {
         let handle =
             Handle::submit(&self.set, (collective, how), batches, borrower, blocks, matching)?;
         if blocks && (outputs.is_some() || sizes.is_none()) {
-            handle.wait_until(inputs.py(), None)?;
+            handle.finish(inputs.py(), None)?;
             return Ok(None);
         }
         Ok(Some(handle))
     }
 
-    fn send(&self, tensor: Bound<'_, PyAny>, peer: usize, tag: u64) -> PyResult<Option<Handle>> {
-        let handle =
-            self.post(Kind::Send, &tensor, Envelope { tag, peer: Some(peer) }, Target::Nothing)?;
-        let has_left = handle.has_ended() && handle.wait_until(tensor.py(), None)?;
+    #[pyo3(signature = (tensor, peer, tag, stream=0))]
+    fn send(
+        &self,
+        tensor: Bound<'_, PyAny>,
+        peer: usize,
+        tag: u64,
+        stream: usize,
+    ) -> PyResult<Option<Handle>> {
+        let envelope = Envelope { tag, peer: Some(peer) };
+        let handle = self.post(Kind::Send, &tensor, envelope, stream, |_| Ok(Target::Nothing))?;
+        let has_left = handle.has_left() && handle.wait_until(tensor.py(), None)?;
         Ok((!has_left).then_some(handle))
     }
 
-    #[pyo3(signature = (tensor, peer, tag, allocates=false))]
+    #[pyo3(signature = (tensor, peer, tag, stream=0, allocates=false))]
     fn receive(
         &self,
         tensor: Bound<'_, PyAny>,
         peer: Option<usize>,
         tag: u64,
+        stream: usize,
         allocates: bool,
     ) -> PyResult<Handle> {
-        let target = match peer {
-            _ if allocates => Target::allocated(None),
-            Some(_) => Target::InPlace,
-            None => Target::FromAny(0),
-        };
-        self.post(Kind::Receive, &tensor, Envelope { tag, peer }, target)
+        self.post(Kind::Receive, &tensor, Envelope { tag, peer }, stream, |tensor| match peer {
+            _ if allocates => Target::allocated(tensor, None, None),
+            Some(_) => Ok(Target::InPlace),
+            None => Ok(Target::FromAny(0, tensor.empty_on_gpu())),
+        })
     }
 
     fn note_refusal(&self, kind: usize) -> PyResult<()> {
@@ -123,31 +131,37 @@ impl OrderedGroup {
         kind: Kind,
         lent: &Bound<'_, PyAny>,
         envelope: Envelope,
-        target: Target,
+        stream: usize,
+        target: impl FnOnce(&Tensor) -> PyResult<Target>,
     ) -> PyResult<Handle> {
-        let mut borrower = Borrower::ordered(0);
-        let mut tensor = borrower.take(lent, kind == Kind::Receive)?;
+        let mut borrower = Borrower::ordered(stream);
         // PyTorch's other back ends match a message by its length alone.
-        tensor.view_as_bytes();
+        let tensor = borrower.take(lent, kind == Kind::Receive)?.into_bytes();
+        let target = target(&tensor)?;
         let batches = Batch::sort([Ok((tensor, target))].into_iter())?;
         let matching = |_, _| Matching::Envelope(envelope);
         Handle::submit(&self.set, (Collective::new(kind), None), batches, borrower, false, matching)
     }
 }
 
-fn target(input: &mut Tensor, output: Option<Tensor>, sizes: Option<Sizes>) -> Target {
+fn target(
+    input: &Tensor,
+    output: Option<Tensor>,
+    sizes: Option<Sizes>,
+    allocate: &Allocator<'_>,
+) -> PyResult<Target> {
     let element = input.layout().element_type.dtype().size();
     let counts = |bytes: Option<Vec<usize>>| {
         bytes.map(|bytes| bytes.into_iter().map(|bytes| bytes / element).collect())
     };
-    match (output, sizes) {
+    Ok(match (output, sizes) {
         (None, None) => Target::InPlace,
         (Some(output), None) => Target::Given(output),
-        (None, Some((sent, _))) => Target::allocated(counts(sent)),
+        (None, Some((sent, _))) => Target::allocated(input, counts(sent), allocate.as_ref())?,
         (Some(output), Some((sent, expected))) => {
             Target::Uneven(counts(sent), counts(expected), output)
         }
-    }
+    })
 }
 
 pub fn kind_of(number: usize) -> PyResult<Kind> {

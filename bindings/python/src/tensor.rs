@@ -49,7 +49,7 @@ enum Owner {
     Host {
         _object: Py<PyAny>,
     },
-    /// It keeps the object until the GPU is done.
+    /// It keeps the object until the call is waited for, or else until the GPU is done.
     Gpu(Box<Raw>),
 }
 
@@ -92,7 +92,7 @@ impl ElementType {
 const NATIVE_ORDER: &str = if cfg!(target_endian = "little") { "<" } else { ">" };
 
 impl Tensor {
-    /// Only a [`Borrower`](crate::borrow::Borrower) calls it, which keeps tensors from overlapping.
+    /// Only [`borrow`](crate::borrow) calls it, which keeps tensors from overlapping.
     pub fn describe(object: &Bound<'_, PyAny>, stream: usize, is_flat: bool) -> PyResult<Self> {
         let py = object.py();
         if let Ok(capsule) = object.cast::<PyCapsule>() {
@@ -122,10 +122,30 @@ impl Tensor {
         Tensor::new(dlpack::describe(capsule.cast()?)?, &capsule, stream, is_flat)
     }
 
-    /// It must be in host memory for this to count.
-    pub fn view_as_bytes(&mut self) {
+    pub fn into_bytes(mut self) -> Self {
         self.layout.element_type = ElementType::Number(DType::U8);
         self.layout.shape = [self.bytes].into_iter().collect();
+        self.owner = match self.owner {
+            Owner::Gpu(raw) => {
+                Owner::Gpu(Box::new(like(&raw, DType::U8, self.bytes).owned_by(raw)))
+            }
+            on_host => on_host,
+        };
+        self
+    }
+
+    /// Has a tensor on a GPU keep `more` for as long as its object.
+    pub fn keeping(mut self, more: impl Send + Sync + 'static) -> Self {
+        self.owner = match self.owner {
+            Owner::Gpu(raw) => Owner::Gpu(Box::new(raw.owned_by(more))),
+            on_host => on_host,
+        };
+        self
+    }
+
+    /// No elements, on this tensor's GPU if it has one.
+    pub fn empty_on_gpu(&self) -> Option<Box<Raw>> {
+        self.on_gpu().map(|raw| Box::new(like(raw, raw.dtype(), 0)))
     }
 
     pub fn addresses(&self) -> Range<usize> {
@@ -225,6 +245,12 @@ impl Tensor {
         };
         Ok(Tensor { layout, bytes, owner, loan: None })
     }
+}
+
+/// The start of `raw`, as so many elements. It must outlast them, unless there are none.
+fn like(raw: &Raw, dtype: DType, count: usize) -> Raw {
+    // SAFETY: they lie within `raw`.
+    unsafe { Raw::new(raw.address(), dtype, &[count], raw.device(), raw.stream()) }
 }
 
 impl Buffer for F32Tensor {

@@ -12,14 +12,15 @@ typedef unsigned long long u64;
 // These mirror src/packing.rs.
 const u32 THREADS = 256;
 const u32 TILE_BYTES = 16 << 10;
-enum Type { F16, BF16, F32, F64 };
-struct Segment { u64 input, output, fused, bytes, first_tile; };
+const u32 ENTRIES = 168;
+enum Type { F16, BF16, F32, F64, I32 = 8, I64 = 10 };
+struct Entry { u64 tensor, fused; u32 bytes, first_tile; };
 struct Pass {
-    const Segment *table;
     double factor;
     u64 neutral;
-    u32 segments, unpacks, tensor_type, wire_type;
+    u32 entries, unpacks, tensor_type, wire_type;
 };
+struct Launch { Pass pass; Entry table[ENTRIES]; };
 
 #define INLINE static __device__ __forceinline__
 
@@ -142,6 +143,31 @@ template <class T, class Wire> INLINE void cast(const Pass &pass, const Tile &ti
     else move<Wire, T>(fused, tile.tensor, count, Encode{pass.factor});
 }
 
+// NCCL's minimum and maximum of floats drop NaN, so those travel as integers that sort alike.
+template <class Key> INLINE Key flip_negative(Key bits) {
+    return bits ^ (bits >> (8 * sizeof(Key) - 1) ? ~(Key)0 >> 1 : 0);
+}
+
+template <class T, class Wide, class Key> INLINE void cast_keys(const Pass &pass, const Tile &tile) {
+    T *tensor = (T *)tile.tensor;
+    Key *keys = (Key *)tile.fused + tile.skipped / sizeof(T), nan = ~(Key)pass.neutral;
+    const Wide quiet = reinterpret<float>(0x7fc00000u);
+#pragma unroll 1
+    for (u32 at = threadIdx.x; at < tile.bytes / sizeof(T); at += THREADS) {
+        T element;
+        if (pass.unpacks) {
+            narrow(element, keys[at] == nan ? quiet : reinterpret<Wide>(flip_negative(keys[at])));
+            scale(element, pass.factor);
+            tensor[at] = element;
+        } else {
+            element = tensor[at];
+            scale(element, pass.factor);
+            Wide value = widen(element);
+            keys[at] = value != value ? nan : flip_negative(reinterpret<Key>(value));
+        }
+    }
+}
+
 template <class T> INLINE void cast_long(const Pass &pass, const Tile &tile) {
     if (pass.wire_type == F16) cast<T, Half>(pass, tile);
     else if (pass.wire_type == BF16) cast<T, Brain>(pass, tile);
@@ -155,30 +181,40 @@ INLINE void copy(const Pass &pass, const Tile &tile) {
     else move<u8, u8>(to, from, tile.bytes, Copy{});
 }
 
+INLINE u32 float_or_key_bytes(u32 type) {
+    return type == F64 || type == I64 ? 8 : type == F32 || type == I32 ? 4 : 2;
+}
+
 INLINE void fill(const Pass &pass, const Tile &tile) {
-    u32 shrink = pass.tensor_type == pass.wire_type ? 0 : pass.tensor_type == F32 ? 1 : 2;
-    u8 *to = (u8 *)(tile.fused + (tile.skipped >> shrink));
-    for (u32 at = threadIdx.x; at < tile.bytes >> shrink; at += THREADS) {
+    // Any other type travels as it is, so only the ratio counts.
+    u32 own = float_or_key_bytes(pass.tensor_type), wire = float_or_key_bytes(pass.wire_type);
+    u8 *to = (u8 *)(tile.fused + tile.skipped * wire / own);
+    for (u32 at = threadIdx.x; at < tile.bytes * wire / own; at += THREADS) {
         to[at] = (u8)(pass.neutral >> at % 8 * 8);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) halay_pack(const Pass pass) {
-    u32 low = 0, high = pass.segments;
+extern "C" __global__ void __launch_bounds__(THREADS) halay_pack(const Launch launch) {
+    const Pass pass = launch.pass;
+    u32 low = 0, high = pass.entries;
     while (high - low > 1) {
         u32 middle = (low + high) / 2;
-        if (pass.table[middle].first_tile <= blockIdx.x) low = middle;
+        if (launch.table[middle].first_tile <= blockIdx.x) low = middle;
         else high = middle;
     }
-    const Segment segment = pass.table[low];
-    u64 start = pass.unpacks ? segment.output : segment.input;
-    u64 skipped = (blockIdx.x - segment.first_tile) * TILE_BYTES, left = segment.bytes - skipped;
-    const Tile tile = {start + skipped, segment.fused, skipped, left < TILE_BYTES ? (u32)left : TILE_BYTES};
+    const Entry entry = launch.table[low];
+    u32 skipped = (blockIdx.x - entry.first_tile) * TILE_BYTES, left = entry.bytes - skipped;
+    const Tile tile = {entry.tensor + skipped, entry.fused, skipped, left < TILE_BYTES ? left : TILE_BYTES};
 
-    if (start == 0) {
+    if (entry.tensor == 0) {
         if (!pass.unpacks) fill(pass, tile);
     } else if (pass.tensor_type == pass.wire_type && pass.factor == 1.0) copy(pass, tile);
-    else if (pass.tensor_type == F16) cast<Half, Half>(pass, tile);
+    else if (pass.wire_type == I64) cast_keys<double, double, u64>(pass, tile);
+    else if (pass.wire_type == I32) {
+        if (pass.tensor_type == F16) cast_keys<Half, float, u32>(pass, tile);
+        else if (pass.tensor_type == BF16) cast_keys<Brain, float, u32>(pass, tile);
+        else cast_keys<float, float, u32>(pass, tile);
+    } else if (pass.tensor_type == F16) cast<Half, Half>(pass, tile);
     else if (pass.tensor_type == BF16) cast<Brain, Brain>(pass, tile);
     else if (pass.tensor_type == F32) cast_long<float>(pass, tile);
     else cast_long<double>(pass, tile);

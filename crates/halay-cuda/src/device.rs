@@ -5,11 +5,12 @@ use std::ffi::CStr;
 use std::sync::Arc;
 use std::{env, fmt, ptr};
 
-use cudarc::driver::sys::{self, CUcontext, CUdevice, CUresult};
+use cudarc::driver::sys::{self, CUcontext, CUdevice, CUevent, CUresult};
 use halay_core::Result;
+use parking_lot::Mutex;
 
-use crate::Driver;
 use crate::driver::{check, failure};
+use crate::{Driver, interface};
 
 /// A GPU. It prints as `GPU 2`.
 pub struct Device {
@@ -17,6 +18,8 @@ pub struct Device {
     number: usize,
     handle: CUdevice,
     context: CUcontext,
+    /// So that making and dropping an event asks nothing of the driver.
+    pub(crate) spare_events: Mutex<Vec<usize>>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -54,11 +57,11 @@ impl Device {
         let (mut handle, mut context) = (0, ptr::null_mut());
         // SAFETY: the driver is started, and the pointers are to locals.
         unsafe {
-            check("cuDeviceGet", sys::cuDeviceGet(&mut handle, number as i32))?;
-            let retained = sys::cuDevicePrimaryCtxRetain(&mut context, handle);
+            check("cuDeviceGet", interface::cuDeviceGet(&mut handle, number as i32))?;
+            let retained = interface::cuDevicePrimaryCtxRetain(&mut context, handle);
             check(format_args!("opening GPU {number}"), retained)?;
         }
-        Ok(Arc::new(Device { driver, number, handle, context }))
+        Ok(Arc::new(Device { driver, number, handle, context, spare_events: Mutex::default() }))
     }
 
     /// The driver that runs it.
@@ -75,17 +78,27 @@ impl Device {
     pub fn name(&self) -> Result<String> {
         let mut name = [0u8; 256];
         // SAFETY: the buffer is longer than the length given.
-        let named = unsafe { sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.handle) };
+        let named =
+            unsafe { interface::cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.handle) };
         check("cuDeviceGetName", named)?;
         Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into())
     }
 
-    /// The same in every process that uses this GPU, or this partition of one.
-    pub fn uuid(&self) -> Result<[u8; 16]> {
-        let mut uuid = sys::CUuuid { bytes: [0; 16] };
-        // SAFETY: the pointer is to a local.
-        check("cuDeviceGetUuid", unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, self.handle) })?;
-        Ok(bytemuck::cast(uuid.bytes))
+    /// Its card's place on the PCI bus, which all partitions of that card share.
+    pub fn bus_address(&self) -> Result<u64> {
+        use sys::CUdevice_attribute::*;
+        let parts = [
+            CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID,
+            CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
+            CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID,
+        ];
+        parts.into_iter().try_fold(0, |address, attribute| {
+            let mut part = 0;
+            // SAFETY: the pointer is to a local.
+            let asked =
+                unsafe { interface::cuDeviceGetAttribute(&mut part, attribute, self.handle) };
+            check("cuDeviceGetAttribute", asked).map(|()| address << 16 | u64::from(part as u32))
+        })
     }
 
     /// Its memory, which other processes may share.
@@ -93,7 +106,7 @@ impl Device {
         let mut room = MemorySize { free: 0, total: 0 };
         // SAFETY: the pointers are to locals.
         self.call("cuMemGetInfo", || unsafe {
-            sys::cuMemGetInfo_v2(&mut room.free, &mut room.total)
+            interface::cuMemGetInfo_v2(&mut room.free, &mut room.total)
         })?;
         Ok(room)
     }
@@ -103,7 +116,9 @@ impl Device {
         let (_entered, mut number) = (self.enter()?, -1i32);
         let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
         // SAFETY: this attribute is an int, and the address is only looked up.
-        match unsafe { sys::cuPointerGetAttribute((&raw mut number).cast(), attribute, address) } {
+        match unsafe {
+            interface::cuPointerGetAttribute((&raw mut number).cast(), attribute, address)
+        } {
             CUresult::CUDA_ERROR_INVALID_VALUE => Ok(None),
             result => check("cuPointerGetAttribute", result).map(|()| number.try_into().ok()),
         }
@@ -118,12 +133,12 @@ impl Device {
     pub(crate) fn enter(&self) -> Result<Entered> {
         let mut previous = ptr::null_mut();
         // SAFETY: the pointer is to a local.
-        check("cuCtxGetCurrent", unsafe { sys::cuCtxGetCurrent(&mut previous) })?;
+        check("cuCtxGetCurrent", unsafe { interface::cuCtxGetCurrent(&mut previous) })?;
         if previous == self.context {
             return Ok(Entered(ptr::null_mut()));
         }
         // SAFETY: the context is retained.
-        check("cuCtxSetCurrent", unsafe { sys::cuCtxSetCurrent(self.context) })?;
+        check("cuCtxSetCurrent", unsafe { interface::cuCtxSetCurrent(self.context) })?;
         Ok(Entered(previous))
     }
 }
@@ -132,15 +147,20 @@ impl Drop for Entered {
     fn drop(&mut self) {
         if !self.0.is_null() {
             // SAFETY: it was this thread's context a moment ago.
-            let _ = unsafe { sys::cuCtxSetCurrent(self.0) };
+            let _ = unsafe { interface::cuCtxSetCurrent(self.0) };
         }
     }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
+        for event in std::mem::take(self.spare_events.get_mut()) {
+            // SAFETY: it is ours. Streams that follow it still wait.
+            let destroy = || unsafe { interface::cuEventDestroy_v2(event as CUevent) };
+            let _ = self.call("cuEventDestroy", destroy);
+        }
         // SAFETY: it was retained once, and whatever was made in it holds this device.
-        let _ = unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.handle) };
+        let _ = unsafe { interface::cuDevicePrimaryCtxRelease_v2(self.handle) };
     }
 }
 

@@ -10,11 +10,13 @@ use cudarc::driver::sys::{self, CUresult};
 use halay_core::{Error, ErrorKind, Result};
 use libloading::Library;
 
+use crate::interface;
+
 const LIBRARY: &str = "libcuda.so.1";
 /// The oldest that loads our PTX. It has every entry point that we call.
 const OLDEST: Version = Version(11_070);
 
-/// Proof that the driver is loaded and started. Without that, cudarc panics.
+/// Proof that the driver is loaded and started.
 #[derive(Clone, Copy, Debug)]
 pub struct Driver {
     /// The newest CUDA that it runs.
@@ -44,13 +46,13 @@ impl Driver {
     pub fn ignore_captures(self) {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the driver is loaded, and the pointer is to a local.
-        let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        let _ = unsafe { interface::cuThreadExchangeStreamCaptureMode(&mut mode) };
     }
 }
 
 fn open() -> Result<(), libloading::Error> {
     // SAFETY: the driver's initialisers have no preconditions. It is never unloaded.
-    unsafe { Library::new(LIBRARY) }.map(mem::forget)
+    unsafe { Library::new(LIBRARY).inspect(|library| interface::bind(library)) }.map(mem::forget)
 }
 
 fn start() -> Result<Driver> {
@@ -64,7 +66,7 @@ fn start() -> Result<Driver> {
     })?;
     let (mut version, mut devices) = (0, 0);
     // SAFETY: the library is there, and the pointer is to a local. This call needs no `cuInit`.
-    check("cuDriverGetVersion", unsafe { sys::cuDriverGetVersion(&mut version) })?;
+    check("cuDriverGetVersion", unsafe { interface::cuDriverGetVersion(&mut version) })?;
     if Version(version) < OLDEST {
         return Err(failure(format_args!(
             "the NVIDIA driver runs CUDA {}, and Halay needs {OLDEST}; install driver 515 or later",
@@ -72,12 +74,12 @@ fn start() -> Result<Driver> {
         )));
     }
     // SAFETY: as above.
-    match unsafe { sys::cuInit(0) } {
+    match unsafe { interface::cuInit(0) } {
         CUresult::CUDA_ERROR_NO_DEVICE => {}
         started => {
             check("cuInit", started)?;
             // SAFETY: as above.
-            check("cuDeviceGetCount", unsafe { sys::cuDeviceGetCount(&mut devices) })?;
+            check("cuDeviceGetCount", unsafe { interface::cuDeviceGetCount(&mut devices) })?;
         }
     }
     Ok(Driver { version: Version(version), devices: devices as usize })
@@ -90,7 +92,7 @@ pub(crate) fn check(call: impl Display, result: CUresult) -> Result<()> {
     let mut text = ptr::null();
     // SAFETY: a result came from the driver, so it is loaded. It gives static text, or none.
     let text = unsafe {
-        let _ = sys::cuGetErrorString(result, &mut text);
+        let _ = interface::cuGetErrorString(result, &mut text);
         if text.is_null() { c"no description" } else { CStr::from_ptr(text) }
     };
     let fix = match result {

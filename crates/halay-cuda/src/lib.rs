@@ -6,6 +6,7 @@
 
 mod device;
 mod driver;
+mod interface;
 mod memory;
 pub mod nccl;
 pub mod packing;

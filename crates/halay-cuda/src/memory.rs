@@ -6,11 +6,11 @@
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::CUresult;
 use halay_core::Result;
 
-use crate::Device;
 use crate::driver::{check, failure};
+use crate::{Device, interface};
 
 /// Bytes on a GPU, aligned to 256.
 pub struct Memory {
@@ -34,7 +34,7 @@ impl Memory {
     pub fn new(device: &Arc<Device>, bytes: usize) -> Result<Memory> {
         let (_entered, mut address) = (device.enter()?, 0);
         // SAFETY: the pointer is to a local. The driver refuses a size of zero.
-        match unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) } {
+        match unsafe { interface::cuMemAlloc_v2(&mut address, bytes.max(1)) } {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(device.shortage(bytes)),
             result => check(format_args!("cuMemAlloc on {device}"), result).map(|()| Memory {
                 device: device.clone(),
@@ -76,7 +76,7 @@ impl Pinned {
     pub fn new(device: &Arc<Device>, bytes: usize) -> Result<Pinned> {
         let (_entered, mut start) = (device.enter()?, ptr::null_mut());
         // SAFETY: the pointer is to a local.
-        match unsafe { sys::cuMemHostAlloc(&mut start, bytes.max(1), 0) } {
+        match unsafe { interface::cuMemHostAlloc(&mut start, bytes.max(1), 0) } {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
                 return Err(failure(format_args!(
                     "cannot pin {bytes} bytes of host memory for {device}; free some memory"
@@ -109,14 +109,14 @@ impl Pinned {
 impl Drop for Memory {
     fn drop(&mut self) {
         // SAFETY: it came from `cuMemAlloc`.
-        let _ = self.device.call("cuMemFree", || unsafe { sys::cuMemFree_v2(self.address) });
+        let _ = self.device.call("cuMemFree", || unsafe { interface::cuMemFree_v2(self.address) });
     }
 }
 
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: it came from `cuMemHostAlloc`.
-        let free = || unsafe { sys::cuMemFreeHost(self.start.cast()) };
+        let free = || unsafe { interface::cuMemFreeHost(self.start.cast()) };
         let _ = self.device.call("cuMemFreeHost", free);
     }
 }

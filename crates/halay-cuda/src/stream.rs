@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUevent, CUresult, CUstream};
 use halay_core::Result;
 
-use crate::{Device, Pinned};
+use crate::{Device, Pinned, interface};
 
 /// A queue of work. No method waits for the GPU.
 pub struct Stream {
@@ -28,12 +28,12 @@ impl Stream {
         let (mut least, mut greatest, mut handle) = (0, 0, ptr::null_mut());
         // SAFETY: the pointers are to locals.
         device.call("cuCtxGetStreamPriorityRange", || unsafe {
-            sys::cuCtxGetStreamPriorityRange(&mut least, &mut greatest)
+            interface::cuCtxGetStreamPriorityRange(&mut least, &mut greatest)
         })?;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: as above.
         device.call("cuStreamCreate", || unsafe {
-            sys::cuStreamCreateWithPriority(&mut handle, flags, greatest)
+            interface::cuStreamCreateWithPriority(&mut handle, flags, greatest)
         })?;
         Ok(Stream { device: device.clone(), handle: handle as usize, is_owned: true })
     }
@@ -63,20 +63,26 @@ impl Stream {
         let mut status = none;
         // SAFETY: the stream is alive, and the pointer is to a local.
         self.device.call("cuStreamIsCapturing", || unsafe {
-            sys::cuStreamIsCapturing(self.handle(), &mut status)
+            interface::cuStreamIsCapturing(self.handle(), &mut status)
         })?;
         Ok(status != none)
     }
 
     /// The point after all that has been enqueued.
     pub fn mark(&self) -> Result<Event> {
+        let spare = self.device.spare_events.lock().pop();
+        let handle = spare.map_or_else(|| self.create_event(), Ok)?;
+        let event = Event { device: self.device.clone(), handle };
+        // SAFETY: the event is of this stream's context.
+        unsafe { self.record(event.handle) }.map(|()| event)
+    }
+
+    fn create_event(&self) -> Result<usize> {
         let (flags, mut handle) =
             (sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32, ptr::null_mut());
         // SAFETY: the pointer is to a local.
-        self.device.call("cuEventCreate", || unsafe { sys::cuEventCreate(&mut handle, flags) })?;
-        let event = Event { device: self.device.clone(), handle: handle as usize };
-        // SAFETY: the event was just made, in this stream's context.
-        unsafe { self.record(event.handle) }.map(|()| event)
+        let create = || unsafe { interface::cuEventCreate(&mut handle, flags) };
+        self.device.call("cuEventCreate", create).map(|()| handle as usize)
     }
 
     /// Moves somebody else's event to the point after all that has been enqueued.
@@ -85,14 +91,15 @@ impl Stream {
     /// `event` must be an event of this stream's GPU.
     pub unsafe fn record(&self, event: usize) -> Result<()> {
         // SAFETY: both are alive.
-        let record = || unsafe { sys::cuEventRecord(event as CUevent, self.handle()) };
+        let record = || unsafe { interface::cuEventRecord(event as CUevent, self.handle()) };
         self.device.call("cuEventRecord", record)
     }
 
     /// Holds later work until `event`, which may be dropped at once.
     pub fn follow(&self, event: &Event) -> Result<()> {
         // SAFETY: both are alive.
-        let wait = || unsafe { sys::cuStreamWaitEvent(self.handle(), event.handle as CUevent, 0) };
+        let wait =
+            || unsafe { interface::cuStreamWaitEvent(self.handle(), event.handle as CUevent, 0) };
         self.device.call("cuStreamWaitEvent", wait)
     }
 
@@ -105,7 +112,7 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: the caller vouches for the memory.
-        let copy = || unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.handle()) };
+        let copy = || unsafe { interface::cuMemcpyDtoDAsync_v2(to, from, bytes, self.handle()) };
         self.device.call("cuMemcpyDtoDAsync", copy)
     }
 
@@ -122,7 +129,7 @@ impl Stream {
     ) -> Result<()> {
         let to = to.at(offset, bytes).cast();
         // SAFETY: the caller vouches for the memory.
-        let copy = || unsafe { sys::cuMemcpyDtoHAsync_v2(to, from, bytes, self.handle()) };
+        let copy = || unsafe { interface::cuMemcpyDtoHAsync_v2(to, from, bytes, self.handle()) };
         self.device.call("cuMemcpyDtoHAsync", copy)
     }
 
@@ -133,7 +140,7 @@ impl Stream {
     pub unsafe fn to_gpu(&self, to: u64, from: &Pinned, offset: usize, bytes: usize) -> Result<()> {
         let from = from.at(offset, bytes).cast();
         // SAFETY: the caller vouches for the memory.
-        let copy = || unsafe { sys::cuMemcpyHtoDAsync_v2(to, from, bytes, self.handle()) };
+        let copy = || unsafe { interface::cuMemcpyHtoDAsync_v2(to, from, bytes, self.handle()) };
         self.device.call("cuMemcpyHtoDAsync", copy)
     }
 }
@@ -143,7 +150,7 @@ impl Event {
     pub fn has_passed(&self) -> Result<bool> {
         let mut has_passed = true;
         // SAFETY: the event is alive.
-        let query = || match unsafe { sys::cuEventQuery(self.handle as CUevent) } {
+        let query = || match unsafe { interface::cuEventQuery(self.handle as CUevent) } {
             CUresult::CUDA_ERROR_NOT_READY => {
                 has_passed = false;
                 CUresult::CUDA_SUCCESS
@@ -158,16 +165,15 @@ impl Drop for Stream {
     fn drop(&mut self) {
         if self.is_owned {
             // SAFETY: it is ours. The driver lets its work finish.
-            let destroy = || unsafe { sys::cuStreamDestroy_v2(self.handle()) };
+            let destroy = || unsafe { interface::cuStreamDestroy_v2(self.handle()) };
             let _ = self.device.call("cuStreamDestroy", destroy);
         }
     }
 }
 
+/// Recording it again changes nothing for the streams that follow it already.
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: it is ours. Streams that follow it still wait.
-        let destroy = || unsafe { sys::cuEventDestroy_v2(self.handle as CUevent) };
-        let _ = self.device.call("cuEventDestroy", destroy);
+        self.device.spare_events.lock().push(self.handle);
     }
 }

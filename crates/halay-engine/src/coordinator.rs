@@ -45,6 +45,8 @@ pub struct Coordinator {
     joined: (Reporters, Arrival),
     /// The least scope among their joins.
     join_scope: usize,
+    /// Whether a rank of the subtree has required them.
+    needs_stamps: bool,
     /// These three are on the root alone.
     fusion: Fusion,
     urgent_fusion: Fusion,
@@ -78,6 +80,7 @@ impl Coordinator {
             tallies: NameTable::new(|tally| tally.heard != 0),
             joined: Default::default(),
             join_scope: usize::MAX,
+            needs_stamps: false,
             fusion: Fusion::new(fusion_bytes),
             urgent_fusion: Fusion::new(fusion_bytes.min(URGENT_BYTES)),
             overtakable: None,
@@ -94,6 +97,12 @@ impl Coordinator {
         self.tally(OWN, Subject::Unanimous(entry), arrival, Some(priority));
     }
 
+    /// Notes that the batches of this rank's further calls need a place in an order that they share
+    /// with other channels. Every rank learns that with the decision, and so with no further round.
+    pub fn require_stamps(&mut self) {
+        self.needs_stamps = true;
+    }
+
     /// Notes that this rank submits nothing more until [`Decision::Joined`]. `scope` is greater
     /// for a join that was called on a set around this one.
     pub fn handle_join(&mut self, time_ns: u64, scope: usize) {
@@ -107,7 +116,8 @@ impl Coordinator {
         message: Message,
     ) -> Result<(), ProtocolViolation> {
         match (message.0, self.spans.iter().position(|span| span.start == from)) {
-            (Body::Ready { epoch, reports }, Some(child)) => {
+            (Body::Ready { epoch, needs_stamps, reports }, Some(child)) => {
+                self.needs_stamps |= needs_stamps;
                 self.epochs[child] = epoch;
                 for (subject, arrival) in reports {
                     let subject = match subject {
@@ -147,7 +157,8 @@ impl Coordinator {
                     let bytes = batch.iter().map(Agreed::bytes).fold(0, u64::saturating_add);
                     let is_uneven = batch.iter().any(|call| call.entry.request.operation.uneven);
                     self.overtakable = priority.filter(|_| bytes >= LARGE_BYTES || is_uneven);
-                    Decision::Batch { calls: self.tokens(batch), has_absentees }
+                    let needs_stamp = self.needs_stamps;
+                    Decision::Batch { calls: self.tokens(batch), has_absentees, needs_stamp }
                 }
                 None if self.has_all(0) => {
                     Decision::Joined { last: self.joined.1.rank, scope: self.join_scope }
@@ -232,14 +243,16 @@ impl Coordinator {
         };
         let (now, weight) = (self.cache.epoch(), subject.weight());
         match self.outgoing.back_mut() {
-            Some((_, Message(Body::Ready { epoch, reports })))
-                if *epoch == now && self.weight < MESSAGE_BYTES =>
+            Some((_, Message(Body::Ready { epoch, needs_stamps, reports })))
+                if (*epoch, *needs_stamps) == (now, self.needs_stamps)
+                    && self.weight < MESSAGE_BYTES =>
             {
                 reports.push((subject, latest));
                 self.weight += weight;
             }
             _ => {
-                let body = Body::Ready { epoch: now, reports: vec![(subject, latest)] };
+                let (needs_stamps, reports) = (self.needs_stamps, vec![(subject, latest)]);
+                let body = Body::Ready { epoch: now, needs_stamps, reports };
                 self.outgoing.push_back((Direction::Up, Message(body)));
                 self.weight = weight;
             }
@@ -330,8 +343,8 @@ impl Coordinator {
 
     fn adopt(&mut self, decision: Decision<Token>) -> Result<(), ProtocolViolation> {
         let resolved = match &decision {
-            Decision::Batch { calls, has_absentees } => {
-                Decision::Batch { calls: self.learn(calls)?, has_absentees: *has_absentees }
+            &Decision::Batch { ref calls, has_absentees, needs_stamp } => {
+                Decision::Batch { calls: self.learn(calls)?, has_absentees, needs_stamp }
             }
             Decision::Refusal(name, claims) => Decision::Refusal(name.clone(), claims.clone()),
             &Decision::Joined { last, scope } => {

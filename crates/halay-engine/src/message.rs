@@ -17,7 +17,7 @@ pub struct Message(pub(crate) Body);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Body {
     /// From a child, whose cache was at `epoch`: calls that its whole subtree is ready for.
-    Ready { epoch: u64, reports: Vec<(Subject<Token>, Arrival)> },
+    Ready { epoch: u64, needs_stamps: bool, reports: Vec<(Subject<Token>, Arrival)> },
     /// From a child: its whole subtree has joined.
     Joined { last: Arrival, scope: usize },
     /// From the parent.
@@ -53,6 +53,9 @@ pub enum Decision<T = Arc<Entry>> {
         calls: Vec<(T, Arrival)>,
         /// Whether a rank that has joined lacks one of them.
         has_absentees: bool,
+        /// Whether any rank [required stamps](crate::Coordinator::require_stamps) before it
+        /// submitted one of them.
+        needs_stamp: bool,
     },
     /// Fail the call of this name, for which the ranks made these claims.
     Refusal(Name, Vec<Claim>),

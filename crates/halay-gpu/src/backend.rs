@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::sync::{Arc, Weak};
 
+use halay_core::settings::GpuPath;
 use halay_core::{DType, Op, Result};
 use halay_engine::{Kind, Operation};
 use halay_transport::{Channel, Fault, Progress};
@@ -14,7 +15,7 @@ use halay_runtime::Set;
 use halay_runtime::backend::{Backend, Style};
 use halay_runtime::call::{DeviceBuffers, DeviceMemory, Handover, Tensor};
 use halay_runtime::context::{Context, Job};
-use halay_runtime::device::Device;
+use halay_runtime::device::{Device, Exemption};
 use halay_runtime::host::HostBackend;
 use halay_runtime::route::{self, Route};
 use halay_runtime::signature::Signature;
@@ -60,6 +61,12 @@ impl Device for Gpu {
         })
     }
 
+    /// Under `HALAY_GPU=nccl` there are none, since they can send a batch through host memory.
+    fn exempt(&self, context: &Context, channel: u64) -> Option<Exemption> {
+        let may = context.job.settings.gpu == GpuPath::Auto && context.size() > 1;
+        self.device_queue().filter(|_| may)?.sole_channel.exempt(channel)
+    }
+
     fn synchronize(&self, sets: &[u64]) -> Result<()> {
         Gpu::synchronize(self, sets)
     }
@@ -100,6 +107,7 @@ impl Backend for GpuBackend {
     }
 
     fn blocked_on(&mut self) -> &mut Channel {
+        self.device_batch.iter().for_each(DeviceBatch::leave_to_issuer);
         self.channel_state.host.blocked_on()
     }
 

@@ -23,10 +23,11 @@ pub struct StreamHandover {
 #[derive(Default)]
 struct State {
     /// Where the program's streams were when they lent the buffers.
-    ready: Vec<Event>,
+    ready: Vec<Arc<Event>>,
     /// Those streams and cudarc's events, until they have the buffers back.
     streams: Vec<Stream>,
     trackers: Vec<(Stream, usize)>,
+    is_left_to_caller: bool,
     owners: Vec<Arc<dyn Send + Sync>>,
     /// Absent if no work was enqueued.
     done: Option<Arc<Event>>,
@@ -49,6 +50,16 @@ impl StreamHandover {
     /// Holds the later work of `stream` until the buffers are ready.
     pub fn precede(&self, stream: &Stream) -> Result<()> {
         self.state.lock().ready.iter().try_for_each(|ready| stream.follow(ready))
+    }
+
+    /// Has the buffers be ready no sooner than `event`.
+    pub fn start_after(&self, event: &Arc<Event>) {
+        self.state.lock().ready.push(event.clone());
+    }
+
+    /// The point after all work on the buffers, once there is any.
+    pub fn done(&self) -> Option<Arc<Event>> {
+        self.state.lock().done.clone()
     }
 
     /// Notes the point after all work on the buffers.
@@ -93,7 +104,7 @@ impl Handover for StreamHandover {
                     ));
                 }
                 seen.push(raw.stream);
-                state.ready.push(stream().mark()?);
+                state.ready.push(Arc::new(stream().mark()?));
                 state.streams.push(stream());
             }
             state.trackers.extend(raw.tracker.map(|tracker| (stream(), tracker)));
@@ -106,10 +117,29 @@ impl Handover for StreamHandover {
         let state = &mut *self.state.lock();
         let (streams, trackers) =
             (std::mem::take(&mut state.streams), std::mem::take(&mut state.trackers));
-        let Some(done) = &state.done else { return Ok(()) };
+        let Some(done) = state.done.as_ref().filter(|_| !state.is_left_to_caller) else {
+            return Ok(());
+        };
         streams.iter().try_for_each(|stream| stream.follow(done))?;
         // SAFETY: a slice's event lives as long as the slice does.
         trackers.iter().try_for_each(|(stream, tracker)| unsafe { stream.record(*tracker) })
+    }
+
+    fn leave_to_caller(&self) {
+        self.state.lock().is_left_to_caller = true;
+    }
+
+    unsafe fn complete_on(&self, stream: usize) -> Result<()> {
+        // SAFETY: the caller vouches for it.
+        let stream = unsafe { Stream::borrow(&self.device, stream) };
+        self.done().map_or(Ok(()), |done| stream.follow(&done))?;
+        let owners = std::mem::take(&mut self.state.lock().owners);
+        drop(owners);
+        Ok(())
+    }
+
+    fn has_finished(&self) -> Result<bool> {
+        self.done().map_or(Ok(true), |done| done.has_passed())
     }
 }
 

@@ -12,8 +12,17 @@ use crate::signature::Signature;
 pub enum Style {
     /// Nobody has checked that all ranks make it.
     Ordered,
-    /// The ranks agreed on it, and timing decided what it holds.
-    Batch { has_absentees: bool },
+    /// The ranks agreed on it, and timing decided what it holds. It needs a stamp unless every rank
+    /// holds an [`Exemption`](crate::device::Exemption) for each of its calls.
+    Batch { has_absentees: bool, needs_stamp: bool },
+}
+
+impl Style {
+    /// Whether a rank that has joined lacks some of the tensors.
+    #[inline]
+    pub fn has_absentees(self) -> bool {
+        matches!(self, Style::Batch { has_absentees: true, .. })
+    }
 }
 
 /// Runs one call at a time on one channel, and never blocks.

@@ -17,7 +17,7 @@ use halay_transport::shm::Arena;
 use halay_transport::{Channel, Pacer};
 
 use crate::diagnostics::Diagnostics;
-use crate::signature::Signature;
+use crate::signature::{Signature, fingerprint};
 use crate::status::Postmortem;
 
 /// The channels of a process set. Each has links of its own.
@@ -167,6 +167,13 @@ impl Context {
             failure: OnceLock::new(),
             closing: AtomicBool::new(false),
         }
+    }
+
+    /// The set of two members in which one sends to the other. `salt` tells such sets apart.
+    pub fn pair(&self, salt: u64, from: usize, to: usize) -> Arc<Context> {
+        let id = fingerprint([salt, self.id, from as u64, to as u64]);
+        let members = [from.min(to), from.max(to)].map(|rank| self.global(rank));
+        Arc::new(Context::new(self.job.clone(), id, members.into()))
     }
 
     #[inline]

@@ -16,6 +16,9 @@ use crate::signature::Signature;
 /// Absent from a program that was built with none.
 pub type SharedDevice = Option<Arc<dyn Device>>;
 
+/// Held by a call on a device that needs no stamp, since its rank has used no other channel there.
+pub type Exemption = Arc<()>;
+
 /// It costs nothing until a buffer lies on it.
 pub trait Device: DeviceBuffers + Any {
     /// The back end of a channel. It passes calls in host memory on to `host`.
@@ -25,6 +28,9 @@ pub trait Device: DeviceBuffers + Any {
         channel: u64,
         host: HostBackend,
     ) -> Box<dyn Backend>;
+
+    /// Notes a call on `channel`, which is to keep any exemption until it has ended.
+    fn exempt(&self, context: &Context, channel: u64) -> Option<Exemption>;
 
     /// Waits for the work that these `sets` have enqueued, unless that fails.
     fn synchronize(&self, sets: &[u64]) -> Result<()>;

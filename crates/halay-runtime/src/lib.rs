@@ -35,6 +35,6 @@ pub use counters::Counters;
 pub use failed::Failed;
 pub use messages::Envelope;
 pub use named::Naming;
-pub use pending::{Matching, Pending, Submission, has_ended};
+pub use pending::{Matching, Pending, Submission, handover_of, has_ended};
 pub use scope::Scope;
 pub use set::Set;

@@ -15,7 +15,7 @@ use halay_core::{Error, Result};
 use halay_engine::Kind;
 use parking_lot::Mutex;
 
-use crate::call::{Call, Collective, Operand, attribute};
+use crate::call::{Call, Collective, Handover, Operand, attribute};
 use crate::engine::AfterSubmit;
 use crate::failed::Failed;
 use crate::messages::{Description, Envelope};
@@ -224,7 +224,9 @@ fn enter(
     let (streams, then) =
         (set.streams(), if is_awaited { AfterSubmit::Wait } else { AfterSubmit::Drive(1) });
     match matching {
-        Matching::Name(naming) => streams.named.submit(naming, call.take(), ticket.clone()),
+        Matching::Name(naming) => {
+            streams.named.submit(naming, &streams.device, call.take(), ticket.clone())
+        }
         Matching::Order => streams.started()?.start(&streams.ordered, call, ticket, then),
         Matching::Envelope(envelope) => {
             streams.messages()?.post(*envelope, call.take(), ticket.clone(), then)
@@ -236,6 +238,11 @@ fn enter(
 #[inline]
 pub fn has_ended<B>(pending: &Pending<B>) -> bool {
     pending.ticket.is_done()
+}
+
+/// That of a call's buffers, if they are on a device.
+pub fn handover_of<B>(pending: &Pending<B>) -> Option<Arc<dyn Handover>> {
+    pending.ticket.handover.clone()
 }
 
 #[cold]
@@ -265,8 +272,11 @@ impl Queue {
             Queue::Messages(description) => {
                 _ = streams.messages().map(|to| {
                     to.note_wait(description, ticket);
-                    to.drive_until(is_done, deadline);
-                })
+                    to.drive_until(|| is_done() || ticket.forwarded.get().is_some(), deadline);
+                });
+                if let Some(started) = streams.device_messages.queue_of(ticket) {
+                    started.drive_until(is_done, deadline);
+                }
             }
         }
     }

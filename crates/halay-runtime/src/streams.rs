@@ -12,10 +12,9 @@ use crate::call::{Call, DeviceBuffers};
 use crate::context::Context;
 use crate::counters::Counters;
 use crate::device::SharedDevice;
-use crate::messages::Messages;
+use crate::messages::{DeviceMessages, Messages};
 use crate::named::Named;
 use crate::ordered::{Ordered, Started};
-use crate::signature::fingerprint;
 
 /// Keeps the identifier of a pair's stream apart from that of any set.
 const PAIRS: u64 = u64::MAX;
@@ -29,6 +28,7 @@ pub struct Streams {
     messages: OnceLock<Arc<Messages>>,
     /// Those of messages with no tag, by sender and receiver.
     pairs: Mutex<HashMap<(usize, usize), Arc<Ordered>>>,
+    pub device_messages: Arc<DeviceMessages>,
 }
 
 impl Streams {
@@ -36,7 +36,8 @@ impl Streams {
         let (context, (started, messages, pairs)) = (Arc::new(context), Default::default());
         let named = Named::open(&context, &device)?;
         let ordered = Arc::new(Ordered::new(context, &device)?);
-        Ok(Streams { ordered, named, device, started, messages, pairs })
+        let device_messages = Arc::new(DeviceMessages::new(&device));
+        Ok(Streams { ordered, named, device, started, messages, pairs, device_messages })
     }
 
     #[inline]
@@ -68,7 +69,7 @@ impl Streams {
 
     #[inline]
     pub fn messages(&self) -> Result<&Arc<Messages>> {
-        let open = |ordered: &Arc<Ordered>| Messages::open(&ordered.context);
+        let open = |ordered: &Arc<Ordered>| Messages::open(&ordered.context, &self.device_messages);
         self.messages.get().map_or_else(|| self.open(&self.messages, open), Ok)
     }
 
@@ -82,10 +83,8 @@ impl Streams {
         Ok(match pairs.entry((from, to)) {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(slot) => {
-                let id = fingerprint([PAIRS, context.id, from as u64, to as u64]);
-                let members = [from.min(to), from.max(to)].map(|rank| context.global(rank));
-                let pair = Context::new(context.job.clone(), id, members.into());
-                slot.insert(Arc::new(Ordered::new(Arc::new(pair), &self.device)?)).clone()
+                let pair = Ordered::new(context.pair(PAIRS, from, to), &self.device)?;
+                slot.insert(Arc::new(pair)).clone()
             }
         })
     }
@@ -117,6 +116,7 @@ impl Streams {
         let mut finished = Vec::from(self.named.settle());
         self.started.get().inspect(|started| started.stop_background());
         finished.extend(self.messages.get().map(|messages| messages.settle()));
+        self.device_messages.pairs().iter().for_each(|(_, started)| started.stop_background());
         self.each_ordered(|stream| finished.push(stream.settle()));
         self.device.iter().for_each(|device| device.drain(&self.identifiers()));
         finished
@@ -155,7 +155,8 @@ impl Streams {
     }
 
     fn each_ordered(&self, act: impl FnMut(&Ordered)) {
-        let pairs: Vec<_> = self.pairs.lock().values().cloned().collect();
+        let mut pairs: Vec<_> = self.pairs.lock().values().cloned().collect();
+        pairs.extend(self.device_messages.pairs().into_iter().map(|(stream, _)| stream));
         pairs.iter().chain([&self.ordered]).map(|stream| &**stream).for_each(act);
     }
 }

@@ -3,8 +3,8 @@
 
 use std::mem::{self, ManuallyDrop};
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 use halay_core::loans::Loan;
@@ -24,7 +24,9 @@ pub struct Ticket {
     /// Its buffer may borrow, so only its scope may drop that.
     is_scoped: bool,
     /// A GPU may still be at work on a call that is done.
-    handover: Option<Arc<dyn Handover>>,
+    pub handover: Option<Arc<dyn Handover>>,
+    /// The sender and receiver of a message on a device, once it is in their queue.
+    pub forwarded: OnceLock<(usize, usize)>,
     state: Mutex<State>,
 }
 

@@ -21,12 +21,34 @@ T = TypeVar("T", bound=Tensor)
 Scales = tuple[float, float]
 
 
+class Waitable(Protocol):
+    """The extension's `Handle`, or what a framework puts around that."""
+
+    def is_done(self) -> bool: ...
+    def has_finished(self) -> bool: ...
+    def wait(self) -> list[Any]: ...
+    def wait_for(self, seconds: float) -> bool: ...
+
+
+class Placement:
+    """Where one call's tensors lie. This class is for host memory."""
+
+    stream = 0
+    allocate: Callable[[int, list[int]], object] | None = None
+
+    def track(self, handle: Handle) -> Waitable:
+        return handle
+
+
+ON_HOST = Placement()
+
+
 class Operation:
     """A call under way. `finish` makes its result from the outputs that it allocated."""
 
     __slots__ = ("finish", "handle")
 
-    def __init__(self, handle: Handle, finish: Callable[[list[Output]], Any]) -> None:
+    def __init__(self, handle: Waitable, finish: Callable[[list[Output]], Any]) -> None:
         self.handle, self.finish = handle, finish
 
     def wait(self) -> Any:
@@ -56,11 +78,11 @@ def issue(operation: Operation) -> int:
 
 
 def poll(handle: int) -> bool:
-    """Whether `synchronize` would return at once."""
+    """Whether the call has finished, on its GPU too if it has one."""
     operation = _operation_of(handle)
     if operation is None:
         raise ValueError(f"{handle!r} is not the handle of a call, or was synchronized already")
-    return operation.handle.is_done()
+    return operation.handle.has_finished()
 
 
 def synchronize(handle: int) -> Any:
@@ -116,9 +138,9 @@ class Framework(ABC, Generic[T]):
         """Where a tensor's memory begins and ends, with any gaps, if a call could write to it."""
         return 0, 0
 
-    def stream(self, tensors: Sequence[T]) -> int:
-        """The current CUDA stream, if the tensors are on a GPU."""
-        return 0
+    def place(self, tensors: Sequence[T]) -> Placement:
+        """For a call on `tensors`, which are all that it lends."""
+        return ON_HOST
 
     def allreduce(
         self,
@@ -135,16 +157,17 @@ class Framework(ABC, Generic[T]):
         with channel.call("allreduce", name) as call:
             inputs = [self.dense(tensor, to_write=in_place) for tensor in tensors]
             results = inputs if in_place else [self.empty_like(tensor) for tensor in inputs]
+            place = self.place(inputs if in_place else inputs + results)
             handle = channel.group.allreduce(
                 call,
                 list(map(self._lend_for, inputs, tensors)),
                 None if in_place else list(map(self.lend, results)),
                 op,
                 *scales,
-                self.stream(inputs),
+                place.stream,
             )
         return Operation(
-            handle, lambda _: self._put_back(tensors, results) if in_place else results
+            place.track(handle), lambda _: self._put_back(tensors, results) if in_place else results
         )
 
     def broadcast(
@@ -165,10 +188,10 @@ class Framework(ABC, Generic[T]):
                 result = self.empty_like(self.dense(tensor))
                 if channel.group.rank == root:
                     self.assign(result, tensor)
-            stream = self.stream([result])
-            handle = channel.group.broadcast(call, self._lend_for(result, tensor), root, stream)
+            place, lent = self.place([result]), self._lend_for(result, tensor)
+            handle = channel.group.broadcast(call, lent, root, place.stream)
         target = tensor if in_place else result
-        return Operation(handle, lambda _: self._put_back([target], [result])[0])
+        return Operation(place.track(handle), lambda _: self._put_back([target], [result])[0])
 
     def allgather(
         self, tensors: Sequence[T], name: str | None, process_set: ProcessSet
@@ -177,10 +200,9 @@ class Framework(ABC, Generic[T]):
         channel, tensors = channel_of(process_set), list(tensors)
         with channel.call("allgather", name) as call:
             inputs = self._with_rows("allgather", tensors)
-            handle = channel.group.allgather(
-                call, list(map(self._lend_for, inputs, tensors)), self.stream(inputs)
-            )
-        return Operation(handle, lambda outputs: list(map(self.adopt, outputs, inputs)))
+            place, lent = self.place(inputs), list(map(self._lend_for, inputs, tensors))
+            handle = channel.group.allgather(call, lent, place.stream, place.allocate)
+        return Operation(place.track(handle), lambda got: list(map(self.adopt, got, inputs)))
 
     def alltoall(
         self, tensor: T, splits: Any, name: str | None, process_set: ProcessSet
@@ -189,9 +211,11 @@ class Framework(ABC, Generic[T]):
         channel = channel_of(process_set)
         with channel.call("alltoall", name) as call:
             (dense,), sizes = self._with_rows("alltoall", [tensor]), split_sizes(splits)
-            stream = self.stream([dense])
-            handle = channel.group.alltoall(call, self._lend_for(dense, tensor), sizes, stream)
-        return Operation(handle, lambda got: (self.adopt(got[0], dense), self.counts(got[0].rows)))
+            place, lent = self.place([dense]), self._lend_for(dense, tensor)
+            handle = channel.group.alltoall(call, lent, sizes, place.stream, place.allocate)
+        return Operation(
+            place.track(handle), lambda got: (self.adopt(got[0], dense), self.counts(got[0].rows))
+        )
 
     def reducescatter(
         self,
@@ -206,10 +230,11 @@ class Framework(ABC, Generic[T]):
         with channel.call("reducescatter", name) as call:
             inputs = self._with_rows("reducescatter", tensors)
             check_scattering_op(op)
+            place, lent = self.place(inputs), list(map(self._lend_for, inputs, tensors))
             handle = channel.group.reduce_scatter(
-                call, list(map(self._lend_for, inputs, tensors)), op, *scales, self.stream(inputs)
+                call, lent, op, *scales, place.stream, place.allocate
             )
-        return Operation(handle, lambda outputs: list(map(self.adopt, outputs, inputs)))
+        return Operation(place.track(handle), lambda got: list(map(self.adopt, got, inputs)))
 
     def _lend_for(self, dense: T, original: T) -> object:
         """Where `dense` is a copy, the extension would not see calls that overlap the original."""

@@ -11,8 +11,13 @@ from halay._process_sets import ProcessSet, channel_of, global_process_set
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Returns once every member has called it. It does not wait for other calls."""
-    channel_of(process_set).group.barrier("barrier").wait()
+    """Returns once every member has called it, and the GPU has done the calls that were waited for.
+
+    It does not wait for other calls.
+    """
+    group = channel_of(process_set).group
+    group.barrier("barrier").wait()
+    group.wait_for_gpu()
 
 
 def join(device: int = -1) -> int:

@@ -16,6 +16,8 @@ from halay._order import Numbered
 
 __version__: str
 _Name = str | Numbered
+# Given an input's place in its call and a shape, it lends a new tensor on the GPU. Any thread asks.
+_Allocate = Callable[[int, list[int]], object] | None
 
 class ReadLoan:
     """While it lives, no call may write to these addresses."""
@@ -34,22 +36,29 @@ class Failure:
     message: str
 
 class Output:
-    """What a collective allocated. bfloat16 shows as int16. It is aligned only to its element."""
+    """What a collective allocated. bfloat16 shows as int16. It is aligned only to its element.
+
+    On a GPU it has only `rows`, since the framework has allocated the tensor.
+    """
 
     rows: list[int]  # how many came from each rank; after a reduce-scatter, how many each got
     @property
     def __array_interface__(self) -> dict[str, Any]: ...
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]: ...
 
 class Handle:
     """A call. Any thread may wait for it, again and again. Dropping it cancels nothing."""
 
-    def is_done(self) -> bool: ...
-    def wait(self) -> list[Output]:
+    def is_done(self) -> bool:
+        """Whether `wait` would return at once. On a GPU, the call is then enqueued."""
+    def has_finished(self) -> bool:
+        """The same, and a GPU has done it too. Neither changes a stream."""
+    def wait(self, stream: int | None = None) -> list[Output]:
         """One output for each tensor, from a call that allocates; otherwise none.
 
         A receive from any rank has one, whose `rows` is the sender.
+
+        On a GPU it orders `stream`, or else that of the call, and lets go of the tensors. They must
+        then be freed only in that stream's order.
         """
     def wait_for(self, seconds: float) -> bool: ...
     def sleep(self) -> None:
@@ -79,13 +88,25 @@ class Group:
         prescale: float = 1.0,
         postscale: float = 1.0,
         stream: int = 0,
+        allocate: _Allocate = None,
     ) -> Handle: ...
-    def allgather(self, name: _Name, tensors: Sequence[object], stream: int = 0) -> Handle: ...
+    def allgather(
+        self, name: _Name, tensors: Sequence[object], stream: int = 0, allocate: _Allocate = None
+    ) -> Handle: ...
     def alltoall(
-        self, name: _Name, tensor: object, splits: Sequence[int] | None, stream: int = 0
+        self,
+        name: _Name,
+        tensor: object,
+        splits: Sequence[int] | None,
+        stream: int = 0,
+        allocate: _Allocate = None,
     ) -> Handle: ...
     def broadcast(self, name: _Name, tensor: object, root: int, stream: int = 0) -> Handle: ...
     def barrier(self, name: _Name) -> Handle: ...
+    def wait_for_gpu(self) -> None:
+        """Until it has done the calls that are enqueued."""
+    def uses_nccl(self) -> bool:
+        """False until the set's first call on a GPU."""
     def join(self) -> int: ...
     def remove(self) -> None: ...
 
@@ -107,11 +128,12 @@ class OrderedGroup:
         blocks: bool,  # It then waits, and returns None unless it allocates.
         # In bytes: what this rank deals to each, and what must come from each.
         sizes: tuple[list[int] | None, list[int] | None] | None = None,
+        allocate: _Allocate = None,
     ) -> Handle | None: ...
-    def send(self, tensor: object, peer: int | None, tag: int) -> Handle | None:
+    def send(self, tensor: object, peer: int | None, tag: int, stream: int = 0) -> Handle | None:
         """None if the message has left already."""
     def receive(
-        self, tensor: object, peer: int | None, tag: int, allocates: bool = False
+        self, tensor: object, peer: int | None, tag: int, stream: int = 0, allocates: bool = False
     ) -> Handle: ...
     def note_refusal(self, kind: int) -> None: ...
     def wait_for_started(self) -> None: ...

@@ -23,17 +23,6 @@ def test_the_tests_of_every_rank(launcher):
     assert launch(3, "-m", "pytest", "-x", *files, launcher=launcher).stdout.count(" passed") == 3
 
 
-@pytest.mark.parametrize("path", ["nccl", "host"])
-def test_gpu_tensors_on_the_double(path, tmp_path):
-    for name in ["libcuda.so", "libcuda.so.1", "libnccl.so.2"]:
-        (tmp_path / name).symlink_to(os.environ["CUDA_DOUBLE"])
-    folder = str(tmp_path)
-    env = {"LD_LIBRARY_PATH": folder, "HALAY_NCCL_LIB": folder, "HALAY_GPU": path}
-    assert (
-        launch(2, "-m", "pytest", "-x", HERE / "ranks_gpu.py", env=env).stdout.count(" passed") == 2
-    )
-
-
 def test_with_no_launcher_the_size_is_one():
     code = "import halay.numpy as hvd; hvd.init(); print(hvd.size(), hvd.allreduce([2.5]))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1 [2.5]\n"

@@ -36,9 +36,9 @@ pub fn data_type(dtype: DType) -> Option<c_int> {
     types.into_iter().zip(0..).find_map(|(known, code)| (known == dtype).then_some(code))
 }
 
-/// The `ncclRedOp_t`, if there is one.
+/// The `ncclRedOp_t`, if there is one. `ncclAvg` is left out, since NVSwitch cannot reduce it.
 pub fn reduction(op: Op) -> Option<c_int> {
-    let ops = [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Average];
+    let ops = [Op::Sum, Op::Product, Op::Max, Op::Min];
     ops.into_iter().zip(0..).find_map(|(known, code)| (known == op).then_some(code))
 }
 

@@ -10,8 +10,9 @@ use std::{env, fmt};
 pub use communicator::{Communicator, Transfer, UniqueId};
 use halay_core::{Result, parameter_files};
 
-/// The first release whose non-blocking communicators we rely on.
-pub const OLDEST: Version = Version(21_800);
+/// Before it, a thread that goes from one non-blocking communicator to another crashes, and an
+/// abort can hang.
+pub const OLDEST: Version = Version(22_602);
 
 /// The library. It stays loaded, since its threads can outlive any communicator.
 #[derive(Clone)]
@@ -35,15 +36,36 @@ impl Nccl {
 
     /// Whether the user has let ranks of one communicator share a GPU.
     pub fn allows_sharing(&self) -> bool {
-        let name = "NCCL_MULTI_RANK_GPU_ENABLE";
-        let in_files = || {
-            let files =
-                parameter_files::of_nccl(|name| env::var_os(name).filter(|it| !it.is_empty()));
-            files.iter().find_map(|file| file.get(name).map(str::to_owned))
-        };
-        self.version >= Version(23_000)
-            && env::var(name).ok().or_else(in_files).is_some_and(|text| text == "1")
+        self.version >= Version(23_000) && is_on("NCCL_MULTI_RANK_GPU_ENABLE")
     }
+
+    /// The name that the user has given this host. To NCCL, ranks with two names share no GPU.
+    pub fn host_name(&self) -> Option<String> {
+        setting("NCCL_HOSTID")
+    }
+
+    /// Whether it starts the kernels of all communicators in the order of their calls, so that those
+    /// on different streams cannot deadlock.
+    pub fn orders_launches(&self) -> bool {
+        is_on("NCCL_LAUNCH_ORDER_IMPLICIT")
+    }
+
+    /// Whether transfers in progress live in the thread that began them. It must then outlast them,
+    /// and make no other call of NCCL's meanwhile.
+    pub fn binds_calls_to_threads(&self) -> bool {
+        self.version < Version(22_700)
+    }
+}
+
+fn is_on(name: &str) -> bool {
+    setting(name).is_some_and(|text| text == "1")
+}
+
+fn setting(name: &str) -> Option<String> {
+    env::var(name).ok().or_else(|| {
+        let files = parameter_files::of_nccl(|name| env::var_os(name).filter(|it| !it.is_empty()));
+        files.iter().find_map(|file| file.get(name).map(str::to_owned))
+    })
 }
 
 impl fmt::Display for Version {

@@ -42,7 +42,7 @@ pub fn judge(plan: &Plan, ranks: &[Rank], coverage: &mut Coverage) -> Result<(),
             ranks.iter().map(|rank| rank.log[index].1[call].as_ref()).collect()
         };
         match decision {
-            Decision::Batch { calls, has_absentees } => {
+            Decision::Batch { calls, has_absentees, .. } => {
                 let bytes: u64 = calls.iter().flat_map(|(entry, _)| entry.request.sizes()).sum();
                 require!(calls.len() == 1 || bytes <= plan.fusion_bytes, "{bytes} bytes fused");
                 for (call, (entry, _)) in calls.iter().enumerate() {

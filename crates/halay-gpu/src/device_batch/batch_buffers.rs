@@ -92,15 +92,15 @@ impl BatchBuffers {
         Ok(BatchBuffers { operation, has_absentees, rank, lanes, load })
     }
 
-    /// Groups of at most `most` slices, with at most `limit` bytes in each lane, a multiple of
+    /// Groups of slices with at most `limit` bytes in each lane, a multiple of
     /// [`ALIGNMENT`]. Where a tensor is cut depends on no other, so fusion changes no bit.
-    pub fn slices(&self, items: &[Item], limit: usize, most: usize) -> Vec<Vec<Slice>> {
+    pub fn slices(&self, items: &[Item], limit: usize) -> Vec<Vec<Slice>> {
         let (mut groups, mut end) = (Vec::<Vec<Slice>>::new(), 0);
         for &item in items {
             let longest = share_of_rows(item.rows, 0, self.lanes).len() * item.row_bytes;
             for start in (0..longest).step_by(limit) {
                 let bytes = limit.min(longest - start);
-                match groups.last_mut().filter(|group| group.len() < most && end + bytes <= limit) {
+                match groups.last_mut().filter(|_| end + bytes <= limit) {
                     Some(group) => group.push(Slice { item, start, bytes, offset: end }),
                     None => {
                         groups.push(vec![Slice { item, start, bytes, offset: 0 }]);

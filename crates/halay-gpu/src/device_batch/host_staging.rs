@@ -59,7 +59,7 @@ impl HostStaging {
             Copier { device_queue, origin, handovers, slots, loaded, has_alarm: false }
         });
         copier.as_mut().map_or(Ok(()), |copier| copier.start(batch_buffers, &windows))?;
-        let style = Style::Batch { has_absentees: batch_buffers.has_absentees };
+        let style = Style::Batch { has_absentees: batch_buffers.has_absentees, needs_stamp: false };
         let operation = batch_buffers.operation;
         Ok(HostStaging { operation, style, windows, travelled: 0, is_travelling: false, copier })
     }
@@ -173,9 +173,11 @@ impl Copier {
 
     /// The last copies back are not waited for.
     fn finish(&mut self) -> Result<()> {
+        let done = Arc::new(self.device_queue.to_gpu.mark()?);
         let (handovers, slots) =
             (std::mem::take(&mut self.handovers), std::mem::take(&mut self.slots));
-        self.device_queue.launch(&self.device_queue.to_gpu, self.origin.clone(), handovers, slots)
+        self.device_queue.keep_until(done, self.origin.clone(), false, handovers, slots);
+        Ok(())
     }
 }
 

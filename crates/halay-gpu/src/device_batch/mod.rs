@@ -1,23 +1,27 @@
 //! A batch of GPU buffers, from agreement until it is enqueued.
 //!
-//! It first runs a few small calls on the CPU, over the host back end's own channel:
+//! It may first run small calls on the CPU, over the host back end's own channel:
 //!
 //! 1. In a channel's first batch, the members compare cards and choose a path (`path`).
-//! 2. For NCCL, they meet, and then agree on a stamp that places the batch in the job's order.
-//!    Meeting first means that no rank's order is held up by one that is busy elsewhere.
-//! 3. In an uneven call, they exchange row counts and allocate the outputs.
+//! 2. In an ordered call they meet, which checks its signature. Negotiation has done that for a
+//!    named batch.
+//! 3. If any member has used another channel, they agree on a stamp that places the batch in the
+//!    job's order. Meeting first means that no rank's order is held up by one that is busy elsewhere.
+//! 4. In an uneven call, they exchange row counts and allocate the outputs.
 //!
-//! Then the device queue issues it (`enqueue`), or it goes through host memory (`host_staging`).
+//! Then the device queue issues it (`steps`), or it goes through host memory (`host_staging`).
 
 mod batch_buffers;
-mod enqueue;
+mod encoding;
 mod host_staging;
 mod path;
+mod steps;
 mod windows;
 
 use std::sync::{Arc, Weak};
 
 use halay_core::{DType, Op, Region};
+use halay_cuda::Event;
 use halay_engine::{Kind, Operation};
 use halay_transport::{Fault, Progress};
 
@@ -25,11 +29,13 @@ use self::batch_buffers::BatchBuffers;
 use self::host_staging::HostStaging;
 use self::path::{Capabilities, Path, Terms};
 pub use self::path::{check_demand, takes_nccl};
-use super::device_queue::{DeviceQueue, Gpu, Origin, StreamAccess, Task};
+use self::steps::Plan;
+use super::device_queue::{DeviceQueue, Gpu, Origin, Task};
 use super::handover::StreamHandover;
 use halay_runtime::backend::{Backend, Style};
 use halay_runtime::call::Tensor;
 use halay_runtime::context::Context;
+use halay_runtime::device::{Device, Exemption};
 use halay_runtime::host::HostBackend;
 use halay_runtime::signature::Signature;
 
@@ -41,17 +47,21 @@ pub struct ChannelState {
     channel: u64,
     /// For the batches that NCCL could carry. All members learn it in the same batch.
     path: Option<Path>,
+    /// Whether the last batch went through host memory, and where its work ends.
+    was_staged: bool,
+    last_done: Option<Arc<Event>>,
 }
 
 pub struct DeviceBatch {
     origin: Origin,
-    has_absentees: bool,
+    style: Style,
     /// Absent on a rank that has joined without ever using a GPU.
     device_queue: Option<Arc<DeviceQueue>>,
     path: Path,
     stage: Stage,
     /// Whether it holds a place in the device queue's order.
     is_placed: bool,
+    exemption: Option<Exemption>,
     /// The most bytes that any rank sends another, in an exchange.
     longest: usize,
     round: Round,
@@ -62,6 +72,10 @@ enum Stage {
     Terms,
     Meeting,
     Stamping,
+    /// Through host memory, a batch needs no stamp, but the length of an exchange.
+    Measuring,
+    /// It needs no round to take its place.
+    Exempt,
     Counting,
     Issuing,
     Relaying(Box<HostStaging>),
@@ -77,12 +91,11 @@ struct Round {
 
 impl ChannelState {
     pub fn new(gpu: Arc<Gpu>, context: Weak<Context>, channel: u64, host: HostBackend) -> Self {
-        ChannelState { host, gpu, context, channel, path: None }
+        ChannelState { host, gpu, context, channel, path: None, was_staged: false, last_done: None }
     }
 }
 
 impl DeviceBatch {
-    #[cold]
     pub fn start(
         context: &Context,
         channel_state: &mut ChannelState,
@@ -93,11 +106,12 @@ impl DeviceBatch {
         let ChannelState { context: weak, channel, path, .. } = &*channel_state;
         let mut device_batch = DeviceBatch {
             origin: Origin { context: weak.clone(), set: context.id, channel: *channel, signature },
-            has_absentees: style == Style::Batch { has_absentees: true },
+            style,
             device_queue: channel_state.gpu.device_queue(),
             path: Path::Host,
             stage: Stage::Cards,
             is_placed: false,
+            exemption: None,
             longest: 0,
             round: Round::default(),
         };
@@ -106,7 +120,7 @@ impl DeviceBatch {
             context,
             device_queue,
             &signature.operation,
-            device_batch.has_absentees,
+            style.has_absentees(),
             *path,
         ) {
             Some(path) => device_batch.set_out(context, channel_state, path, tensors)?,
@@ -130,26 +144,40 @@ impl DeviceBatch {
         channel_state: &mut ChannelState,
         tensors: &mut [Tensor],
     ) -> Result<Progress, Fault> {
-        match (&mut self.stage, &self.device_queue) {
+        if matches!(self.stage, Stage::Exempt) {
+            return self.go_on(context, channel_state, tensors);
+        }
+        let progress = match (&mut self.stage, &self.device_queue) {
             (Stage::Relaying(host_staging), _) => {
-                host_staging.advance(context, &mut channel_state.host)
+                host_staging.advance(context, &mut channel_state.host)?
             }
             (Stage::Issuing, Some(device_queue)) => {
-                match device_queue.take_outcome(self.origin.channel) {
-                    // The device queue has told the job already.
-                    Some(outcome) => outcome.map(|()| Progress::Done).map_err(Fault::Unopened),
-                    None => Ok(Progress::Blocked),
-                }
+                let Some(outcome) = device_queue.advance(self.origin.channel) else {
+                    return Ok(Progress::Blocked);
+                };
+                self.is_placed = false;
+                // The device queue has told the job already.
+                outcome.map(|()| Progress::Done).map_err(Fault::Unopened)?
             }
             _ => {
                 let progress = channel_state.host.advance(context, &mut [self.round.tensor()])?;
-                match progress {
-                    Progress::Done => {
-                        self.go_on(context, channel_state, tensors).map(|()| Progress::Moved)
-                    }
-                    _ => Ok(progress),
+                if progress == Progress::Done {
+                    return self.go_on(context, channel_state, tensors);
                 }
+                progress
             }
+        };
+        if progress == Progress::Done {
+            channel_state.was_staged = matches!(self.path, Path::Host);
+            channel_state.last_done = StreamHandover::of(tensors).first().and_then(|it| it.done());
+        }
+        Ok(progress)
+    }
+
+    /// Its driver is about to sleep.
+    pub fn leave_to_issuer(&self) {
+        if let (Stage::Issuing, Some(device_queue)) = (&self.stage, &self.device_queue) {
+            device_queue.summon();
         }
     }
 
@@ -159,8 +187,8 @@ impl DeviceBatch {
         context: &Context,
         channel_state: &mut ChannelState,
         tensors: &mut [Tensor],
-    ) -> Result<(), Fault> {
-        let (words, operation) = (std::mem::take(&mut self.round.incoming), self.operation());
+    ) -> Result<Progress, Fault> {
+        let (words, channel) = (std::mem::take(&mut self.round.incoming), self.origin.channel);
         let device_queue = self.device_queue.clone();
         match self.stage {
             Stage::Cards => {
@@ -174,25 +202,27 @@ impl DeviceBatch {
             Stage::Terms => {
                 self.settle_on(context, channel_state, Path::Nccl(Terms::read(&words)), tensors)
             }
-            Stage::Meeting => {
-                let stamp = device_queue
-                    .map_or(0, |device_queue| device_queue.propose(self.origin.channel));
+            Stage::Meeting if words[0] != 0 => self.stamp(context, channel_state, tensors),
+            Stage::Meeting | Stage::Exempt => {
+                device_queue.inspect(|device_queue| _ = device_queue.propose(channel));
                 self.is_placed = true;
-                self.begin(context, channel_state, Stage::Stamping, Kind::Allreduce, vec![stamp])
+                self.count(context, channel_state, tensors)
             }
             Stage::Stamping => {
-                match device_queue.filter(|_| self.is_placed) {
-                    Some(device_queue) => device_queue.fix(self.origin.channel, words[0]),
-                    None => self.longest = words[0] as usize,
+                let [stamp, is_barred, longest] = [0, 1, 2].map(|place| words[place]);
+                match device_queue {
+                    Some(device_queue) if is_barred == 0 => device_queue.fix(channel, stamp),
+                    _ => self.fall_back(context, longest as usize),
                 }
-                if !operation.uneven {
-                    return self.depart(context, tensors, &[]);
-                }
-                let (kind, counts) = batch_buffers::counts(context, &operation, tensors);
-                self.begin(context, channel_state, Stage::Counting, kind, counts)
+                self.count(context, channel_state, tensors)
             }
-            _ => self.depart(context, tensors, &words),
+            Stage::Measuring => {
+                self.longest = words[0] as usize;
+                self.count(context, channel_state, tensors)
+            }
+            _ => self.depart(context, channel_state, tensors, &words),
         }
+        .map(|()| Progress::Moved)
     }
 
     fn settle_on(
@@ -206,7 +236,6 @@ impl DeviceBatch {
         self.set_out(context, channel_state, path, tensors)
     }
 
-    /// Through host memory, a batch needs no stamp, and that round finds its length instead.
     fn set_out(
         &mut self,
         context: &Context,
@@ -215,35 +244,92 @@ impl DeviceBatch {
         tensors: &[Tensor],
     ) -> Result<(), Fault> {
         self.path = path;
-        let (stage, word) = match path {
-            Path::Host => {
-                (Stage::Stamping, batch_buffers::longest(context, &self.operation(), tensors))
+        let (stage, word) = match (path, self.style) {
+            (Path::Host, _) => {
+                (Stage::Measuring, batch_buffers::longest(context, &self.operation(), tensors))
             }
-            _ => (Stage::Meeting, 0),
+            (Path::Alone, _) | (_, Style::Batch { has_absentees: false, needs_stamp: false }) => {
+                self.stage = Stage::Exempt;
+                return Ok(());
+            }
+            (_, Style::Ordered) => {
+                self.exemption = channel_state.gpu.exempt(context, self.origin.channel);
+                (Stage::Meeting, self.exemption.is_none().into())
+            }
+            // A member may still be in that batch, and waiting for its GPU.
+            _ if channel_state.was_staged => (Stage::Meeting, 1),
+            _ => return self.stamp(context, channel_state, tensors),
         };
         self.begin(context, channel_state, stage, Kind::Allreduce, vec![word as u64])
+    }
+
+    fn stamp(
+        &mut self,
+        context: &Context,
+        channel_state: &mut ChannelState,
+        tensors: &[Tensor],
+    ) -> Result<(), Fault> {
+        let (channel, longest) =
+            (self.origin.channel, batch_buffers::longest(context, &self.operation(), tensors));
+        let allowed = self.device_queue.as_ref().filter(|it| it.sole_channel.allows(channel));
+        let stamp = allowed.map(|device_queue| device_queue.propose(channel));
+        (self.is_placed, self.exemption) = (stamp.is_some(), None);
+        let words = vec![stamp.unwrap_or(0), stamp.is_none().into(), longest as u64];
+        self.begin(context, channel_state, Stage::Stamping, Kind::Allreduce, words)
+    }
+
+    /// A member has a call pending on another channel, which will take no stamp.
+    fn fall_back(&mut self, context: &Context, longest: usize) {
+        self.withdraw();
+        (self.path, self.longest) = (Path::Host, longest);
+        if let Some(device_queue) = self.device_queue.as_ref().filter(|_| context.rank == 0) {
+            let message = "a GPU call goes through host memory, since the first calls of another \
+                           set or style are still pending";
+            device_queue.inform(context, "order", message);
+        }
+    }
+
+    fn count(
+        &mut self,
+        context: &Context,
+        channel_state: &mut ChannelState,
+        tensors: &mut [Tensor],
+    ) -> Result<(), Fault> {
+        if !self.operation().uneven {
+            return self.depart(context, channel_state, tensors, &[]);
+        }
+        let (kind, counts) = batch_buffers::counts(context, &self.operation(), tensors);
+        self.begin(context, channel_state, Stage::Counting, kind, counts)
     }
 
     fn depart(
         &mut self,
         context: &Context,
+        channel_state: &ChannelState,
         tensors: &mut [Tensor],
         counts: &[u64],
     ) -> Result<(), Fault> {
         let (operation, origin) = (self.operation(), self.origin.clone());
         let batch_buffers =
-            BatchBuffers::load(context, operation, self.has_absentees, tensors, counts);
+            BatchBuffers::load(context, operation, self.style.has_absentees(), tensors, counts);
         let batch_buffers = batch_buffers.map_err(Fault::Own)?;
         let handovers = StreamHandover::of(tensors);
+        // Started calls may share a buffer, and each path has streams of its own.
+        let changes_stream = channel_state.was_staged || !self.is_placed;
+        if let Some(done) = &channel_state.last_done
+            && let Some(first) = handovers.first().filter(|_| self.style == Style::Ordered)
+            && changes_stream
+        {
+            first.start_after(done);
+        }
 
         self.stage = match self.device_queue.as_ref().filter(|_| self.is_placed) {
             Some(device_queue) => {
                 let terms = if let Path::Nccl(terms) = self.path { Some(terms) } else { None };
-                let (id, capacity) = terms.map(|terms| (terms.id, terms.capacity)).unzip();
-                let work = Box::new(move |issue: &mut StreamAccess| {
-                    batch_buffers.enqueue(issue, capacity)
-                });
-                device_queue.enqueue(Task { origin, id, handovers, work });
+                let Plan { steps, is_fused } =
+                    batch_buffers.plan(context, device_queue, terms).map_err(Fault::Own)?;
+                let (id, steps) = (terms.map(|terms| terms.id), steps.into_iter());
+                device_queue.enqueue(Task { origin, id, handovers, steps, is_fused });
                 Stage::Issuing
             }
             None => {
@@ -259,6 +345,14 @@ impl DeviceBatch {
             }
         };
         Ok(())
+    }
+
+    fn withdraw(&mut self) {
+        if let Some(device_queue) = &self.device_queue
+            && std::mem::take(&mut self.is_placed)
+        {
+            device_queue.withdraw(self.origin.channel);
+        }
     }
 
     /// An allreduce takes the greatest of each word.
@@ -290,8 +384,6 @@ impl Round {
 
 impl Drop for DeviceBatch {
     fn drop(&mut self) {
-        if let Some(device_queue) = self.device_queue.as_ref().filter(|_| self.is_placed) {
-            device_queue.withdraw(self.origin.channel);
-        }
+        self.withdraw();
     }
 }

@@ -10,6 +10,7 @@ use halay_engine::Operation;
 use crate::device_queue::{DeviceQueue, Gpu};
 use halay_runtime::call::invalid;
 use halay_runtime::context::Context;
+use halay_runtime::signature::fingerprint;
 
 const CARD_WORDS: usize = 4;
 const ID_WORDS: usize = size_of::<UniqueId>() / size_of::<u64>();
@@ -33,7 +34,9 @@ pub struct Terms {
 /// What a member has.
 #[derive(Clone, Copy, Default)]
 pub struct Capabilities {
-    gpu: [u64; 2],
+    bus_address: u64,
+    /// Of the name that the user has told NCCL for its host, or 0.
+    host_name: u64,
     /// 0 with none.
     nccl: u64,
     allows_sharing: bool,
@@ -58,7 +61,6 @@ fn nccl_lacks(&Operation { kind, dtype, reduction, .. }: &Operation) -> Option<S
         _ if !kind.reduces() => return None,
         (Op::Adasum, _) => "Adasum".into(),
         (op, _) if op.is_bitwise() => "bitwise reductions".into(),
-        (op @ (Op::Min | Op::Max), true) => format!("a {op} of {dtype} that keeps NaN"),
         (Op::Average, false) => format!("an average of {dtype} that cannot overflow"),
         (_, false) if reduction.scales() => format!("scaling of {dtype}"),
         _ if interface::data_type(dtype).is_none() => format!("reductions of {dtype}"),
@@ -109,21 +111,23 @@ impl Capabilities {
             nccl => nccl.ok(),
         };
         Ok(Capabilities {
-            gpu: bytemuck::cast(device_queue.device.uuid()?),
+            bus_address: device_queue.device.bus_address()?,
+            host_name: (nccl.and_then(|nccl| nccl.host_name()))
+                .map_or(0, |name| fingerprint(name.bytes().map(u64::from))),
             nccl: nccl.map_or(0, |nccl| nccl.version.0 as u64),
             allows_sharing: nccl.is_some_and(|nccl| nccl.allows_sharing()),
         })
     }
 
     fn read(words: &[u64]) -> Capabilities {
-        let (gpu, nccl) = ([words[0], words[1]], words[2]);
-        Capabilities { gpu, nccl, allows_sharing: words[3] == 1 }
+        let (bus_address, host_name, nccl) = (words[0], words[1], words[2]);
+        Capabilities { bus_address, host_name, nccl, allows_sharing: words[3] == 1 }
     }
 }
 
 impl From<Capabilities> for Vec<u64> {
-    fn from(Capabilities { gpu, nccl, allows_sharing }: Capabilities) -> Self {
-        vec![gpu[0], gpu[1], nccl, allows_sharing.into()]
+    fn from(Capabilities { bus_address, host_name, nccl, allows_sharing }: Capabilities) -> Self {
+        vec![bus_address, host_name, nccl, allows_sharing.into()]
     }
 }
 
@@ -190,8 +194,10 @@ fn obstacle(
         ));
     }
     let mut users = HashMap::new();
-    let mut gpus =
-        cards.iter().zip(&context.hosts).map(|(card, host)| (host, card.gpu)).enumerate();
+    let place = |(card, &host): (&Capabilities, &usize)| {
+        ((card.host_name == 0).then_some(host), card.host_name, card.bus_address)
+    };
+    let mut gpus = cards.iter().zip(&context.hosts).map(place).enumerate();
     let (first, second) = gpus.find_map(|(rank, gpu)| Some((users.insert(gpu, rank)?, rank)))?;
     let (a, b) = (label(first), label(second));
     (!cards.iter().all(|card| card.allows_sharing))

@@ -38,7 +38,7 @@ impl BatchBuffers {
                 let sizes =
                     items.iter().map(|item| item.rows * item.row_bytes).filter(|_| is_whole);
                 let limit = sizes.fold(piece(self.lanes), usize::max).next_multiple_of(ALIGNMENT);
-                let groups = self.slices(items, limit, usize::MAX);
+                let groups = self.slices(items, limit);
                 groups.into_iter().map(|slices| self.window_of(slices)).collect()
             }
             Load::Exchanged { sent, received } => {

@@ -1,42 +1,60 @@
-//! The thread that hands batches to NCCL, and makes each set's communicator with its first.
+//! Putting batches on their streams, one at a time and in the job's order.
+//!
+//! A thread that drives a batch does that itself, as far as NCCL takes it at once. `halay-gpu` does
+//! whatever may take long, and whatever those threads leave when they sleep.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use halay_core::{DType, Error, ErrorKind, Log, Op, Result};
-use halay_cuda::Pinned;
-use halay_cuda::nccl::{Communicator, Transfer, UniqueId};
+use halay_core::{Error, Result};
+use halay_cuda::nccl::{Transfer, UniqueId};
+use halay_cuda::packing::{Pass, Segment};
+use halay_cuda::{Pinned, Stream};
 use parking_lot::MutexGuard;
 
-use super::{DeviceQueue, Origin};
+use super::{Connected, DeviceQueue, Origin, State};
 use crate::handover::StreamHandover;
 use halay_runtime::context::Context;
 
 /// NCCL enqueues on a thread of its own, which mostly takes less than this.
 const AWAKE: Duration = Duration::from_millis(1);
 const NAP: Duration = Duration::from_micros(200);
-const PROOF_WORDS: usize = 256;
 
 /// A batch that is ready for its turn.
 pub struct Task {
     pub origin: Origin,
     /// Absent in a set of one, which needs no NCCL.
     pub id: Option<UniqueId>,
+    /// They keep all that the steps address, but for the fusion buffer.
     pub handovers: Vec<Arc<StreamHandover>>,
-    pub work: Work,
+    pub steps: std::vec::IntoIter<Step>,
+    pub is_fused: bool,
 }
 
-type Work = Box<dyn FnOnce(&mut StreamAccess) -> Result<()> + Send>;
+pub enum Step {
+    Copy {
+        to: u64,
+        from: u64,
+        bytes: usize,
+    },
+    Kernel(Pass, Vec<Segment>),
+    /// They proceed together.
+    Transfers(Vec<Transfer>),
+}
 
-/// A batch's turn at the main stream.
-pub struct StreamAccess<'a> {
-    pub device_queue: &'a DeviceQueue,
-    pub context: &'a Context,
-    communicator: Option<Arc<Communicator>>,
+/// A batch whose turn has come.
+pub(super) struct Turn {
+    pub task: Task,
+    pub connected: Option<Connected>,
     /// Kept until the batch is done.
-    pinned: Vec<Pinned>,
+    pub pinned: Option<Pinned>,
+    has_begun: bool,
+    /// NCCL has yet to put the last transfers on the stream.
+    is_in_progress: bool,
+    /// Met by a thread that could not wait for the abort.
+    error: Option<Error>,
 }
 
 impl DeviceQueue {
@@ -45,26 +63,54 @@ impl DeviceQueue {
         self.state.lock().order.propose(channel)
     }
 
+    /// A later stamp may let another channel's batch go first.
     pub fn fix(&self, channel: u64, stamp: u64) {
         let mut state = self.state.lock();
         state.order.fix(channel, stamp);
-        self.to_issuer.notify_one();
+        self.summon_if_due(&mut state);
     }
 
     pub fn enqueue(&self, task: Task) {
         self.state.lock().order.fill(task.origin.channel, task);
-        self.to_issuer.notify_one();
     }
 
-    /// How the task of `channel` went, once it is on the stream.
-    pub fn take_outcome(&self, channel: u64) -> Option<Result<()>> {
-        self.state.lock().outcomes.remove(&channel)
+    /// Issues what it can with no wait. Gives the outcome of the task of `channel`, once that is on
+    /// its stream.
+    pub fn advance(&self, channel: u64) -> Option<Result<()>> {
+        let mut state = self.state.lock();
+        if let Some(mut turn) = self.take_turn(&mut state, false) {
+            let (context, is_own) =
+                (turn.task.origin.context.upgrade(), turn.task.origin.channel == channel);
+            let outcome = MutexGuard::unlocked(&mut state, || {
+                context.as_ref().map_or(Ok(true), |context| self.take_steps(context, &mut turn))
+            });
+            match outcome {
+                Ok(true) => self.end_turn(&mut state, turn, Ok(()), is_own),
+                outcome => {
+                    turn.error = outcome.err();
+                    let needs_issuer = turn.error.is_some() || !is_own;
+                    state.paused = Some(turn);
+                    if needs_issuer || state.is_summoned {
+                        self.summon_if_due(&mut state);
+                    }
+                }
+            }
+        }
+        state.outcomes.remove(&channel)
+    }
+
+    /// Leaves the rest to `halay-gpu`.
+    pub fn summon(&self) {
+        let mut state = self.state.lock();
+        state.is_summoned = true;
+        self.to_issuer.notify_one();
     }
 
     /// Afterwards, the batch of `channel` has either no work on the GPU or an event for its end.
     pub fn withdraw(&self, channel: u64) {
         let mut state = self.state.lock();
         let unissued = state.order.withdraw(channel);
+        state.is_summoned = true;
         self.to_issuer.notify_one();
         while state.issuing.as_ref().is_some_and(|origin| origin.channel == channel) {
             self.changed.wait(&mut state);
@@ -78,168 +124,149 @@ impl DeviceQueue {
         self.device.driver().ignore_captures();
         let mut state = self.state.lock();
         while !state.is_stopping {
-            if !state.retired.is_empty() {
+            let turn = state.is_summoned.then(|| self.take_turn(&mut state, true)).flatten();
+            if let Some(mut turn) = turn {
+                let context = turn.task.origin.context.upgrade();
+                let outcome = MutexGuard::unlocked(&mut state, || {
+                    context.map_or(Ok(()), |context| self.finish(&context, &mut turn))
+                });
+                self.end_turn(&mut state, turn, outcome, false);
+            } else if !state.retired.is_empty() {
                 let retired = std::mem::take(&mut state.retired);
                 MutexGuard::unlocked(&mut state, || drop(retired));
-            } else if let Some(task) = state.order.pop() {
-                if !state.needs_watching() {
-                    self.to_watch.notify_one();
-                }
-                state.issuing = Some(task.origin.clone());
-                MutexGuard::unlocked(&mut state, || self.serve(task));
             } else {
+                // A thread that has the turn now may yet leave it.
+                state.is_summoned &= state.issuing.is_some();
                 self.to_issuer.wait(&mut state);
             }
         }
     }
 
-    fn serve(&self, task: Task) {
-        let (channel, context) = (task.origin.channel, task.origin.context.upgrade());
-        let outcome = context.as_ref().map_or(Ok(()), |context| self.issue(context, task));
-        let mut state = self.state.lock();
-        state.issuing = None;
-        state.outcomes.insert(channel, outcome);
-        drop(state);
-        self.changed.notify_all();
-        context.inspect(|context| context.job.session.wake_sleepers());
-    }
-
-    fn issue(&self, context: &Context, Task { origin, id, handovers, work }: Task) -> Result<()> {
-        self.check_health()?;
-        let mut issue =
-            StreamAccess { device_queue: self, context, communicator: None, pinned: Vec::new() };
-        let issued = (id.map_or(Ok(()), |id| issue.connect(id)))
-            .and_then(|()| handovers.iter().try_for_each(|handover| handover.precede(&self.main)))
-            .and_then(|()| work(&mut issue))
-            .map_err(|error| self.fail(context, error));
-        // The batch's end can be marked only once NCCL has stopped putting kernels on the stream.
-        issue.communicator.filter(|_| issued.is_err()).inspect(|communicator| communicator.abort());
-        let launched = self.launch(&self.main, origin, handovers, issue.pinned);
-        issued.and(launched.map_err(|error| self.fail(context, error)))
-    }
-
     pub fn check_health(&self) -> Result<()> {
         self.state.lock().failure.clone().map_or(Ok(()), Err)
     }
-}
 
-impl StreamAccess<'_> {
-    /// Puts `transfers` on the main stream, as one group. In a set of one, there are none to make.
-    ///
-    /// # Safety
-    /// As for [`Communicator::enqueue`].
-    pub unsafe fn transfer(&self, transfers: &[Transfer]) -> Result<()> {
-        let Some(communicator) = self.communicator.as_ref().filter(|_| !transfers.is_empty())
-        else {
-            return Ok(());
-        };
-        // SAFETY: the caller vouches for the memory.
-        unsafe { communicator.enqueue(&self.device_queue.main, transfers) }?;
-        self.poll(None, || communicator.is_idle())
-    }
-
-    pub fn has_peers(&self) -> bool {
-        self.communicator.is_some()
-    }
-
-    /// Enqueues a copy of `bytes` to `address`, and returns where on the host they are kept.
-    ///
-    /// # Safety
-    /// That memory must be for the main stream alone, and outlast the device queue's work.
-    pub unsafe fn upload(&mut self, address: u64, bytes: &[u8]) -> Result<usize> {
-        let (mut pinned, place) = (self.device_queue.pinned(bytes.len())?, self.pinned.len());
-        pinned.contents()[..bytes.len()].copy_from_slice(bytes);
-        self.pinned.push(pinned);
-        // SAFETY: `Enqueued` keeps the pinned memory, and the caller vouches for the rest.
-        unsafe { self.device_queue.main.to_gpu(address, &self.pinned[place], 0, bytes.len()) }?;
-        Ok(place)
-    }
-
-    fn connect(&mut self, id: UniqueId) -> Result<()> {
-        let (device_queue, context) = (self.device_queue, self.context);
-        self.communicator = device_queue.state.lock().communicators.get(&context.id).cloned();
-        if self.communicator.is_some() {
-            return Ok(());
-        }
-        let (nccl, place) = (device_queue.nccl(context)?, (context.rank, context.size()));
-        let communicator =
-            Arc::new(Communicator::start(nccl, Some(&device_queue.device), id, place)?);
-        device_queue.state.lock().communicators.insert(context.id, communicator.clone());
-        self.communicator = Some(communicator.clone());
-        let start = Instant::now();
-        self.poll(Some((start, "start")), || communicator.is_idle())?;
-        self.prove(&communicator, start)?;
-        if context.rank == 0 {
-            let (ranks, path) = (context.globals(0..context.size()), nccl.path.display());
-            let version = nccl.version;
-            Log(context.job.settings.log)
-                .info(format_args!("GPU buffers of {ranks} travel by NCCL {version} from {path}"));
-        }
-        Ok(())
-    }
-
-    /// A communicator can start over a network that then carries nothing.
-    fn prove(&mut self, communicator: &Communicator, start: Instant) -> Result<()> {
-        let (main, ranks) = (&self.device_queue.main, self.context.size() as u64);
-        let own = [self.context.rank as u64 + 1; PROOF_WORDS];
-        let (at, bytes) =
-            (self.device_queue.workspace(self.context)?.fusion.address(), size_of_val(&own));
-        let (count, dtype, op) = (PROOF_WORDS, DType::U64, Op::Sum);
-        let deadline = Some((start, "finish a first small allreduce"));
-        // SAFETY: the fusion buffer is the main stream's, and `Enqueued` keeps the pinned memory,
-        // which is read only once the copy has passed.
-        let place = unsafe {
-            let place = self.upload(at, bytemuck::bytes_of(&own))?;
-            communicator
-                .enqueue(main, &[Transfer::Allreduce { from: at, to: at, count, dtype, op }])?;
-            self.poll(deadline, || communicator.is_idle())?;
-            main.to_host(&self.pinned[place], 0, at, bytes).map(|()| place)?
-        };
-        let done = main.mark()?;
-        self.poll(deadline, || communicator.is_idle().and_then(|_| done.has_passed()))?;
-        // An abort also ends the kernel.
-        self.device_queue.check_health()?;
-        let expected = [ranks * (ranks + 1) / 2; PROOF_WORDS];
-        if self.pinned[place].contents()[..bytes] == *bytemuck::bytes_of(&expected) {
-            return Ok(());
-        }
-        Err(self.unproven("gave a wrong sum in a first small allreduce"))
-    }
-
-    /// A `deadline` has when the start-up timeout began, and what must be done by its end.
-    fn poll(
-        &self,
-        deadline: Option<(Instant, &str)>,
-        is_over: impl Fn() -> Result<bool>,
-    ) -> Result<()> {
-        let (since, limit) = (Instant::now(), self.context.job.settings.start_timeout);
+    /// Repeats `is_over` until it is true, or the GPU's work has failed.
+    pub(super) fn poll(&self, mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
+        let since = Instant::now();
         while !is_over()? {
-            self.device_queue.check_health()?;
-            if let Some(((start, what), limit)) = deadline.zip(limit)
-                && start.elapsed() > limit
-            {
-                let seconds = limit.as_secs_f64();
-                return Err(
-                    self.unproven(&format!("did not {what} in {seconds} s (HALAY_START_TIMEOUT)"))
-                );
-            }
+            self.check_health()?;
             if since.elapsed() < AWAKE { thread::yield_now() } else { thread::sleep(NAP) }
         }
         Ok(())
     }
 
-    fn unproven(&self, what: &str) -> Error {
-        let ranks = self.context.globals(0..self.context.size());
-        let paths = self.context.job.session.topology().paths();
-        let proven =
-            [("NCCL_SOCKET_IFNAME", &paths.interfaces), ("NCCL_IB_HCA", &paths.rdma_ports)];
-        let proven: String = (proven.iter().filter(|(_, names)| !names.is_empty()))
-            .map(|(variable, names)| format!("{variable}=={}, ", names.join(",")))
-            .collect();
-        let message = format!(
-            "NCCL among {ranks} {what}; set NCCL_DEBUG=INFO to see its paths, try {proven}\
-             NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1, or set HALAY_GPU=host to do without NCCL"
-        );
-        Error::new(ErrorKind::Device, message)
+    fn summon_if_due(&self, state: &mut State) {
+        if state.paused.is_some() || state.order.peek().is_some() {
+            state.is_summoned = true;
+            self.to_issuer.notify_one();
+        }
+    }
+
+    fn take_turn(&self, state: &mut State, may_wait: bool) -> Option<Turn> {
+        if state.issuing.is_some() {
+            return state.paused.take_if(|turn| may_wait || turn.error.is_none());
+        }
+        let Task { origin, id, .. } = state.order.peek()?;
+        let connected = id.and_then(|_| state.communicators.get(&origin.set).cloned());
+        let is_quick = id.is_none() || connected.as_ref().is_some_and(|it| it.suits_any_thread);
+        if !is_quick && !may_wait {
+            self.summon_if_due(state);
+            return None;
+        }
+        let task = state.order.pop()?;
+        state.issuing = Some(task.origin.clone());
+        self.activate(state);
+        let (pinned, has_begun, is_in_progress, error) = Default::default();
+        Some(Turn { task, connected, pinned, has_begun, is_in_progress, error })
+    }
+
+    /// Takes all steps, however long that takes. After a failure, NCCL adds nothing to the stream.
+    fn finish(&self, context: &Context, turn: &mut Turn) -> Result<()> {
+        let outcome = match (turn.error.take(), turn.task.id) {
+            (Some(error), _) => Err(error),
+            (None, Some(id)) if turn.connected.is_none() => self.connect(context, id, turn),
+            _ => Ok(()),
+        };
+        outcome.and_then(|()| self.poll(|| self.take_steps(context, turn))).map_err(|error| {
+            let cause = self.fail(context, error);
+            turn.connected.iter().for_each(|connected| connected.communicator.abort());
+            let _ = self.mark_end(turn);
+            cause
+        })
+    }
+
+    /// Returns whether all are on the stream.
+    fn take_steps(&self, context: &Context, turn: &mut Turn) -> Result<bool> {
+        let Turn { task, connected, has_begun, is_in_progress, .. } = turn;
+        let stream = self.stream_of(connected);
+        if !std::mem::replace(has_begun, true) {
+            self.check_health()?;
+            task.handovers.iter().try_for_each(|handover| handover.precede(stream))?;
+            if task.is_fused {
+                self.workspace(context)?.await_fusion_buffer(stream)?;
+            }
+        }
+        loop {
+            if let Some(Connected { communicator, .. }) = &*connected
+                && *is_in_progress
+            {
+                *is_in_progress = !communicator.is_idle()?;
+                if *is_in_progress {
+                    return Ok(false);
+                }
+            }
+            // SAFETY: `Enqueued` keeps the handovers until the stream is done, and no other batch
+            // has the fusion buffer meanwhile.
+            unsafe {
+                match (task.steps.next(), &connected) {
+                    (None, _) => return self.mark_end(turn).map(|()| true),
+                    (Some(Step::Copy { to, from, bytes }), _) => stream.copy(to, from, bytes)?,
+                    (Some(Step::Kernel(pass, segments)), _) => {
+                        self.workspace(context)?.packer.launch(stream, pass, &segments)?
+                    }
+                    (Some(Step::Transfers(_)), None) => {}
+                    (Some(Step::Transfers(transfers)), Some(connected)) => {
+                        *is_in_progress = true;
+                        connected.communicator.enqueue(stream, &transfers)?
+                    }
+                }
+            }
+        }
+    }
+
+    fn mark_end(&self, turn: &mut Turn) -> Result<()> {
+        let Turn { task, connected, pinned, .. } = turn;
+        let stream = self.stream_of(connected);
+        let done = Arc::new(stream.mark()?);
+        if let Some(workspace) = task.is_fused.then(|| self.workspace.lock().clone()).flatten() {
+            workspace.free_fusion_buffer_at(stream, &done);
+        }
+        let (handovers, pinned) = (std::mem::take(&mut task.handovers), pinned.take());
+        self.keep_until(done, task.origin.clone(), true, handovers, Vec::from_iter(pinned));
+        Ok(())
+    }
+
+    /// Unless it `is_own`, the batch's driver may be asleep.
+    fn end_turn(
+        &self,
+        state: &mut MutexGuard<State>,
+        turn: Turn,
+        outcome: Result<()>,
+        is_own: bool,
+    ) {
+        state.issuing = None;
+        state.outcomes.insert(turn.task.origin.channel, outcome);
+        self.summon_if_due(state);
+        self.changed.notify_all();
+        MutexGuard::unlocked(state, || {
+            let context = turn.task.origin.context.upgrade().filter(|_| !is_own);
+            context.inspect(|context| context.job.session.wake_sleepers());
+            drop(turn);
+        });
+    }
+
+    pub(super) fn stream_of<'a>(&'a self, connected: &'a Option<Connected>) -> &'a Stream {
+        connected.as_ref().and_then(|it| it.stream.as_deref()).unwrap_or(&self.main)
     }
 }

@@ -8,7 +8,7 @@ use halay_core::{Error, ErrorKind, Result};
 use halay_cuda::Device;
 use parking_lot::Mutex;
 
-use super::{DeviceQueue, State};
+use super::{Connected, DeviceQueue, State};
 use halay_runtime::context::Job;
 
 /// How long the end of a set waits for NCCL, or for work that has been aborted.
@@ -43,12 +43,15 @@ impl Gpu {
         let mut state = device_queue.state.lock();
         let theirs = state.enqueued.iter().filter(|work| sets.contains(&work.origin.set));
         let awaited: Vec<_> = theirs.map(|work| work.done.clone()).collect();
+        state.synchronizing += 1;
+        device_queue.to_poller.notify_one();
         for done in awaited.iter().rev() {
             device_queue.changed.wait_while(&mut state, |state| {
                 state.failure.is_none()
                     && state.enqueued.iter().any(|work| Arc::ptr_eq(&work.done, done))
             });
         }
+        state.synchronizing -= 1;
         state.failure.clone().map_or(Ok(()), Err)
     }
 
@@ -56,7 +59,7 @@ impl Gpu {
     pub(crate) fn drain(&self, sets: &[u64]) {
         if let Some(device_queue) = self.device_queue().filter(|_| self.synchronize(sets).is_err())
         {
-            let is_busy = |state: &mut State| !state.enqueued.is_empty();
+            let is_busy = |state: &mut State| !state.enqueued.is_empty() || state.is_aborting();
             device_queue.changed.wait_while_for(&mut device_queue.state.lock(), is_busy, PATIENCE);
         }
     }
@@ -69,7 +72,7 @@ impl Gpu {
         let take = |set| device_queue.state.lock().communicators.remove(set);
         let (has_failed, start) = (job.session.news().failure.is_some(), Instant::now());
         let (sender, closed) = mpsc::channel::<()>();
-        for communicator in sets.iter().filter_map(take) {
+        for Connected { communicator, .. } in sets.iter().filter_map(take) {
             let sender = sender.clone();
             let _ = thread::Builder::new().name("halay-gpu-close".into()).spawn(move || {
                 if has_failed {
@@ -89,8 +92,11 @@ impl QueueThreads {
     fn start(number: usize) -> Result<QueueThreads> {
         let device_queue = Arc::new(DeviceQueue::new(Device::open(number)?)?);
         let mut queue_threads = QueueThreads { device_queue, threads: Vec::new() };
-        let jobs: [(_, fn(&DeviceQueue)); 2] =
-            [("halay-gpu", DeviceQueue::run_issuer), ("halay-gpu-watch", DeviceQueue::run_watch)];
+        let jobs: [(_, fn(&DeviceQueue)); 3] = [
+            ("halay-gpu", DeviceQueue::run_issuer),
+            ("halay-gpu-poll", DeviceQueue::run_poller),
+            ("halay-gpu-watch", DeviceQueue::run_watch),
+        ];
         for (name, run) in jobs {
             let device_queue = queue_threads.device_queue.clone();
             let thread = thread::Builder::new().name(name.into()).spawn(move || run(&device_queue));
@@ -107,6 +113,7 @@ impl Drop for QueueThreads {
         let device_queue = &self.device_queue;
         device_queue.state.lock().is_stopping = true;
         device_queue.to_issuer.notify_one();
+        device_queue.to_poller.notify_one();
         device_queue.to_watch.notify_one();
         // One of them may have dropped the last handle to the job.
         let own = thread::current().id();

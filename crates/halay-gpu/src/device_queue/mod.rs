@@ -1,12 +1,15 @@
-//! What a rank keeps for its GPU, and the two threads that serve it.
+//! What a rank keeps for its GPU, and the three threads that serve it.
 //!
-//! `halay-gpu` issues the batches of all process sets to NCCL, in the job's one order. It can block
-//! in the driver behind a kernel whose peer has died, so `halay-gpu-watch` does nothing that waits
-//! for the GPU: it retires finished work, and aborts the communicators when work cannot finish.
+//! `halay-gpu` does all that may wait for the GPU or for other ranks. `halay-gpu-poll` only asks the
+//! driver and NCCL, and `halay-gpu-watch` does not even ask. No thread calls either under the lock
+//! of the state.
 
+mod connect;
 mod issuer;
 mod lifecycle;
 mod order;
+mod poller;
+mod sole_channel;
 mod watch;
 mod workspace;
 
@@ -15,14 +18,18 @@ use std::fmt::Display;
 use std::sync::{Arc, OnceLock, Weak};
 
 use halay_core::{Error, Log, Result};
-use halay_cuda::nccl::{Communicator, Nccl, UniqueId};
+use halay_cuda::nccl::{Nccl, UniqueId};
 use halay_cuda::{Device, Event, Pinned, Stream};
 use parking_lot::{Condvar, Mutex};
 
-pub use self::issuer::{StreamAccess, Task};
+use self::connect::Connected;
+use self::issuer::Turn;
+pub use self::issuer::{Step, Task};
 pub use self::lifecycle::Gpu;
 use self::order::Order;
-pub use self::workspace::Workspace;
+use self::sole_channel::SoleChannel;
+use self::watch::Abort;
+use self::workspace::Workspace;
 use super::handover::StreamHandover;
 use halay_runtime::context::Context;
 use halay_runtime::signature::Signature;
@@ -31,8 +38,9 @@ const LEAST_PINNED_BYTES: usize = 16 << 10;
 
 pub struct DeviceQueue {
     pub device: Arc<Device>,
-    /// NCCL's one stream, which keeps its kernels in the order that they were issued.
-    pub main: Stream,
+    pub sole_channel: SoleChannel,
+    /// For every communicator that has no stream of its own. It keeps their kernels in order.
+    main: Stream,
     /// For the path through host memory.
     pub to_host: Stream,
     pub to_gpu: Stream,
@@ -43,8 +51,9 @@ pub struct DeviceQueue {
     spare_pinned: Mutex<Vec<Pinned>>,
     announced: Mutex<HashSet<&'static str>>,
     state: Mutex<State>,
-    /// Each signals the issuer, the watch, or threads that wait for those.
+    /// Each signals one of the three threads, or those that wait for them.
     to_issuer: Condvar,
+    to_poller: Condvar,
     to_watch: Condvar,
     changed: Condvar,
 }
@@ -52,7 +61,11 @@ pub struct DeviceQueue {
 #[derive(Default)]
 struct State {
     order: Order<Task>,
+    /// The batch whose turn it is, and that turn while no thread has it.
     issuing: Option<Origin>,
+    paused: Option<Turn>,
+    /// Whether the issuer is to take turns.
+    is_summoned: bool,
     /// By channel, until its device batch asks.
     outcomes: HashMap<u64, Result<()>>,
     enqueued: Vec<Arc<Enqueued>>,
@@ -61,8 +74,13 @@ struct State {
     /// Events whose passing must wake a rank's sleepers.
     alarms: Vec<(Arc<Event>, Weak<Context>)>,
     /// By set.
-    communicators: HashMap<u64, Arc<Communicator>>,
+    communicators: HashMap<u64, Connected>,
     failure: Option<Error>,
+    abort: Option<Abort>,
+    /// Whether the poller and the watch look at times.
+    is_active: bool,
+    /// The threads that wait for enqueued work.
+    synchronizing: usize,
     is_stopping: bool,
 }
 
@@ -91,6 +109,7 @@ impl DeviceQueue {
             to_host: Stream::new(&device)?,
             to_gpu: Stream::new(&device)?,
             device,
+            sole_channel: SoleChannel::default(),
             nccl: OnceLock::new(),
             workspace: Mutex::default(),
             ids: Mutex::default(),
@@ -98,6 +117,7 @@ impl DeviceQueue {
             announced: Mutex::default(),
             state: Mutex::default(),
             to_issuer: Condvar::new(),
+            to_poller: Condvar::new(),
             to_watch: Condvar::new(),
             changed: Condvar::new(),
         })
@@ -144,35 +164,40 @@ impl DeviceQueue {
         }
     }
 
-    /// Ends a batch's work with what `stream` now holds, and keeps its memory until that is done.
-    pub fn launch(
+    /// Ends a batch's work at `done`, and keeps its memory until then.
+    pub fn keep_until(
         &self,
-        stream: &Stream,
+        done: Arc<Event>,
         origin: Origin,
+        needs_peers: bool,
         handovers: Vec<Arc<StreamHandover>>,
         pinned: Vec<Pinned>,
-    ) -> Result<()> {
-        let done = Arc::new(stream.mark()?);
+    ) {
         handovers.iter().for_each(|handover| handover.end_at(&done));
-        let (needs_peers, pinned) = (std::ptr::eq(stream, &self.main), pinned.into());
-        let work = Enqueued { origin, done, needs_peers, _handovers: handovers, pinned };
+        let work =
+            Enqueued { origin, done, needs_peers, _handovers: handovers, pinned: pinned.into() };
         let mut state = self.state.lock();
-        if !state.needs_watching() {
-            self.to_watch.notify_one();
-        }
         state.enqueued.push(Arc::new(work));
-        Ok(())
+        self.activate(&mut state);
     }
 
     /// Wakes the sleepers of `origin`'s rank once `event` has passed.
     pub fn set_alarm(&self, event: &Arc<Event>, origin: &Origin) {
-        self.state.lock().alarms.push((event.clone(), origin.context.clone()));
-        self.to_watch.notify_one();
+        let mut state = self.state.lock();
+        state.alarms.push((event.clone(), origin.context.clone()));
+        self.activate(&mut state);
+        self.to_poller.notify_one();
     }
 }
 
 impl State {
-    fn needs_watching(&self) -> bool {
+    fn has_work(&self) -> bool {
         !self.enqueued.is_empty() || !self.alarms.is_empty() || self.issuing.is_some()
+    }
+
+    /// The batch that the others wait for.
+    fn oldest(&self) -> Option<Origin> {
+        let stuck = self.enqueued.iter().find(|work| work.needs_peers).or(self.enqueued.first());
+        stuck.map(|work| &work.origin).or(self.issuing.as_ref()).cloned()
     }
 }

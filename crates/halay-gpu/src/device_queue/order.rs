@@ -44,10 +44,17 @@ impl<T> Order<T> {
     }
 
     /// The next work, if its turn has come.
+    pub fn peek(&self) -> Option<&T> {
+        self.first()?.work.as_ref()
+    }
+
     pub fn pop(&mut self) -> Option<T> {
-        let first = self.places.iter().min_by_key(|place| (place.stamp, place.channel))?;
-        let channel = first.work.as_ref().map(|_| first.channel)?;
+        let channel = self.first().filter(|first| first.work.is_some())?.channel;
         self.withdraw(channel)
+    }
+
+    fn first(&self) -> Option<&Place<T>> {
+        self.places.iter().min_by_key(|place| (place.stamp, place.channel))
     }
 
     fn place(&mut self, channel: u64) -> Option<&mut Place<T>> {

@@ -1,22 +1,21 @@
-//! The thread that sees work on the GPU to its end, or ends it.
+//! The thread that ends work on the GPU which cannot finish.
 //!
-//! A kernel of NCCL's waits for a dead peer for ever, and with it the program's streams.
+//! A kernel of NCCL's waits for a dead peer for ever, and with it the program's streams. Any call of
+//! the driver or of NCCL can then block behind another thread's, so this thread makes none.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use halay_core::{Error, ErrorKind, Log, Result};
-use halay_cuda::nccl::Communicator;
 use parking_lot::MutexGuard;
 
-use super::{DeviceQueue, Enqueued, Origin};
+use super::{DeviceQueue, Origin, State};
 use halay_runtime::context::Context;
 use halay_runtime::waiter::{stall, time_out};
 
-const PERIOD: Duration = Duration::from_millis(2);
-/// While a thread waits for an event.
-const SHORT_PERIOD: Duration = Duration::from_micros(100);
+const PERIOD: Duration = Duration::from_millis(10);
 /// Work has this long to finish after bad news, and bad news this long to explain NCCL's error.
 const GRACE: Duration = Duration::from_millis(250);
 
@@ -28,34 +27,56 @@ struct Wait {
     doomed_since: Option<Instant>,
 }
 
+/// The aborts of a rank's communicators.
+pub(super) struct Abort {
+    /// Each has a clone until it returns.
+    running: Arc<()>,
+    deadline: Option<Instant>,
+    log: Log,
+    /// For when they overrun.
+    last_words: String,
+}
+
+impl State {
+    pub(super) fn is_aborting(&self) -> bool {
+        self.abort.as_ref().is_some_and(|abort| Arc::strong_count(&abort.running) > 1)
+    }
+}
+
 impl DeviceQueue {
     pub(super) fn run_watch(&self) {
-        self.device.driver().ignore_captures();
         let (mut state, mut wait) = (self.state.lock(), None);
-        while !state.is_stopping {
-            if !state.needs_watching() {
+        while !state.is_stopping || state.is_aborting() {
+            if let Some(abort) = state.abort.as_ref().filter(|_| state.is_aborting()) {
+                abort.end_process_if_overdue();
+            } else if !state.is_active {
                 self.to_watch.wait(&mut state);
                 continue;
             }
+            let oldest = state.oldest().filter(|_| state.failure.is_none());
             MutexGuard::unlocked(&mut state, || {
-                self.sound_alarms();
-                self.look(&mut wait);
+                if let Some(origin) = oldest
+                    && let Some(context) = origin.context.upgrade()
+                    && let Err(error) = self.judge(&context, &origin, &mut wait)
+                {
+                    self.fail(&context, error);
+                }
             });
-            let period = if state.alarms.is_empty() { PERIOD } else { SHORT_PERIOD };
-            if !state.is_stopping {
-                self.to_watch.wait_for(&mut state, period);
-            }
+            self.changed.notify_all();
+            self.to_watch.wait_for(&mut state, PERIOD);
         }
     }
 
-    /// Fails the job, aborts every communicator, and returns the first cause.
+    /// Fails the job, has every communicator aborted, and returns the first cause.
     pub(super) fn fail(&self, context: &Context, error: Error) -> Error {
         let cause = self.check_health().err().unwrap_or_else(|| first_cause(context, error));
         let mut state = self.state.lock();
         let (is_first, cause) =
             (state.failure.is_none(), state.failure.get_or_insert(cause).clone());
         let has_returned_calls = !state.enqueued.is_empty();
-        let communicators: Vec<_> = state.communicators.drain().map(|(_, one)| one).collect();
+        let communicators = std::mem::take(&mut state.communicators);
+        let abort = state.abort.get_or_insert_with(|| self.plan_abort(context, &cause));
+        let running = abort.running.clone();
         drop(state);
         context.refuse_calls(&cause);
         if is_first && has_returned_calls {
@@ -65,71 +86,32 @@ impl DeviceQueue {
                 self.device
             ));
         }
-        abort(&communicators);
+        // All at once: an abort frees memory, which waits for the kernels of the others.
+        for connected in communicators.into_values() {
+            let running = running.clone();
+            let _ = thread::Builder::new().name("halay-gpu-abort".into()).spawn(move || {
+                connected.communicator.abort();
+                drop((connected, running));
+            });
+        }
+        self.to_watch.notify_one();
         self.changed.notify_all();
         cause
     }
 
-    fn sound_alarms(&self) {
-        let mut alarms = std::mem::take(&mut self.state.lock().alarms);
-        let due = alarms.extract_if(.., |(event, _)| event.has_passed() != Ok(false));
-        if let Some(context) = due.filter_map(|(_, context)| context.upgrade()).last() {
-            context.job.session.wake_sleepers();
+    fn plan_abort(&self, context: &Context, cause: &Error) -> Abort {
+        let (own, limit) = (context.own_label(), context.job.settings.peer_timeout);
+        Abort {
+            running: Arc::default(),
+            deadline: limit.and_then(|limit| Instant::now().checked_add(limit)),
+            log: Log(context.job.settings.log),
+            last_words: format!(
+                "{own} ends its process, since NCCL has not freed {} in {} s \
+                 (HALAY_PEER_TIMEOUT); check nvidia-smi. The cause: {cause}",
+                self.device,
+                limit.unwrap_or_default().as_secs_f64(),
+            ),
         }
-        self.state.lock().alarms.append(&mut alarms);
-    }
-
-    fn look(&self, wait: &mut Option<Wait>) {
-        let state = self.state.lock();
-        let (mut enqueued, issuing) = (state.enqueued.clone(), state.issuing.clone());
-        let communicators: Vec<_> = state.communicators.values().cloned().collect();
-        drop(state);
-
-        let any = enqueued.first().map(|work| work.origin.clone()).or(issuing.clone());
-        let mut health = Ok(());
-        let is_over = |work: &mut Arc<Enqueued>| {
-            work.done.has_passed().map_err(|error| health = Err(error)).unwrap_or(true)
-        };
-        let finished: Vec<_> = enqueued.extract_if(.., is_over).collect();
-        // A kernel can end because of an error, so that is looked for before its work counts as done.
-        let health = health.and_then(|()| communicators.iter().try_for_each(|one| self.ask(one)));
-        let stuck = enqueued.iter().find(|work| work.needs_peers).or(enqueued.first());
-        let oldest = stuck.map(|work| work.origin.clone()).or(issuing);
-        drop(enqueued);
-        if let Some(context) = oldest.iter().chain(&any).find_map(|origin| origin.context.upgrade())
-            && self.check_health().is_ok()
-            && let Err(error) = health.and_then(|()| {
-                oldest.as_ref().map_or(Ok(()), |origin| self.judge(&context, origin, wait))
-            })
-        {
-            self.fail(&context, error);
-        }
-        self.retire(finished);
-    }
-
-    /// A communicator whose set has just been closed has no errors to give.
-    fn ask(&self, communicator: &Arc<Communicator>) -> Result<()> {
-        let is_open =
-            || self.state.lock().communicators.values().any(|open| Arc::ptr_eq(open, communicator));
-        communicator
-            .is_idle()
-            .map(drop)
-            .or_else(|error| if is_open() { Err(error) } else { Ok(()) })
-    }
-
-    fn retire(&self, mut finished: Vec<Arc<Enqueued>>) {
-        if finished.is_empty() {
-            return;
-        }
-        for work in &finished {
-            self.spare_pinned.lock().append(&mut work.pinned.lock());
-        }
-        let mut state = self.state.lock();
-        let mut next = finished.iter().peekable();
-        state.enqueued.retain(|work| next.next_if(|over| Arc::ptr_eq(over, work)).is_none());
-        state.retired.append(&mut finished);
-        self.to_issuer.notify_one();
-        self.changed.notify_all();
     }
 
     /// Warns if the batch of `origin` is overdue, or says why it must be given up.
@@ -169,6 +151,17 @@ impl DeviceQueue {
     }
 }
 
+impl Abort {
+    /// Nothing else frees the program's threads from the driver.
+    fn end_process_if_overdue(&self) {
+        if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            self.log.warn(&self.last_words);
+            // SAFETY: it has no preconditions. `exit` would run the driver's handlers, which wait.
+            unsafe { libc::_exit(1) }
+        }
+    }
+}
+
 /// Why a batch may never finish. This rank's own shutdown is no reason: that waits for it.
 fn doom(context: &Context, origin: &Origin) -> Option<Error> {
     let news = context.job.session.news();
@@ -194,16 +187,4 @@ fn first_cause(context: &Context, error: Error) -> Error {
         thread::sleep(PERIOD);
     }
     context.spread(error.during(context.own_label()).blaming(context.global(context.rank)))
-}
-
-/// All at once: an abort frees memory, which waits for the kernels of the others.
-fn abort(communicators: &[Arc<Communicator>]) {
-    thread::scope(|threads| {
-        for communicator in communicators {
-            let thread = thread::Builder::new().name("halay-gpu-abort".into());
-            if thread.spawn_scoped(threads, || communicator.abort()).is_err() {
-                communicator.abort();
-            }
-        }
-    });
 }

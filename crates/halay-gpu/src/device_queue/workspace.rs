@@ -3,23 +3,22 @@
 use std::sync::Arc;
 
 use halay_core::Result;
-use halay_cuda::Memory;
-use halay_cuda::packing::{Packer, Segment};
+use halay_cuda::packing::Packer;
+use halay_cuda::{Event, Memory, Stream};
+use parking_lot::Mutex;
 
 use super::DeviceQueue;
 use halay_runtime::context::Context;
 
-/// The most in one launch, unless a job has more ranks.
-const SEGMENTS: usize = 16_384;
 const LEAST_FUSION_BYTES: usize = 1 << 20;
 /// Every rank of a reduce-scatter needs a piece of the fusion buffer.
 const LEAST_BYTES_PER_RANK: usize = 64;
 
-/// All of it is used on the main stream alone, so one batch at a time.
 pub struct Workspace {
     pub packer: Packer,
-    pub table: Memory,
     pub fusion: Memory,
+    /// The stream that last had the fusion buffer, and when it is done with that.
+    last_use: Mutex<Option<(usize, Arc<Event>)>>,
 }
 
 impl DeviceQueue {
@@ -31,7 +30,6 @@ impl DeviceQueue {
         }
         let (device, ranks) = (&self.device, context.job.session.topology().size());
         let packer = Packer::load(device)?;
-        let table = Memory::new(device, SEGMENTS.max(ranks) * size_of::<Segment>())?;
         let least = LEAST_FUSION_BYTES.max(ranks * LEAST_BYTES_PER_RANK);
         let wanted = least.max(context.fusion_bytes as usize);
         let mut bytes = wanted.min(device.room()?.free / 2).max(least);
@@ -49,13 +47,22 @@ impl DeviceQueue {
             );
             self.announce(context, "memory", message);
         }
-        Ok(workspace.insert(Arc::new(Workspace { packer, table, fusion })).clone())
+        Ok(workspace
+            .insert(Arc::new(Workspace { packer, fusion, last_use: Mutex::default() }))
+            .clone())
     }
 }
 
 impl Workspace {
-    /// How many segments fit every rank's table.
-    pub fn segments(&self) -> usize {
-        self.table.bytes() / size_of::<Segment>()
+    /// Holds the later work of `stream` until no other has the fusion buffer.
+    pub(super) fn await_fusion_buffer(&self, stream: &Stream) -> Result<()> {
+        match self.last_use.lock().clone() {
+            Some((user, done)) if user != stream.handle() as usize => stream.follow(&done),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn free_fusion_buffer_at(&self, stream: &Stream, done: &Arc<Event>) {
+        *self.last_use.lock() = Some((stream.handle() as usize, done.clone()));
     }
 }

@@ -27,4 +27,18 @@ pub trait Handover: Any + Send + Sync {
 
     /// Has the program's streams wait for the work. Only the first call does anything.
     fn complete(&self) -> Result<()>;
+
+    /// Makes [`complete`](Self::complete) do nothing, for a caller that chooses a stream at each
+    /// wait. Until it has, the buffers' owners alone keep them.
+    fn leave_to_caller(&self);
+
+    /// Has `stream` wait for the work of a call that has ended, and lets go of the buffers' owners.
+    ///
+    /// # Safety
+    /// It must be a stream of the device, and the buffers be freed only in its order.
+    #[allow(unsafe_code)]
+    unsafe fn complete_on(&self, stream: usize) -> Result<()>;
+
+    /// Whether the device has done the work of a call that has ended. It changes no stream.
+    fn has_finished(&self) -> Result<bool>;
 }

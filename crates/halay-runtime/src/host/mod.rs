@@ -258,8 +258,7 @@ impl HostBackend {
         tensors: &[Tensor],
     ) -> bool {
         let codec = Codec::new(operation);
-        let lacks_tensors = style == Style::Batch { has_absentees: true };
-        if !codec.is_identity() || codec.op == Op::Adasum || lacks_tensors {
+        if !codec.is_identity() || codec.op == Op::Adasum || style.has_absentees() {
             return false;
         }
         if self.sharing.takes(context, &codec, style, bytes) {
@@ -307,8 +306,7 @@ impl HostBackend {
             let (input, bytes) = (rows.start * tensor.row_bytes, rows.len() * tensor.row_bytes);
             Piece { tensor: index, input, output: 0, bytes }
         };
-        let lacks_tensors = style == Style::Batch { has_absentees: true };
-        if codec.is_identity() && !lacks_tensors && !pattern.needs_scratch(context.size()) {
+        if codec.is_identity() && !style.has_absentees() && !pattern.needs_scratch(context.size()) {
             self.rounds.start(codec.wire, codec.op, tensors.len(), place);
             return Ok(());
         }

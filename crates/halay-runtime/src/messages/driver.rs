@@ -11,7 +11,7 @@ use halay_transport::{Channel, Doorbell, Fault, Interest, Metered, sleep};
 
 use super::incoming::{Arrival, Incoming};
 use super::outgoing::Outgoing;
-use super::{Description, Outcomes, Posted};
+use super::{Description, DeviceMessages, Outcomes, Posted};
 use crate::context::{Context, Traffic};
 use crate::engine::Driver;
 use crate::ticket::{Interested, Ticket};
@@ -21,6 +21,7 @@ pub struct MessageDriver {
     context: Arc<Context>,
     frames: FrameLinks,
     replies: Channel,
+    on_device: Arc<DeviceMessages>,
     /// Those that any call has concerned.
     peers: BTreeMap<usize, Peer>,
     /// By tag and oldest first: the receives that have met no message, and the reverse.
@@ -99,6 +100,7 @@ impl Driver for MessageDriver {
                     self.lose(rank, is_sending, error).map(|()| true)
                 })?;
             }
+            self.forward(rank);
             next = rank + 1;
         }
         Ok(moved)
@@ -178,11 +180,11 @@ impl Driver for MessageDriver {
     }
 
     fn has_outcomes(&self) -> bool {
-        !self.outcomes.calls.is_empty()
+        !self.outcomes.calls.is_empty() || self.outcomes.forwarded > 0
     }
 
     fn publish(&mut self, shared: &mut Shared, interested: &mut Vec<Interested>) {
-        self.pending -= self.outcomes.calls.len();
+        self.pending -= self.outcomes.calls.len() + std::mem::take(&mut self.outcomes.forwarded);
         shared.completed.1 = self.outcomes.bytes;
         for (ticket, description, error) in self.outcomes.calls.drain(..) {
             shared.completed.0 += u64::from(error.is_none());
@@ -198,7 +200,7 @@ impl Driver for MessageDriver {
 }
 
 impl MessageDriver {
-    pub fn new(context: &Arc<Context>) -> Self {
+    pub fn new(context: &Arc<Context>, on_device: Arc<DeviceMessages>) -> Self {
         MessageDriver {
             context: context.clone(),
             frames: FrameLinks {
@@ -206,6 +208,7 @@ impl MessageDriver {
                 bytes: context.channel_for_bytes(Traffic::Messages),
             },
             replies: context.channel(Traffic::Replies),
+            on_device,
             peers: BTreeMap::new(),
             receives: HashMap::new(),
             arrivals: HashMap::new(),
@@ -295,6 +298,18 @@ impl MessageDriver {
             }
         }
         Ok(moved)
+    }
+
+    /// Passes on the messages on a device that either end has accepted.
+    fn forward(&mut self, rank: usize) {
+        let Some(Peer { outgoing, incoming, .. }) = self.peers.get_mut(&rank) else { return };
+        for call in outgoing.for_device.drain(..).chain(incoming.take_for_device()) {
+            let (ticket, description) = (call.ticket.clone(), call.description);
+            match self.on_device.start(&self.context, rank, call) {
+                Ok(()) => self.outcomes.forwarded += 1,
+                Err(error) => self.outcomes.calls.push((ticket, description, Some(error))),
+            }
+        }
     }
 
     fn arrive(&mut self, from: usize, arrival: Arrival) {

@@ -20,6 +20,7 @@ pub struct Summary {
     pub tag: u64,
     pub dtype: DType,
     pub count: usize,
+    pub is_on_device: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,8 +55,10 @@ impl Summary {
 impl Header {
     pub fn encode(self) -> [u8; HEADER_BYTES] {
         let (kind, word, dtype, count) = match self {
-            Header::Eager(Summary { tag, dtype, count }) => (0, tag, dtype, count),
-            Header::Offer(Summary { tag, dtype, count }) => (1, tag, dtype, count),
+            Header::Eager(Summary { tag, dtype, count, .. }) => (0, tag, dtype, count),
+            Header::Offer(Summary { tag, dtype, count, is_on_device }) => {
+                (if is_on_device { 3 } else { 1 }, tag, dtype, count)
+            }
             Header::Part { offer, bytes } => (2, offer, DType::U8, bytes),
         };
         let rest = (count as u64) << 8 | (dtype as u64) << 2 | kind;
@@ -66,10 +69,11 @@ impl Header {
         let bits = u128::from_le_bytes(bytes);
         let (word, rest) = (bits as u64, (bits >> 64) as u64);
         let dtype = *DType::ALL.get(rest as usize >> 2 & 63).ok_or_else(breach)?;
-        let summary = Summary { tag: word, dtype, count: (rest >> 8) as usize };
+        let (count, is_on_device) = ((rest >> 8) as usize, rest & 3 == 3);
+        let summary = Summary { tag: word, dtype, count, is_on_device };
         match rest & 3 {
             0 if summary.bytes() <= EAGER_BYTES => Ok(Header::Eager(summary)),
-            1 => Ok(Header::Offer(summary)),
+            1 | 3 => Ok(Header::Offer(summary)),
             2 => Ok(Header::Part { offer: word, bytes: summary.count }),
             _ => Err(breach()),
         }
@@ -116,8 +120,9 @@ mod tests {
     #[test]
     fn every_frame_and_reply_survives_the_wire() {
         for &dtype in DType::ALL {
-            let (small, large) = (Summary { tag: u64::MAX, dtype, count: 3 }, 1 << 50);
-            let offer = Header::Offer(Summary { count: large, ..small });
+            let small = Summary { tag: u64::MAX, dtype, count: 3, is_on_device: false };
+            let (large, is_on_device) = (1 << 50, dtype.is_float());
+            let offer = Header::Offer(Summary { count: large, is_on_device, ..small });
             for header in [Header::Eager(small), offer, Header::Part { offer: 9, bytes: large }] {
                 assert_eq!(Header::decode(header.encode()).unwrap(), header);
             }

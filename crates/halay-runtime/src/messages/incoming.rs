@@ -21,6 +21,8 @@ pub struct Incoming {
     offers_heard: u64,
     /// By offer, with how much of each has come.
     accepted: HashMap<u64, (Posted, usize)>,
+    /// Those on a device that were accepted, in that order.
+    for_device: Vec<Posted>,
     /// The credit that the sender has used, and the part of that which can go back.
     used: usize,
     freed: usize,
@@ -47,7 +49,12 @@ impl Arrival {
 
 impl Incoming {
     pub fn has_accepted(&self) -> bool {
-        !self.accepted.is_empty()
+        !self.accepted.is_empty() || !self.for_device.is_empty()
+    }
+
+    /// None until the sender has been told, since nothing would drive that afterwards.
+    pub fn take_for_device(&mut self) -> Vec<Posted> {
+        if self.has_replies() { Vec::new() } else { mem::take(&mut self.for_device) }
     }
 
     pub fn has_replies(&self) -> bool {
@@ -56,7 +63,7 @@ impl Incoming {
 
     pub fn drain(&mut self) -> impl Iterator<Item = Posted> {
         self.replies.clear();
-        self.accepted.drain().map(|(_, (call, _))| call)
+        self.accepted.drain().map(|(_, (call, _))| call).chain(self.for_device.drain(..))
     }
 
     /// Whether the next thing to read is a payload of bytes.
@@ -139,7 +146,10 @@ impl Incoming {
         match (arrival.content, call) {
             (Content::Offer(offer), None) => self.reply(Reply::Decline(offer)),
             (Content::Offer(offer), Some(call)) => {
-                self.accepted.insert(offer, (call, 0));
+                match call.is_on_device() {
+                    true => self.for_device.push(call),
+                    false => _ = self.accepted.insert(offer, (call, 0)),
+                }
                 self.reply(Reply::Accept(offer));
             }
             (Content::Elements(elements), call) => {

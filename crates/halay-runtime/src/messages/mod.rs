@@ -7,6 +7,7 @@
 mod driver;
 mod frame;
 mod incoming;
+mod on_device;
 mod outgoing;
 
 use std::fmt;
@@ -17,6 +18,7 @@ use halay_engine::Kind;
 
 use self::driver::{MessageDriver, Shared};
 use self::frame::Summary;
+pub use self::on_device::DeviceMessages;
 use crate::call::{Call, Tensor, invalid};
 use crate::context::{Context, Traffic};
 use crate::engine::{AfterSubmit, Engine};
@@ -56,12 +58,14 @@ pub struct Description {
 struct Outcomes {
     calls: Vec<(Arc<Ticket>, Description, Option<Error>)>,
     bytes: u64,
+    /// Those that have gone on to a device's queue.
+    forwarded: usize,
 }
 
 impl Messages {
-    pub fn open(context: &Arc<Context>) -> Result<Arc<Self>> {
-        let messages =
-            Engine::new(context.clone(), MessageDriver::new(context), Shared::default())?;
+    pub fn open(context: &Arc<Context>, on_device: &Arc<DeviceMessages>) -> Result<Arc<Self>> {
+        let driver = MessageDriver::new(context, on_device.clone());
+        let messages = Engine::new(context.clone(), driver, Shared::default())?;
         context.job.diagnostics.registry.add_queue(messages.clone());
         Ok(messages)
     }
@@ -80,10 +84,8 @@ impl Messages {
             (Kind::Receive, None) if context.size() > 1 => {}
             _ => return Err(invalid("there is no other rank")),
         }
-        let Some(tensor) = tensors.pop().filter(|_| tensors.is_empty() && !operation.on_gpu) else {
-            return Err(invalid(
-                "a message with a tag is one buffer in host memory; copy it there",
-            ));
+        let Some(tensor) = tensors.pop().filter(|_| tensors.is_empty()) else {
+            return Err(invalid("a message with a tag is one buffer"));
         };
         self.admit(|shared| {
             shared.inbox.push(Posted { description, dtype: operation.dtype, tensor, ticket });
@@ -139,18 +141,32 @@ impl Posted {
         self.tensor.bytes() / self.dtype.size()
     }
 
+    fn is_on_device(&self) -> bool {
+        self.tensor.device.is_some()
+    }
+
     /// Readies a receive's buffer for what the member `from`, which is rank `global`, has `sent`.
     fn make_room(&mut self, sent: Summary, from: usize, global: usize) -> Result<()> {
         let mismatch = |what: &dyn fmt::Display| {
             let message = format!("rank {global} sent {} {}, and {what}", sent.count, sent.dtype);
             Error::new(ErrorKind::Mismatch, message)
         };
+        if sent.is_on_device != self.is_on_device() {
+            let [there, here] = [sent.is_on_device, self.is_on_device()]
+                .map(|is_on_device| if is_on_device { "a GPU" } else { "the CPU" });
+            let what = format!("it is on {there}, but the buffer is on {here}; move one of them");
+            return Err(mismatch(&what));
+        }
         let is_open = self.tensor.uneven.is_some();
         if sent.dtype != self.dtype || !is_open && sent.count != self.count() {
             let count = if is_open { "is of".into() } else { format!("has {}", self.count()) };
             return Err(mismatch(&format_args!("the buffer {count} {}", self.dtype)));
         }
         let allocated = self.tensor.allocate(sent.count, vec![from]).map_err(|why| mismatch(&why));
+        if sent.is_on_device {
+            (self.tensor.rows, self.tensor.row_bytes) = (sent.count, sent.dtype.size());
+            return allocated;
+        }
         allocated.and_then(|()| match self.tensor.region.output_bytes() == sent.bytes() {
             true => Ok(()),
             false => {

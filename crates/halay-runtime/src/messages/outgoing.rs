@@ -19,6 +19,8 @@ pub struct Outgoing {
     written: usize,
     offered: HashMap<u64, Posted>,
     offers_made: u64,
+    /// Those on a device that were accepted, in that order.
+    pub for_device: Vec<Posted>,
     /// The credit that has not come back.
     owed: usize,
     reply: ([u8; 8], usize),
@@ -52,7 +54,7 @@ impl Outgoing {
 
     pub fn drain(&mut self) -> impl Iterator<Item = Posted> {
         let frames = self.frames.drain(..).map(|frame| frame.call);
-        frames.chain(self.offered.drain().map(|(_, call)| call))
+        frames.chain(self.offered.drain().map(|(_, call)| call)).chain(self.for_device.drain(..))
     }
 
     /// Whether the next thing to write is a payload of bytes.
@@ -74,8 +76,11 @@ impl Outgoing {
         };
         let header = *header.get_or_insert_with(|| {
             let (tag, dtype, count) = (call.description.envelope.tag, call.dtype, call.count());
-            let summary = Summary { tag, dtype, count };
-            if summary.bytes() > EAGER_BYTES || self.owed + summary.cost() > CREDIT_BYTES {
+            let summary = Summary { tag, dtype, count, is_on_device: call.is_on_device() };
+            if summary.is_on_device
+                || summary.bytes() > EAGER_BYTES
+                || self.owed + summary.cost() > CREDIT_BYTES
+            {
                 return Header::Offer(summary);
             }
             self.owed += summary.cost();
@@ -126,10 +131,14 @@ impl Outgoing {
                 }
                 Some(Reply::Accept(offer)) => {
                     let call = self.offered.remove(&offer).ok_or_else(breach)?;
-                    self.push_part(call, offer, 0);
+                    match call.is_on_device() {
+                        true => self.for_device.push(call),
+                        false => self.push_part(call, offer, 0),
+                    }
                 }
                 Some(Reply::Decline(offer)) => {
-                    let why = "that rank's receive has another length or type; see its error";
+                    let why =
+                        "that rank's receive has another length, type or device; see its error";
                     let call = self.offered.remove(&offer).ok_or_else(breach)?;
                     outcomes.fail(call, Error::new(ErrorKind::Mismatch, why));
                 }

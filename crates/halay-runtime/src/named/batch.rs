@@ -12,7 +12,7 @@ use crate::backend::{Backend, Style};
 use crate::call::Tensor;
 use crate::context::{Context, Traffic};
 use crate::counters::Counters;
-use crate::device::{Dispatcher, SharedDevice};
+use crate::device::{Dispatcher, Exemption, SharedDevice};
 use crate::signature::Signature;
 use crate::ticket::Ticket;
 use crate::timeline::{Event, Negotiation};
@@ -26,6 +26,7 @@ pub struct Submitted {
     pub tensors: SmallVec<[Tensor<'static>; 1]>,
     pub priority: i32,
     pub time_ns: u64,
+    pub exemption: Option<Exemption>,
 }
 
 /// How a call ends, once nothing touches its memory.
@@ -57,6 +58,7 @@ struct BatchedCall {
     bytes: u64,
     submitted_ns: u64,
     latest: Arrival,
+    _exemption: Option<Exemption>,
 }
 
 impl BatchRunner {
@@ -87,6 +89,7 @@ impl BatchRunner {
             bytes,
             submitted_ns: call.time_ns,
             latest,
+            _exemption: call.exemption,
         });
     }
 
@@ -96,7 +99,7 @@ impl BatchRunner {
         context: &Context,
         operation: Operation,
         bytes: u64,
-        has_absentees: bool,
+        style: Style,
     ) -> Result<(), Fault> {
         let (count, diagnostics) =
             (bytes / operation.dtype.size() as u64, &context.job.diagnostics);
@@ -107,7 +110,7 @@ impl BatchRunner {
         if self.tensors.is_empty() {
             return Ok(());
         }
-        self.backend.start(context, &self.signature, Style::Batch { has_absentees }, &self.tensors)
+        self.backend.start(context, &self.signature, style, &self.tensors)
     }
 
     /// Makes one pass over the batch in flight. Returns whether anything moved.

@@ -16,7 +16,7 @@ use super::join::{Join, JoinOutcome};
 use super::names::Names;
 use super::stall::StallWatch;
 use super::tree_links::TreeLinks;
-use crate::backend::Backend;
+use crate::backend::{Backend, Style};
 use crate::call::{Tensor, invalid};
 use crate::context::{Context, Traffic};
 use crate::counters::Counters;
@@ -80,6 +80,9 @@ impl Driver for NamedDriver {
         for call in shared.inbox.drain(..) {
             let (entry, diagnostics) = (&call.outcome.entry, &context.job.diagnostics);
             let time_ns = diagnostics.to_job_clock(call.time_ns);
+            if entry.request.operation.on_gpu && call.exemption.is_none() {
+                self.coordinator.require_stamps();
+            }
             self.coordinator.handle_submission(entry.clone(), call.priority, time_ns);
             let row = self.undecided.entry(&entry.name);
             *row = Some(call);
@@ -238,11 +241,12 @@ impl NamedDriver {
         }
         moved |= self.links.flush() || decision.is_some() || urgent.is_some();
         if let Some(calls) = urgent {
-            self.start_batch(context, URGENT, calls, false)?;
+            let style = Style::Batch { has_absentees: false, needs_stamp: true };
+            self.start_batch(context, URGENT, calls, style)?;
         }
         match decision {
-            Some(Decision::Batch { calls, has_absentees }) => {
-                self.start_batch(context, MAIN, calls, has_absentees)?
+            Some(Decision::Batch { calls, has_absentees, needs_stamp }) => {
+                self.start_batch(context, MAIN, calls, Style::Batch { has_absentees, needs_stamp })?
             }
             Some(Decision::Refusal(name, claims)) => self.refuse(context, &name, claims)?,
             Some(Decision::Joined { last, scope }) => {
@@ -265,10 +269,11 @@ impl NamedDriver {
         context: &Context,
         runner: usize,
         calls: Vec<(Arc<Entry>, Arrival)>,
-        has_absentees: bool,
+        style: Style,
     ) -> Result<(), Fault> {
         let operation = calls.first().ok_or_else(|| breach(context))?.0.request.operation;
-        let may_lack = has_absentees && self.join.is_some() && operation.kind.spares_joined_ranks();
+        let may_lack =
+            style.has_absentees() && self.join.is_some() && operation.kind.spares_joined_ranks();
         let mut bytes = 0u64;
         for (entry, latest) in calls {
             let request = &entry.request;
@@ -291,7 +296,7 @@ impl NamedDriver {
             }
             bytes = request.sizes().fold(bytes, u64::saturating_add);
         }
-        self.runners[runner].start(context, operation, bytes, has_absentees)
+        self.runners[runner].start(context, operation, bytes, style)
     }
 
     fn refuse(

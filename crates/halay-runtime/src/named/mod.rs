@@ -59,6 +59,7 @@ impl Named {
     pub fn submit(
         self: &Arc<Self>,
         naming: &Naming,
+        device: &SharedDevice,
         call: Call<'static>,
         ticket: Arc<Ticket>,
     ) -> Result<()> {
@@ -66,6 +67,9 @@ impl Named {
         let not_finite =
             job.settings.check_finite.then(|| call.find_not_finite(&job.kernels)).flatten();
         let (Call { operation, shapes, tensors }, time_ns) = (call, job.diagnostics.now_ns());
+        let exemption = device.as_ref().filter(|_| operation.on_gpu).and_then(|device| {
+            device.exempt(&self.context, self.context.channel_number(Traffic::Batches))
+        });
         self.admit(|shared| {
             // Small tensors lie scattered, and negotiating them takes as long as fetching them does.
             tensors
@@ -76,7 +80,7 @@ impl Named {
                 Request { operation, shapes, not_finite, parts, position: position.map(Box::new) };
             let entry = shared.names.claim(name, request, time_ns)?;
             let outcome = Outcome { entry, ticket, error: None };
-            shared.inbox.push(Submitted { outcome, tensors, priority, time_ns });
+            shared.inbox.push(Submitted { outcome, tensors, priority, time_ns, exemption });
             Ok(if shared.inbox.len() < BURST_CALLS {
                 AfterSubmit::Leave
             } else {

@@ -51,7 +51,7 @@ impl Started {
     /// Gives a call its place on `stream`. Blocking calls now wait until it has ended.
     ///
     /// A small call with none ahead of it begins here, since it may well be done in less time than
-    /// passing through the queue takes.
+    /// passing through the queue takes. One on a device is only enqueued, and so counts as small.
     #[inline]
     pub fn start(
         self: &Arc<Self>,
@@ -62,9 +62,9 @@ impl Started {
     ) -> Result<()> {
         self.admit(|inbox| {
             let (refused, mut begun) = (stream.take_refusals(), None);
-            let is_small = !call.operation.on_gpu
-                && !call.operation.uneven
-                && call.tensors.iter().map(Tensor::bytes).sum::<usize>() <= SMALL_BYTES;
+            let is_small = !call.operation.uneven
+                && (call.operation.on_gpu
+                    || call.tensors.iter().map(Tensor::bytes).sum::<usize>() <= SMALL_BYTES);
             let backend = (is_small && !stream.has_started()).then(|| stream.backend.try_lock());
             let mut backend = backend.flatten();
             if let Some(backend) = &mut backend {
@@ -80,16 +80,36 @@ impl Started {
                 then = if then == AfterSubmit::Wait { then } else { AfterSubmit::Leave };
             }
             // This comes before the back end is unlocked, so that no blocking call slips in.
-            stream.started.store(stream.started.load(Relaxed) + 1, Relaxed);
-            inbox.push_back(StartedCall {
-                call: call.take(),
-                ticket: ticket.clone(),
-                refused,
-                begun,
-            });
+            let (call, ticket) = (call.take(), ticket.clone());
+            push(inbox, stream, StartedCall { call, ticket, refused, begun });
             Ok(then)
         })
     }
+
+    /// Takes over a call that has waited in another queue.
+    pub fn adopt(
+        self: &Arc<Self>,
+        stream: &Ordered,
+        call: Call<'static>,
+        ticket: &Arc<Ticket>,
+    ) -> Result<()> {
+        self.admit(|inbox| {
+            push(
+                inbox,
+                stream,
+                StartedCall { call, ticket: ticket.clone(), refused: 0, begun: None },
+            );
+            Ok(AfterSubmit::Leave)
+        })?;
+        self.hurry();
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn push(inbox: &mut VecDeque<StartedCall>, stream: &Ordered, call: StartedCall) {
+    stream.started.store(stream.started.load(Relaxed) + 1, Relaxed);
+    inbox.push_back(call);
 }
 
 impl Driver for Queue {

@@ -2,7 +2,7 @@
 
 use halay::gpu::cudarc::driver::{CudaSlice, DevicePtr};
 use halay::{DType, Result, World};
-use halay_cuda::packing::{Packer, Pass, Segment, number_tiles};
+use halay_cuda::packing::{Packer, Pass, Segment};
 use halay_cuda::{Device, Stream};
 use halay_kernels::Kernels;
 
@@ -58,15 +58,13 @@ impl Case<'_> {
             let (tensor, place) =
                 (start..start + bytes, at * wire.size()..(at + count) * wire.size());
             let present = |address| if index == ABSENT { 0 } else { address + start as u64 };
-            let segment = |fused: u64| Segment {
-                input: present(input),
-                output: present(output),
+            let segment = |tensor, fused: u64| Segment {
+                tensor: present(tensor),
                 fused: fused + place.start as u64,
                 bytes: bytes as u64,
-                first_tile: 0,
             };
-            packing.push(segment(pack_to));
-            unpacking.push(segment(unpack_from));
+            packing.push(segment(input, pack_to));
+            unpacking.push(segment(output, unpack_from));
             at += count.next_multiple_of(16) + 16;
             if index == ABSENT {
                 let pattern = NEUTRAL.to_le_bytes().into_iter().cycle();
@@ -90,14 +88,10 @@ impl Case<'_> {
         slice.device_ptr(&self.bench.stream).0
     }
 
-    fn launch(&self, mut segments: Vec<Segment>, unpacks: bool) -> Result<()> {
-        let tiles = number_tiles(&mut segments);
-        let table = self.bench.up(bytemuck::cast_slice::<_, u8>(&segments));
-        let pass =
-            Pass::packing(self.address(&table), segments.len(), self.dtype, self.wire, self.factor);
-        let pass =
-            if unpacks { pass.unpacking(self.factor) } else { Pass { neutral: NEUTRAL, ..pass } };
-        unsafe { self.packer.launch(self.stream, pass, tiles) }
+    fn launch(&self, segments: Vec<Segment>, unpacks: bool) -> Result<()> {
+        let &Case { dtype, wire, factor, .. } = self;
+        let pass = Pass { unpacks, dtype, wire, factor, neutral: NEUTRAL };
+        unsafe { self.packer.launch(self.stream, pass, &segments) }
     }
 
     fn compare(&self, what: &str, held: DType, found: &[u8], wanted: &[u8]) {

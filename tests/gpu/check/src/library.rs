@@ -44,7 +44,7 @@ pub fn header(_: &World) -> Result<()> {
     let assert = |claim: String| println!("static_assert({claim});");
     let types =
         "Float16 Bfloat16 Float32 Float64 Int8 Uint8 - - Int32 Uint32 Int64 Uint64".split(' ');
-    let ops = "Sum Prod Min Max Avg -".split(' ');
+    let ops = "Sum Prod Min Max - -".split(' ');
     let codes = (DType::ALL.iter().map(|&dtype| interface::data_type(dtype)).zip(types))
         .chain(Op::ALL.iter().map(|&op| interface::reduction(op)).zip(ops))
         .chain([

@@ -3,10 +3,13 @@
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 
 mod bench;
+mod costs;
+mod double;
 mod exchanges;
 mod faults;
 mod kernel;
 mod library;
+mod order;
 mod reductions;
 mod speed;
 mod streams;
@@ -29,11 +32,18 @@ const CHECKS: &[(&str, Check)] = &[
     ("types", |world| reductions::every_type(&Bench::new(world), world)),
     ("kernel", kernel::check),
     ("streams", streams::check),
-    ("order", streams::overlapping_sets),
+    ("edges", reductions::edges),
+    ("order", order::overlapping_sets),
+    ("crossed", order::crossed_styles),
+    ("threads", order::brief_threads),
+    ("overlap", order::independent_sets),
+    ("rounds", costs::rounds),
     ("training", training::check),
     ("refusals", faults::refusals),
     ("speed", speed::measure),
     // These are for the double, or for a machine that lacks something.
+    ("steady", costs::steady_step),
+    ("host-time", speed::on_the_host),
     ("fusion", reductions::one_batch),
     ("sums", faults::sums),
     ("hungry", faults::hungry),

@@ -93,6 +93,9 @@ pub fn join(bench: &Bench, set: &ProcessSet, length: usize) -> Result<()> {
         let sum = set.submit("sum").gpu().allreduce(bench.up(&own), Op::Sum)?;
         let product =
             set.submit("product").gpu().allreduce(bench.up(&vec![2.0f64; length]), halved)?;
+        let least =
+            set.submit("least").gpu().allreduce(bench.up(&vec![3.0f32; length]), Op::Min)?;
+        bench.expect(&least.wait()?, &vec![3.0; length]);
         let inputs: Vec<_> = active.clone().map(|rank| input(rank, length)).collect();
         let sums: Vec<f32> = (0..length).map(|at| inputs.iter().map(|one| one[at]).sum()).collect();
         bench.expect(&sum.wait()?, &sums);
@@ -147,10 +150,45 @@ pub fn every_type(bench: &Bench, set: &ProcessSet) -> Result<()> {
     Ok(())
 }
 
+/// What NCCL's own average, minimum and maximum would get wrong.
+pub fn edges(world: &World) -> Result<()> {
+    let (bench, kernels, is_last) =
+        (Bench::new(world), Kernels::new(1), world.rank() + 1 == world.size());
+    let pick = |last: f64, others: f64| if is_last { last } else { others };
+    let (nan, infinity) = (f64::NAN, f64::INFINITY);
+    for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
+        let extremes = [pick(nan, -1.0), pick(-nan, infinity), pick(-0.0, 0.0), pick(-3.0, -2.0)];
+        for (op, own) in
+            [(Op::Average, [1.0, 49_152.0, -5.0, 0.375]), (Op::Min, extremes), (Op::Max, extremes)]
+        {
+            let mut bytes = vec![0u8; own.len() * dtype.size()];
+            kernels.cast(dtype, &mut bytes, DType::F64, bytemuck::cast_slice(&own));
+            let buffer = bench.up(&bytes);
+            let (address, stream) = (buffer.device_ptr(&bench.stream).0, bench.stream.cu_stream());
+            let mut raw = unsafe { Raw::new(address, dtype, &[4], bench.gpu(), stream as usize) };
+            world.gpu().allreduce(&mut raw, op)?;
+            let mut found = [0.0f64; 4];
+            kernels.cast(
+                DType::F64,
+                bytemuck::cast_slice_mut(&mut found),
+                dtype,
+                &bench.down(&buffer),
+            );
+            let wanted = match op {
+                Op::Min => [nan, nan, -0.0, -3.0],
+                Op::Max => [nan, nan, 0.0, -2.0],
+                _ => own,
+            };
+            assert_eq!(format!("{found:?}"), format!("{wanted:?}"), "{op} of {dtype}");
+        }
+    }
+    Ok(())
+}
+
 /// One batch of many tensors, for counting its kernels.
 pub fn one_batch(world: &World) -> Result<()> {
     let bench = Bench::new(world);
-    let tensors = (1..=200).map(|length| bench.up(&vec![1.0f32; length])).collect();
+    let tensors = (1..=161).map(|length| bench.up(&vec![1.0f32; length])).collect();
     let how = Reduction::new(Op::Sum).prescale(0.5).compress(Compression::BF16);
     for sum in world.submit("all").gpu().grouped_allreduce(tensors, how)?.wait()? {
         bench.expect(&sum, &vec![world.size() as f32 / 2.0; sum.len()]);

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 use halay::gpu::cudarc::driver::DevicePtr;
 use halay::{DType, Op, Result, World};
 use halay_cuda::nccl::{Communicator, Nccl, Transfer};
-use halay_cuda::packing::{Packer, Pass, Segment, number_tiles};
+use halay_cuda::packing::{Packer, Pass, Segment};
 use halay_cuda::{Device, Stream};
 
 use crate::bench::Bench;
+use crate::double;
 
 const BYTES: usize = 64 << 20;
 const TENSORS: usize = 161;
@@ -33,23 +34,20 @@ pub fn measure(world: &World) -> Result<()> {
     };
 
     let (packer, bytes) = (Packer::load(&device)?, (BYTES / TENSORS / 64 * 64) as u64);
-    let segment = |n| Segment {
-        input: at + n * bytes,
-        output: 0,
-        fused: beside + n * bytes,
-        bytes,
-        first_tile: 0,
-    };
-    let mut segments: Vec<_> = (0..TENSORS as u64).map(segment).collect();
-    let tiles = number_tiles(&mut segments);
-    let table = bench.up(bytemuck::cast_slice::<_, u8>(&segments));
+    let segment = |n| Segment { tensor: at + n * bytes, fused: beside + n * bytes, bytes };
+    let segments: Vec<_> = (0..TENSORS as u64).map(segment).collect();
     let pass =
-        Pass::packing(table.device_ptr(&bench.stream).0, TENSORS, DType::F32, DType::F32, 1.0);
-    let packing = time(&bench, world, || unsafe { packer.launch(&stream, pass, tiles) })?;
+        Pass { unpacks: false, dtype: DType::F32, wire: DType::F32, factor: 1.0, neutral: 0 };
+    let packing = time(&bench, world, || unsafe { packer.launch(&stream, pass, &segments) })?;
     let copying =
         time(&bench, world, || unsafe { stream.copy(beside, at, bytes as usize * TENSORS) })?;
     report("packing 161 tensors, against one copy of 64 MiB", [packing, copying], 0.8);
 
+    let mut small = bench.up(&[0.0f32; 2]);
+    let small = time(&bench, world, || world.gpu().allreduce(&mut small, Op::Sum))?;
+    if world.rank() == 0 {
+        println!("allreduce of 8 B: {:.1} us", small * 1e6);
+    }
     let halay = time(&bench, world, || world.gpu().allreduce(&mut buffer, Op::Sum))?;
     if world.size() < 2 || world.gpu().route(DType::F32, Op::Sum).transport() != "nccl" {
         if world.rank() == 0 {
@@ -76,6 +74,23 @@ pub fn measure(world: &World) -> Result<()> {
     })?;
     report("allreduce of 64 MiB, against bare NCCL", [halay, bare], 1.0 / 1.05);
     world.barrier()
+}
+
+/// Halay's own time in an ordered call, with a double that does nothing.
+pub fn on_the_host(world: &World) -> Result<()> {
+    let bench = Bench::new(world);
+    let mut buffer = bench.up(&[0.0f32; 256]);
+    world.gpu().allreduce(&mut buffer, Op::Sum)?;
+    world.gpu().synchronize()?;
+    bench.stream.synchronize().unwrap();
+    double::set("double_idle", true);
+    for (name, op) in [("sum", Op::Sum), ("average", Op::Average)] {
+        let seconds = time(&bench, world, || world.gpu().allreduce(&mut buffer, op))?;
+        if world.rank() == 0 {
+            println!("an ordered {name} takes {:.1} us on the host", seconds * 1e6);
+        }
+    }
+    Ok(())
 }
 
 /// The median over repeats of the slowest rank's seconds a call, with calls back to back.

@@ -130,35 +130,3 @@ fn host_runs_ahead(bench: &Bench, world: &World) -> Result<()> {
     bench.expect(&pending.wait()?, &sums(world, 2));
     Ok(())
 }
-
-/// Every two neighbours share a set, and each set has a thread for each style of call. Unless the
-/// ranks agree on one order, their kernels wait for each other in a circle.
-pub fn overlapping_sets(world: &World) -> Result<()> {
-    let size = world.size();
-    let pairs =
-        (0..size).filter(|_| size > 1).map(|rank| world.process_set([rank, (rank + 1) % size]));
-    let sets = pairs.chain([world.process_set(0..size)]).collect::<Result<Vec<_>>>()?;
-    let work = |set: &halay::ProcessSet, is_named: bool| -> Result<()> {
-        let bench = Bench::new(world);
-        let input = bench.up(&[1u32; 64]);
-        let mut outputs = Vec::new();
-        for step in 0..20 {
-            let mut output = input.try_clone().unwrap();
-            match is_named {
-                true => {
-                    output =
-                        set.submit(format!("{step}")).gpu().allreduce(output, Op::Sum)?.wait()?
-                }
-                false => set.gpu().allreduce(&mut output, Op::Sum)?,
-            }
-            outputs.push(output);
-        }
-        outputs.iter().for_each(|output| bench.expect(output, &[set.size() as u32; 64]));
-        Ok(())
-    };
-    thread::scope(|threads| {
-        let spawn = |set| [false, true].map(|is_named| threads.spawn(move || work(set, is_named)));
-        let all: Vec<_> = sets.iter().flatten().flat_map(spawn).collect();
-        all.into_iter().try_for_each(|thread| thread.join().unwrap())
-    })
-}

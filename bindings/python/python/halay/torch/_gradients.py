@@ -112,6 +112,7 @@ class Reduction:
             for gradient, layout in layouts.items()
         ]
         first, _, sent, _ = self._parts[0]
+        self.device = sent.device
         self._is_gathered = sent.is_sparse and not options.sparse_as_dense
         if self._is_gathered:
             self._flight = start_sparse(sent, first.name, options.op, options.process_set)

@@ -103,6 +103,7 @@ class Hooks:
         was_final = True
         for reducer, gradients in self._by_reducer().items():
             agreement = Agreement.of(reducer.options.process_set)
+            reducer.order_stream()
             was_final &= agreement.finish(reducer, gradients, self._stepped)
             reducer.end_step(gradients, self._synchronized)
         return was_final

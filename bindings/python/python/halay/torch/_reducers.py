@@ -42,6 +42,8 @@ class Reducer:
         self._unstarted: dict[Gradient, None] = {}
         self._tied: set[Gradient] = set()
         self._reductions: list[Reduction] = []
+        # On a GPU: the point at which the reduced gradients are in place, and its device.
+        self._in_place: tuple[torch.cuda.Event, torch.device] | None = None
         self._index: tuple[int, list[Gradient]] | None = None
         self._channel, self._names = options.process_set._channel, wire_names(options.process_set)
         self._names_version = self._names.version
@@ -132,12 +134,21 @@ class Reducer:
     def wait(self) -> None:
         """Returns once every gradient that has started is in place."""
         wait_for_all(reduction.wait for reduction in self._reductions)
+        device = next((r.device for r in self._reductions if r.device.type == "cuda"), None)
+        if device is not None:
+            self._in_place = torch.cuda.current_stream(device).record_event(), device
         self._reductions.clear()
         for gradient in self.unreduced:
             if gradient.passes < self.options.passes_per_step:
                 gradient.expect_late_pass()
         self.unreduced.clear()
         self.is_sending = True
+
+    def order_stream(self) -> None:
+        """The backward pass may have waited for the gradients on another stream than this one."""
+        if self._in_place is not None:
+            event, device = self._in_place
+            torch.cuda.current_stream(device).wait_event(event)
 
     def equalize(self, gradients: list[Gradient]) -> None:
         """Replaces reduced gradients by their mean over the ranks that saw the program's edits."""

@@ -12,10 +12,11 @@ from torch.utils.dlpack import to_dlpack
 
 from halay import _job
 from halay._compression import NoneCompressor
-from halay._eager import Framework
+from halay._eager import ON_HOST, Framework, Placement
 from halay._native import Output
 from halay.exceptions import HalayError
 from halay.torch._storage import can_hold, hold
+from halay.torch._streams import GpuCall, GpuOutput
 
 
 class Tensors(Framework[Tensor]):
@@ -47,20 +48,17 @@ class Tensors(Framework[Tensor]):
     def assign(self, target: Tensor, source: Tensor) -> None:
         target.detach().copy_(source.detach())
 
-    def adopt(self, output: Output, like: Tensor) -> Tensor:
-        if like.is_cuda:
-            tensor = torch.as_tensor(output, device=like.device)
-        else:
-            tensor = torch.from_numpy(np.asarray(output))
+    def adopt(self, output: Output | GpuOutput, like: Tensor) -> Tensor:
+        tensor = (
+            output.tensor if isinstance(output, GpuOutput) else torch.from_numpy(np.asarray(output))
+        )
         return tensor if tensor.dtype is like.dtype else tensor.view(like.dtype)
 
     def counts(self, rows: list[int]) -> Tensor:
         return torch.tensor(rows, dtype=torch.int32, device="cpu")
 
-    def stream(self, tensors: Sequence[Tensor]) -> int:
-        if tensors and tensors[0].is_cuda:
-            return int(torch.cuda.current_stream(tensors[0].device).cuda_stream)
-        return 0
+    def place(self, tensors: Sequence[Tensor]) -> Placement:
+        return GpuCall(tensors, self.lend) if tensors and tensors[0].is_cuda else ON_HOST
 
 
 TENSORS = Tensors()

@@ -9,6 +9,17 @@ fn a_dead_rank_is_named_and_the_others_kernels_are_aborted() {
 }
 
 #[test]
+fn a_dead_rank_is_noticed_while_the_driver_answers_nobody() {
+    Job::of(2).set_on(0, "DOUBLE_FAULT", "wedge").run("death").failed([0], &["PeerLost", "rank 1"]);
+}
+
+#[test]
+fn an_abort_that_overruns_ends_the_process() {
+    let job = Job::of(2).set_on(0, "DOUBLE_FAULT", "abort").set("HALAY_PEER_TIMEOUT", 3);
+    job.run("death").failed([0], &["rank 0", "ends its process", "HALAY_PEER_TIMEOUT", "rank 1"]);
+}
+
+#[test]
 fn an_error_on_the_network_ends_the_job_on_every_rank() {
     let outcome = Job::of(2).set_on(1, "DOUBLE_FAULT", "network").run("sums");
     outcome.failed(0..2, &["Device", "rank 1", "a remote error", "NCCL_DEBUG"]);

@@ -25,6 +25,18 @@ fn a_missing_or_old_driver_is_named() {
 }
 
 #[test]
+fn the_toolkits_stub_is_not_taken_for_the_driver() {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let other = maps.split_whitespace().find(|word| word.contains("/libc.so")).unwrap();
+    let job = Job::with(1, |directory| {
+        install(directory, true);
+        fs::remove_file(directory.join("libcuda.so")).unwrap();
+        std::os::unix::fs::symlink(other, directory.join("libcuda.so")).unwrap();
+    });
+    job.set("DOUBLE_GPUS", 8).run("open").passed();
+}
+
+#[test]
 fn a_gpu_out_of_range_is_named() {
     let outcome = Job::of(1).set("CUDA_VISIBLE_DEVICES", "4,5").set("DOUBLE_GPUS", 2).run("open");
     outcome.failed([0], &["there is no GPU 7: the driver shows 2", "CUDA_VISIBLE_DEVICES=4,5"]);
@@ -50,9 +62,9 @@ fn without_nccl_buffers_go_through_host_memory_unless_it_is_demanded() {
 #[test]
 fn an_old_nccl_or_two_releases_are_named() {
     let old = Job::of(2).set_on(1, "DOUBLE_NCCL", 2708).run("sums").passed();
-    old.said(1, "is NCCL 2.7.8, and Halay needs 2.18.0 or later");
-    let unlike = Job::of(2).set_on(1, "DOUBLE_NCCL", 22_703).run("sums").passed();
-    unlike.said(1, "has NCCL 2.21.5, and rank 1");
+    old.said(1, "is NCCL 2.7.8, and Halay needs 2.26.2 or later");
+    let unlike = Job::of(2).set_on(1, "DOUBLE_NCCL", 22_809).run("sums").passed();
+    unlike.said(1, "has NCCL 2.27.3, and rank 1");
 }
 
 #[test]
@@ -67,7 +79,7 @@ fn nccl_is_found_in_either_wheel_or_where_the_user_says() {
         fs::create_dir_all(&folder).unwrap();
         install(&folder, true);
         let value = job.directory().join(value).display().to_string();
-        let found = format!("NCCL 2.21.5 from {}/libnccl.so.2", folder.display());
+        let found = format!("NCCL 2.27.3 from {}/libnccl.so.2", folder.display());
         job.set(variable, value).run("nccl").passed().said(1, &found);
     }
     let outcome = Job::of(1).set("HALAY_NCCL_LIB", "/nowhere/libnccl.so").run("nccl");

@@ -5,6 +5,7 @@ use std::slice;
 use super::memory::{access, is_pinned};
 use super::streams::{enqueue, resolve};
 use super::{SUCCESS, Status};
+use crate::probes::Count;
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: usize) -> Status {
@@ -16,6 +17,7 @@ extern "C" fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: usi
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemcpyHtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: usize) -> Status {
+    Count::HostCopies.add();
     if is_pinned(from) {
         return cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
     }
@@ -28,6 +30,7 @@ extern "C" fn cuMemcpyHtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: usi
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemcpyDtoHAsync_v2(to: u64, from: u64, bytes: usize, stream: usize) -> Status {
+    Count::HostCopies.add();
     if is_pinned(to) {
         return cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
     }

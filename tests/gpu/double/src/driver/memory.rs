@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::streams::{Moment, enqueue, resolve, seen_by_host};
 use super::{INVALID_VALUE, OUT_OF_MEMORY, SUCCESS, Status, current, give};
+use crate::probes::Count;
 use crate::{setting, violation};
 
 /// A GPU's address is the host's with this bit set, so that the host faults on it.
@@ -81,6 +82,7 @@ fn allocate(to: *mut u64, bytes: usize, gpu: Option<usize>) -> Status {
     if bytes == 0 {
         return INVALID_VALUE;
     }
+    Count::Allocations.add();
     if gpu.is_some_and(|gpu| bytes > room(gpu).0) {
         return OUT_OF_MEMORY;
     }
@@ -94,6 +96,7 @@ fn allocate(to: *mut u64, bytes: usize, gpu: Option<usize>) -> Status {
 
 /// The real `cuMemFree` waits for the GPU, but a framework's allocator does not, so nor does this.
 fn free(moment: &Moment, address: u64) -> Status {
+    Count::Allocations.add();
     let Some(found) = ALLOCATIONS.lock().remove(&address) else { violation("a double free") };
     if !found.accesses.iter().all(|access| moment.follows(access.stream, access.tick)) {
         violation(format_args!("{} bytes are freed while work may be using them", found.bytes));

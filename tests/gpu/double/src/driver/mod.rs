@@ -7,7 +7,9 @@ pub mod streams;
 
 use std::cell::Cell;
 use std::ffi::c_char;
+use std::sync::atomic::Ordering::SeqCst;
 
+use crate::probes::Count;
 use crate::{setting, trace, violation};
 
 pub type Status = u32;
@@ -17,6 +19,9 @@ const OUT_OF_MEMORY: Status = 2;
 const NO_DEVICE: Status = 100;
 const INVALID_DEVICE: Status = 101;
 const NOT_READY: Status = 600;
+const PCI_BUS: u32 = 33;
+const PCI_DEVICE: u32 = 34;
+const PCI_DOMAIN: u32 = 50;
 const MEMORY_POOLS_SUPPORTED: u32 = 115;
 
 thread_local! {
@@ -27,6 +32,10 @@ thread_local! {
 /// The GPU of the thread's context.
 pub fn current() -> usize {
     CONTEXT.get().checked_sub(1).unwrap_or_else(|| violation("the thread has no current context"))
+}
+
+pub fn card_of(gpu: usize) -> usize {
+    gpu / setting("DOUBLE_PARTITIONS", 1)
 }
 
 fn gpus() -> usize {
@@ -70,19 +79,25 @@ extern "C" fn cuDeviceGetName(name: *mut [u8; 12], _length: i32, _device: i32) -
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: i32) -> Status {
-    give(uuid, [device as u8 + 1; 16])
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuDeviceGetAttribute(value: *mut i32, attribute: u32, _device: i32) -> Status {
-    if attribute == MEMORY_POOLS_SUPPORTED { give(value, 1) } else { INVALID_VALUE }
+extern "C" fn cuDeviceGetAttribute(value: *mut i32, attribute: u32, device: i32) -> Status {
+    match attribute {
+        MEMORY_POOLS_SUPPORTED => give(value, 1),
+        PCI_BUS => give(value, card_of(device as usize) as i32),
+        PCI_DEVICE | PCI_DOMAIN => give(value, 0),
+        _ => INVALID_VALUE,
+    }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i32) -> Status {
     trace(format_args!("context on GPU {device}"));
+    Count::OpenedGpus.cell().fetch_or(1 << device, SeqCst);
     give(context, device as usize + 1)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxGetState(device: i32, flags: *mut u32, active: *mut i32) -> Status {
+    give(flags, 0) | give(active, (Count::OpenedGpus.cell().load(SeqCst) >> device & 1) as i32)
 }
 
 #[unsafe(no_mangle)]

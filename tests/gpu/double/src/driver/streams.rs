@@ -1,6 +1,7 @@
 //! Streams and events, and the order that they put work in.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Sender, channel};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
@@ -8,7 +9,8 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{NOT_READY, SUCCESS, Status, current, give};
-use crate::violation;
+use crate::probes::{Count, is_idle};
+use crate::{is_fault, violation};
 
 /// The handles below this stand for default streams.
 const FIRST_HANDLE: usize = 16;
@@ -33,7 +35,7 @@ struct Stream {
     default_of: Option<Option<ThreadId>>,
 }
 
-struct Machine {
+pub struct Machine {
     streams: Vec<Stream>,
     /// With its GPU, and where it was last recorded.
     events: BTreeMap<usize, (usize, Option<Moment>)>,
@@ -61,11 +63,12 @@ impl Moment {
 
     /// Blocks the host until the stream has got here.
     pub fn wait(&self) {
+        Count::HostWaits.add();
         let mut machine = self.reached();
         merge(&mut machine.seen, &self.clock);
     }
 
-    fn reached(&self) -> MutexGuard<'static, Machine> {
+    pub fn reached(&self) -> MutexGuard<'static, Machine> {
         let mut machine = MACHINE.lock();
         ADVANCED.wait_while(&mut machine, |all| all.streams[self.stream].finished < self.tick());
         machine
@@ -107,6 +110,9 @@ pub fn resolve(handle: usize) -> usize {
 }
 
 pub fn enqueue(stream: usize, work: impl FnOnce(&Moment) + Send + 'static) -> Moment {
+    if is_idle() {
+        return Moment { gpu: current(), stream, ..Moment::default() };
+    }
     let Machine { streams, seen, .. } = &mut *MACHINE.lock();
     let Stream { latest, queue, .. } = &mut streams[stream];
     merge(&mut latest.clock, seen);
@@ -224,11 +230,21 @@ extern "C" fn cuStreamWaitEvent(stream: usize, event: usize, _flags: u32) -> Sta
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(event: usize) -> Status {
+    while is_fault("wedge") && Count::RunningNcclKernels.cell().load(SeqCst) > 0 {
+        thread::sleep(Duration::from_millis(1));
+    }
     let mut machine = MACHINE.lock();
     let Some(moment) = machine.event(event).1.clone() else { return SUCCESS };
     if machine.streams[moment.stream].finished < moment.tick() {
         return NOT_READY;
     }
     merge(&mut machine.seen, &moment.clock);
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventSynchronize(event: usize) -> Status {
+    let moment = MACHINE.lock().event(event).1.clone();
+    moment.iter().for_each(Moment::wait);
     SUCCESS
 }

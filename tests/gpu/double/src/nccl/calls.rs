@@ -1,19 +1,22 @@
 //! NCCL's collectives, and the rules of its user guide for them. Each waits for all of its ranks,
 //! so ranks that use two communicators in different orders deadlock, as they can on a GPU.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
 
 use halay_core::{DType, Op};
 use halay_kernels::{Kernels, Weights};
 use parking_lot::Mutex;
 
 use super::mesh::Frame;
-use super::{Comm, REMOTE_ERROR, SUCCESS, Status, is_fault};
+use super::{Comm, REMOTE_ERROR, SUCCESS, Status, is_on};
 use crate::driver::memory::access;
 use crate::driver::streams::{Moment, enqueue, resolve};
-use crate::{trace, violation};
+use crate::probes::{Count, await_release, is_idle};
+use crate::{is_fault, trace, violation};
 
 const TYPES: [DType; 10] = {
     use DType::*;
@@ -47,11 +50,14 @@ struct Call {
 type Target = (&'static Comm, usize);
 
 thread_local! {
-    static GROUP: RefCell<Option<Vec<(Call, Target)>>> = const { RefCell::new(None) };
+    static GROUP: RefCell<Vec<(Call, Target)>> = const { RefCell::new(Vec::new()) };
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
 }
 
 /// The stream and tick of each GPU's last kernel.
 static LAST_KERNELS: Mutex<BTreeMap<usize, (usize, u64)>> = Mutex::new(BTreeMap::new());
+
+static LAUNCHES: AtomicU64 = AtomicU64::new(0);
 
 macro_rules! entry_points {
     ($($name:ident($($parameter:ident: $type:ty),*) = $kind:ident($from:expr, $to:expr, $count:expr, $dtype:expr, $op:expr, $root:expr);)*) => {$(
@@ -69,6 +75,7 @@ entry_points! {
     ncclReduce(a: u64, b: u64, n: usize, t: i32, op: i32, root: i32) = Reduce(a, b, n, t, op, root);
     ncclReduceScatter(a: u64, b: u64, n: usize, t: i32, op: i32) = ReduceScatter(a, b, n, t, op, 0);
     ncclBroadcast(a: u64, b: u64, n: usize, t: i32, root: i32) = Broadcast(a, b, n, t, 0, root);
+    ncclBcast(a: u64, n: usize, t: i32, root: i32) = Broadcast(a, a, n, t, 0, root);
     ncclAllGather(a: u64, b: u64, n: usize, t: i32) = Allgather(a, b, n, t, 0, 0);
     ncclSend(a: u64, n: usize, t: i32, peer: i32) = Send(a, 0, n, t, 0, peer);
     ncclRecv(b: u64, n: usize, t: i32, peer: i32) = Receive(0, b, n, t, 0, peer);
@@ -76,7 +83,7 @@ entry_points! {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGroupStart() -> Status {
-    if GROUP.replace(Some(Vec::new())).is_some() {
+    if DEPTH.replace(DEPTH.get() + 1) > 0 && !is_on("DOUBLE_PEER") {
         violation("a group was left open");
     }
     SUCCESS
@@ -84,15 +91,20 @@ extern "C" fn ncclGroupStart() -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGroupEnd() -> Status {
-    let group = GROUP.take().unwrap_or_else(|| violation("no group is open"));
-    let Some(&(_, (comm, stream))) = group.first() else { return SUCCESS };
+    DEPTH.set(DEPTH.get().checked_sub(1).unwrap_or_else(|| violation("no group is open")));
+    let group = if DEPTH.get() == 0 { GROUP.take() } else { Vec::new() };
+    let Some(&(_, (comm, stream))) = group.first().filter(|_| !is_idle()) else { return SUCCESS };
     let calls: Vec<_> = group.into_iter().map(|(call, _)| call).collect();
     let number = comm.groups.fetch_add(1, SeqCst);
-    comm.unfinished.fetch_add(1, SeqCst);
     comm.in_background(move || {
+        let launch = LAUNCHES.fetch_add(1, SeqCst);
         enqueue(stream, move |moment| {
+            // A communicator's kernels take turns, whatever their streams.
+            wait_until(|| comm.ended.load(SeqCst) == number);
+            begin(moment, launch);
             run(comm, moment, &calls, number);
-            comm.unfinished.fetch_sub(1, SeqCst);
+            Count::RunningNcclKernels.cell().fetch_sub(1, SeqCst);
+            comm.ended.fetch_add(1, SeqCst);
         });
         SUCCESS
     })
@@ -114,16 +126,36 @@ fn add(call: Call, target @ (comm, _): Target) -> Status {
         violation("buffers overlap without being in place");
     }
     trace(format_args!("{kind:?} of {bytes} bytes"));
-    let add = |group: &mut Option<Vec<_>>| group.as_mut().map(|group| group.push((call, target)));
-    GROUP.with_borrow_mut(add).map_or_else(|| violation("a call is outside a group"), |()| SUCCESS)
+    GROUP.with_borrow_mut(|group| group.push((call, target)));
+    match DEPTH.get() {
+        0 if comm.is_blocking => ncclGroupStart() | ncclGroupEnd(),
+        0 => violation("a call is outside a group"),
+        _ => SUCCESS,
+    }
+}
+
+fn wait_until(is_time: impl Fn() -> bool) {
+    while !is_time() {
+        thread::sleep(Duration::from_micros(100));
+    }
+}
+
+fn begin(moment: &Moment, launch: u64) {
+    if is_on("NCCL_LAUNCH_ORDER_IMPLICIT") {
+        wait_until(|| Count::NcclKernels.cell().load(SeqCst) >= launch);
+    } else if let Some((stream, tick)) =
+        LAST_KERNELS.lock().insert(moment.gpu, (moment.stream, moment.tick()))
+        && !moment.follows(stream, tick)
+        && !is_on("DOUBLE_PEER")
+    {
+        violation("two of NCCL's kernels on one GPU are in no certain order");
+    }
+    Count::RunningNcclKernels.add();
+    Count::NcclKernels.add();
 }
 
 /// All of a group's calls proceed together.
 fn run(comm: &Comm, moment: &Moment, calls: &[Call], number: usize) {
-    let last = LAST_KERNELS.lock().insert(moment.gpu, (moment.stream, moment.tick()));
-    if last.is_some_and(|(stream, tick)| !moment.follows(stream, tick)) {
-        violation("two of NCCL's kernels on one GPU are in no certain order");
-    }
     let is_cut = is_fault("network") && number == 3;
     if is_cut {
         comm.state.store(REMOTE_ERROR, SeqCst);
@@ -132,6 +164,7 @@ fn run(comm: &Comm, moment: &Moment, calls: &[Call], number: usize) {
         return comm.mesh.hang();
     }
     calls.iter().for_each(|call| call.send(comm, moment));
+    await_release();
     calls.iter().try_for_each(|call| call.receive(comm, moment));
 }
 
@@ -191,14 +224,16 @@ impl Call {
         Some(())
     }
 
-    /// An average scales each input first, as NCCL's does.
     fn reduce(&self, mut inputs: Vec<Vec<u8>>) -> Vec<u8> {
-        let (kernels, ranks, dtype) = (Kernels::new(1), inputs.len(), self.dtype);
+        let (kernels, dtype) = (Kernels::new(1), self.dtype);
         let op = match self.op {
-            Op::Min | Op::Max if dtype.is_float() => violation("NCCL would drop a NaN"),
-            Op::Average if !dtype.is_float() => violation("NCCL's sum could overflow"),
+            Op::Min | Op::Max if dtype.is_float() && inputs.len() > 1 => {
+                violation("NCCL would drop a NaN")
+            }
+            Op::Average if !is_on("DOUBLE_PEER") => violation("NVSwitch cannot reduce ncclAvg"),
             Op::Average => {
-                inputs.iter_mut().for_each(|input| kernels.scale(dtype, 1.0 / ranks as f64, input));
+                let factor = 1.0 / inputs.len() as f64;
+                inputs.iter_mut().for_each(|input| kernels.scale(dtype, factor, input));
                 Op::Sum
             }
             op => op,

@@ -47,7 +47,7 @@ impl Mesh {
     }
 
     /// Returns every rank's GPU, unless it is aborted first.
-    pub fn connect(&'static self, name: u64, gpu: usize) -> Option<Vec<usize>> {
+    pub fn connect(&'static self, name: u64, gpu: u64) -> Option<Vec<u64>> {
         let address = |rank| {
             let name = format!("nccl-double-{name:x}-{rank}");
             match std::env::var("DOUBLE_SOCKETS") {
@@ -72,8 +72,9 @@ impl Mesh {
             }
         }
         self.outgoing.set(sockets).unwrap();
-        (0..self.size).for_each(|peer| self.send(peer, Frame::Collective, &[gpu as u8]));
-        (0..self.size).map(|peer| Some(self.receive(peer, Frame::Collective)?[0].into())).collect()
+        (0..self.size).for_each(|peer| self.send(peer, Frame::Collective, &gpu.to_le_bytes()));
+        let gpu_of = |peer| self.receive(peer, Frame::Collective)?.try_into().ok();
+        (0..self.size).map(|peer| gpu_of(peer).map(u64::from_le_bytes)).collect()
     }
 
     pub fn send(&self, peer: usize, kind: Frame, bytes: &[u8]) {

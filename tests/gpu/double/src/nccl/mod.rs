@@ -3,16 +3,20 @@
 
 mod calls;
 mod mesh;
+mod threads;
 
 use std::env;
 use std::ffi::c_char;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::SeqCst};
 use std::thread;
+use std::time::Duration;
 
 use self::mesh::Mesh;
-use crate::driver::current;
 use crate::driver::streams::dawdle;
-use crate::{setting, trace, violation};
+use crate::driver::{card_of, current};
+use crate::{is_fault, setting, trace, violation};
 
 type Status = i32;
 const SUCCESS: Status = 0;
@@ -37,16 +41,28 @@ struct Config {
 /// It is never freed, so that a use after its end can be seen.
 struct Comm {
     gpu: usize,
+    is_blocking: bool,
     mesh: Mesh,
     state: AtomicI32,
     has_ended: AtomicBool,
-    /// How many groups it has been given, and how many the GPU has yet to finish.
+    /// How many groups it has been given, and how many the GPU has finished.
     groups: AtomicUsize,
-    unfinished: AtomicUsize,
+    ended: AtomicUsize,
 }
 
-fn is_fault(name: &str) -> bool {
-    env::var("DOUBLE_FAULT").is_ok_and(|fault| fault == name)
+fn version() -> usize {
+    static VERSION: LazyLock<usize> = LazyLock::new(|| setting("DOUBLE_NCCL", 22_703));
+    *VERSION
+}
+
+fn is_on(name: &str) -> bool {
+    env::var(name).is_ok_and(|text| text == "1")
+}
+
+/// What NCCL takes for one GPU.
+fn identity(gpu: usize) -> u64 {
+    let host = env::var("NCCL_HOSTID").unwrap_or_else(|_| setting("DOUBLE_HOST", 0).to_string());
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((host, card_of(gpu)))
 }
 
 impl Comm {
@@ -65,8 +81,13 @@ impl Comm {
 
     /// Does `work` a little later, on a thread of NCCL's own.
     fn in_background(&'static self, work: impl FnOnce() -> Status + Send + 'static) -> Status {
+        if self.is_blocking {
+            return work();
+        }
+        threads::note_call(self);
         self.state.store(IN_PROGRESS, SeqCst);
         thread::spawn(move || {
+            thread::sleep(Duration::from_millis(if is_fault("slow") { 5 } else { 0 }));
             dawdle();
             let _ = self.state.compare_exchange(IN_PROGRESS, work(), SeqCst, SeqCst);
         });
@@ -75,8 +96,8 @@ impl Comm {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclGetVersion(version: &mut i32) -> Status {
-    *version = setting("DOUBLE_NCCL", 22_105) as i32;
+extern "C" fn ncclGetVersion(code: &mut i32) -> Status {
+    *code = version() as i32;
     SUCCESS
 }
 
@@ -116,26 +137,31 @@ extern "C" fn ncclCommInitRankConfig(
     {
         return INVALID_ARGUMENT;
     }
-    if config.version < 21_400 || config.blocking != 0 {
+    let is_blocking = config.version < 21_400 || config.blocking != 0;
+    if is_blocking && !is_on("DOUBLE_PEER") {
         violation("a communicator is blocking");
     }
     let names = ["NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_IB_DISABLE"];
     trace(format_args!("communicator of {size} with {:?}", names.map(|name| env::var(name).ok())));
     let comm = &*Box::leak(Box::new(Comm {
         gpu: current(),
+        is_blocking,
         mesh: Mesh::new(rank as usize, size as usize),
         state: SUCCESS.into(),
         has_ended: false.into(),
         groups: 0.into(),
-        unfinished: 0.into(),
+        ended: 0.into(),
     }));
     unsafe { made.write(comm) };
     comm.in_background(move || {
         let name = id.0.iter().fold(0u64, |hash, word| hash.rotate_left(7) ^ word);
-        let own = comm.gpu + 16 * setting("DOUBLE_HOST", 0);
+        let (own, may_share) =
+            (identity(comm.gpu), version() >= 23_000 && is_on("NCCL_MULTI_RANK_GPU_ENABLE"));
         match comm.mesh.connect(name, own) {
             _ if is_fault("start") => SYSTEM_ERROR,
-            Some(gpus) if gpus.iter().filter(|&&gpu| gpu == own).count() == 1 => SUCCESS,
+            Some(gpus) if may_share || gpus.iter().filter(|&&gpu| gpu == own).count() == 1 => {
+                SUCCESS
+            }
             _ => INVALID_USAGE,
         }
     })
@@ -157,7 +183,7 @@ extern "C" fn ncclCommFinalize(comm: &'static Comm) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommDestroy(comm: &Comm) -> Status {
     comm.check_idle();
-    if comm.unfinished.load(SeqCst) > 0 {
+    if comm.ended.load(SeqCst) < comm.groups.load(SeqCst) {
         violation("a communicator is destroyed before its kernels are done");
     }
     trace("destroy");
@@ -170,6 +196,9 @@ extern "C" fn ncclCommDestroy(comm: &Comm) -> Status {
 extern "C" fn ncclCommAbort(comm: &Comm) -> Status {
     comm.check_alive();
     trace("abort");
+    while is_fault("abort") {
+        thread::park();
+    }
     comm.has_ended.store(true, SeqCst);
     comm.mesh.abort();
     while comm.state.load(SeqCst) == IN_PROGRESS {

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, Work
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from halay._native import Group
@@ -59,6 +61,12 @@ class GroupState(Collectives):
         self._timeout = timeout
         self.calls.group.set_timeout(timeout.total_seconds())
 
+    def start_coalescing(self, device: object = None) -> None:
+        self.calls.start_coalescing()
+
+    def end_coalescing(self, device: object = None) -> Work:
+        return self.calls.end_coalescing()
+
     def shutdown(self) -> None:
         self.calls.close()
         if self._is_whole:
@@ -81,6 +89,7 @@ class HalayBackend(GroupState, Backend):
         forward_from_wrappers()
         _hide_from_compiler()
         _name_in_ddp_logs()
+        _replace_builtin_fp16_hook()
 
     def join(self, *arguments: Any, **keywords: Any) -> None:
         super().join(*arguments, **keywords)
@@ -96,7 +105,7 @@ class HalayBackend(GroupState, Backend):
     def barrier(self, options: Any) -> Started:
         if options.asyncOp or options.timeout <= timedelta():
             return self.calls.barrier(options)
-        call = self.calls.barrier(SimpleNamespace(asyncOp=True))
+        call = self.calls.barrier(SimpleNamespace(asyncOp=True, device_ids=options.device_ids))
         assert call is not None
         call.wait(options.timeout)
         return None
@@ -147,6 +156,22 @@ def _name_in_ddp_logs() -> None:
         return data
 
     DistributedDataParallel._get_ddp_logging_data = logging_data
+
+
+@functools.cache
+def _replace_builtin_fp16_hook() -> None:
+    """It needs a future of a C++ list, which Python cannot make. PyTorch has it in Python too."""
+    original = DistributedDataParallel._register_builtin_comm_hook
+
+    def register(model: DistributedDataParallel, kind: object) -> None:
+        backend = model.process_group._get_backend(model.device)
+        if kind != dist.BuiltinCommHookType.FP16_COMPRESS or not isinstance(backend, HalayBackend):
+            original(model, kind)
+            return
+        model.logger._set_comm_hook_name(str(kind))
+        dist._register_comm_hook(model.reducer, model.process_group, fp16_compress_hook)
+
+    DistributedDataParallel._register_builtin_comm_hook = register
 
 
 @functools.cache

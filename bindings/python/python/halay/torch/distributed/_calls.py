@@ -12,13 +12,14 @@ from torch import Tensor
 from torch._C._distributed_c10d import Work
 from torch.autograd import _profiler_enabled
 from torch.distributed import ReduceOp
-from torch.utils.dlpack import to_dlpack
 
 from halay._basics import Sum
-from halay._native import DirectCall, Group, OrderedGroup, Output, Overlap
-from halay.torch._storage import HOLDER, can_hold, hold
+from halay._eager import ON_HOST, Placement
+from halay._native import DirectCall, Group, Handle, OrderedGroup, Output, Overlap
+from halay.torch._storage import HOLDER, can_hold
+from halay.torch._streams import GpuCall
 from halay.torch._tensors import TENSORS
-from halay.torch.distributed._work import SENT, Call, find_site, reword
+from halay.torch.distributed._work import SENT, Call, Coalesced, OnGpu, find_site, reword
 from halay.torch.distributed._world import OwnedWorld
 
 NAME = "halay"
@@ -40,6 +41,9 @@ Then = Callable[[list[Output]], object]
 Sizes = tuple["list[int] | None", "list[int] | None"]
 # A tensor of the caller's, and what the call writes in its place.
 Copies = list[tuple[Tensor, Tensor]]
+Tensors = Sequence[Tensor]
+# The operation, the root, whether the call waits, and its sizes.
+How = tuple[int, int, bool, "Sizes | None"]
 
 
 class Calls:
@@ -53,11 +57,13 @@ class Calls:
         """With `via_host`, tensors on a GPU are copied to the host and back, as Gloo does."""
         self.label, self.rank, self.size = label, group.rank, group.size
         self.group = OrderedGroup(group, label)
-        self._owner, self._via_host = owner, via_host
+        self._set, self._via_host = group, via_host
+        self._side_stream: Any = None
         self.worker = owner.worker("halay-futures")
         self._profiler = owner.worker("halay-profiler")
         # The calls whose results have yet to be copied.
         self._copying: dict[int, Call] = {}
+        self._coalesced: Coalesced | None = None
         owner.add(self.group)
 
     def close(self) -> None:
@@ -81,64 +87,80 @@ class Calls:
         `given` is the caller's inputs and results, if those are not the tensors that travel.
         """
         blocks = self.may_block and not options.asyncOp
+        shown, results = given or (inputs, outputs or inputs)
         copies: Copies = []
         try:
             in_place = outputs is None and sizes is None
-            lent = [self._lend(tensor, kind, copies if in_place else None) for tensor in inputs]
-            targets = outputs and [self._lend(tensor, kind, copies) for tensor in outputs]
-            is_on_gpu = inputs and inputs[0].is_cuda and not self._via_host
-            stream = TENSORS.stream(inputs) if is_on_gpu else 0
+            sources = [self._dense(tensor, kind, copies if in_place else None) for tensor in inputs]
+            targets = [self._dense(tensor, kind, copies) for tensor in outputs or ()]
             is_all = blocks and not (then or copies or _profiler_enabled())
+            how = op, root, is_all, sizes
             try:
-                handle = self.group.start(kind, lent, targets, op, root, stream, is_all, sizes)
+                place, handle = self._start(kind, sources, targets, results, how)
             except Overlap:
-                # An earlier call has a tensor, or an input lies within its output.
-                self.group.wait_for_started()
-                if outputs:
-                    lent = [self._lend(tensor.clone(), kind, None) for tensor in inputs]
-                handle = self.group.start(kind, lent, targets, op, root, stream, is_all, sizes)
+                place, handle = self._start_again(kind, sources, targets, results, how)
         except (RuntimeError, ValueError) as error:
             self.group.note_refusal(kind)
-            reword(error, (_NAMES[kind], self.label, given[0] if given else inputs, find_site()))
+            reword(error, (_NAMES[kind], self.label, shown, find_site()))
             raise
         if handle is None:
             return None
-        shown, results = given or (inputs, outputs or inputs)
         then = self._conclude(_NAMES[kind], shown, copies, then)
-        call = self.call_type(
-            handle, results, (_NAMES[kind], self.label, shown, find_site()), self.worker, then
-        )
+        description = _NAMES[kind], self.label, shown, find_site()
+        on_gpu = self._on_gpu(results, place is not ON_HOST)
+        call = self.call_type(place.track(handle), results, description, self.worker, then, on_gpu)
         if blocks:
             call.wait()
             return None
         if then is not None:
             self._copying[id(call)] = call
-            self.worker.run(lambda: (call.is_success(), self._copying.pop(id(call))))
-        return call
+            self.worker.run(lambda: self._copy_aside(call))
+        return self._coalesce(call)
+
+    def start_coalescing(self) -> None:
+        self._coalesced = Coalesced()
+
+    def end_coalescing(self) -> Call:
+        """Stands for the calls since `start_coalescing`, which started as they were made."""
+        handle, self._coalesced = self._coalesced or Coalesced(), None
+        results = [tensor for call in handle.calls for tensor in call.results]
+        description, on_gpu = (
+            ("coalesced calls", self.label, (), None),
+            self._on_gpu(results, False),
+        )
+        return self.call_type(handle, results, description, self.worker, None, on_gpu)
 
     def adopt(self, output: Output, like: Tensor) -> Tensor:
         """What a call has allocated for the input `like`."""
-        return TENSORS.adopt(output, like[:0].cpu() if self._via_host else like).to(like.device)
+        return TENSORS.adopt(output, like).to(like.device)
 
     def barrier(self, options: Any) -> Call | None:
-        """As with Gloo, the collectives before it are finished when it is."""
-        earlier = list(self._copying.values())
-        then = (lambda _: [call.is_success() for call in earlier]) if earlier else None
-        return self.collective(BARRIER, options, [], then=then)
+        """It finishes after the collectives before it, and after the current stream's work."""
+        earlier, gpu = list(self._copying.values()), None if self._via_host else _open_gpu(options)
+        if gpu is not None:
+            torch.cuda.current_stream(gpu).synchronize()
+
+        def then(_: object) -> None:
+            for call in earlier:
+                call.finish_aside()
+            if self._side_stream is not None:
+                self._side_stream.synchronize()
+            self._set.wait_for_gpu()
+
+        return self.collective(BARRIER, options, [], then=then if earlier or gpu else None)
 
     def message(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Work:
-        """It goes through host memory. A copy of a received one is made by the wait for it."""
+        """If a received one needs a copy, the wait for it makes that."""
         copies: Copies = []
         try:
-            if name == "send":
-                post, lent = self.group.send, self._lend(tensor, BROADCAST, None, True)
-            else:
-                post, lent = self.group.receive, self._lend(tensor, BROADCAST, copies, True)
+            post = self.group.send if name == "send" else self.group.receive
+            dense = self._dense(tensor, BROADCAST, None if name == "send" else copies)
+            place, lent = _place([dense], [tensor]), _lend(dense)
             try:
-                handle = post(lent, peer, tag % 2**32)
+                handle = post(lent, peer, tag % 2**32, place.stream)
             except Overlap:
                 self.group.wait_for_started()
-                handle = post(lent, peer, tag % 2**32)
+                handle = post(lent, peer, tag % 2**32, place.stream)
         except (RuntimeError, ValueError) as error:
             reword(error, (name, self.label, [tensor], find_site()))
             raise
@@ -149,9 +171,12 @@ class Calls:
             if then is not None:
                 then([])
             return SENT
-        return self.call_type(
-            handle, [tensor], (name, self.label, [tensor], find_site()), self.worker, then
+        description, on_gpu = (
+            (name, self.label, [tensor], find_site()),
+            self._on_gpu([tensor], False),
         )
+        call = self.call_type(place.track(handle), [tensor], description, self.worker, then, on_gpu)
+        return self._coalesce(call)
 
     def directly(self, kind: int, method: Callable[..., Any]) -> Callable[..., Any]:
         """`method`, but with no Python for the commonest calls."""
@@ -168,19 +193,56 @@ class Calls:
         )
         return DirectCall(self.group, kind, Tensor.__dlpack_c_exchange_api__, torch_parts)
 
-    def _lend(
-        self, tensor: Tensor, kind: int, copies: Copies | None, to_host: bool = False
-    ) -> object:
-        """The extension's view of `tensor` or of a copy. A written copy is added to `copies`."""
+    def _copy_aside(self, call: Call) -> None:
+        call.finish_aside()
+        del self._copying[id(call)]
+
+    def _coalesce(self, call: Call) -> Call:
+        if self._coalesced is not None:
+            self._coalesced.calls.append(call)
+        return call
+
+    def _start(
+        self, kind: int, sources: Tensors, targets: Tensors, results: Tensors, how: How
+    ) -> tuple[Placement, Handle | None]:
+        (op, root, blocks, sizes), place = how, _place(sources, targets, results)
+        lent, written = list(map(_lend, sources)), list(map(_lend, targets)) or None
+        start = self.group.start
+        return place, start(
+            kind, lent, written, op, root, place.stream, blocks, sizes, place.allocate
+        )
+
+    def _start_again(
+        self, kind: int, sources: Tensors, targets: Tensors, results: Tensors, how: How
+    ) -> tuple[Placement, Handle | None]:
+        """An earlier call has a tensor, or an input lies within its output."""
+        self.group.wait_for_started()
+        try:
+            return self._start(kind, sources, targets, results, how)
+        except Overlap:
+            if not targets:
+                raise
+        return self._start(kind, [source.clone() for source in sources], targets, results, how)
+
+    def _on_gpu(self, results: Tensors, may_use_nccl: bool) -> OnGpu | None:
+        if not (results and results[0].is_cuda):
+            return None
+        if self._side_stream is None:
+            # PyTorch deals out a few streams of each priority in turn, and programs take the other.
+            self._side_stream = torch.cuda.Stream(results[0].device, priority=-1)
+        return OnGpu(self._side_stream, self._set.uses_nccl if may_use_nccl else bool)
+
+    def _dense(self, tensor: Tensor, kind: int, copies: Copies | None) -> Tensor:
+        """`tensor` or a copy, as the extension takes it. A written copy is added to `copies`."""
         if (
             tensor.dtype in _LENT_AS_THEY_ARE
-            and tensor.is_cpu
+            and (tensor.is_cpu or not self._via_host)
             and tensor.is_contiguous()
             and not tensor.is_neg()
         ):
-            return to_dlpack(tensor), hold(tensor.untyped_storage())
+            return tensor
         dense = TENSORS.dense(tensor).detach().resolve_conj()
-        dense = dense.cpu() if to_host or self._via_host else dense
+        dense = dense.cpu() if self._via_host else dense
         if copies is not None and dense.data_ptr() != tensor.data_ptr():
             copies.append((tensor, dense))
         if dense.is_complex():
@@ -190,7 +252,7 @@ class Calls:
                 raise ValueError(f"{dense.dtype} can be moved but not reduced; cast the tensor")
             # Not uint8, which may be an object and so is kept off RDMA.
             dense = dense.reshape(-1).view(torch.int8)
-        return TENSORS.lend(dense)
+        return dense
 
     def _conclude(
         self, name: str, shown: Sequence[Tensor], copies: Copies, then: Then | None
@@ -222,3 +284,23 @@ class Calls:
 
         self._profiler.run(end)
         ended.wait()
+
+
+_lend = TENSORS.lend
+
+
+def _place(lent: Tensors, *more: Tensors) -> Placement:
+    """`more` are the others that the call, or what follows it, uses."""
+    if not lent or lent[0].is_cpu:
+        return ON_HOST
+    return TENSORS.place([*lent, *(tensor for tensors in more for tensor in tensors)])
+
+
+def _open_gpu(options: Any) -> torch.device | None:
+    """The one that a barrier waits for. A GPU that this process has not opened has no work."""
+    if not torch.cuda.is_initialized():
+        return None
+    given = getattr(options, "device_ids", None)
+    known = None if GpuCall.device is None else GpuCall.device.index
+    number = given[0] if given else torch.cuda.current_device() if known is None else known
+    return torch.device("cuda", number) if torch._C._cuda_hasPrimaryContext(number) else None

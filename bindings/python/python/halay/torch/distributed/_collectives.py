@@ -29,11 +29,11 @@ from halay.torch.distributed._calls import (
     REDUCE_SCATTER,
     SCATTER,
     Calls,
+    Tensors,
 )
 from halay.torch.distributed._monitored_barrier import monitored_barrier
 from halay.torch.distributed._work import Call
 
-Tensors = Sequence[Tensor]
 Started = Optional[Call]
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product, "PREMUL_SUM": Sum}

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.futures import Future
 
 from halay.torch.distributed._backend import GroupState
-from halay.torch.distributed._calls import Calls
-from halay.torch.distributed._collectives import Collectives, Started, Tensors
+from halay.torch.distributed._calls import Calls, Tensors
+from halay.torch.distributed._collectives import Collectives, Started
 from halay.torch.distributed._work import Call
 
 # Beyond this many, finished calls that nobody waits for are let go.
@@ -64,6 +64,7 @@ class HalayGroup(GroupState, dist.ProcessGroup):
     supports_coalescing = supports_splitting = False
     # PyTorch would keep these in back ends written in C++.
     group_name = group_desc = ""
+    _start_coalescing, _end_coalescing = GroupState.start_coalescing, GroupState.end_coalescing
 
     def __init__(self, rank: int, size: int) -> None:
         dist.ProcessGroup.__init__(self, rank, size)

@@ -8,18 +8,21 @@ import os
 import sys
 import sysconfig
 import threading
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Work
 from torch.futures import Future
 
-from halay._native import Handle, Output
+from halay._eager import Waitable
+from halay._native import Output
+from halay.torch._streams import on_stream, record_use
 from halay.torch.distributed._worker import Worker
 
 # The program's file and line.
@@ -30,14 +33,6 @@ Description = tuple[str, str, Sequence[Tensor], "Site | None"]
 _FOLDERS = (sysconfig.get_path("stdlib"), *torch.__path__, *sys.modules["halay"].__path__)
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_FOLDERS, sysconfig.get_path("purelib")))
 _SHAPES_SHOWN = 4
-_TYPED_FUTURES = """
-def _after(future: Future[Any], tensors: List[Tensor]) -> List[Tensor]:
-    torch.wait(future)
-    return tensors
-
-def of_tensors(future: Future[Any], tensors: List[Tensor]) -> Future[List[Tensor]]:
-    return fork(_after, future, tensors)
-"""
 
 
 def find_site() -> Site | None:
@@ -63,26 +58,35 @@ def reword(error: BaseException, description: Description) -> None:
         error.args = (f"{describe(description)}: {error}",)
 
 
+class OnGpu(NamedTuple):
+    """What a call needs if its results are on a GPU."""
+
+    # Where futures and copies wait for it, so that the program's streams do not.
+    side_stream: Any
+    # Whether it is enqueued as soon as all ranks have made it.
+    is_prompt: Callable[[], bool]
+
+
 class Call(Work):
     """A call under way. Once it is done, `then` makes of its outputs whatever remains to be."""
 
-    _stream: Any = None
+    # On a GPU: the point after the work of `then`, and the stream that has that.
+    _concluded: tuple[Any, Any] | None = None
 
     def __init__(
         self,
-        handle: Handle,
+        handle: Waitable,
         results: Sequence[Tensor],
         description: Description,
         worker: Worker,
-        then: Callable[[list[Output]], object] | None = None,
+        then: Callable[[list[Output]], object] | None,
+        on_gpu: OnGpu | None,
     ) -> None:
         Work.__init__(self)
-        self._handle, self._results, self._description = handle, results, description
-        self._worker, self._then = worker, then
+        self.handle, self.results, self._description = handle, results, description
+        self._worker, self._then, self._on_gpu = worker, then, on_gpu
         if then is not None:
             self._finishing = threading.Lock()
-        if results and results[0].is_cuda:
-            self._stream = torch.cuda.current_stream(results[0].device)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and not self._ends_within(timeout.total_seconds()):
@@ -91,15 +95,18 @@ class Call(Work):
                 "it goes on"
             )
         self._finish()
-        if self._stream is not None:
-            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
         return True
 
     def is_completed(self) -> bool:
-        if not self._handle.is_done():
+        if not self.handle.has_finished():
             return False
-        self.is_success()
-        return True
+        self.finish_aside()
+        return self._concluded is None or bool(self._concluded[0].query())
+
+    def finish_aside(self) -> None:
+        """Waits, but has none of the program's streams wait."""
+        with on_stream(self._on_gpu.side_stream) if self._on_gpu else contextlib.nullcontext():
+            self.is_success()
 
     def is_success(self) -> bool:
         try:
@@ -110,15 +117,15 @@ class Call(Work):
 
     def result(self) -> list[Tensor]:
         self._finish()
-        return list(self._results)
+        return list(self.results)
 
     def _source_rank(self) -> int:
         """That of a receive from any rank."""
         self._finish()
-        outputs = self._handle.wait()
+        outputs = self.handle.wait()
         if not outputs:
             raise RuntimeError(f"{describe(self._description)} is no receive from any rank")
-        return outputs[0].rows[0]
+        return int(outputs[0].rows[0])
 
     source_rank = _source_rank
 
@@ -127,45 +134,95 @@ class Call(Work):
             _probe.found = self
             return Future()
         # Only an exception in a callback makes a future that C++ sees as failed.
+        if self._on_gpu is not None:
+            return self._future_on(self._on_gpu, _is_called_by_autograd())
         turn: Future[None] = Future()
         future: Future[list[Tensor]] = turn.then(lambda _: self.result())
         self._worker.run(lambda: turn.set_result(None))
-        if self._results and self._results[0].dtype is torch.float16 and _is_called_by_autograd():
-            return _typed_futures().of_tensors(future, list(self._results))
+        return future
+
+    def _future_on(self, on_gpu: OnGpu, has_no_callbacks: bool) -> Future[list[Tensor]]:
+        device = on_gpu.side_stream.device
+
+        def result(_: object) -> list[Tensor]:
+            # The future takes its event from the stream that this leaves current, and then puts
+            # back the former one.
+            torch.cuda.set_stream(on_gpu.side_stream)
+            return self.result()
+
+        def complete() -> None:
+            with torch.cuda.device(device):
+                turn.set_result(None)
+
+        turn: Future[None] = Future(devices=[device])
+        future: Future[list[Tensor]] = turn.then(result)
+        # As with NCCL's back end, callbacks then run on this thread, so that any calls which they
+        # make have the same order on all ranks.
+        if self.handle.is_done() or (not has_no_callbacks and on_gpu.is_prompt()):
+            complete()
+        else:
+            self._worker.run(complete)
         return future
 
     def _ends_within(self, seconds: float) -> bool:
         with contextlib.suppress(RuntimeError):
-            return self._handle.wait_for(seconds)
+            return self.handle.wait_for(seconds)
         return True
 
     def _finish(self) -> None:
         try:
-            outputs = self._handle.wait()
+            outputs = self.handle.wait()
         except RuntimeError as error:
             reword(error, self._description)
             raise
         if self._then is not None:
-            stream = torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
             # Only in inference mode may any kind of tensor be written.
-            with self._finishing, stream, torch.inference_mode():
+            with self._finishing, torch.inference_mode():
                 if self._then is not None:
                     self._then(outputs)
+                    if self._on_gpu is not None:
+                        stream = torch.cuda.current_stream(self._on_gpu.side_stream.device)
+                        self._concluded = stream.record_event(), stream
                     self._then = None
+        if self._on_gpu is not None:
+            self._description = *self._description[:2], self.results, self._description[3]
+            self._follow_conclusion()
+
+    def _follow_conclusion(self) -> None:
+        if self._concluded is not None:
+            event, theirs = self._concluded
+            stream = torch.cuda.current_stream(theirs.device)
+            if stream != theirs:
+                stream.wait_event(event)
+                record_use(self.results, stream)
+
+
+class Coalesced:
+    """Several calls, as the handle of one."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+
+    def is_done(self) -> bool:
+        return all(call.handle.is_done() for call in self.calls)
+
+    def has_finished(self) -> bool:
+        return all(call.is_completed() for call in self.calls)
+
+    def wait(self) -> list[Any]:
+        for call in self.calls:
+            call.wait()
+        return []
+
+    def wait_for(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        return all(call.handle.wait_for(max(0, deadline - time.monotonic())) for call in self.calls)
 
 
 def _is_called_by_autograd() -> bool:
     """Whether C++ asks for a future in a backward pass, with no hook of Python's between."""
     caller = sys._getframe(1).f_back
     return caller is None or caller.f_code.co_name in ("_engine_run_backward", "backward")
-
-
-@functools.cache
-def _typed_futures() -> Any:
-    """DDP's built-in FP16 hook needs a future of a C++ list, which only TorchScript can make."""
-    unit = torch._C.CompilationUnit()
-    unit.define(_TYPED_FUTURES, {"fork": torch.jit.fork, "torch": torch}.get)
-    return unit
 
 
 class _Sent(Work):
