@@ -17,6 +17,7 @@ from comparison.programs import ROOT
 from comparison.readings import from_json_lines
 from comparison.running import run
 
+from . import compression
 from .contenders import (
     FEWEST_TIMED_CALLS,
     FORCED,
@@ -90,19 +91,23 @@ CASES = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
+    names = [*CASES, *compression.CASES]
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(names)}")
+    parser.add_argument("--plots", type=Path, metavar="DIR", help="for those of training")
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--only", type=re.compile, default="", metavar="REGEX", help="of peers")
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"there is no case {unknown.pop()!r}; choose from {', '.join(CASES)}")
+    if unknown := set(options.cases) - set(names):
+        parser.error(f"there is no case {unknown.pop()!r}; choose from {', '.join(names)}")
     if os.geteuid() != 0:
         parser.error("the hosts are network namespaces, so this needs root")
     try:
         subprocess.run([ROOT / "scripts/install-packages", "iperf3", "iproute2"], check=True)
         met = [
             report(name, CASES[name], measure(CASES[name], options.rounds, options.only))
-            for name in options.cases or CASES
+            if name in CASES
+            else compression.CASES[name](options.rounds, options.plots)
+            for name in options.cases or names
         ]
     except (ComparisonError, subprocess.CalledProcessError) as error:
         print(f"compare-hosts: {error}", file=sys.stderr)

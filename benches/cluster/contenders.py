@@ -33,7 +33,7 @@ def halay(lab: Lab, name: str = "Halay", **settings: str) -> Entry:
     sizes = ",".join(_sizes(lab))
     program = [rust_programs()["halay"], "bench", "allreduce", "--sizes", sizes, "--json"]
     program += ["--in-place-only", "-w", "2", "--repeats", "1", "--repeat-ms", str(REPEAT_MS)]
-    return Entry(_launched(name, lab, "mpiexec.openmpi", program, settings), calls=9)
+    return Entry(launched(name, lab, "mpiexec.openmpi", program, settings), calls=9)
 
 
 def forced(lab: Lab) -> Iterator[Entry]:
@@ -50,7 +50,7 @@ def open_mpi(lab: Lab) -> Iterator[Entry]:
         for label, tuning in (("default", ()), ("ring", PLAIN_RING), ("segmented", SEGMENTED_RING)):
             name = f"Open MPI {version}, {label}"
             program = [f"{peer}/bin/mpi_collectives", *_sizes(lab)]
-            contender = _launched(name, lab, launcher, [*cards, *tuning, *program], MALLOC)
+            contender = launched(name, lab, launcher, [*cards, *tuning, *program], MALLOC)
             yield from _either_way(contender, calls=9)
 
 
@@ -59,8 +59,18 @@ def gloo(lab: Lab) -> Iterator[Entry]:
     settings = {"MASTER_ADDR": f"{NAME}1", "MASTER_PORT": "29500", **MALLOC}
     settings["GLOO_SOCKET_IFNAME"] = ",".join(lab.cards)
     program = [str(python), str(ROOT / "benches/peers/gloo_allreduce.py"), *_sizes(lab)]
-    for entry in _either_way(_launched("Gloo", lab, "mpiexec.openmpi", program, settings), calls=5):
+    for entry in _either_way(launched("Gloo", lab, "mpiexec.openmpi", program, settings), calls=5):
         yield replace(entry, settle_s=AFTER_PYTORCH_S)
+
+
+def launched(
+    name: str, lab: Lab, launcher: str, program: Sequence[str], settings: Mapping[str, str]
+) -> Contender:
+    hosts = ",".join(f"{NAME}{host + 1}:{lab.ranks_per_host}" for host in range(lab.hosts))
+    flags = ["-np", str(lab.ranks), "-H", hosts, "--mca", "plm_rsh_agent", f"{NETLAB} rsh"]
+    for variable, value in {"REPEATS": "1", "REPEAT_MS": str(REPEAT_MS), **settings}.items():
+        flags += ["-x", f"{variable}={value}"]
+    return Contender(name, on(1, launcher, *flags, *YIELDING, *program), AS_ROOT)
 
 
 def _sizes(lab: Lab) -> list[str]:
@@ -71,13 +81,3 @@ def _either_way(contender: Contender, calls: int) -> Iterator[Entry]:
     yield Entry(contender, calls)
     renamed = Contender(f"{contender.name}, on Reno", contender.command, contender.settings)
     yield Entry(renamed, calls, reno=True)
-
-
-def _launched(
-    name: str, lab: Lab, launcher: str, program: Sequence[str], settings: Mapping[str, str]
-) -> Contender:
-    hosts = ",".join(f"{NAME}{host + 1}:{lab.ranks_per_host}" for host in range(lab.hosts))
-    flags = ["-np", str(lab.ranks), "-H", hosts, "--mca", "plm_rsh_agent", f"{NETLAB} rsh"]
-    for variable, value in {"REPEATS": "1", "REPEAT_MS": str(REPEAT_MS), **settings}.items():
-        flags += ["-x", f"{variable}={value}"]
-    return Contender(name, on(1, launcher, *flags, *YIELDING, *program), AS_ROOT)

@@ -113,7 +113,8 @@ typedef struct halay_options {
      */
     const struct halay_shape *shapes;
     /**
-     * `HALAY_F16` or `HALAY_BF16` to reduce `float` and `double` in that type, or 0.
+     * `HALAY_F16` or `HALAY_BF16` to reduce `float` and `double` in that type; `HALAY_I8` or
+     * `HALAY_I4` to quantise a sum or average between hosts; or 0.
      */
     halay_type compression;
     /**
@@ -312,6 +313,11 @@ typedef void (*halay_callback)(halay_pending pending, void *context);
  * `uint64_t`
  */
 #define HALAY_U64 112
+
+/**
+ * Only for `options.compression`: quantisation to 4 bits.
+ */
+#define HALAY_I4 113
 
 /**
  * The sum. Integers wrap.

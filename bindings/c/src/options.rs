@@ -36,6 +36,8 @@ pub const HALAY_U32: halay_type = 110;
 pub const HALAY_I64: halay_type = 111;
 /// `uint64_t`
 pub const HALAY_U64: halay_type = 112;
+/// Only for `options.compression`: quantisation to 4 bits.
+pub const HALAY_I4: halay_type = 113;
 
 /// How a reduction combines elements: one of `HALAY_SUM` to `HALAY_BIT_XOR`.
 pub type halay_op = i32;
@@ -85,7 +87,8 @@ pub struct halay_options {
     /// along its first dimension, the rows. If null, each element is a row. The calls that take
     /// equal pieces, and `halay_send_receive`, ignore it.
     pub shapes: *const halay_shape,
-    /// `HALAY_F16` or `HALAY_BF16` to reduce `float` and `double` in that type, or 0.
+    /// `HALAY_F16` or `HALAY_BF16` to reduce `float` and `double` in that type; `HALAY_I8` or
+    /// `HALAY_I4` to quantise a sum or average between hosts; or 0.
     pub compression: halay_type,
     /// Among named calls that are ready, the higher goes first.
     pub priority: i32,
@@ -159,8 +162,10 @@ impl halay_options {
             0 => Ok(scaled),
             HALAY_F16 => Ok(scaled.compress(Compression::F16)),
             HALAY_BF16 => Ok(scaled.compress(Compression::BF16)),
+            HALAY_I8 => Ok(scaled.compress(Compression::Int8)),
+            HALAY_I4 => Ok(scaled.compress(Compression::Int4)),
             other => Err(invalid(format!(
-                "options.compression is {other}; give HALAY_F16, HALAY_BF16 or 0"
+                "options.compression is {other}; give HALAY_F16, HALAY_BF16, HALAY_I8, HALAY_I4 or 0"
             ))),
         }
     }

@@ -14,7 +14,7 @@ use crate::tensor::{ElementType, Layout, Tensor};
 /// One tensor of a call, and where its result goes.
 pub struct Slot {
     /// Its place among the call's tensors.
-    place: usize,
+    pub place: usize,
     input: Tensor,
     target: Target,
 }

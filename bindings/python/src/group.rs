@@ -10,6 +10,7 @@ use pyo3::types::PyTuple;
 
 use crate::batch::{Batch, Target};
 use crate::borrow::Borrower;
+use crate::compression::{Codec, How};
 use crate::failure::{raise, refuse};
 use crate::handle::Handle;
 use crate::signals::run_aside;
@@ -67,7 +68,7 @@ impl Group {
         self.0.context().members.to_vec()
     }
 
-    #[pyo3(signature = (name, tensors, outputs, op, prescale=1.0, postscale=1.0, stream=0))]
+    #[pyo3(signature = (name, tensors, outputs, op, prescale=1.0, postscale=1.0, stream=0, codec=None))]
     #[expect(clippy::too_many_arguments, reason = "an object to hold them would slow every call")]
     fn allreduce(
         &self,
@@ -78,9 +79,10 @@ impl Group {
         prescale: f64,
         postscale: f64,
         stream: usize,
+        codec: Codec<'_>,
     ) -> PyResult<Handle> {
         let (how, mut borrower) =
-            (reduction(op, prescale, postscale)?, Borrower::new(&name.0, stream));
+            (How::new(reduction(op, prescale, postscale)?, codec)?, Borrower::new(&name.0, stream));
         let inputs = borrower.take_all(&tensors, outputs.is_none())?;
         if outputs.as_ref().is_some_and(|outputs| outputs.len() != tensors.len()) {
             return refuse("there must be one output for each tensor");
@@ -96,7 +98,7 @@ impl Group {
         )
     }
 
-    #[pyo3(signature = (name, tensors, op, prescale=1.0, postscale=1.0, stream=0, allocate=None))]
+    #[pyo3(signature = (name, tensors, op, prescale=1.0, postscale=1.0, stream=0, allocate=None, codec=None))]
     #[expect(clippy::too_many_arguments, reason = "as above")]
     fn reduce_scatter(
         &self,
@@ -107,8 +109,9 @@ impl Group {
         postscale: f64,
         stream: usize,
         allocate: Allocator<'_>,
+        codec: Codec<'_>,
     ) -> PyResult<Handle> {
-        let how = reduction(op, prescale, postscale)?;
+        let how = How::new(reduction(op, prescale, postscale)?, codec)?;
         self.allocate(name, Kind::ReduceScatter, Some(how), &tensors, None, (stream, allocate))
     }
 
@@ -178,7 +181,7 @@ impl Group {
         &self,
         name: Name,
         kind: Kind,
-        how: Option<Reduction>,
+        how: Option<How>,
         tensors: &[Bound<'_, PyAny>],
         splits: Option<Vec<usize>>,
         (stream, allocate): (usize, Allocator<'_>),
@@ -195,7 +198,7 @@ impl Group {
         &self,
         Name(name, position): Name,
         collective: Collective,
-        how: Option<Reduction>,
+        how: Option<How>,
         borrower: Borrower,
         operands: impl Iterator<Item = (Tensor, Target)>,
     ) -> PyResult<Handle> {

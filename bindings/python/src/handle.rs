@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use halay::{Pending, Reduction};
+use halay::Pending;
 use halay_core::loans::Loan;
 use halay_runtime::call::{Collective, Handover};
 use halay_runtime::{Matching, Set, handover_of, has_ended};
@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 
 use crate::batch::{Batch, Batches, Slot, Slots};
 use crate::borrow::Borrower;
+use crate::compression::How;
 use crate::failure::raise;
 use crate::output::Output;
 use crate::signals;
@@ -40,14 +41,16 @@ impl Handle {
     /// them, and their number.
     pub fn submit(
         set: &Set,
-        (collective, how): (Collective, Option<Reduction>),
+        (collective, how): (Collective, Option<How>),
         mut batches: Batches,
         mut borrower: Borrower,
         is_awaited: bool,
         matching: impl Fn(usize, usize) -> Matching,
     ) -> PyResult<Self> {
         let fit = |batch: &Batch| {
-            how.map_or(Ok(collective), |how| batch.fit(how).map(|how| collective.by(how)))
+            how.as_ref().map_or(Ok(collective), |how| {
+                batch.fit(how.reduction).map(|how| collective.by(how))
+            })
         };
         // No batch may leave before all have passed.
         batches.iter().skip(1).try_for_each(|batch| fit(batch).map(drop))?;
@@ -56,6 +59,10 @@ impl Handle {
         for (index, batch) in batches.into_iter().enumerate() {
             let mut submission = set.submission(matching(index, count));
             submission.is_awaited = is_awaited && count == 1;
+            if let Some(How { residuals, .. }) = &how {
+                let own = batch.slots.iter().filter_map(|slot| residuals.get(slot.place));
+                submission.residuals = own.cloned().collect();
+            }
             // Ordered calls end in turn, so the last one ends after all.
             if index + 1 == count {
                 submission.loans = mem::take(&mut borrower.call_loans);

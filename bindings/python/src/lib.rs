@@ -3,6 +3,7 @@
 mod allocation;
 mod batch;
 mod borrow;
+mod compression;
 mod direct;
 mod dlpack;
 mod failure;
@@ -22,6 +23,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<borrow::ReadLoan>()?;
+    module.add_class::<compression::Residual>()?;
     module.add_class::<direct::DirectCall>()?;
     module.add_class::<failure::Failure>()?;
     module.add_class::<group::Group>()?;

@@ -11,6 +11,7 @@ use pyo3::types::PyList;
 
 use crate::batch::{Batch, Target};
 use crate::borrow::Borrower;
+use crate::compression::{Codec, How};
 use crate::failure::{raise, refuse};
 use crate::group::{Allocator, Group, reduction};
 use crate::handle::Handle;
@@ -33,7 +34,7 @@ impl OrderedGroup {
         OrderedGroup { set: group.0.clone() }
     }
 
-    #[pyo3(signature = (kind, inputs, outputs, op, root, stream, blocks, sizes=None, allocate=None))]
+    #[pyo3(signature = (kind, inputs, outputs, op, root, stream, blocks, sizes=None, allocate=None, codec=None))]
     #[expect(clippy::too_many_arguments, reason = "an object to hold them would slow every call")]
     fn start(
         &self,
@@ -46,6 +47,7 @@ impl OrderedGroup {
         blocks: bool,
         sizes: Option<Sizes>,
         allocate: Allocator<'_>,
+        codec: Codec<'_>,
     ) -> PyResult<Option<Handle>> {
         let (kind, mut borrower) = (kind_of(kind)?, Borrower::ordered(stream));
         let take = |(index, input)| {
@@ -57,7 +59,7 @@ impl OrderedGroup {
             Ok((input, target))
         };
         let batches = Batch::sort(inputs.iter().enumerate().map(take))?;
-        let how = kind.reduces().then(|| reduction(op, 1.0, 1.0)).transpose()?;
+        let how = kind.reduces().then(|| How::new(reduction(op, 1.0, 1.0)?, codec)).transpose()?;
         let matching = |_, _| Matching::Order;
         let collective = Collective::new(kind).at(root);
         let handle =

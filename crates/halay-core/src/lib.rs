@@ -12,6 +12,7 @@ pub mod loans;
 mod log;
 mod op;
 pub mod parameter_files;
+pub mod quantisation;
 mod ranks;
 mod reduction;
 mod region;

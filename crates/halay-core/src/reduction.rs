@@ -23,14 +23,24 @@ pub struct Reduction {
     pub compression: Option<Compression>,
 }
 
-/// The type in which `f32` and `f64` elements travel and are combined. Other types stay as they are.
+/// How floats are made smaller for their way. Other types stay as they are.
+///
+/// The casts apply to `f32` and `f64`, which then travel and are combined in that type.
+///
+/// Quantisation applies to a sum or average of `f32`, `bf16` or `f16`, in an allreduce or a
+/// reduce-scatter. Sums are taken in `f32`, and only what crosses between hosts is quantised. A
+/// tensor of up to 4,096 elements is not. A named call adds what was dropped to the next of its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Compression {
-    /// 11 significant bits, and nothing above 65,504.
+    /// A cast to 11 significant bits, and nothing above 65,504.
     F16,
-    /// 8 significant bits, and the range of `f32`.
+    /// A cast to 8 significant bits, and the range of `f32`.
     BF16,
+    /// Quantisation to 255 levels, which span each block of 64 elements.
+    Int8,
+    /// The same with 15 levels.
+    Int4,
 }
 
 impl Reduction {
@@ -50,7 +60,7 @@ impl Reduction {
         Reduction { postscale: factor, ..self }
     }
 
-    /// Casts the elements after prescaling, and back before postscaling.
+    /// Compresses the elements after prescaling.
     pub const fn compress(self, compression: Compression) -> Self {
         Reduction { compression: Some(compression), ..self }
     }
@@ -59,6 +69,12 @@ impl Reduction {
     #[inline]
     pub fn is_plain(&self) -> bool {
         *self == Reduction::new(self.op)
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn quantises(&self) -> bool {
+        matches!(self.compression, Some(Compression::Int8 | Compression::Int4))
     }
 
     /// Whether either factor is other than 1.

@@ -1,4 +1,4 @@
-//! Local arithmetic for collectives: reduce, copy, scale and cast.
+//! Local arithmetic for collectives: reduce, copy, scale, cast and quantise.
 //!
 //! Data comes as byte slices at any alignment, each a whole number of elements long. A result's
 //! bits depend on the operands alone: not on the instruction set, the thread count, an element's
@@ -19,17 +19,20 @@ mod loops;
 mod number;
 mod operands;
 mod prefetch;
+mod quantise;
 mod reduce;
 mod scale;
 mod whole_tensor;
 mod workers;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use halay_core::quantisation::{BLOCK, Format};
 use halay_core::{DType, Op};
 
 pub use integer_mean::lanes_per_element;
 pub use isa::Isa;
 pub use prefetch::{prefetch, prefetch_to_write};
+pub use quantise::{Block, Staleness};
 pub use reduce::Weights;
 pub use whole_tensor::Products;
 pub use workers::{PARALLEL_FROM_BYTES, Workers};
@@ -173,6 +176,31 @@ impl Kernels {
         self.convert(out, dtype.size(), cast_slice(lanes), lane_bytes(dtype), |out, lanes| {
             integer_mean::narrow_mean(self.cpu, dtype, ranks, out, lanes);
         });
+    }
+
+    /// Writes `blocks` to `wire`, with up to a step of any `residual`, which keeps what is dropped.
+    ///
+    /// A block with a NaN, or a magnitude of 2^127 or more, becomes all NaN and leaves its residual
+    /// as it was. Panics on [`Format::Exact`].
+    pub fn quantise(
+        &self,
+        format: Format,
+        wire: &mut [u8],
+        blocks: &[Block],
+        mut residual: Option<&mut [Block]>,
+    ) -> Staleness {
+        assert!(format != Format::Exact && wire.len() == format.bytes(blocks.len() * BLOCK));
+        let mut found = Staleness::default();
+        float_mode::in_default(|| {
+            found = self.cpu.quantise(format, wire, blocks, residual.as_deref_mut());
+        });
+        found
+    }
+
+    /// Sets `blocks` to what `wire` holds, or `adds` that to them. Panics on [`Format::Exact`].
+    pub fn dequantise(&self, format: Format, blocks: &mut [Block], wire: &[u8], adds: bool) {
+        assert!(format != Format::Exact && wire.len() == format.bytes(blocks.len() * BLOCK));
+        float_mode::in_default(|| self.cpu.dequantise(format, blocks, wire, adds));
     }
 
     /// Runs `kernel` on matching parts of two slices whose elements differ in size.

@@ -15,8 +15,10 @@ use halay_kernels::Kernels;
 use halay_schedule::{CostModel, Fabric};
 use halay_transport::shm::Arena;
 use halay_transport::{Channel, Pacer};
+use parking_lot::Mutex;
 
 use crate::diagnostics::Diagnostics;
+use crate::residuals::Residuals;
 use crate::signature::{Signature, fingerprint};
 use crate::status::Postmortem;
 
@@ -64,6 +66,7 @@ pub struct Context {
     pub fusion_bytes: u64,
     /// The bytes that were reduced where they lie.
     pub shared_bytes: AtomicU64,
+    pub(crate) residuals: Mutex<Residuals>,
     /// Set by an interface that has words of its own.
     pub vocabulary: OnceLock<Vocabulary>,
     /// In nanoseconds. 0 is the job's, and the greatest is none.
@@ -150,9 +153,10 @@ impl Context {
         let topology = job.session.topology();
         let (fabric, crowding) = (topology.fabric_among(&members), topology.crowding());
         let tuning = job.settings.tuning.filter(|tuning| tuning.fabric == fabric.kind());
+        let hosts = job.settings.simulated_hosts.as_deref().unwrap_or(topology.hosts());
         Context {
             rank: members.iter().take_while(|&&member| member != topology.rank()).count(),
-            hosts: members.iter().map(|&member| topology.hosts()[member]).collect(),
+            hosts: members.iter().map(|&member| hosts[member]).collect(),
             model: match tuning {
                 Some(tuning) => CostModel::tuned(members.len(), fabric, crowding, &tuning),
                 None => CostModel::new(members.len(), fabric, crowding),
@@ -162,6 +166,7 @@ impl Context {
             id,
             members,
             shared_bytes: AtomicU64::new(0),
+            residuals: Mutex::default(),
             vocabulary: OnceLock::new(),
             stall_timeout_ns: AtomicU64::new(0),
             failure: OnceLock::new(),
@@ -258,6 +263,10 @@ impl Context {
 
     pub fn may_wait_for_ever(&self) -> bool {
         self.stall_timeout_ns.load(Ordering::Relaxed) == u64::MAX
+    }
+
+    pub fn spans_hosts(&self) -> bool {
+        self.hosts.iter().any(|&host| host != self.hosts[0])
     }
 
     pub fn shares_memory_with(&self, rank: usize) -> bool {

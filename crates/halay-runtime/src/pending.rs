@@ -15,11 +15,12 @@ use halay_core::{Error, Result};
 use halay_engine::Kind;
 use parking_lot::Mutex;
 
-use crate::call::{Call, Collective, Handover, Operand, attribute};
+use crate::call::{Call, Collective, Handover, Operand, attach_residuals, attribute};
 use crate::engine::AfterSubmit;
 use crate::failed::Failed;
 use crate::messages::{Description, Envelope};
 use crate::named::{Naming, about};
+use crate::residuals::Residual;
 use crate::set::Set;
 use crate::streams::Streams;
 use crate::ticket::{Held, Orphan, Ticket};
@@ -42,6 +43,8 @@ pub struct Submission<'a, 'b> {
     pub is_awaited: bool,
     /// A binding's hold on the buffers, if that is to end with the call.
     pub loans: Vec<Loan>,
+    /// One for each operand of a quantised call, or none. They replace those of its name.
+    pub residuals: Vec<Residual>,
     scope: Option<&'a Tickets>,
     /// A shorter `'b` would admit buffers that die before their call does.
     invariant: PhantomData<&'b mut &'b ()>,
@@ -126,8 +129,8 @@ impl<'a, 'b> Submission<'a, 'b> {
     /// Without a `scope`, `'b` must be `'static`.
     #[inline]
     pub(crate) fn new(set: &'a Set, matching: Matching, scope: Option<&'a Tickets>) -> Self {
-        let (is_awaited, loans, invariant) = Default::default();
-        Submission { set, matching, is_awaited, loans, scope, invariant }
+        let (is_awaited, loans, residuals, invariant) = Default::default();
+        Submission { set, matching, is_awaited, loans, residuals, scope, invariant }
     }
 
     /// Submits a collective on the `operands` that it finds in `buffers`, as one call.
@@ -168,7 +171,7 @@ impl<'a, 'b> Submission<'a, 'b> {
         buffer: B,
         fill: impl for<'c> FnOnce(&Streams, &mut Call<'c>, &'c mut B) -> Result<()>,
     ) -> Result<Pending<B>, Failed<B>> {
-        let Submission { set, matching, is_awaited, loans, scope, .. } = self;
+        let Submission { set, matching, is_awaited, loans, residuals, scope, .. } = self;
         let mut held = Held(NonNull::from(Box::leak(Box::new(buffer))));
         let mut call = Call::empty(kind);
         // SAFETY: the box is alive, and is not touched again until the ticket is done, by when the
@@ -178,6 +181,7 @@ impl<'a, 'b> Submission<'a, 'b> {
             let call = transmute::<&mut Call<'static>, &mut Call<'_>>(&mut call);
             fill(set.streams(), call, held.0.as_mut())
         };
+        attach_residuals(&mut call.tensors, residuals);
         let handover = call.handover().filter(|_| filled.is_ok()).cloned();
         let ticket = Arc::new(Ticket::new(scope.is_some(), handover, loans));
         let into_orphan = |held: Held<B>| {

@@ -196,6 +196,8 @@ fn wanted(goal: Pattern, rank: usize, block: usize, size: usize) -> Option<Range
         Pattern::Reduce { root } => (rank == root).then_some(0..size),
         Pattern::Gather { root } => (rank == root).then(|| only(block)),
         Pattern::Scatter { root } => (block == rank).then(|| only(root)),
+        // Its arithmetic lies between rounds, so only the transfers can be checked.
+        Pattern::Quantised => None,
     }
 }
 
@@ -215,7 +217,7 @@ fn deliver(
         return Ok(false);
     };
     let expected = match goal {
-        Pattern::Alltoall if sender.id != receiver => {
+        Pattern::Alltoall | Pattern::Quantised if sender.id != receiver => {
             (Blocks::one(receiver), Blocks::one(size + sender.id))
         }
         _ => (receive.blocks, receive.blocks),

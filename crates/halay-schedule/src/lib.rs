@@ -10,6 +10,7 @@
 mod algorithms;
 pub mod check;
 mod cost;
+pub mod quantised;
 mod schedule;
 
 pub use algorithms::{Broadcast, Pattern, Scatter};

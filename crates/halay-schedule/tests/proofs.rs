@@ -38,6 +38,15 @@ fn every_allreduce_is_right_for_1_to_64_ranks() {
 }
 
 #[test]
+fn a_quantised_round_cannot_deadlock_on_any_layout() {
+    let layouts: [fn(usize) -> usize; 4] = [|r| r, |r| r / 4, |r| r % 3, |r| r * r % 7];
+    for (layout, size) in layouts.into_iter().flat_map(|it| (2..30).map(move |size| (it, size))) {
+        let schedules = all_ranks(Pattern::Quantised, &Vec::from_iter((0..size).map(layout)));
+        assert_eq!(check(&schedules, 2, Pattern::Quantised), Ok(()), "{size} ranks");
+    }
+}
+
+#[test]
 fn two_levels_are_right_and_thrifty_on_any_layout() {
     let layouts: [fn(usize) -> usize; 8] = [
         |rank| rank,

@@ -17,7 +17,6 @@ mod step;
 mod traffic;
 
 pub use cluster::Cluster;
-use halay_core::Algorithm;
 use halay_core::settings::MAX_RANKS;
 pub use simulator::{Prediction, Simulator};
 pub use step::StepPrediction;
@@ -34,7 +33,7 @@ pub enum Error {
         "`{algorithm}` on {ranks} ranks has too many steps to simulate; choose another algorithm, \
          or fewer ranks"
     )]
-    Steps { algorithm: Algorithm, ranks: usize },
+    Steps { algorithm: &'static str, ranks: usize },
     #[error(
         "{bytes} bytes on {ranks} ranks are too many transfers to simulate; take less of either"
     )]

@@ -13,7 +13,7 @@ use std::rc::Rc;
 use halay_schedule::{Blocks, Cursor};
 
 use crate::network::Span;
-use crate::planner::SimulatedSum;
+use crate::planner::{Chunks, SimulatedSum};
 
 const WIDTH: usize = 16;
 
@@ -72,15 +72,17 @@ impl Runner {
     }
 
     pub fn start(&mut self, call: Rc<SimulatedSum>, now_us: f64) {
-        self.cursor = Cursor::new(call.chunks.len());
+        self.cursor = Cursor::new(call.chunks.count());
         (self.call, self.admitted_us, self.finished_us) = (Some(call), now_us, now_us);
     }
 
     /// The peer and the bytes of the send at `place`, and when those come to hand.
     pub fn send(&self, place: usize) -> (usize, usize, Span) {
         let transfer = self.transfers[place];
-        let bytes =
-            |call: &Rc<SimulatedSum>| call.bytes(transfer.blocks(), transfer.chunk as usize);
+        let ends = [self.rank, transfer.peer.into()];
+        let bytes = |call: &Rc<SimulatedSum>| {
+            call.chunks.bytes(ends, transfer.blocks(), transfer.chunk as usize)
+        };
         (transfer.peer.into(), self.call.as_ref().map_or(0, bytes), self.spans[place])
     }
 
@@ -139,7 +141,15 @@ impl Runner {
     fn fill_window(&mut self, call: &SimulatedSum) -> bool {
         while self.unsettled.rotate_right(self.next as u32) & 0b11 == 0 {
             let schedule = &call.plan.schedules[self.rank];
-            let Some((step, chunk)) = self.cursor.next(schedule) else { return true };
+            let mut cursor = self.cursor;
+            let Some((step, chunk)) = cursor.next(schedule) else { return true };
+            if matches!(call.chunks, Chunks::Rounds { .. }) && *step == schedule.steps[0] {
+                if self.unsettled != 0 {
+                    return false;
+                }
+                self.admitted_us = self.finished_us;
+            }
+            self.cursor = cursor;
             for place in [self.next, (self.next + 1) % WIDTH] {
                 self.admitted_us = self.admitted_us.max(self.spans[place].last_us);
             }
@@ -152,7 +162,7 @@ impl Runner {
                     chunk: chunk as u32,
                     peer: peer as u16,
                     is_send,
-                    is_empty: call.bytes(blocks, chunk) == 0,
+                    is_empty: call.chunks.bytes([self.rank, peer], blocks, chunk) == 0,
                 };
                 self.admit(new, schedule.blocks);
             }

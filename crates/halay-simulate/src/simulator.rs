@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::rc::Rc;
 
-use halay_core::Algorithm;
+use halay_core::Compression;
 use halay_core::settings::Settings;
 
 use crate::planner::Planner;
@@ -24,7 +24,7 @@ pub struct Prediction {
     /// From when all ranks start until the last has finished.
     pub time_us: f64,
     /// What the job would choose.
-    pub algorithm: Algorithm,
+    pub algorithm: &'static str,
     /// The most ranks with which any one exchanges data.
     pub peers: usize,
 }
@@ -36,6 +36,12 @@ impl<'a> Simulator<'a> {
         Ok(Simulator { planner: Planner::new(&cluster, settings), cluster, settings })
     }
 
+    /// Has every sum ask for this. The time that it takes to compute is not counted.
+    pub fn compressing(mut self, compression: Option<Compression>) -> Self {
+        self.planner.compression = compression;
+        self
+    }
+
     /// An ordered sum of `bytes` of `f32`, in place.
     pub fn allreduce(&mut self, bytes: u64) -> Result<Prediction, Error> {
         let (call, ranks) = (Rc::new(self.planner.call(&[bytes], false)?), self.cluster.ranks());
@@ -44,7 +50,7 @@ impl<'a> Simulator<'a> {
         if std::iter::from_fn(|| traffic.poll()).count() != ranks {
             return Err(Error::Unfinished);
         }
-        let (algorithm, peers) = (call.plan.algorithm, call.plan.peers);
+        let (algorithm, peers) = (call.plan.algorithm(), call.plan.peers);
         Ok(Prediction { time_us: traffic.now_us, algorithm, peers })
     }
 

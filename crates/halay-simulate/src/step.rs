@@ -67,7 +67,7 @@ pub fn simulate(
     if size.saturating_mul(tensors.len()) > MAX_SUBMISSIONS {
         return Err(Error::Tensors { tensors: tensors.len(), ranks: size });
     }
-    let entries = Vec::from_iter(tensors.iter().rev().map(entry));
+    let entries = Vec::from_iter(tensors.iter().rev().map(|tensor| entry(planner, tensor)));
     let tuning = settings.tuning.filter(|tuning| tuning.fabric == cluster.fabric().kind());
     let fusion_bytes = tuning.map_or(settings.fusion_bytes, |tuning| tuning.fusion_bytes);
     let rank = |rank| Rank {
@@ -117,7 +117,7 @@ impl Step<'_> {
         let most = |count: fn(&Rank) -> usize| self.ranks.iter().map(count).max().unwrap_or(0);
         let time_us = self.traffic.now_us;
         Ok(StepPrediction {
-            whole: Prediction { time_us, algorithm: plan.algorithm, peers: plan.peers },
+            whole: Prediction { time_us, algorithm: plan.algorithm(), peers: plan.peers },
             batches: self.batches.len(),
             control_messages: most(|rank| rank.messages),
             control_bytes: most(|rank| rank.bytes),
@@ -197,8 +197,10 @@ fn addressees(from: usize, size: usize, direction: Direction) -> impl Iterator<I
     parent.into_iter().chain((!is_up).then(|| tree::children(from, size)).into_iter().flatten())
 }
 
-fn entry(&(name, count): &(&str, usize)) -> Arc<Entry> {
-    let (operation, mut shapes) = (Operation::new(Kind::Allreduce, DType::F32), Shapes::default());
+fn entry(planner: &Planner, &(name, count): &(&str, usize)) -> Arc<Entry> {
+    let reduction = planner.reduction_of((count as u64).saturating_mul(size_of::<f32>() as u64));
+    let operation = Operation { reduction, ..Operation::new(Kind::Allreduce, DType::F32) };
+    let mut shapes = Shapes::default();
     shapes.push([count].into_iter());
     Arc::new(Entry { name: name.into(), request: Request::new(operation, shapes) })
 }

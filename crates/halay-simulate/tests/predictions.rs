@@ -1,7 +1,7 @@
 //! Predictions against what can be worked out by hand.
 
-use halay_core::Algorithm;
 use halay_core::settings::Settings;
+use halay_core::{Algorithm, Compression};
 use halay_simulate::{Cluster, Error, Simulator, StepPrediction};
 
 const MIB: u64 = 1 << 20;
@@ -79,6 +79,20 @@ fn oversubscription_slows_only_what_crosses_between_racks() {
     assert_just_over(time_us(narrow, "exchange", bytes), carrying_us(4.0, bytes), 0.51);
     let one_rack = Cluster { hosts_per_rack: 8, ..narrow };
     assert_eq!(time_us(one_rack, "exchange", bytes), time_us(CLUSTER, "exchange", bytes));
+}
+
+#[test]
+fn compression_takes_as_long_as_its_bytes() {
+    let (bytes, settings) = (256 * MIB, Settings::default());
+    let shares = [(Compression::F16, 0.5), (Compression::Int8, 0.258), (Compression::Int4, 0.133)];
+    for ((compression, share), ranks) in shares.into_iter().flat_map(|it| [(it, 1), (it, 2)]) {
+        let simulator =
+            Simulator::new(Cluster { hosts: 4, ranks_per_host: ranks, ..CLUSTER }, &settings)
+                .unwrap();
+        let prediction = simulator.compressing(Some(compression)).allreduce(bytes).unwrap();
+        assert_just_over(prediction.time_us, carrying_us(1.5 * share, bytes) * 0.99, 0.4);
+        assert_eq!(prediction.algorithm == "quantised", share < 0.5);
+    }
 }
 
 #[test]

@@ -17,7 +17,7 @@ pub mod tcp;
 mod wait;
 
 pub use channel::{Channel, Connector, Fault};
-pub use executor::{Executor, Layout, Piece, Progress, Round};
+pub use executor::{Executor, GRAIN_BYTES, Layout, Piece, Progress, Round};
 pub use gauge::{Gauge, Metered};
 pub use halay_kernels::Workers;
 pub use link::{Interest, Lane, Link, closed};

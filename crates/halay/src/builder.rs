@@ -36,6 +36,7 @@ pub struct Builder {
     pub(crate) overrides: Vec<(String, String)>,
     transport: Option<Arc<dyn Transport>>,
     rendezvous: Option<Arc<dyn Rendezvous>>,
+    simulated_hosts: Option<Vec<usize>>,
 }
 
 impl Builder {
@@ -79,6 +80,13 @@ impl Builder {
         Builder { rendezvous: Some(Arc::new(rendezvous)), ..self }
     }
 
+    /// Has calls take the ranks to be on these hosts, which a test cannot make without privileges.
+    #[doc(hidden)]
+    #[cfg(feature = "conformance")]
+    pub fn simulate_hosts(self, hosts: &[usize]) -> Self {
+        Builder { simulated_hosts: Some(hosts.into()), ..self }
+    }
+
     /// Joins the job, and returns once every rank has.
     pub fn init(self) -> Result<World> {
         self.init_watched(|_| ())
@@ -103,6 +111,7 @@ impl Builder {
     /// `watch` sees this rank's place before it meets the others.
     pub(crate) fn init_watched(self, watch: impl FnOnce(&Identity)) -> Result<World> {
         let (mut settings, environment) = self.read_settings()?;
+        settings.simulated_hosts.clone_from(&self.simulated_hosts);
         settings.own_transport = self.transport.as_ref().map(|transport| transport.name().into());
         settings.warnings.iter().for_each(|warning| Log(settings.log).warn(warning));
         let gives_place = self.gives_place();

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 from halay._arguments import check_has_rows, check_scattering_op, split_sizes
+from halay._compression import Codec
 from halay._native import Handle, Output, ReadLoan
 from halay._process_sets import ProcessSet, channel_of
 
@@ -151,6 +152,7 @@ class Framework(ABC, Generic[T]):
         process_set: ProcessSet,
         *,
         in_place: bool,
+        codec: Codec = None,
     ) -> Operation:
         """Its result is a list."""
         channel, tensors = channel_of(process_set), list(tensors)
@@ -165,6 +167,7 @@ class Framework(ABC, Generic[T]):
                 op,
                 *scales,
                 place.stream,
+                codec,
             )
         return Operation(
             place.track(handle), lambda _: self._put_back(tensors, results) if in_place else results
@@ -224,6 +227,7 @@ class Framework(ABC, Generic[T]):
         op: int,
         scales: Scales,
         process_set: ProcessSet,
+        codec: Codec = None,
     ) -> Operation:
         """Its result is a list."""
         channel, tensors = channel_of(process_set), list(tensors)
@@ -232,7 +236,7 @@ class Framework(ABC, Generic[T]):
             check_scattering_op(op)
             place, lent = self.place(inputs), list(map(self._lend_for, inputs, tensors))
             handle = channel.group.reduce_scatter(
-                call, lent, op, *scales, place.stream, place.allocate
+                call, lent, op, *scales, place.stream, place.allocate, codec
             )
         return Operation(place.track(handle), lambda got: list(map(self.adopt, got, inputs)))
 

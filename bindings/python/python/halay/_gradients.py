@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from halay._basics import Average
-from halay._compression import Compressor
+from halay._compression import Compressor, with_feedback
 from halay._process_sets import ProcessSet
 
 
@@ -47,7 +47,11 @@ class GradientExchange(ABC):
             return results
         places = range(len(results))
         shared = [place for place in places if not self.is_local(variables[place])]
-        for place, result in zip(shared, self.combine([results[place] for place in shared])):
+        compression = with_feedback(
+            self.compression, (self.identity(variables[place]) for place in shared)
+        )
+        combined = self.combine([results[place] for place in shared], compression)
+        for place, result in zip(shared, combined):
             results[place] = result
         if self._scales_local:
             for place in sorted(set(places).difference(shared)):
@@ -60,7 +64,7 @@ class GradientExchange(ABC):
         """One object for all the wrappers of a variable."""
 
     @abstractmethod
-    def combine(self, gradients: Sequence[Any]) -> list[Any]:
+    def combine(self, gradients: Sequence[Any], compression: Compressor) -> list[Any]:
         """A gradient of None stays so, and must be None on all ranks."""
 
     @abstractmethod

@@ -64,6 +64,12 @@ class Handle:
     def sleep(self) -> None:
         """Waits without ever waking for signals, which only the main thread handles."""
 
+class Residual:
+    """What quantisation has dropped from one tensor, kept for its next call."""
+
+# A compression's name, and a residual for each tensor or none.
+_Codec = tuple[str, list[Residual]] | None
+
 class Group:
     """A process set. The tensors of one call may differ in type, but not in device."""
 
@@ -79,6 +85,7 @@ class Group:
         prescale: float = 1.0,
         postscale: float = 1.0,
         stream: int = 0,
+        codec: _Codec = None,
     ) -> Handle: ...
     def reduce_scatter(
         self,
@@ -89,6 +96,7 @@ class Group:
         postscale: float = 1.0,
         stream: int = 0,
         allocate: _Allocate = None,
+        codec: _Codec = None,
     ) -> Handle: ...
     def allgather(
         self, name: _Name, tensors: Sequence[object], stream: int = 0, allocate: _Allocate = None
@@ -129,6 +137,7 @@ class OrderedGroup:
         # In bytes: what this rank deals to each, and what must come from each.
         sizes: tuple[list[int] | None, list[int] | None] | None = None,
         allocate: _Allocate = None,
+        codec: _Codec = None,
     ) -> Handle | None: ...
     def send(self, tensor: object, peer: int | None, tag: int, stream: int = 0) -> Handle | None:
         """None if the message has left already."""

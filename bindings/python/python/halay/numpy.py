@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from halay import _basics, _job, elastic
 from halay._basics import *  # noqa: F403
-from halay._compression import NoneCompressor
+from halay._compression import Codec, Compressions
 from halay._eager import Framework, poll, synchronize
 from halay._exchanges import Exchanges, barrier, join
 from halay._native import Output
@@ -100,6 +100,8 @@ class _NumPy(Framework[_Array]):
 
 
 class _FP16Compressor:
+    _codec: Codec = "fp16", []
+
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:
         array = np.asarray(tensor)
@@ -110,10 +112,9 @@ class _FP16Compressor:
         return tensor.astype(ctx, copy=False)
 
 
-class Compression:
-    """How arrays travel: as they are, or with floats cast to 16 bits."""
+class Compression(Compressions):
+    """How arrays travel: `none`, cast by `fp16` or `bf16`, or quantised by `int8` or `int4`."""
 
-    none = NoneCompressor
     fp16 = _FP16Compressor
 
 

@@ -1,11 +1,12 @@
 //! The collectives that can be swept, and what nccl-tests mean by the size and bandwidth of each.
 
-use halay::{DType, Op, World};
+use halay::{DType, Op, Reduction, World};
 use halay_core::with_element;
 
 use super::exchanges::Exchange;
 use super::gpu::Mirrored;
 use super::reductions::{Allreduce, Reduce, ReduceScatter};
+use super::types::WireType;
 use crate::failure::Failure;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,6 +41,7 @@ pub struct Collective {
     pub ranks: usize,
     /// Whether an allreduce's buffers come from `World::alloc`.
     pub is_shared: bool,
+    pub compress: Option<WireType>,
 }
 
 impl Kind {
@@ -84,7 +86,19 @@ impl Kind {
 
 impl Collective {
     pub fn f32_sum(kind: Kind, ranks: usize) -> Self {
-        Collective { kind, dtype: DType::F32, op: Op::Sum, root: 0, ranks, is_shared: false }
+        Collective {
+            kind,
+            dtype: DType::F32,
+            op: Op::Sum,
+            root: 0,
+            ranks,
+            is_shared: false,
+            compress: None,
+        }
+    }
+
+    pub fn reduction(&self) -> Reduction {
+        WireType::applied(self.compress, self.op)
     }
 
     /// The elements in one piece of a buffer of `size` bytes: at least one.
@@ -123,7 +137,8 @@ impl Collective {
     pub fn label(&self) -> String {
         let op = self.kind.reduces().then(|| format!(" {}", self.op));
         let root = self.kind.has_root().then(|| format!(", root {}", self.root));
-        format!("{}{}{}", self.dtype, op.unwrap_or_default(), root.unwrap_or_default())
+        let wire = self.compress.map(|wire| format!(" as {}", wire.name()));
+        format!("{}{}", self.dtype, String::from_iter([op, root, wire].into_iter().flatten()))
     }
 
     pub fn workload(

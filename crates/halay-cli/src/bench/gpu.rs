@@ -59,7 +59,8 @@ impl OnGpu {
 
     /// Makes call `number` of a burst.
     fn call(&mut self, world: &World, number: usize) -> Result<()> {
-        let Collective { kind, dtype, op, root, ranks, .. } = self.collective;
+        let (Collective { kind, dtype, root, ranks, .. }, op) =
+            (self.collective, self.collective.reduction());
         let (rank, gpu, stream) = (world.rank(), world.gpu(), &self.stream);
         let lengths = self.host.buffers().map(|buffer| buffer.len() / dtype.size());
         let raw = |copy: usize, start: usize, length: usize| {

@@ -19,7 +19,7 @@ mod sweep;
 pub mod tensors;
 mod timing;
 mod tuning;
-mod types;
+pub mod types;
 
 use std::ffi::OsString;
 

@@ -1,6 +1,6 @@
 //! The calls and checks of the collectives that combine elements.
 
-use halay::{Op, World};
+use halay::{Reduction, World};
 
 use super::collective::{Collective, Placement};
 use super::gpu::{Mirrored, bytes_of};
@@ -13,7 +13,7 @@ use crate::failure::Failure;
 const REDUCE_BURST_BYTES: usize = 256 << 10;
 
 pub struct Allreduce<T> {
-    op: Op,
+    op: Reduction,
     pattern: Pattern<T>,
     input: Storage<T>,
     /// `None` in place.
@@ -22,15 +22,15 @@ pub struct Allreduce<T> {
 
 impl<T: Number> Allreduce<T> {
     pub fn new(
-        &Collective { op, ranks, is_shared, .. }: &Collective,
+        collective @ &Collective { ranks, is_shared, .. }: &Collective,
         world: &World,
         count: usize,
         placement: Placement,
     ) -> Result<Self, Failure> {
         let buffer = || Storage::new(is_shared.then_some(world), count, PAGE_BYTES);
         Ok(Allreduce {
-            op,
-            pattern: Pattern::new(op, world.rank(), ranks),
+            op: collective.reduction(),
+            pattern: Pattern::new(collective.reduction(), world.rank(), ranks),
             input: buffer()?,
             output: (placement == Placement::OutOfPlace).then(buffer).transpose()?,
         })
@@ -118,7 +118,7 @@ impl<T: Number> Workload for Reduce<T> {
 }
 
 pub struct ReduceScatter<T> {
-    op: Op,
+    op: Reduction,
     rank: usize,
     pattern: Pattern<T>,
     input: Aligned<T>,
@@ -127,14 +127,14 @@ pub struct ReduceScatter<T> {
 
 impl<T: Number> ReduceScatter<T> {
     pub fn new(
-        &Collective { op, ranks, .. }: &Collective,
+        collective @ &Collective { ranks, .. }: &Collective,
         rank: usize,
         count: usize,
     ) -> Result<Self, Failure> {
         Ok(ReduceScatter {
-            op,
+            op: collective.reduction(),
             rank,
-            pattern: Pattern::new(op, rank, ranks),
+            pattern: Pattern::new(collective.reduction(), rank, ranks),
             input: Aligned::new(count * ranks, PAGE_BYTES)?,
             output: Aligned::new(count, PAGE_BYTES)?,
         })

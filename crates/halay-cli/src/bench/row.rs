@@ -1,10 +1,12 @@
 //! One result, as JSON and as columns.
 
-use halay::Route;
+use halay::{DType, Route, World};
+use halay_core::quantisation::Format;
 use serde::Serialize;
 
 use super::collective::{Collective, Kind, Placement};
 use super::timing::Measurement;
+use super::types::WireType;
 
 /// The field names are the JSON keys, on which users rely.
 #[derive(Serialize)]
@@ -18,6 +20,8 @@ pub struct Row {
     redop: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     root: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    compression: Option<&'static str>,
     algo: String,
     transport: String,
     pub device: &'static str,
@@ -57,6 +61,15 @@ impl Row {
         }
     }
 
+    /// Nor does it know the compression. `elements` are those of the largest tensor.
+    pub fn note_quantisation(&mut self, world: &World, collective: &Collective, elements: usize) {
+        let format = Format::of(collective.reduction().compression, elements);
+        let spans_hosts = world.local_size() < world.size();
+        if format != Format::Exact && collective.dtype != DType::F64 && spans_hosts {
+            self.algo = "quantised".into();
+        }
+    }
+
     pub fn new(
         collective: &Collective,
         count: usize,
@@ -83,6 +96,7 @@ impl Row {
             dtype: if kind == Kind::Barrier { "none" } else { collective.dtype.name() },
             redop: if kind.reduces() { collective.op.name() } else { "none" },
             root: kind.has_root().then_some(collective.root),
+            compression: collective.compress.map(WireType::name),
             algo: if kind == Kind::Allreduce { route.algorithm() } else { "auto" }.to_owned(),
             transport: route.transport().to_owned(),
             device: "cpu",

@@ -183,6 +183,7 @@ fn measure(
     };
     let mut row = Row::new(collective, count, &route, &measured, out_of_place.as_ref());
     row.note_sharing(world.counters().shared_bytes - shared_before);
+    row.note_quantisation(world, collective, row.bytes / collective.dtype.size());
     row.device = stream.map_or("cpu", |_| "cuda");
     session.print_row(&row.line(), &row)?;
     Ok(row)

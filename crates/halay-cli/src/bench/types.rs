@@ -1,6 +1,6 @@
 //! Element types, operations and roots, under the names of both Rust and nccl-tests.
 
-use halay::{DType, Op};
+use halay::{Compression, DType, Op, Reduction};
 
 use super::collective::{Collective, Kind};
 use crate::failure::Failure;
@@ -21,6 +21,38 @@ pub struct Operands {
     /// The root of a broadcast, reduce, gather or scatter: a rank, or all
     #[arg(short, long, value_name = "RANK", default_value = "0", value_parser = parse_root)]
     root: Root,
+
+    /// Compress an allreduce or reduce-scatter. Bandwidths count the bytes before that
+    #[arg(long, value_enum, value_name = "TYPE", ignore_case = true)]
+    compress: Option<WireType>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum WireType {
+    #[value(aliases = ["fp16", "half"])]
+    F16,
+    #[value(alias = "bfloat16")]
+    Bf16,
+    #[value(alias = "i8")]
+    Int8,
+    #[value(alias = "i4")]
+    Int4,
+}
+
+impl WireType {
+    pub fn name(self) -> &'static str {
+        ["f16", "bf16", "int8", "int4"][self as usize]
+    }
+
+    pub fn compression(self) -> Compression {
+        [Compression::F16, Compression::BF16, Compression::Int8, Compression::Int4][self as usize]
+    }
+
+    /// `op`, compressed if there is a `wire_type`.
+    pub fn applied(wire_type: Option<Self>, op: Op) -> Reduction {
+        wire_type
+            .map_or(op.into(), |wire_type| Reduction::new(op).compress(wire_type.compression()))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -37,6 +69,13 @@ impl Operands {
             return Err(Failure::usage("sendrecv needs at least 2 ranks: try -np 2"));
         }
         let ops = if kind.reduces() { self.op.concat() } else { vec![Op::Sum] };
+        let is_compressible = matches!(kind, Kind::Allreduce | Kind::ReduceScatter)
+            && ops.iter().all(|op| matches!(op, Op::Sum | Op::Average))
+            && self.datatype.concat().iter().all(|dtype| dtype.is_float());
+        if self.compress.is_some() && !is_compressible {
+            let needs = "--compress needs an allreduce or reduce-scatter of floats, by sum or avg";
+            return Err(Failure::usage(needs));
+        }
         let roots = match self.root {
             _ if !kind.has_root() => 0..1,
             Root::All => 0..ranks,
@@ -51,6 +90,7 @@ impl Operands {
             for &op in &ops {
                 collectives.extend(roots.clone().map(|root| Collective {
                     is_shared: false,
+                    compress: self.compress,
                     kind,
                     dtype,
                     op,

@@ -1,6 +1,6 @@
 //! `halay simulate allreduce`.
 
-use halay_simulate::{Cluster, Simulator};
+use halay_simulate::Cluster;
 use serde::Serialize;
 
 use super::options::Options;
@@ -34,7 +34,8 @@ pub fn run(Arguments { options, sizes }: &Arguments) -> Result<(), Failure> {
 
     let (mut bandwidths, mut times) = (Vec::new(), Vec::new());
     for cluster in &clusters {
-        let (mut simulator, ranks) = (Simulator::new(*cluster, &settings)?, cluster.ranks() as f64);
+        let (mut simulator, ranks) =
+            (options.simulator(*cluster, &settings)?, cluster.ranks() as f64);
         let curve = || Curve { name: format!("{ranks} ranks"), points: Vec::new() };
         let (mut bandwidth, mut time) = (curve(), curve());
         for &bytes in &sizes {

@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use halay_bootstrap::Environment;
 use halay_core::Log;
 use halay_core::settings::Settings;
-use halay_simulate::Cluster;
+use halay_simulate::{Cluster, Simulator};
 
 use crate::arguments::rank_count;
 use crate::bench::plot;
+use crate::bench::types::WireType;
 use crate::failure::Failure;
 
 #[derive(clap::Args)]
@@ -17,6 +18,10 @@ pub struct Options {
     /// The algorithm, as in HALAY_ALGO
     #[arg(long, value_name = "NAME")]
     algo: Option<String>,
+
+    /// Cast the sums to 16 bits, or quantise them between hosts
+    #[arg(long, value_enum, value_name = "TYPE", ignore_case = true)]
+    compress: Option<WireType>,
 
     /// Print only JSON, one object a line
     #[arg(long)]
@@ -72,6 +77,14 @@ impl Options {
         let settings = Settings::parse(Environment::of_this_process().0.into_iter().chain(forced))?;
         settings.warnings.iter().for_each(|warning| Log(settings.log).warn(warning));
         Ok(settings)
+    }
+
+    pub fn simulator<'a>(
+        &self,
+        cluster: Cluster,
+        settings: &'a Settings,
+    ) -> Result<Simulator<'a>, Failure> {
+        Ok(Simulator::new(cluster, settings)?.compressing(self.compress.map(WireType::compression)))
     }
 
     /// One for each count of hosts. It also refuses a plot that could not be written.

@@ -43,7 +43,7 @@ impl Row {
             hosts_per_rack: cluster.hosts_per_rack,
             oversubscription: cluster.oversubscription,
             bytes,
-            algo: prediction.algorithm.name(),
+            algo: prediction.algorithm,
             transport: match (cluster.hosts > 1, cluster.ranks_per_host > 1, cluster.has_rdma) {
                 (false, false, _) => "none",
                 (false, true, _) => "shm",

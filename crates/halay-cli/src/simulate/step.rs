@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use clap::ArgGroup;
-use halay_simulate::Simulator;
 use serde::Serialize;
 
 use super::options::{Options, between};
@@ -61,7 +60,7 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let curve = || Curve { name: "simulated".into(), points: Vec::new() };
     let (mut efficiencies, mut times) = (curve(), curve());
     for cluster in &clusters {
-        let step = Simulator::new(*cluster, &settings)?.step(&tensors, compute_us)?;
+        let step = options.simulator(*cluster, &settings)?.step(&tensors, compute_us)?;
         let (row, time_us) = (Row::new(cluster, bytes, &step.whole), step.whole.time_us);
         let efficiency = if time_us > 0.0 { compute_us / time_us } else { 1.0 };
         let scaling = Scaling {

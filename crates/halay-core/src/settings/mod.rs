@@ -54,6 +54,8 @@ pub struct Settings {
     pub log: LogLevel,
     /// The name of the program's own transport, which no variable sets.
     pub own_transport: Option<String>,
+    /// For tests: each rank's host, as schedules are to see it.
+    pub simulated_hosts: Option<Vec<usize>>,
     /// One line for each `HALAY_*` name that is not a setting.
     pub warnings: Vec<String>,
     /// The `HOROVOD_*` variables that are set and have no effect.

@@ -6,6 +6,7 @@
 use halay_core::Result;
 use halay_engine::{Kind, Operation};
 
+use halay_runtime::Residual;
 use halay_runtime::call::{Tensor, out_of_memory, share_of_rows};
 use halay_runtime::context::Context;
 
@@ -19,6 +20,8 @@ pub struct BatchBuffers {
     /// The pieces that a tensor is in: one for each rank in a reduce-scatter, and otherwise one.
     pub lanes: usize,
     pub load: Load,
+    /// One for each tensor, if the call is quantised.
+    pub residuals: Vec<Option<Residual>>,
 }
 
 pub enum Load {
@@ -33,6 +36,8 @@ pub enum Load {
 /// A tensor. An address is 0 if this rank reads or writes nothing there.
 #[derive(Clone, Copy)]
 pub struct Item {
+    /// Its place in the batch.
+    pub index: usize,
     pub input: u64,
     pub output: u64,
     pub rows: usize,
@@ -74,7 +79,7 @@ impl BatchBuffers {
         let (kind, rank) = (operation.kind, context.rank);
         let lanes = if kind == Kind::ReduceScatter { context.size() } else { 1 };
         let is_root = rank == usize::from(operation.root);
-        let item = |tensor: &Tensor| {
+        let item = |(index, tensor): (usize, &Tensor)| {
             let (input, output) =
                 tensor.device.as_ref().map_or((0, 0), |part| (part.input, part.output));
             let (input, output) = match (kind, is_root) {
@@ -83,13 +88,15 @@ impl BatchBuffers {
                 _ => (input, output),
             };
             let Tensor { rows, row_bytes, .. } = *tensor;
-            Item { input, output, rows, row_bytes, is_absent: tensor.device.is_none() }
+            Item { index, input, output, rows, row_bytes, is_absent: tensor.device.is_none() }
         };
         let load = match is_sliced(kind) {
-            true => Load::Sliced(tensors.iter().map(item).collect()),
+            true => Load::Sliced(tensors.iter().enumerate().map(item).collect()),
             false => exchange(context, &operation, tensors, counts)?,
         };
-        Ok(BatchBuffers { operation, has_absentees, rank, lanes, load })
+        let quantised = tensors.iter().filter(|_| operation.reduction.quantises());
+        let residuals = quantised.map(|tensor| tensor.residual.clone()).collect();
+        Ok(BatchBuffers { operation, has_absentees, rank, lanes, load, residuals })
     }
 
     /// Groups of slices with at most `limit` bytes in each lane, a multiple of

@@ -84,6 +84,9 @@ impl HostStaging {
                 None => return Ok(Progress::Blocked),
             },
         };
+        if let (Work::Slices { gaps, .. }, false) = (&window.work, self.is_travelling) {
+            gaps.iter().for_each(|gap| memory[gap.clone()].fill(0));
+        }
         let mut tensors = window.tensors(memory);
         if !std::mem::replace(&mut self.is_travelling, true) {
             match &window.work {

@@ -60,6 +60,7 @@ fn nccl_lacks(&Operation { kind, dtype, reduction, .. }: &Operation) -> Option<S
     Some(match (reduction.op, dtype.is_float()) {
         _ if !kind.reduces() => return None,
         (Op::Adasum, _) => "Adasum".into(),
+        _ if reduction.quantises() => "quantisation".into(),
         (op, _) if op.is_bitwise() => "bitwise reductions".into(),
         (Op::Average, false) => format!("an average of {dtype} that cannot overflow"),
         (_, false) if reduction.scales() => format!("scaling of {dtype}"),
@@ -152,7 +153,7 @@ impl Terms {
             }
             return Ok(None);
         }
-        if context.rank == 0 && spans_hosts(context) {
+        if context.rank == 0 && context.spans_hosts() {
             let message = "GPU tensors travel between hosts in the clear, over NCCL";
             device_queue.inform(context, "encryption", message);
         }
@@ -175,7 +176,7 @@ fn obstacle(
     cards: &[Capabilities],
 ) -> Option<(usize, String)> {
     let label = |rank| context.label(context.global(rank));
-    if context.job.settings.encryption == Encryption::Required && spans_hosts(context) {
+    if context.job.settings.encryption == Encryption::Required && context.spans_hosts() {
         return Some((
             0,
             "NCCL does not encrypt between hosts; unset HALAY_ENCRYPT=required".into(),
@@ -202,10 +203,6 @@ fn obstacle(
     let (a, b) = (label(first), label(second));
     (!cards.iter().all(|card| card.allows_sharing))
         .then(|| (0, format!("{a} and {b} share a GPU, which NCCL refuses; give each its own")))
-}
-
-fn spans_hosts(context: &Context) -> bool {
-    context.hosts.iter().any(|&host| host != context.hosts[0])
 }
 
 fn demanded(obstacle: &str) -> Error {

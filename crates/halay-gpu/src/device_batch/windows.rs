@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use halay_core::{Op, Region};
 
-use super::batch_buffers::{ALIGNMENT, BatchBuffers, Load, Slice, Span, extent};
+use super::batch_buffers::{ALIGNMENT, BatchBuffers, Item, Load, Slice, Span, extent};
+use halay_runtime::Residual;
 use halay_runtime::call::Tensor;
 
 /// Large enough to hide the cost of a copy and a call, and small enough to overlap them soon.
@@ -21,7 +22,14 @@ pub struct HostWindow {
 
 pub enum Work {
     /// Each slice has its lanes side by side, and then room for a result if they are several.
-    Slices { slices: Vec<Slice>, lanes: usize },
+    Slices {
+        slices: Vec<Slice>,
+        lanes: usize,
+        /// One for each slice.
+        residuals: Vec<Option<Residual>>,
+        /// What a short lane lacks. It must be zero, or it would set the step of a quantised block.
+        gaps: Vec<Range<usize>>,
+    },
     /// By rank. The bytes received start at `split`, and count from there.
     Exchange { sent: Vec<Range<usize>>, received: Vec<Range<usize>>, split: usize },
 }
@@ -33,10 +41,11 @@ impl BatchBuffers {
             |pieces: usize| LEAST_PIECE_BYTES.max(WINDOW_BYTES / pieces / ALIGNMENT * ALIGNMENT);
         match &self.load {
             Load::Sliced(items) => {
-                // Adasum weighs whole tensors.
-                let is_whole = self.operation.reduction.op == Op::Adasum;
-                let sizes =
-                    items.iter().map(|item| item.rows * item.row_bytes).filter(|_| is_whole);
+                // Adasum weighs whole tensors, and a residual is of one.
+                let reduction = self.operation.reduction;
+                let is_whole = reduction.op == Op::Adasum || reduction.quantises();
+                let lane = |item: &Item| item.rows.div_ceil(self.lanes) * item.row_bytes;
+                let sizes = items.iter().map(lane).filter(|_| is_whole);
                 let limit = sizes.fold(piece(self.lanes), usize::max).next_multiple_of(ALIGNMENT);
                 let groups = self.slices(items, limit);
                 groups.into_iter().map(|slices| self.window_of(slices)).collect()
@@ -50,9 +59,16 @@ impl BatchBuffers {
     }
 
     fn window_of(&self, slices: Vec<Slice>) -> HostWindow {
-        let (lanes, mut loads, mut stores) = (self.lanes, Vec::new(), Vec::new());
+        let (lanes, (mut loads, mut stores, mut gaps)) =
+            (self.lanes, <(Vec<_>, Vec<_>, Vec<_>)>::default());
         for (slice, lane) in slices.iter().flat_map(|one| (0..lanes).map(move |lane| (one, lane))) {
-            let Some(stretch) = self.stretch(slice, lane) else { continue };
+            let (stretch, end) = (
+                self.stretch(slice, lane),
+                slice.offset * places(lanes) + (lane + 1) * slice.bytes,
+            );
+            let lacking = slice.bytes - stretch.as_ref().map_or(0, |stretch| stretch.bytes);
+            gaps.extend((lacking > 0).then_some(end - lacking..end));
+            let Some(stretch) = stretch else { continue };
             let at = |address, place| {
                 let offset = slice.offset * places(lanes) + place * slice.bytes;
                 (address != 0).then_some((Span { address, bytes: stretch.bytes }, offset))
@@ -61,7 +77,9 @@ impl BatchBuffers {
             stores.extend(at(stretch.output, places(lanes) - 1));
         }
         let bytes = extent(&slices) * places(lanes);
-        HostWindow { bytes, loads, stores, work: Work::Slices { slices, lanes } }
+        let residual = |slice: &Slice| self.residuals.get(slice.item.index).cloned().flatten();
+        let residuals = slices.iter().map(residual).collect();
+        HostWindow { bytes, loads, stores, work: Work::Slices { slices, lanes, residuals, gaps } }
     }
 
     /// Takes the same `range` of what each pair of ranks exchanges.
@@ -110,8 +128,8 @@ impl BatchBuffers {
 impl HostWindow {
     /// The tensors of its call, in its `memory`.
     pub fn tensors<'a>(&self, mut memory: &'a mut [u8]) -> Vec<Tensor<'a>> {
-        let (slices, lanes) = match &self.work {
-            Work::Slices { slices, lanes } => (slices, *lanes),
+        let (slices, lanes, residuals) = match &self.work {
+            Work::Slices { slices, lanes, residuals, .. } => (slices, *lanes, residuals),
             &Work::Exchange { split, .. } => {
                 let (sent, received) = memory[..self.bytes].split_at_mut(split);
                 return vec![Tensor::new(Region::apart(sent, received), 0, 0)];
@@ -127,7 +145,8 @@ impl HostWindow {
                 }
             }
         };
-        slices.iter().map(tensor).collect()
+        let tensors = slices.iter().map(tensor).zip(residuals.iter().cloned());
+        tensors.map(|(tensor, residual)| Tensor { residual, ..tensor }).collect()
     }
 }
 

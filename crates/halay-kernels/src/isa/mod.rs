@@ -2,7 +2,10 @@
 
 #![allow(unsafe_code)]
 
+use halay_core::quantisation::Format;
+
 use crate::number::Number;
+use crate::quantise::{Block, Staleness};
 
 /// An instruction set that the kernels are compiled for. All give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,7 +45,24 @@ pub(crate) trait F16Converter: Copy {
 /// does the optimiser know that they do not overlap.
 macro_rules! compile_loops {
     (#[$attribute:meta] $converter:expr) => {
+        use halay_core::quantisation::Format;
+        use $crate::quantise::{self, Block, Staleness};
         use $crate::{loops, number::Number};
+
+        #[$attribute]
+        pub(super) fn quantise(
+            format: Format,
+            wire: &mut [u8],
+            blocks: &[Block],
+            residual: Option<&mut [Block]>,
+        ) -> Staleness {
+            quantise::quantise(format, wire, blocks, residual)
+        }
+
+        #[$attribute]
+        pub(super) fn dequantise(format: Format, blocks: &mut [Block], wire: &[u8], adds: bool) {
+            quantise::dequantise(format, blocks, wire, adds);
+        }
 
         #[$attribute]
         pub(super) fn combine<T: Number>(
@@ -167,6 +187,20 @@ impl Cpu {
         kernel: impl Fn(In::Value) -> Out::Value,
     ) {
         dispatch!(self, map::<In, Out>(out, input, kernel));
+    }
+
+    pub(crate) fn quantise(
+        self,
+        format: Format,
+        wire: &mut [u8],
+        blocks: &[Block],
+        residual: Option<&mut [Block]>,
+    ) -> Staleness {
+        dispatch!(self, quantise(format, wire, blocks, residual))
+    }
+
+    pub(crate) fn dequantise(self, format: Format, blocks: &mut [Block], wire: &[u8], adds: bool) {
+        dispatch!(self, dequantise(format, blocks, wire, adds));
     }
 
     /// `data[i] = kernel(data[i])`

@@ -7,6 +7,7 @@ mod cast;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod float_mode;
 mod integer_mean;
+mod quantise;
 mod reduce;
 mod reference;
 mod samples;
@@ -31,6 +32,7 @@ fn main() -> std::process::ExitCode {
         #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         ("float_mode", float_mode::TESTS),
         ("integer_mean", integer_mean::TESTS),
+        ("quantise", quantise::TESTS),
         ("reduce", reduce::TESTS),
         ("scale", scale::TESTS),
         ("threads", threads::TESTS),

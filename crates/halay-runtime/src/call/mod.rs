@@ -12,6 +12,7 @@ mod tensor;
 use std::fmt::Display;
 use std::sync::Arc;
 
+use halay_core::quantisation::{Format, MOST_EXACT_ELEMENTS};
 use halay_core::{DType, Error, ErrorKind, Op, Reduction, Region, Result};
 pub use halay_engine::{Kind, Position};
 use halay_engine::{NotFinite, Operation, Shapes};
@@ -28,6 +29,7 @@ pub use self::rows::{rows_in, share_of_rows};
 pub use self::tensor::Tensor;
 use self::tensor::{DeviceTensor, Uneven, read_only};
 use crate::context::Context;
+use crate::residuals::Residual;
 
 const MAX_GROUP: usize = 16_384;
 
@@ -103,7 +105,7 @@ impl<'a> Call<'a> {
         collective: Collective,
         operand: Operand<'a>,
     ) -> Result<()> {
-        if operand.input.on_device().is_some() {
+        if operand.input.on_device().is_some() || collective.reduction.quantises() {
             return self.fill_group(context, device(), collective, vec![operand]);
         }
         collective.check(context, operand.input.dtype)?;
@@ -128,6 +130,11 @@ impl<'a> Call<'a> {
             first.map_or((DType::F32, false), |first| (first.dtype, first.on_device().is_some()));
         collective.check(context, dtype)?;
         self.operation = collective.operation(dtype, on_gpu);
+        if collective.reduction.quantises()
+            && !gains_by_quantising(context, &self.operation, &operands)
+        {
+            self.operation.reduction.compression = None;
+        }
         let buffers = || operands.iter().flat_map(Operand::buffers);
         let mut handover = None;
         if on_gpu {
@@ -222,7 +229,7 @@ impl<'a> Call<'a> {
             }
             _ => return Err(read_only()),
         };
-        self.tensors.push(Tensor { region, rows, row_bytes, uneven: None, device });
+        self.tensors.push(Tensor { region, rows, row_bytes, uneven: None, device, residual: None });
         let last = self.tensors.len() - 1;
         let tensor = &mut self.tensors[last];
 
@@ -263,10 +270,43 @@ pub fn check_reduction(kind: Kind, dtype: DType, reduction: Reduction) -> Result
     if reduction.op.is_bitwise() && (dtype.is_float() || reduction.scales()) {
         return Err(invalid("a bitwise operation applies only to integers, with no scaling"));
     }
+    if reduction.quantises()
+        && (kind == Kind::Reduce || !matches!(reduction.op, Op::Sum | Op::Average))
+    {
+        return Err(invalid(
+            "quantisation applies only to a sum or average, in an allreduce or a reduce-scatter; \
+             leave out the compression, or use a cast",
+        ));
+    }
     if !(reduction.prescale.is_finite() && reduction.postscale.is_finite()) {
         return Err(invalid("a scale factor is NaN or infinite; give a finite one"));
     }
     Ok(())
+}
+
+fn gains_by_quantising(context: &Context, operation: &Operation, operands: &[Operand]) -> bool {
+    operation.kind.reduces()
+        && matches!(operation.dtype, DType::F32 | DType::BF16 | DType::F16)
+        && operands.iter().any(|operand| operand.input.length() > MOST_EXACT_ELEMENTS)
+        && context.spans_hosts()
+}
+
+/// Gives a quantised call's tensors the residuals of its `name`, unless they have their own.
+pub(crate) fn recall_residuals(
+    context: &Context,
+    name: &str,
+    dtype: DType,
+    tensors: &mut [Tensor],
+) {
+    if tensors.iter().all(|tensor| tensor.residual.is_none()) {
+        let bytes = tensors.iter().map(|tensor| Format::Exact.bytes(tensor.bytes() / dtype.size()));
+        let residuals = context.residuals.lock().find(name, tensors.len(), bytes.sum());
+        attach_residuals(tensors, residuals);
+    }
+}
+
+pub(crate) fn attach_residuals(tensors: &mut [Tensor], residuals: Vec<Residual>) {
+    tensors.iter_mut().zip(residuals).for_each(|(tensor, own)| tensor.residual = Some(own));
 }
 
 /// The length of a piece, from those of the `input` and the `output`.

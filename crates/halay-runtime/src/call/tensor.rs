@@ -8,6 +8,7 @@ use halay_core::{DType, Region, Result};
 use super::memory::Place;
 use super::operand::Allocator;
 use super::{Handover, Memory, check_length, invalid, out_of_memory};
+use crate::residuals::Residual;
 
 pub struct Tensor<'a> {
     pub region: Region<'a>,
@@ -18,6 +19,8 @@ pub struct Tensor<'a> {
     pub uneven: Option<Box<Uneven<'a>>>,
     /// Its memory, if that is on a device. The region is then empty.
     pub device: Option<Box<DeviceTensor>>,
+    /// For error feedback.
+    pub residual: Option<Residual>,
 }
 
 pub struct Uneven<'a> {
@@ -39,7 +42,7 @@ pub struct DeviceTensor {
 impl<'a> Tensor<'a> {
     #[inline]
     pub fn new(region: Region<'a>, rows: usize, row_bytes: usize) -> Self {
-        Tensor { region, rows, row_bytes, uneven: None, device: None }
+        Tensor { region, rows, row_bytes, uneven: None, device: None, residual: None }
     }
 
     /// Stands in for the tensor that a rank which has joined does not have.

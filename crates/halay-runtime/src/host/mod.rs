@@ -5,6 +5,7 @@
 //! - bytes that must not travel in the clear follow a token, on links of their own;
 //! - an uneven call first exchanges its row counts (`exchange`);
 //! - a reduction that must change or hold elements goes a window at a time (`staging`);
+//! - one that is quantised between hosts has a pipeline of such windows (`quantised`);
 //! - an allreduce of buffers that all members can map works on those (`sharing`);
 //! - Adasum deals out slices, sums their products level by level, and gathers them (`adasum`).
 
@@ -12,6 +13,7 @@ mod adasum;
 mod codec;
 mod exchange;
 mod in_place;
+mod quantised;
 mod rounds;
 mod scratch;
 mod sharing;
@@ -27,6 +29,7 @@ use halay_transport::{Channel, Fault, Piece, Progress};
 use self::adasum::Adasum;
 pub use self::codec::Codec;
 use self::exchange::Exchange;
+use self::quantised::Quantised;
 use self::rounds::Rounds;
 use self::sharing::Sharing;
 use self::staging::Staging;
@@ -42,6 +45,7 @@ pub struct HostBackend {
     staging: Staging,
     sharing: Sharing,
     adasum: Adasum,
+    quantised: Option<Box<Quantised>>,
 }
 
 #[derive(Clone, Copy)]
@@ -55,6 +59,7 @@ enum Phase {
     Staged,
     Shared(Codec, Style),
     Adasum,
+    Quantised,
 }
 
 impl Backend for HostBackend {
@@ -96,7 +101,7 @@ impl Backend for HostBackend {
     fn close(&mut self) {
         self.rounds.close();
         self.sharing.abandon();
-        (self.staging, self.adasum) = Default::default();
+        (self.staging, self.adasum, self.quantised) = Default::default();
     }
 }
 
@@ -109,6 +114,7 @@ impl HostBackend {
             staging: Staging::default(),
             sharing: Sharing::new(context),
             adasum: Adasum::default(),
+            quantised: None,
         }
     }
 
@@ -231,6 +237,10 @@ impl HostBackend {
                 self.sharing.advance(context, rounds, (codec, style), tensors)
             }
             Phase::Adasum => self.adasum.advance(context, rounds, &mut self.staging, tensors),
+            Phase::Quantised => match &mut self.quantised {
+                Some(quantised) => quantised.advance(context, rounds, tensors),
+                None => Ok(Progress::Blocked),
+            },
         }
     }
 
@@ -258,7 +268,8 @@ impl HostBackend {
         tensors: &[Tensor],
     ) -> bool {
         let codec = Codec::new(operation);
-        if !codec.is_identity() || codec.op == Op::Adasum || style.has_absentees() {
+        let is_plain = codec.is_identity() && !operation.reduction.quantises();
+        if !is_plain || codec.op == Op::Adasum || style.has_absentees() {
             return false;
         }
         if self.sharing.takes(context, &codec, style, bytes) {
@@ -282,6 +293,11 @@ impl HostBackend {
         bytes: usize,
         tensors: &[Tensor],
     ) -> Result<(), Fault> {
+        if operation.reduction.quantises() {
+            self.phase = Phase::Quantised;
+            let quantised = self.quantised.get_or_insert_with(|| Box::new(Quantised::new(context)));
+            return quantised.start(context, &mut self.rounds, operation, tensors);
+        }
         let (codec, rank) = (Codec::new(operation), context.rank);
         if codec.op == Op::Adasum {
             self.phase = Phase::Adasum;

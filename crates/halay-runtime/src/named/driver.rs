@@ -17,7 +17,7 @@ use super::names::Names;
 use super::stall::StallWatch;
 use super::tree_links::TreeLinks;
 use crate::backend::{Backend, Style};
-use crate::call::{Tensor, invalid};
+use crate::call::{Tensor, invalid, recall_residuals};
 use crate::context::{Context, Traffic};
 use crate::counters::Counters;
 use crate::device::SharedDevice;
@@ -287,6 +287,11 @@ impl NamedDriver {
                 }
                 None => {
                     let absent = request.sizes().map(|bytes| Tensor::absent(bytes as usize));
+                    let mut absent = Vec::from_iter(absent);
+                    // It goes on summing its blocks for the others.
+                    if operation.reduction.quantises() && request.position.is_none() {
+                        recall_residuals(context, &entry.name, operation.dtype, &mut absent);
+                    }
                     self.runners[runner].tensors.extend(absent);
                     may_lack
                 }

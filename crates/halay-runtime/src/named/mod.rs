@@ -18,7 +18,7 @@ pub use self::batch::about;
 use self::batch::{Outcome, Submitted};
 use self::driver::{NamedDriver, Shared};
 pub use self::join::join;
-use crate::call::Call;
+use crate::call::{Call, recall_residuals};
 use crate::context::{Context, Traffic};
 use crate::counters::Counters;
 use crate::device::SharedDevice;
@@ -66,7 +66,11 @@ impl Named {
         let (job, &Naming { ref name, priority, parts, position }) = (&self.context.job, naming);
         let not_finite =
             job.settings.check_finite.then(|| call.find_not_finite(&job.kernels)).flatten();
-        let (Call { operation, shapes, tensors }, time_ns) = (call, job.diagnostics.now_ns());
+        let (Call { operation, shapes, mut tensors }, time_ns) = (call, job.diagnostics.now_ns());
+        // A name that is only a number never comes again.
+        if operation.reduction.quantises() && position.is_none() {
+            recall_residuals(&self.context, name, operation.dtype, &mut tensors);
+        }
         let exemption = device.as_ref().filter(|_| operation.on_gpu).and_then(|device| {
             device.exempt(&self.context, self.context.channel_number(Traffic::Batches))
         });

@@ -15,6 +15,7 @@ pub use broadcast::Broadcast;
 use halay_core::Algorithm;
 use two_level::Hosts;
 
+use crate::quantised::Collectors;
 use crate::{Blocks, Schedule};
 
 /// The only block of an algorithm that does not cut its data.
@@ -25,14 +26,25 @@ const WHOLE: Blocks = Blocks::one(0);
 #[allow(missing_docs)]
 pub enum Pattern {
     Allreduce(Algorithm),
-    Broadcast { shape: Broadcast, root: usize },
+    Broadcast {
+        shape: Broadcast,
+        root: usize,
+    },
     Barrier,
     Allgather,
     Alltoall,
     ReduceScatter(Scatter),
-    Reduce { root: usize },
-    Gather { root: usize },
-    Scatter { root: usize },
+    Reduce {
+        root: usize,
+    },
+    Gather {
+        root: usize,
+    },
+    Scatter {
+        root: usize,
+    },
+    /// One round of a [quantised](crate::quantised) reduction.
+    Quantised,
 }
 
 /// The algorithm of a reduce-scatter.
@@ -67,6 +79,7 @@ impl Pattern {
             Pattern::Reduce { root } => reduce::reduce(root, rank, size),
             Pattern::Gather { root } => pairwise::gather(root, rank, size),
             Pattern::Scatter { root } => pairwise::scatter(root, rank, size),
+            Pattern::Quantised => Collectors::new(hosts).schedule(rank),
         }
     }
 

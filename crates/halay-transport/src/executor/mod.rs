@@ -16,7 +16,7 @@ use greeting::Greetings;
 use halay_core::{DType, Op, Region};
 use halay_kernels::Kernels;
 use halay_schedule::{Cursor, Schedule, Source};
-pub use layout::{Layout, Piece};
+pub use layout::{GRAIN_BYTES, Layout, Piece};
 use small_call::{SmallCall, Track};
 use transfer::Action;
 use unread_signatures::UnreadSignatures;

@@ -15,6 +15,7 @@ mod named;
 mod negotiation;
 mod numbers;
 mod ordered;
+mod quantised;
 mod reference;
 mod sets;
 mod shared;

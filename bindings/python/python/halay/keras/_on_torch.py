@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import halay.torch as hvd
+from halay._compression import Compressor
 from halay._gradients import GradientExchange
 from halay._process_sets import channel_of
 from halay.elastic import run
@@ -30,14 +31,14 @@ class Gradients(GradientExchange):
     def identity(self, variable: Any) -> object:
         return getattr(variable, "value", variable)
 
-    def combine(self, gradients: Sequence[Any]) -> list[Any]:
+    def combine(self, gradients: Sequence[Any], compression: Compressor) -> list[Any]:
         # An empty tensor holds the place of a missing gradient, so that ranks which lack different
         # ones get an error, and never add up those of different variables.
         present = [each for each in gradients if each is not None]
         nothing = torch.zeros(0, device=present[0].device if present else None)
         results = hvd.grouped_allreduce(
             [nothing if each is None else dense(each) for each in gradients],
-            compression=self.compression,
+            compression=compression,
             op=self.op,
             prescale_factor=self.scales[0],
             postscale_factor=self.scales[1],

@@ -13,6 +13,7 @@ import tensorflow as tf
 from halay import _exchanges
 from halay._arguments import check_has_rows, check_scattering_op
 from halay._basics import Average, Sum
+from halay._compression import Codec
 from halay._eager import Scales
 from halay._process_sets import ProcessSet, channel_of
 from halay.tensorflow._graphs import perform, read
@@ -24,13 +25,19 @@ Tensors = Sequence[tf.Tensor]
 UNSCALED = (1.0, 1.0)
 
 
-def allreduce(call: Call, values: Sequence[Any], op: int, scales: Scales) -> list[tf.Tensor]:
+def allreduce(
+    call: Call, values: Sequence[Any], op: int, scales: Scales, codec: Codec = None
+) -> list[tf.Tensor]:
     def kernel(name: str | None, tensors: Tensors) -> Any:
         process_set = call.process_set
-        return framework.allreduce(tensors, name, op, scales, process_set, in_place=False).wait()
+        return framework.allreduce(
+            tensors, name, op, scales, process_set, in_place=False, codec=codec
+        ).wait()
 
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
-        return allreduce(call.backward("allreduce"), gradients, op, scales)
+        return allreduce(
+            call.backward("allreduce"), gradients, op, scales, codec and (codec[0], [])
+        )
 
     inputs = list(map(as_tensor, values))
     return _differentiable(call, kernel, backward, inputs, _same_shape)
@@ -100,9 +107,11 @@ def alltoall(call: Call, value: Any, splits: Any) -> list[tf.Tensor]:
     )
 
 
-def reducescatter(call: Call, values: Sequence[Any], op: int, scales: Scales) -> list[tf.Tensor]:
+def reducescatter(
+    call: Call, values: Sequence[Any], op: int, scales: Scales, codec: Codec = None
+) -> list[tf.Tensor]:
     def kernel(name: str | None, tensors: Tensors) -> Any:
-        return framework.reducescatter(tensors, name, op, scales, call.process_set).wait()
+        return framework.reducescatter(tensors, name, op, scales, call.process_set, codec).wait()
 
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
         members = size_of(call.process_set) if op == Sum else 1

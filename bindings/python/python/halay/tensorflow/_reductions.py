@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from halay._arguments import choose_op
 from halay._basics import Average, Sum
-from halay._compression import Compressor, NoneCompressor
+from halay._compression import Codec, Compressor, NoneCompressor, codec_of
 from halay._eager import Scales
 from halay._process_sets import ProcessSet, global_process_set
 from halay.tensorflow import _collectives
@@ -138,15 +138,16 @@ def _gather_slices(call: Call, slices: Sequence[tf.IndexedSlices], op: int) -> l
 
 
 def _compressed(
-    collective: Callable[[Call, Sequence[Any], int, Scales], list[tf.Tensor]],
+    collective: Callable[[Call, Sequence[Any], int, Scales, Codec], list[tf.Tensor]],
     call: Call,
     values: Sequence[Any],
     op: int,
     scales: Scales,
     compression: Compressor,
 ) -> list[tf.Tensor]:
+    compression, codec = codec_of(compression)
     if compression is NoneCompressor:
-        return collective(call, values, op, scales)
+        return collective(call, values, op, scales, codec)
     packed = [compression.compress(as_tensor(value)) for value in values]
-    results = collective(call, [tensor for tensor, _ in packed], op, scales)
+    results = collective(call, [tensor for tensor, _ in packed], op, scales, None)
     return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, packed)]

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from halay._compression import NoneCompressor
+from halay._compression import Codec, Compressions
 from halay._eager import Framework
 from halay._native import Output
 from halay.tensorflow._memory import aligned_array
@@ -85,6 +85,8 @@ def _wrap(array: NDArray[Any], dtype: tf.DType) -> tf.Tensor:
 
 
 class FP16Compressor:
+    _codec: Codec = "fp16", []
+
     @staticmethod
     def compress(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.DType]:
         is_wide = tensor.dtype in (tf.float32, tf.float64)
@@ -95,8 +97,7 @@ class FP16Compressor:
         return tf.cast(tensor, ctx)
 
 
-class Compression:
-    """How tensors travel: as they are, or with float32 and float64 cast to 16 bits."""
+class Compression(Compressions):
+    """How tensors travel: `none`, cast by `fp16` or `bf16`, or quantised by `int8` or `int4`."""
 
-    none = NoneCompressor
     fp16 = FP16Compressor

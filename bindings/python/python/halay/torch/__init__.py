@@ -96,5 +96,7 @@ alltoall_async = _exchanges.alltoall_async
 
 if _torch.distributed.is_available():
     from halay.torch import distributed as _distributed
+    from halay.torch.distributed._compress import compress as compress
 
+    __all__ += ["compress"]
     _distributed.register()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halay._basics import Adasum, Max
+from halay._compression import codec_of
 from halay._native import Handle
 from halay._process_sets import channel_of
 from halay.torch._gradients import Options
@@ -24,17 +25,23 @@ def combine_steps(parameters: list[Tensor], step: Callable[[], Result], options:
     names = wire_names(options.process_set)
     prints = np.array(names.fingerprints(options.process_set, True), np.int64)
     starts = {p: p.detach().clone() for p in parameters if p.requires_grad}
-    result = step()
+    result, (compression, codec) = step(), codec_of(options.compression)
 
     def start(parameter: Tensor, before: Tensor) -> Callable[[], None]:
-        delta, context = options.compression.compress(parameter - before)
+        delta, context = compression.compress(parameter - before)
         operation = TENSORS.allreduce(
-            [delta], names.of[parameter], Adasum, (1.0, 1.0), options.process_set, in_place=True
+            [delta],
+            names.of[parameter],
+            Adasum,
+            (1.0, 1.0),
+            options.process_set,
+            in_place=True,
+            codec=codec,
         )
 
         def land() -> None:
             operation.wait()
-            torch.add(before, options.compression.decompress(delta, context), out=parameter)
+            torch.add(before, compression.decompress(delta, context), out=parameter)
 
         return land
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halay._arguments import split_sizes
 from halay._basics import Average, Sum
+from halay._compression import Codec
 from halay._eager import Operation, Scales
 from halay._native import Output
 from halay._process_sets import ProcessSet, channel_of
@@ -44,14 +45,17 @@ class Differentiable(Tensors):
         process_set: ProcessSet,
         *,
         in_place: bool,
+        codec: Codec = None,
     ) -> Operation:
         def backward(gradients: Sequence[Tensor]) -> Any:
             return self.allreduce(
-                gradients, _backward(name), op, scales, process_set, in_place=False
+                gradients, _backward(name), op, scales, process_set, in_place=False, codec=codec
             ).wait()
 
         tensors = list(tensors)
-        operation = super().allreduce(tensors, name, op, scales, process_set, in_place=in_place)
+        operation = super().allreduce(
+            tensors, name, op, scales, process_set, in_place=in_place, codec=codec
+        )
         return _linked(operation, tensors, backward)
 
     def broadcast(
@@ -113,6 +117,7 @@ class Differentiable(Tensors):
         op: int,
         scales: Scales,
         process_set: ProcessSet,
+        codec: Codec = None,
     ) -> Operation:
         def backward(gradients: Sequence[Tensor]) -> Any:
             factor = scales[0] * scales[1] * (channel_of(process_set).size if op == Sum else 1)
@@ -120,7 +125,7 @@ class Differentiable(Tensors):
             return self.allgather(scaled, _backward(name), process_set).wait()
 
         tensors = list(tensors)
-        operation = super().reducescatter(tensors, name, op, scales, process_set)
+        operation = super().reducescatter(tensors, name, op, scales, process_set, codec)
         return _linked(operation, tensors, backward)
 
     def _average(self, tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet) -> Any:

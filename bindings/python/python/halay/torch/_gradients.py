@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from halay._compression import Compressor
+from halay._compression import Compressor, codec_of
 from halay._eager import Scales
 from halay._process_sets import ProcessSet
 from halay.torch._names import digest
@@ -106,7 +106,7 @@ class Reduction:
     def __init__(
         self, layouts: Mapping[Gradient, int], tied: Container[Gradient], options: Options
     ) -> None:
-        self._compression = options.compression
+        self._compression, codec = codec_of(options.compression)
         self._parts = [
             (gradient, *gradient.prepare(layout, gradient in tied))
             for gradient, layout in layouts.items()
@@ -117,7 +117,7 @@ class Reduction:
         if self._is_gathered:
             self._flight = start_sparse(sent, first.name, options.op, options.process_set)
         else:
-            compress: Callable[[Tensor], Any] = options.compression.compress
+            compress: Callable[[Tensor], Any] = self._compression.compress
             self._packed = [compress(_to_dense(sent)) for _, _, sent, _ in self._parts]
             self._flight = TENSORS.allreduce(
                 [tensor for tensor, _ in self._packed],
@@ -126,6 +126,7 @@ class Reduction:
                 options.scales,
                 options.process_set,
                 in_place=True,
+                codec=codec,
             )
         for gradient, kept, _, _ in self._parts:
             gradient.in_flight, gradient.parameter.grad = kept, None

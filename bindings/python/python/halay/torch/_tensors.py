@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from halay import _job
-from halay._compression import NoneCompressor
+from halay._compression import Codec, Compressions
 from halay._eager import ON_HOST, Framework, Placement
 from halay._native import Output
 from halay.exceptions import HalayError
@@ -88,6 +88,8 @@ def wait_for_all(waits: Iterable[Callable[[], object]]) -> None:
 class FP16Compressor:
     """Casts floating-point tensors to 16 bits for their way."""
 
+    _codec: Codec = "fp16", []
+
     @staticmethod
     def compress(tensor: Tensor) -> tuple[Tensor, Any]:
         return (tensor.half() if tensor.is_floating_point() else tensor), tensor.dtype
@@ -97,8 +99,7 @@ class FP16Compressor:
         return tensor.to(ctx)
 
 
-class Compression:
-    """How tensors travel: as they are, or with floats cast to 16 bits."""
+class Compression(Compressions):
+    """How tensors travel: `none`, cast by `fp16` or `bf16`, or quantised by `int8` or `int4`."""
 
-    none = NoneCompressor
     fp16 = FP16Compressor

@@ -7,20 +7,24 @@ use std::{array, iter};
 
 use halay::{DType, Op, bf16, f16};
 
-use super::{Plan, Table, burst_limit, scramble, small_input};
+use super::{PERIOD, Plan, Table, burst_limit, scramble, small_input};
 
 /// A burst ends before the relative error allowed passes this.
 const MAX_ERROR: f64 = 1.0 / 16.0;
 /// Every whole number up to this is exact in the 16-bit types.
 const EXACT_IN_16_BITS: usize = 256;
 
-pub fn plan(dtype: DType, op: Op, rank: usize, ranks: usize) -> Plan<f64> {
+pub fn plan(dtype: DType, op: Op, bound: f64, rank: usize, ranks: usize) -> Plan<f64> {
     let case = Case { format: Format::of(dtype), op, ranks };
+    let input = array::from_fn(|phase| case.input(rank, phase));
+    if bound > 0.0 {
+        return (input, vec![case.quantised_bounds(bound)]);
+    }
     let results = iter::successors(Some(case.first_result()), |last| case.next_result(last));
     let bounds = results.take(burst_limit(ranks)).map(|Estimate { values, error }| {
         [-error, error].map(|error| values.map(|x| x + x.abs() * error))
     });
-    (array::from_fn(|phase| case.input(rank, phase)), bounds.collect())
+    (input, bounds.collect())
 }
 
 struct Format {
@@ -96,6 +100,16 @@ impl Case {
             _ => 0,
         };
         Estimate { values, error: self.rounded(0.0, roundings) }
+    }
+
+    /// A block of the quantisation is longer than the pattern, so it has each rank's greatest input.
+    fn quantised_bounds(&self, bound: f64) -> [Table<f64>; 2] {
+        let greatest = |rank| (0..PERIOD).map(|phase| self.input(rank, phase)).fold(0.0, f64::max);
+        let divisor = if self.op == Op::Average { self.ranks } else { 1 } as f64;
+        let slack = bound * (0..self.ranks).map(greatest).sum::<f64>() / divisor;
+        let Estimate { values, error } = self.first_result();
+        let error = self.rounded(error, 1);
+        [-1.0, 1.0].map(|side| values.map(|x| x + side * (slack + (x + slack) * error)))
     }
 
     /// The result of one more call, if it can still be checked.

@@ -10,7 +10,7 @@ use super::{Plan, Table, burst_limit, scramble, small_input};
 /// Sums gather low zero bits and powers tend to 1. A burst ends before fewer values remain.
 const MIN_DISTINCT_VALUES: usize = 8;
 
-pub fn plan(dtype: DType, op: Op, rank: usize, ranks: usize) -> Plan<u64> {
+pub fn plan(dtype: DType, op: Op, _: f64, rank: usize, ranks: usize) -> Plan<u64> {
     let first: Table<u64> = array::from_fn(|phase| {
         let inputs = (0..ranks).map(|rank| input(op, rank, ranks, phase));
         match op {

@@ -12,7 +12,8 @@ mod tests;
 
 use std::array;
 
-use halay::{DType, Element, Op, bf16, f16};
+use halay::{DType, Element, Op, Reduction, bf16, f16};
+use halay_core::quantisation::Format;
 
 /// Values repeat after this many elements. It is prime, so a misplaced chunk lands out of phase.
 const PERIOD: usize = 61;
@@ -28,8 +29,11 @@ pub struct Pattern<T> {
 }
 
 impl<T: Number> Pattern<T> {
-    pub fn new(op: Op, rank: usize, ranks: usize) -> Self {
-        Pattern::planned(T::plan(op, rank, ranks), ranks)
+    pub fn new(reduction: impl Into<Reduction>, rank: usize, ranks: usize) -> Self {
+        let reduction = reduction.into();
+        let bound = Format::of(reduction.compression, usize::MAX).error_bound();
+        let plan = T::plan(reduction.wire_type(T::DTYPE), reduction.op, bound, rank, ranks);
+        Pattern::planned(plan, ranks)
     }
 
     fn planned((input, results): Plan<T>, ranks: usize) -> Self {
@@ -78,16 +82,19 @@ impl<T: Number> Pattern<T> {
 }
 
 impl Pattern<f32> {
-    /// A sum that travels as `wire`, and so keeps to its range and precision.
-    pub fn sum_as(wire: DType, rank: usize, ranks: usize) -> Self {
-        Pattern::planned(converted(floats::plan(wire, Op::Sum, rank, ranks), |x| x as f32), ranks)
+    /// For named calls, whose error feedback can triple the error of each.
+    pub fn named(reduction: Reduction, rank: usize, ranks: usize) -> Self {
+        let bound = 3.0 * Format::of(reduction.compression, usize::MAX).error_bound();
+        let plan = f32::plan(reduction.wire_type(DType::F32), reduction.op, bound, rank, ranks);
+        Pattern::planned(plan, ranks)
     }
 }
 
 /// An element type that patterns can be made of.
 pub trait Number: Element + Default + PartialOrd {
-    /// A rank's input, and the bounds after one call or more.
-    fn plan(op: Op, rank: usize, ranks: usize) -> Plan<Self>;
+    /// A rank's input, and the bounds after one call or more, within the range and precision of
+    /// `wire`. Quantisation may add an error of `bound` times the greatest values.
+    fn plan(wire: DType, op: Op, bound: f64, rank: usize, ranks: usize) -> Plan<Self>;
 }
 
 type Plan<T> = (Table<T>, Vec<[Table<T>; 2]>);
@@ -100,8 +107,8 @@ fn converted<A, B>((input, bounds): Plan<A>, convert: fn(A) -> B) -> Plan<B> {
 macro_rules! numbers {
     ($($type:ty => $plan:path, $convert:expr;)*) => {$(
         impl Number for $type {
-            fn plan(op: Op, rank: usize, ranks: usize) -> Plan<Self> {
-                converted($plan(Self::DTYPE, op, rank, ranks), $convert)
+            fn plan(wire: DType, op: Op, bound: f64, rank: usize, ranks: usize) -> Plan<Self> {
+                converted($plan(wire, op, bound, rank, ranks), $convert)
             }
         }
     )*};

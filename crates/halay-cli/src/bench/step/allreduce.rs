@@ -1,17 +1,17 @@
 //! Steps as named allreduces.
 
-use halay::{Compression, DType, Op, Reduction, World};
+use halay::{Op, Reduction, World};
 
+use super::ALIGNMENT_BYTES;
 use super::backward::{Backward, Training};
-use super::{ALIGNMENT_BYTES, WireType};
 use crate::bench::memory::Storage;
 use crate::bench::pattern::Pattern;
 use crate::bench::tensors::Tensor;
 use crate::bench::timing::Workload;
+use crate::bench::types::WireType;
 use crate::failure::Failure;
 
 pub struct Steps<'a> {
-    pub wire: DType,
     reduction: Reduction,
     pattern: Pattern<f32>,
     /// In the order of a backward pass.
@@ -27,12 +27,7 @@ impl<'a> Steps<'a> {
         compress: Option<WireType>,
         is_shared: bool,
     ) -> Result<Self, Failure> {
-        let sum = Reduction::new(Op::Sum);
-        let (wire, reduction) = match compress {
-            None => (DType::F32, sum),
-            Some(WireType::F16) => (DType::F16, sum.compress(Compression::F16)),
-            Some(WireType::Bf16) => (DType::BF16, sum.compress(Compression::BF16)),
-        };
+        let reduction = WireType::applied(compress, Op::Sum);
         let mut gradients = Vec::new();
         for Tensor { name, count, .. } in tensors.iter().rev() {
             gradients.push((
@@ -41,9 +36,8 @@ impl<'a> Steps<'a> {
             ));
         }
         Ok(Steps {
-            wire,
             reduction,
-            pattern: Pattern::sum_as(wire, world.rank(), world.size()),
+            pattern: Pattern::named(reduction, world.rank(), world.size()),
             gradients,
             backward: Backward::default(),
             taken: 0,

@@ -8,6 +8,7 @@ use clap::{ArgGroup, value_parser};
 use crate::arguments::rank_count;
 use crate::bench::options::Options;
 use crate::bench::sizes::positive_bytes;
+use crate::bench::types::WireType;
 use crate::bench::{Model, tensors};
 use crate::failure::Failure;
 
@@ -35,7 +36,7 @@ pub struct Arguments {
     #[arg(value_parser = tensor_bytes)]
     pub size: Option<u64>,
 
-    /// Send the f32 gradients as a 16-bit type
+    /// Cast the f32 gradients to 16 bits, or quantise them between hosts
     #[arg(long, value_enum, value_name = "TYPE", ignore_case = true)]
     pub compress: Option<WireType>,
 
@@ -80,14 +81,6 @@ pub enum Waiting {
     Synchronous,
     #[value(alias = "async")]
     Asynchronous,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum WireType {
-    #[value(aliases = ["fp16", "half"])]
-    F16,
-    #[value(alias = "bfloat16")]
-    Bf16,
 }
 
 impl Arguments {

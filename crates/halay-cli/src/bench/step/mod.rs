@@ -7,7 +7,7 @@ mod push_pull;
 
 pub use allreduce::Steps;
 pub use arguments::Arguments;
-use arguments::{Update, Waiting, WireType};
+use arguments::{Update, Waiting};
 use backward::{Backward, Overlap, Training};
 use clap::ValueEnum;
 use halay::{DType, Op};
@@ -21,6 +21,7 @@ use super::session::Session;
 use super::sizes::readable;
 use super::tensors::{self, Tensor};
 use super::timing::Measurement;
+use super::types::WireType;
 use super::{Model, memory};
 use crate::failure::Failure;
 
@@ -110,11 +111,11 @@ impl Case<'_> {
         self.check_room(1)?;
         let steps = Steps::new(world, &self.tensors, compress, self.arguments.shared_buffer);
         let mut steps = self.session.together(steps)?;
-        let sent_as = compress.map(|_| format!(" sent as {}", steps.wire)).unwrap_or_default();
+        let sent_as = compress.map(|wire| format!(" sent as {}", wire.name())).unwrap_or_default();
         let measured = self.measure(&mut steps, &sent_as, "batches")?;
         // These steps are all the named calls that the world has made.
         let batches = rounded(world.counters().named_batches as f64 / steps.taken as f64);
-        let mut result = self.row(measured, steps.wire, Way::Allreduce { batches });
+        let mut result = self.row(measured, Way::Allreduce { batches });
         result.row.note_sharing(world.counters().shared_bytes);
         Ok(result)
     }
@@ -140,7 +141,7 @@ impl Case<'_> {
         let measured = self.measure(&mut steps, &how, "workers")?;
         steps.finish()?;
         let way = Way::ParameterServer { workers, servers, mode: name, staleness };
-        let result = self.row(measured, DType::F32, way);
+        let result = self.row(measured, way);
         Ok(StepRow { row: result.row.pushed_and_pulled(), ..result })
     }
 
@@ -171,14 +172,18 @@ impl Case<'_> {
         Ok((Measurement { wrong: alone.wrong + step.wrong, ..step }, Some(overlap)))
     }
 
-    fn row(&self, measured: (Measurement, Option<Overlap>), wire: DType, way: Way) -> StepRow<'_> {
-        let world = &self.session.world;
-        let sum = Collective::f32_sum(Kind::Allreduce, world.size());
+    fn row(&self, measured: (Measurement, Option<Overlap>), way: Way) -> StepRow<'_> {
+        let (world, compress) = (&self.session.world, self.arguments.compress);
+        let sum = Collective { compress, ..Collective::f32_sum(Kind::Allreduce, world.size()) };
+        let route = world.named_route(sum.reduction().wire_type(DType::F32), Op::Sum);
+        let mut row = Row::new(&sum, self.count, &route, &measured.0, None);
+        let longest = self.tensors.iter().map(|tensor| tensor.count).max();
+        row.note_quantisation(world, &sum, longest.unwrap_or(0));
         StepRow {
-            row: Row::new(&sum, self.count, &world.named_route(wire, Op::Sum), &measured.0, None),
+            row,
             case: &self.name,
             tensors: self.tensors.len(),
-            wire_type: wire.name(),
+            wire_type: compress.map_or("f32", WireType::name),
             way,
             overlap: measured.1,
         }

@@ -14,6 +14,7 @@ from torch.autograd import _profiler_enabled
 from torch.distributed import ReduceOp
 
 from halay._basics import Sum
+from halay._compression import Codec
 from halay._eager import ON_HOST, Placement
 from halay._native import DirectCall, Group, Handle, OrderedGroup, Output, Overlap
 from halay.torch._storage import HOLDER, can_hold
@@ -42,8 +43,8 @@ Sizes = tuple["list[int] | None", "list[int] | None"]
 # A tensor of the caller's, and what the call writes in its place.
 Copies = list[tuple[Tensor, Tensor]]
 Tensors = Sequence[Tensor]
-# The operation, the root, whether the call waits, and its sizes.
-How = tuple[int, int, bool, "Sizes | None"]
+# The operation, the root, whether the call waits, its sizes, and its compression.
+How = tuple[int, int, bool, "Sizes | None", Codec]
 
 
 class Calls:
@@ -81,6 +82,7 @@ class Calls:
         sizes: Sizes | None = None,
         then: Then | None = None,
         given: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None,
+        codec: Codec = None,
     ) -> Call | None:
         """With no `outputs`, it works in place, or allocates them if it has `sizes`.
 
@@ -94,7 +96,7 @@ class Calls:
             sources = [self._dense(tensor, kind, copies if in_place else None) for tensor in inputs]
             targets = [self._dense(tensor, kind, copies) for tensor in outputs or ()]
             is_all = blocks and not (then or copies or _profiler_enabled())
-            how = op, root, is_all, sizes
+            how = op, root, is_all, sizes, codec
             try:
                 place, handle = self._start(kind, sources, targets, results, how)
             except Overlap:
@@ -205,11 +207,11 @@ class Calls:
     def _start(
         self, kind: int, sources: Tensors, targets: Tensors, results: Tensors, how: How
     ) -> tuple[Placement, Handle | None]:
-        (op, root, blocks, sizes), place = how, _place(sources, targets, results)
+        (op, root, blocks, sizes, codec), place = how, _place(sources, targets, results)
         lent, written = list(map(_lend, sources)), list(map(_lend, targets)) or None
         start = self.group.start
         return place, start(
-            kind, lent, written, op, root, place.stream, blocks, sizes, place.allocate
+            kind, lent, written, op, root, place.stream, blocks, sizes, place.allocate, codec
         )
 
     def _start_again(

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed import Work
 
 from halay._basics import Average, BitAnd, BitOr, BitXor, Max, Min, Product, Sum
+from halay._compression import Codec
 from halay._native import Output
 from halay.torch._tensors import TENSORS
 from halay.torch.distributed._calls import (
@@ -195,7 +196,7 @@ class Collectives:
 
     @_checked(REDUCE_SCATTER)
     def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, options: Any
+        self, outputs: Tensors, inputs: Tensors, options: Any, codec: Codec = None
     ) -> Started:
         for output, input in zip(outputs, inputs):
             if input.numel() != self.calls.size * output.numel():
@@ -204,7 +205,7 @@ class Collectives:
                     f"{self.calls.size} times its output's {output.numel()}"
                 )
         op, inputs = _reduction(options, inputs)
-        return self.calls.collective(REDUCE_SCATTER, options, inputs, outputs, op)
+        return self.calls.collective(REDUCE_SCATTER, options, inputs, outputs, op, codec=codec)
 
     @_checked(REDUCE_SCATTER)
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], options: Any) -> Started:
