@@ -89,6 +89,8 @@ static void bad_options(void) {
     INVALID(SUM(data, data, 1, &options), "NaN");
     options = good, options.compression = HALAY_F32;
     INVALID(SUM(data, data, 1, &options), "options.compression");
+    options.compression = HALAY_I8;
+    INVALID(halay_allreduce(world, data, data, 1, HALAY_F32, HALAY_MAX, &options), "quantisation");
     options = good, options.shapes = &(halay_shape){(uint64_t[]){2, 3}, 2};
     INVALID(SUM(data, data, 5, &options), "does not fit");
     options.shapes = &(halay_shape){NULL, 2};

@@ -34,3 +34,18 @@ pub fn prefetch_to_write(start: *const u8, bytes: usize) {
         let _ = line;
     }
 }
+
+/// Starts fetching as much again, half a page further on. The processor's own prefetcher stops at
+/// the end of each page.
+#[inline(always)]
+pub(crate) fn prefetch_beyond<T>(near: &T) {
+    for offset in 0..size_of::<T>() / LINE_BYTES {
+        let line = std::ptr::from_ref(near).cast::<i8>().wrapping_add(2048 + LINE_BYTES * offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 processor has SSE, and a prefetch faults on no address.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line);
+        }
+        let _ = line;
+    }
+}

@@ -10,6 +10,7 @@
 use halay_core::quantisation::{BLOCK, Format, STEP_BYTES};
 
 use crate::halves::{BF16_NAN, bf16_to_f32};
+use crate::prefetch::prefetch_beyond;
 
 /// The elements that share one step.
 pub type Block = [f32; BLOCK];
@@ -66,6 +67,7 @@ fn quantise_to<const BYTES: usize>(
     let wire = wire.as_chunks_mut::<BYTES>().0;
     for index in 0..blocks.len() {
         let (wire, values) = (&mut wire[index], &blocks[index]);
+        prefetch_beyond(values);
         let step = step_of(values, top);
         [wire[0], wire[1]] = step.to_le_bytes();
         if step == 0 || step == BF16_NAN {
@@ -82,6 +84,7 @@ fn quantise_to<const BYTES: usize>(
             }
             Some(residual) => {
                 let residual = &mut residual[index];
+                prefetch_beyond(residual);
                 staleness.blocks += 1;
                 staleness.stale += usize::from(residual[0].abs() > STALE_STEPS * step);
                 for lane in 0..BLOCK {
@@ -107,6 +110,7 @@ fn dequantise_from<const BYTES: usize, const ADDS: bool>(blocks: &mut [Block], w
     let wire = wire.as_chunks::<BYTES>().0;
     for index in 0..blocks.len() {
         let (values, wire) = (&mut blocks[index], &wire[index]);
+        prefetch_beyond(values);
         let step = bf16_to_f32(u16::from_le_bytes([wire[0], wire[1]]));
         let mut put = |lane: usize, code: i32| {
             let value = code as f32 * step;

@@ -63,8 +63,22 @@ fn equal_tensors_need_no_file() {
 }
 
 #[test]
+fn sweeps_and_simulations_take_compression() {
+    for wire in ["f16", "bf16", "int8"] {
+        let rows = bench_rows(&format!("bench allreduce -np 3 --sizes 64K -n 3 --compress {wire}"));
+        assert_eq!(rows[0]["compression"], wire);
+    }
+    finish(&mut halay("bench broadcast -np 2 --compress int8")).failed(2, "--compress needs");
+    let step = finish(&mut halay(
+        "simulate step --model resnet50 --compute-ms 0 --hosts 4 --compress int8",
+    ));
+    assert!(step.stdout.contains("quantised"), "{}", step.stdout);
+}
+
+#[test]
 fn compressed_steps_pass_their_check() {
-    for (ranks, wire) in [(1, "f16"), (2, "f16"), (2, "bf16"), (3, "f16"), (5, "bf16")] {
+    for (ranks, wire) in [(1, "f16"), (2, "f16"), (2, "bf16"), (3, "f16"), (5, "bf16"), (2, "int4")]
+    {
         let flags = format!("-np {ranks} --count 5 --size 1K -n 30 --compress {wire}");
         assert_eq!(bench_rows(&format!("bench step {flags}"))[0]["wire_type"], wire);
     }

@@ -130,3 +130,15 @@ fn f32_sums_run_in_the_same_bursts_as_the_peers() {
 fn nan_is_wrong() {
     assert_eq!(Pattern::<f32>::new(Op::Sum, 0, 3).count_wrong(&[f32::NAN], 0, 1), 1);
 }
+
+#[test]
+fn a_quantised_sum_may_err_by_its_bound_and_no_more() {
+    let how = halay::Reduction::new(Op::Sum).compress(halay::Compression::Int8);
+    let patterns = [0, 1].map(|rank| Pattern::<f32>::new(how, rank, 2));
+    let sums: Table<f32> =
+        array::from_fn(|phase| patterns[0].input[phase] + patterns[1].input[phase]);
+    let bound = sums[PERIOD - 1] / 120.0;
+    for (error, wrong) in [(0.99, 0), (-0.99, 0), (1.01, 61), (-1.01, 61)] {
+        assert_eq!(patterns[0].count_wrong(&sums.map(|sum| sum + error * bound), 0, 1), wrong);
+    }
+}
