@@ -5,7 +5,6 @@
 //! a call is bounded by its own inputs, whatever came before, and a zero block stays zero.
 //!
 //! Everything here must be inlined into its caller in `isa` to get that instruction set.
-#![expect(clippy::needless_range_loop, reason = "an iterator adapter may not be inlined")]
 
 use halay_core::quantisation::{BLOCK, Format, STEP_BYTES};
 
