@@ -72,7 +72,7 @@ fn sweeps_and_simulations_take_compression() {
     let step = finish(&mut halay(
         "simulate step --model resnet50 --compute-ms 0 --hosts 4 --compress int8",
     ));
-    assert!(step.stdout.contains("quantised"), "{}", step.stdout);
+    assert!(step.stdout.concat().contains("quantised"), "{:?}", step.stdout);
 }
 
 #[test]
