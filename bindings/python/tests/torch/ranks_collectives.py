@@ -16,10 +16,12 @@ NUMBERS = [*FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int
 SCALES, SET = "prescale_factor postscale_factor", "process_set"
 SIGNATURES = {
     "allreduce": f"tensor average name compression op {SCALES} {SET}",
-    "allreduce_ allreduce_async allreduce_async_": f"tensor average name op {SCALES} {SET}",
+    "allreduce_": f"tensor average name op {SCALES} {SET}",
+    "allreduce_async allreduce_async_": f"tensor average name op {SCALES} {SET} compression",
     "grouped_allreduce": f"tensors average name compression op {SCALES} {SET}",
-    "grouped_allreduce_ grouped_allreduce_async grouped_allreduce_async_": (
-        f"tensors average name op {SCALES} {SET}"
+    "grouped_allreduce_": f"tensors average name op {SCALES} {SET}",
+    "grouped_allreduce_async grouped_allreduce_async_": (
+        f"tensors average name op {SCALES} {SET} compression"
     ),
     "sparse_allreduce_async": f"tensor name op {SET}",
     "allgather allgather_async": f"tensor name {SET}",

@@ -9,7 +9,6 @@ STEPS = 40
 
 
 def test_a_keras_optimizer_sends_what_was_dropped_in_later_steps():
-    hvd.init()
     inputs = np.random.default_rng(0).standard_normal((2, 5000), np.float32)
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
     model = keras.Sequential([keras.Input([5000]), layer])
