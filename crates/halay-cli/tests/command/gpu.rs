@@ -65,7 +65,7 @@ fn a_sweep_says_what_the_gpu_lacks() {
 fn info_lists_what_is_found_and_what_is_missing() {
     let text = |host: Host| finish(&mut host.halay("info")).succeeded().join("\n");
     let found = text(Host::with_gpus(true));
-    for words in ["CUDA 12.4", "2 GPUs visible", "GPU 1", "1.0 of 1.0 GiB free", "2.21.5", "/lib"] {
+    for words in ["CUDA 12.4", "2 GPUs visible", "GPU 1", "1.0 of 1.0 GiB free", "2.27.3", "/lib"] {
         assert!(found.contains(words), "{words}: {found}");
     }
     let missing = text(Host::bare());
