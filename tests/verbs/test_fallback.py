@@ -88,9 +88,9 @@ class Fallback(Guests):
         self.assert_reduced(self.job(locking(65536, "unlimited", bench()), **WORKING), "verbs")
 
     def test_buffers_shrink_to_fit_the_limit_at_either_end(self):
-        for limit in (8 << 20, 1 << 20):
-            ends = self.job(bench("8,4M"), locking(limit, limit, bench("8,4M")), **WORKING)
-            self.assert_reduced(ends, "verbs")
+        for limit, said in [(8 << 20, "limited to 8192 KiB"), (1 << 20, "its rings have 32 KiB")]:
+            ends = self.job(bench("8,4M,9M"), locking(limit, limit, bench("8,4M,9M")), **WORKING)
+            self.assert_reduced(ends, "verbs", "rank 1 (node1) will copy", said, "--ulimit memlock")
 
     def test_a_buffer_beyond_the_limit_is_ordinary_memory(self):
         command = [RANKS, "alloc"]

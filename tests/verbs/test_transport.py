@@ -17,7 +17,7 @@ class Transport(Guests):
 
     def test_every_rule_of_a_link_on_one_rail_and_on_several(self):
         self.run_on(0, [RANKS, "rules"], **WORKING)
-        plain = {"NCCL_IB_USE_INLINE": 0, "NCCL_IB_PCI_RELAXED_ORDERING": 0, "NCCL_IB_TC": 106}
+        plain = {"NCCL_IB_USE_INLINE": 0, "NCCL_IB_PCI_RELAXED_ORDERING": 0, "NCCL_IB_TC": 0}
         self.run_on(0, [RANKS, "rules"], NCCL_IB_QPS_PER_CONNECTION=3, **plain, **WORKING)
 
     def test_every_collective_within_one_guest(self):
@@ -69,6 +69,23 @@ class Transport(Guests):
 
     def test_a_freed_buffer_whose_address_comes_again_sends_nothing_stale(self):
         self.assert_carried(8 << 20, lambda: self.job([RANKS, "reuse"], **WORKING))
+
+    def test_ordinary_memory_travels_with_next_to_no_copies(self):
+        for nodes in [(0, 1), (0, 1, 0)]:
+            ends = self.job([RANKS, "copies"], nodes=nodes, HALAY_TRANSPORT="verbs", **WORKING)
+            self.assert_passed(ends)
+            for end in ends:
+                self.assertLess(int(end.stdout.split()[1]), (16 << 20) // 100, ends)
+
+    def test_no_registration_outlives_its_call(self):
+        self.assert_passed(self.job([RANKS, "remap"], **WORKING))
+
+    def test_every_collective_writes_straight_to_its_output(self):
+        self.assert_passed(self.job([RANKS, "direct"], **WORKING))
+
+    def test_so_they_do_on_several_rails_with_the_writes_of_adaptive_routing(self):
+        settings = {"NCCL_IB_QPS_PER_CONNECTION": 3, "NCCL_IB_ADAPTIVE_ROUTING": 1}
+        self.assert_passed(self.job([RANKS, "direct"], nodes=(0, 1, 0), **settings, **WORKING))
 
     def test_forking_during_a_transfer_leaves_the_parent_unharmed(self):
         self.assert_carried(8 << 20, lambda: self.job([RANKS, "fork"], **WORKING))

@@ -6,7 +6,8 @@ use std::{fs, mem};
 use halay_core::settings::{SETTINGS, Setting, Settings};
 use serde::Serialize;
 
-use crate::rank_info::{Cores, host_name};
+use crate::cores::Cores;
+use crate::rank_info::host_name;
 use crate::{Environment, launchers, network};
 
 /// The libraries that start-up may load, and when it does.

@@ -9,6 +9,7 @@ mod acceptor;
 pub mod checkup;
 mod connections;
 mod control;
+mod cores;
 mod dialler;
 mod edges;
 mod environment;

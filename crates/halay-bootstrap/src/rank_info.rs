@@ -4,8 +4,9 @@ use std::fs;
 use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 
-use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
+
+use crate::cores::Cores;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RankInfo {
@@ -34,15 +35,6 @@ pub struct Endpoint {
     pub address: SocketAddr,
     /// The speed that the interface reports.
     pub mbits_s: Option<u32>,
-}
-
-/// The processors that a rank may use.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Cores {
-    /// Its affinity mask, 64 processors to a word.
-    pub mask: Vec<u64>,
-    /// The whole cores' worth of time that its control group allows, if fewer than the mask has.
-    pub quota: Option<usize>,
 }
 
 /// What a rank found when it dialled the lowest rank that seemed to share its host.
@@ -101,33 +93,4 @@ fn own_host_hint() -> (String, u64) {
     let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
     let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |link| link.ino());
     (boot_id.unwrap_or_else(|_| host_name()), namespace)
-}
-
-impl Cores {
-    pub fn of_this_thread() -> Self {
-        let usable = std::thread::available_parallelism().map_or(1, usize::from);
-        let allowed: Vec<usize> = match sched_getaffinity(None) {
-            Ok(set) => (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect(),
-            Err(_) => (0..usable).collect(),
-        };
-        let mut mask = vec![0; allowed.last().map_or(0, |last| last / 64 + 1)];
-        allowed.iter().for_each(|cpu| mask[cpu / 64] |= 1 << (cpu % 64));
-        Cores { mask, quota: (usable < allowed.len()).then_some(usable) }
-    }
-
-    /// Adds another rank's. Ranks under a quota are taken to share one, as in a container.
-    pub fn merge(&mut self, other: &Cores) {
-        self.mask.resize(self.mask.len().max(other.mask.len()), 0);
-        self.mask.iter_mut().zip(&other.mask).for_each(|(word, other)| *word |= other);
-        self.quota = self.quota.max(other.quota);
-    }
-
-    pub fn allowed(&self) -> impl Iterator<Item = usize> {
-        (0..self.mask.len() * 64).filter(|cpu| self.mask[cpu / 64] >> (cpu % 64) & 1 == 1)
-    }
-
-    pub fn count(&self) -> usize {
-        let allowed = self.allowed().count();
-        allowed.min(self.quota.unwrap_or(allowed)).max(1)
-    }
 }

@@ -9,7 +9,7 @@ use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
 use halay_engine::{Departure, News};
 use halay_transport::{Channel, Connector, Doorbell, Gauge, Link};
-use halay_verbs::Memory;
+use halay_verbs::{Memory, Traffic};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
@@ -144,6 +144,11 @@ impl Session {
     /// Lets this rank's RDMA links, if it has any, send `memory` with no copy.
     pub fn register(&self, memory: &mut Memory) {
         self.verbs.iter().filter(|_| !self.is_inherited()).for_each(|verbs| verbs.register(memory));
+    }
+
+    /// What this rank's RDMA links have carried.
+    pub fn rdma_traffic(&self) -> Traffic {
+        self.verbs.as_ref().map(|verbs| verbs.traffic()).unwrap_or_default()
     }
 
     /// A doorbell that rings whenever there is news or a link has opened.

@@ -8,7 +8,8 @@ use halay_core::settings::Transports;
 use halay_schedule::Fabric;
 use halay_transport::{Pacer, WaitMode, Workers};
 
-use crate::rank_info::{Cores, Proof, RankInfo};
+use crate::cores::{Cores, Share};
+use crate::rank_info::{Proof, RankInfo};
 
 const HOSTS_SHOWN: usize = 8;
 
@@ -21,8 +22,9 @@ pub struct Topology {
     hosts: Vec<usize>,
     /// For each rank, the lowest rank with which it shares memory.
     memories: Vec<usize>,
-    /// The ranks on this rank's kernel, and the cores that they have between them.
-    neighbourhood: (usize, Cores),
+    /// The cores for which this rank competes, and one of them for it to move to.
+    share: Share,
+    home: Option<usize>,
     crowding: f64,
     /// For each rank, whether it uses RDMA. It may be empty.
     rdma: Vec<bool>,
@@ -51,19 +53,22 @@ impl Topology {
             let group = |(rank, (&leader, &proof))| if proof >= needed { leader } else { rank };
             leaders.iter().zip(proofs).enumerate().map(group).collect()
         };
-        let mut kernels = HashMap::<&str, (usize, Cores)>::new();
-        for info in infos.iter() {
-            let (ranks, cores) = kernels.entry(&info.kernel).or_default();
-            *ranks += 1;
-            cores.merge(&info.cores);
-        }
-        let crowdings = kernels.values().map(|(ranks, cores)| *ranks as f64 / cores.count() as f64);
+        let mut kernels = HashMap::<&str, Vec<&Cores>>::new();
+        infos.iter().for_each(|info| kernels.entry(&info.kernel).or_default().push(&info.cores));
+        let crowdings = kernels.values().map(|ranks| Share::tightest(ranks, |_| true).crowding());
+        let own = &infos[rank];
+        let alike = |among: &[RankInfo]| {
+            let is_alike =
+                |it: &&RankInfo| it.kernel == own.kernel && it.cores.mask == own.cores.mask;
+            among.iter().filter(is_alike).count()
+        };
         let mut topology = Topology {
             rank,
             hosts: proven(Proof::SameHost),
             memories: proven(Proof::SharedMemory),
             crowding: crowdings.fold(0.0, f64::max),
-            neighbourhood: kernels.remove(infos[rank].kernel.as_str()).unwrap_or_default(),
+            share: Share::tightest(&kernels[&*own.kernel], |quota| Some(quota) == own.cores.quota),
+            home: own.cores.home(alike(&infos[..rank]), alike(&infos)),
             infos,
             rdma: Vec::new(),
             has_rdma_gaps: false,
@@ -176,27 +181,19 @@ impl Topology {
 
     /// The cores that this rank can use without taking another's, and at least 1.
     pub fn core_share(&self) -> usize {
-        let (ranks, cores) = &self.neighbourhood;
-        (cores.count() / ranks.max(&1)).clamp(1, self.infos[self.rank].cores.count())
+        (self.share.cores / self.share.ranks).clamp(1, self.infos[self.rank].cores.count())
     }
 
     /// How a thread of the program should wait.
     pub fn pacer(&self) -> Pacer {
-        Pacer::new(self.patience(), self.home_core())
-    }
-
-    /// A core for this rank, such that the ranks on its kernel are spread evenly.
-    fn home_core(&self) -> Option<usize> {
-        let own = &self.infos[self.rank];
-        let place = self.infos[..self.rank].iter().filter(|info| info.kernel == own.kernel).count();
-        own.cores.allowed().nth(place * own.cores.allowed().count() / self.neighbourhood.0)
+        Pacer::new(self.patience(), self.home)
     }
 
     fn patience(&self) -> WaitMode {
-        match &self.neighbourhood {
-            (ranks, cores) if *ranks <= cores.count() => WaitMode::Spin,
+        match self.share {
+            Share { ranks, cores, .. } if ranks <= cores => WaitMode::Spin,
             // Yielding to nobody uses up a quota as fast as spinning does.
-            (_, Cores { quota: Some(_), .. }) => WaitMode::Sleep,
+            Share { quota: Some(_), .. } => WaitMode::Sleep,
             _ => WaitMode::Yield,
         }
     }
@@ -247,8 +244,10 @@ pub(crate) fn leaders(infos: &[RankInfo]) -> Vec<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cores::Quota;
 
-    fn info(kernel: &str, mask: u64, quota: Option<usize>) -> RankInfo {
+    fn info(kernel: &str, mask: u64, quota: Option<(u64, usize)>) -> RankInfo {
+        let quota = quota.map(|(group, cores)| Quota { group, cores });
         let cores = Cores { mask: vec![mask], quota };
         RankInfo { kernel: kernel.into(), cores, ..RankInfo::of_this_process(String::new()) }
     }
@@ -269,18 +268,22 @@ mod tests {
             (pinned_together.patience(), pinned_together.crowding()),
             (WaitMode::Yield, 2.0)
         );
-        let rationed = proven(0, vec![info("a", 0xff, Some(1)); 2]);
+        let rationed = proven(0, vec![info("a", 0xff, Some((7, 1))); 2]);
         assert_eq!((rationed.patience(), rationed.core_share()), (WaitMode::Sleep, 1));
     }
 
     #[test]
-    fn ranks_have_homes_spread_over_their_cores() {
-        let homes = |ranks, mask| {
-            let home = |rank| proven(rank, vec![info("a", mask, None); ranks]).home_core().unwrap();
-            (0..ranks).map(home).collect::<Vec<_>>()
-        };
-        assert_eq!(homes(2, 0b1111_0000), [4, 6]);
-        assert_eq!(homes(4, 0b101), [0, 0, 2, 2]);
+    fn a_quota_is_shared_only_within_its_control_group() {
+        let pods = proven(3, Vec::from_iter((0..8).map(|pod| info("a", !0, Some((pod, 4))))));
+        assert_eq!(
+            (pods.patience(), pods.core_share(), pods.crowding()),
+            (WaitMode::Spin, 4, 0.25)
+        );
+        let pinned = Vec::from_iter((0..4).map(|core| info("a", 1 << core, Some((7, 2)))));
+        assert_eq!(proven(0, pinned).patience(), WaitMode::Sleep);
+        let mixed = [None, Some((7, 1)), Some((7, 1))].map(|quota| info("a", 0xff, quota));
+        let patience = |rank| proven(rank, mixed.to_vec()).patience();
+        assert_eq!([0, 1].map(patience), [WaitMode::Spin, WaitMode::Sleep]);
     }
 
     #[test]

@@ -20,6 +20,12 @@ pub struct Counters {
     pub bytes: u64,
     /// Those of them that were reduced where they lie, in buffers from `world.alloc`.
     pub shared_bytes: u64,
+    /// The bytes that this rank has sent over RDMA. This and the next two cover all its sets.
+    pub rdma_sent_bytes: u64,
+    /// Those of them that the device read where they lay, with no copy.
+    pub rdma_direct_sent_bytes: u64,
+    /// The bytes that other ranks have written over RDMA where they belong, with no copy.
+    pub rdma_direct_received_bytes: u64,
     /// Named calls that were agreed on by a number from the cache.
     pub cache_hits: u64,
     /// The bytes that this rank sent to negotiate.

@@ -95,6 +95,10 @@ impl Streams {
         }
         let mut counters = self.named.counters();
         counters.shared_bytes = self.context().shared_bytes.load(Ordering::Relaxed);
+        let rdma = self.context().job.session.rdma_traffic();
+        counters.rdma_sent_bytes = rdma.sent_bytes;
+        counters.rdma_direct_sent_bytes = rdma.direct_sent_bytes;
+        counters.rdma_direct_received_bytes = rdma.direct_received_bytes;
         let mut add = |(calls, bytes)| {
             counters.ordered_calls += calls;
             counters.bytes += bytes;

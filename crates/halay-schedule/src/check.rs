@@ -32,13 +32,17 @@ pub enum Flaw {
     WrongOutput { rank: usize, block: usize },
     #[error("rank {rank} sums block {block} in an order of its own")]
     WrongOrder { rank: usize, block: usize },
+    #[error("a copy into block {block} could reach rank {rank} while it still needs what is there")]
+    EarlyCopy { rank: usize, block: usize },
 }
 
 /// Proves that `schedules`, one for each rank, do the collective of `goal` on data of `chunks`
 /// chunks: each result holds the right contributions once, summed in one order for all ranks and
 /// chunks, and no other output is written unless the pattern says that it needs scratch.
 pub fn check(schedules: &[Schedule], chunks: usize, goal: Pattern) -> Result<(), Flaw> {
-    let cut = |schedule: &Schedule| (schedule.blocks, schedule.blocks_per_step);
+    let cut = |schedule: &Schedule| {
+        (schedule.blocks, schedule.blocks_per_step, schedule.joins_every_pair)
+    };
     if let Some(rank) = schedules.iter().position(|schedule| cut(schedule) != cut(&schedules[0])) {
         return Err(Flaw::WrongCut { rank });
     }
@@ -86,12 +90,23 @@ impl Sums {
     }
 }
 
+/// What a rank has done with a block.
+#[derive(Clone, Copy, Default)]
+struct History {
+    is_written: bool,
+    sends: usize,
+    is_written_after_send: bool,
+}
+
 struct Rank<'a> {
     id: usize,
     schedule: &'a Schedule,
     cursor: Cursor,
     /// By chunk, then block.
     output: Vec<Vec<Option<Sum>>>,
+    histories: Vec<Vec<History>>,
+    /// A block that could be overwritten too soon.
+    early_copy: Option<usize>,
     /// The chunk of the current step, and the halves of it that are still to happen.
     chunk: usize,
     outgoing: Option<(Send, Vec<Sum>)>,
@@ -101,8 +116,19 @@ struct Rank<'a> {
 impl<'a> Rank<'a> {
     fn new(id: usize, schedule: &'a Schedule, chunks: usize) -> Self {
         let output = vec![vec![None; schedule.blocks]; chunks];
+        let histories = vec![vec![History::default(); schedule.blocks]; chunks];
         let cursor = Cursor::new(chunks);
-        Rank { id, schedule, cursor, output, chunk: 0, outgoing: None, expected: None }
+        Rank {
+            id,
+            schedule,
+            cursor,
+            output,
+            histories,
+            early_copy: None,
+            chunk: 0,
+            outgoing: None,
+            expected: None,
+        }
     }
 
     fn begin_step(&mut self) -> Result<bool, Flaw> {
@@ -127,6 +153,9 @@ impl<'a> Rank<'a> {
             let read = |index| self.read(send.blocks.nth(index, total), send.source);
             self.outgoing =
                 Some((send, (0..send.blocks.count).map(read).collect::<Result<_, _>>()?));
+            for index in 0..send.blocks.count {
+                self.histories[chunk][send.blocks.nth(index, total)].sends += 1;
+            }
         }
         Ok(true)
     }
@@ -155,6 +184,17 @@ impl<'a> Rank<'a> {
                 }
                 sum = sums.add(own, sum);
             }
+            let history = &mut self.histories[self.chunk][block];
+            // A copy that holds this rank's contribution cannot exist before that has left.
+            let is_free = match history.sends {
+                0 => !history.is_written,
+                1 => !history.is_written_after_send && sums.held[sum].contains(&self.id),
+                _ => false,
+            };
+            if !is_free && receive.reduce.is_none() && receive.peer != self.id {
+                self.early_copy = Some(block);
+            }
+            (history.is_written, history.is_written_after_send) = (true, history.sends > 0);
             self.output[self.chunk][block] = Some(sum);
         }
         Ok(())
@@ -166,6 +206,7 @@ impl<'a> Rank<'a> {
             let held = &sums.held[sum.unwrap_or(rank)];
             let right = match (wanted(goal, rank, block, size), sum) {
                 _ if goal == Pattern::Barrier => (0..size).all(|rank| held.contains(&rank)),
+                (_, None) if goal == Pattern::Quantised => true,
                 (Some(wanted), Some(_)) => held.iter().copied().eq(wanted),
                 (None, None) => true,
                 (None, Some(_)) if goal.needs_scratch(size) => true,
@@ -179,7 +220,7 @@ impl<'a> Rank<'a> {
                 return Err(Flaw::WrongOrder { rank, block });
             }
         }
-        Ok(())
+        self.early_copy.map_or(Ok(()), |block| Err(Flaw::EarlyCopy { rank, block }))
     }
 }
 
@@ -196,8 +237,8 @@ fn wanted(goal: Pattern, rank: usize, block: usize, size: usize) -> Option<Range
         Pattern::Reduce { root } => (rank == root).then_some(0..size),
         Pattern::Gather { root } => (rank == root).then(|| only(block)),
         Pattern::Scatter { root } => (block == rank).then(|| only(root)),
-        // Its arithmetic lies between rounds, so only the transfers can be checked.
-        Pattern::Quantised => None,
+        // Its arithmetic lies between rounds, so only the transfers that there are can be checked.
+        Pattern::Quantised => block.checked_sub(size).map(only),
     }
 }
 

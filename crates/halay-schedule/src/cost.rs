@@ -98,11 +98,14 @@ const PAIRWISE_RANKS: usize = 8;
 /// staged and reduced, where they receive half straight into place. Two ranks cross over at 64 KiB.
 const LOOPBACK_EXCHANGE: f64 = 1.4;
 /// The same over shared memory on two ranks, where the others answer each slot in the pass that
-/// reads it. They cross over at 64 KiB too.
+/// reads it. They cross over at 64 KiB too. Over RDMA it is an estimate: they reduce half as much.
 const PAIR_EXCHANGE: f64 = 1.08;
 /// What a byte of the circulant schedule costs over TCP between hosts, next to one of a ring. Once
 /// ranks drift apart, two of them send to one card at once. On 8 hosts that cost from 0 to 12%.
 const CROSSING_FLOWS: f64 = 1.03;
+/// What a chunk may put in all of a rank's links within its host. Shared memory gets pages only as
+/// far as it is filled, so it then grows with the ranks, and not with their pairs.
+const LOCAL_LINKS_BYTES: usize = 2 << 20;
 const SIZE_CLASSES: usize = 32;
 
 impl CostModel {
@@ -222,7 +225,11 @@ impl CostModel {
 
     /// The bytes of each block that go through `schedule` together.
     pub fn chunk_bytes(&self, schedule: &Schedule) -> usize {
-        LEAST_CHUNK_BYTES.max(self.link.step_bytes / schedule.blocks_per_step)
+        let most = match self.size.div_ceil(self.hosts) {
+            local_ranks @ 17.. if schedule.joins_every_pair => LOCAL_LINKS_BYTES / local_ranks,
+            _ => usize::MAX,
+        };
+        (self.link.step_bytes / schedule.blocks_per_step).min(most).max(LEAST_CHUNK_BYTES)
     }
 
     /// The constants behind its choices.
@@ -318,7 +325,7 @@ impl CostModel {
                 let mean = (swaps * swaps.exp2() + 2.0 * extras) / size;
                 let dearer = match (self.fabric, self.size) {
                     (Fabric::Loopback, _) => LOOPBACK_EXCHANGE,
-                    (Fabric::SharedMemory, 2) => PAIR_EXCHANGE,
+                    (Fabric::SharedMemory | Fabric::Rdma { .. }, 2) => PAIR_EXCHANGE,
                     _ => 1.0,
                 };
                 let (traffic, mean_traffic) = (dearer * hops, dearer * mean);

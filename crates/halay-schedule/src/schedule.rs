@@ -3,13 +3,16 @@
 /// One rank's part in an algorithm.
 ///
 /// A schedule must be right when each step finishes before the next begins and no link buffers
-/// anything. The executor is then free to overlap steps that touch different data.
+/// anything. The executor is then free to overlap steps that touch different data. It must also be
+/// right if what a rank only copies is written to its output as soon as the peer sends it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {
     /// How many blocks each tensor is cut into.
     pub blocks: usize,
     /// How many blocks to reckon with in one step, when sizing a chunk. The same on every rank.
     pub blocks_per_step: usize,
+    /// Whether each chunk uses a link between every two ranks.
+    pub joins_every_pair: bool,
     /// What happens to each chunk.
     pub steps: Vec<Step>,
 }
@@ -97,12 +100,13 @@ impl Schedule {
 
     /// For an algorithm in which some ranks send nothing, and none more than a block at a time.
     pub(crate) fn blockwise(blocks: usize, steps: impl IntoIterator<Item = Step>) -> Self {
-        Schedule { blocks, blocks_per_step: 1, steps: steps.into_iter().collect() }
+        Schedule { blocks_per_step: 1, ..Schedule::new(blocks, steps.into_iter().collect()) }
     }
 
     pub(crate) fn new(blocks: usize, steps: Vec<Step>) -> Self {
         let widths = steps.iter().filter_map(|step| step.send).map(|send| send.blocks.count);
-        Schedule { blocks, blocks_per_step: widths.max().unwrap_or(1), steps }
+        let blocks_per_step = widths.max().unwrap_or(1);
+        Schedule { blocks, blocks_per_step, joins_every_pair: false, steps }
     }
 }
 

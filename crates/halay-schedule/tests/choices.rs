@@ -1,7 +1,7 @@
 //! What the cost model chooses.
 
 use halay_core::{Algorithm, DType, Op};
-use halay_schedule::{Broadcast, CostModel, Fabric};
+use halay_schedule::{Broadcast, CostModel, Fabric, Pattern};
 
 #[test]
 fn small_messages_take_few_rounds_and_large_ones_few_bytes() {
@@ -65,4 +65,16 @@ fn half_precision_means_never_take_the_ring() {
     let considered = |dtype| model.explain(dtype, Op::Average, 1 << 30).to_string();
     assert!(considered(DType::F32).contains("ring"));
     assert!(!considered(DType::BF16).contains("ring"));
+}
+
+#[test]
+fn an_alltoall_fills_no_more_of_a_ranks_local_links_on_a_larger_host() {
+    let chunk = |pattern: Pattern, size, fabric| {
+        CostModel::new(size, fabric, 1.0).chunk_bytes(&pattern.schedule(0, &vec![0; size]))
+    };
+    for size in [16, 64, 256, 512] {
+        assert_eq!(chunk(Pattern::Alltoall, size, Fabric::SharedMemory) * size, 2 << 20);
+    }
+    assert_eq!(chunk(Pattern::Alltoall, 256, Fabric::Network { hosts: 32 }), 1 << 20);
+    assert_eq!(chunk(Pattern::Gather { root: 0 }, 256, Fabric::SharedMemory), 128 << 10);
 }

@@ -221,3 +221,15 @@ fn ranks_that_sum_in_different_orders_are_rejected() {
     let schedules = all_ranks(Pattern::Barrier, &[0; 4]);
     assert_eq!(check(&schedules, 1, ALLREDUCE), Err(Flaw::WrongOrder { rank: 1, block: 0 }));
 }
+
+#[test]
+fn a_copy_that_could_land_on_data_in_use_is_rejected() {
+    // Both ranks have the sum after the exchange, and rank 1 then sends it over rank 0's.
+    let mut schedules = allreduces(Algorithm::Exchange, 2);
+    let Step { send, receive, .. } = schedules[0].steps[0];
+    let (mut send, mut receive) = (send.unwrap(), receive.unwrap());
+    (send.peer, send.source, receive.reduce) = (0, Source::Output, None);
+    schedules[0].steps.push(Step { receive: Some(receive), ..Step::default() });
+    schedules[1].steps.push(Step { send: Some(send), ..Step::default() });
+    assert_eq!(check(&schedules, 1, ALLREDUCE), Err(Flaw::EarlyCopy { rank: 0, block: 0 }));
+}

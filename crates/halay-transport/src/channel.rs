@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use halay_core::Error;
 
-use crate::{Gauge, Interest, Link, Metered};
+use crate::{Gauge, Interest, Link, Metered, Registry};
 
 /// Opens a channel's links.
 pub trait Connector: Send {
@@ -50,6 +50,8 @@ pub struct Channel {
     rank: usize,
     links: Vec<Option<Metered>>,
     connector: Box<dyn Connector>,
+    /// That of any link which has had one.
+    registry: Option<Arc<dyn Registry>>,
     /// What the next sleep waits for, one entry to a peer.
     watched: Vec<(usize, Interest)>,
 }
@@ -57,7 +59,8 @@ pub struct Channel {
 impl Channel {
     /// The channel of `rank` out of `size` ranks.
     pub fn new(rank: usize, size: usize, connector: Box<dyn Connector>) -> Self {
-        Channel { rank, links: (0..size).map(|_| None).collect(), connector, watched: Vec::new() }
+        let links = (0..size).map(|_| None).collect();
+        Channel { rank, links, connector, registry: None, watched: Vec::new() }
     }
 
     /// This end's rank.
@@ -106,6 +109,12 @@ impl Channel {
     /// Closes every link, which ends the wait of any peer that has heard nothing else.
     pub fn close(&mut self) {
         self.links.fill_with(|| None);
+        self.registry = None;
+    }
+
+    #[inline]
+    pub(crate) fn registry(&self) -> Option<&dyn Registry> {
+        self.registry.as_deref()
     }
 
     /// The open ones among the watched links, by rising peer.
@@ -142,6 +151,7 @@ impl Channel {
     #[cold]
     fn open(&mut self, peer: usize) -> Result<(), Fault> {
         let link = self.connector.poll_link(peer).map_err(Fault::Unopened)?;
+        self.registry = self.registry.take().or_else(|| link.as_ref()?.registry());
         self.links[peer] = link.map(|link| Metered { link, gauge: self.connector.gauge(peer) });
         Ok(())
     }

@@ -20,7 +20,7 @@ pub use channel::{Channel, Connector, Fault};
 pub use executor::{Executor, GRAIN_BYTES, Layout, Piece, Progress, Round};
 pub use gauge::{Gauge, Metered};
 pub use halay_kernels::Workers;
-pub use link::{Interest, Lane, Link, closed};
+pub use link::{Interest, LEAST_DIRECT_BYTES, Lane, Link, Registry, closed};
 pub use striped::{MAX_LANES, StripedLink, parse_stripes};
 pub use tcp::TcpLink;
 pub use wait::{Doorbell, Pacer, WaitMode, sleep};

@@ -2,8 +2,12 @@
 
 use std::io::{self, IoSlice};
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags};
+
+/// To have a device move bytes where they lie costs a round trip, as does a copy of about this many.
+pub const LEAST_DIRECT_BYTES: usize = 64 << 10;
 
 /// One end of a reliable, ordered, two-way stream of bytes. No call blocks.
 ///
@@ -40,6 +44,23 @@ pub trait Link: Send {
         let _ = bytes;
     }
 
+    /// Where to list memory, if the link has a device that can read and write it.
+    fn registry(&self) -> Option<Arc<dyn Registry>> {
+        None
+    }
+
+    /// Says that the bytes after the next `ahead` are for `into`, and returns whether the link may
+    /// put them there as they come. If so, only [`receive`](Self::receive) may read them, into there.
+    ///
+    /// # Safety
+    /// Until they are read or the link is dropped, `into` stays allocated. Nothing uses a byte of it
+    /// once the other end could have sent that byte.
+    #[allow(unsafe_code)]
+    unsafe fn advertise(&mut self, ahead: usize, into: &mut [u8]) -> bool {
+        let _ = (ahead, into);
+        false
+    }
+
     /// Prepares for a sleep: returns a descriptor that becomes ready when `interest` is met or the
     /// link fails, or `None` if that has already happened.
     fn arm(&mut self, interest: Interest) -> Option<PollFd<'_>>;
@@ -48,6 +69,13 @@ pub trait Link: Send {
     fn disarm(&mut self, signalled: bool) {
         let _ = signalled;
     }
+}
+
+/// The memory that a rank's devices may use.
+pub trait Registry: Send + Sync {
+    /// Lists `memory`, if that is worth it, until the result is dropped. That must come before the
+    /// memory is freed, or links could send what its pages held then.
+    fn list(&self, memory: &[u8], is_written: bool) -> Option<Box<dyn Send>>;
 }
 
 /// A link over TCP, which can be one of those that a [`StripedLink`](crate::StripedLink) joins.

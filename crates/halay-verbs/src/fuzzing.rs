@@ -2,7 +2,7 @@
 //! its input was accepted.
 
 use crate::choice::{Endpoint, Pair, Route, every_pair, matched_pairs, rails_among};
-use crate::link::flow::{Inbox, Label, Outbox};
+use crate::link::flow::{Inbox, Kind, Label, Outbox, Unread};
 
 /// Two ranks' offers, and pairs from a leader's plan.
 pub fn offers(bytes: &[u8]) -> bool {
@@ -29,9 +29,13 @@ pub fn labels(bytes: &[u8]) -> bool {
         }
         let label = Label::decode(u32::from_le_bytes([a, b, c, d]));
         let is_allowed = outbox.take_credit(label.credit).is_ok()
-            && (label.bytes == 0 || inbox.land(label.bytes).is_ok());
-        assert!(inbox.first().end <= RING_BYTES);
-        if inbox.release(inbox.first().len().min(usize::from(own) * 8)) {
+            && (label.kind == Kind::Credit || inbox.land(label.kind, label.bytes).is_ok());
+        let unread = match inbox.first() {
+            Some(Unread::InRing(place)) => [0u8; RING_BYTES][place].len(),
+            Some(Unread::Placed(bytes)) => bytes,
+            None => 0,
+        };
+        if inbox.release(unread.min(usize::from(own) * 8)) {
             inbox.give_credit();
         }
         is_allowed

@@ -8,6 +8,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 pub const LEAST_RING_BYTES: usize = 16 << 10;
+/// With less, messages are too short to send a program's buffers at the speed of the link.
+pub const FAIR_RING_BYTES: usize = 128 << 10;
 /// Four times what 400 Gbit/s carries in a round trip of 5 µs.
 const MOST_RING_BYTES: usize = 1 << 20;
 /// About what a device locks for the queues of one rail.
@@ -51,6 +53,15 @@ impl Budget {
     /// Whether even the smallest rings would not fit.
     pub fn is_too_small(&self) -> bool {
         self.limit.is_some_and(|limit| limit < self.least_bytes())
+    }
+
+    pub fn is_limited(&self) -> bool {
+        self.limit.is_some()
+    }
+
+    /// The limit under which an allreduce's links would have fair rings.
+    pub fn fair_bytes(&self) -> usize {
+        2 * self.links.max(4) * rail_bytes(FAIR_RING_BYTES)
     }
 
     /// The size of each ring of a new link. Later links get smaller ones, as the budget runs out.

@@ -1,52 +1,76 @@
-//! Buffers that stay registered, so that links send them with no copy.
+//! The program's memory that devices may read and write.
+//!
+//! There is no cache of registrations, which would go stale when pages are freed and others are
+//! mapped in their place. Memory is either Halay's own, whose registration holds its pages, or is
+//! *listed* by a call, and then registered on first use and for no longer than that call.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::{io, slice};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
-use crate::ibv::{Access, Device, Pages, Region};
-use crate::locked::Lease;
+use crate::ibv::{Access, Device, Pages, Region, fork_copies_pinned_pages};
+use crate::locked::{Budget, Lease};
+
+/// Registering has a fixed cost that is worth paying for this much. It is an estimate.
+const LEAST_LISTED_BYTES: usize = 2 << 20;
+/// Listed memory is registered in spans of one or two times this. So the first travels while the
+/// next is registered, and what stays on the host is never registered.
+const SPAN_BYTES: usize = 4 << 20;
 
 /// Zeroed bytes that start on a page.
 pub struct Memory {
-    registered: Option<Arc<Registered>>,
+    span: Option<Arc<Span>>,
     pages: Arc<Pages>,
     bytes: usize,
 }
 
-/// Pages, and a registration of them for each of a rank's devices.
-pub struct Registered {
-    regions: Vec<Region>,
-    pages: Arc<Pages>,
+/// A rank's spans, by address. An entry dies with its owner's reference.
+pub struct Registry {
+    pub budget: Budget,
+    relaxed: bool,
+    by_start: RwLock<BTreeMap<usize, Weak<Span>>>,
+    warn: Box<dyn Fn(&str) + Send + Sync>,
+    has_warned: AtomicBool,
+}
+
+/// Memory that is registered as one.
+struct Span {
+    addresses: Range<usize>,
+    /// If they are Halay's own.
+    pages: Option<Arc<Pages>>,
+    is_written: bool,
+    /// By the address of each device that was asked. It may have refused.
+    registrations: Mutex<Vec<(usize, Option<Arc<Registration>>)>>,
+}
+
+pub struct Registration {
+    pub region: Region,
     _lease: Lease,
 }
 
-/// A rank's registered memory, by address. An entry dies with its registration, which holds the
-/// pages, so a later buffer at the same address is never taken for it.
-#[derive(Default)]
-pub struct Memories {
-    is_used: AtomicBool,
-    by_start: RwLock<BTreeMap<usize, Weak<Registered>>>,
-}
+/// A registration, and as many of the bytes that were asked for as lie in it.
+pub type Found<'a> = Option<(Arc<Registration>, &'a [u8])>;
 
 impl Memory {
     /// Memory that is not registered yet.
     pub fn new(bytes: usize) -> io::Result<Self> {
-        Ok(Memory { registered: None, pages: Pages::new(bytes)?.into(), bytes })
+        Ok(Memory { span: None, pages: Pages::new(bytes)?.into(), bytes })
     }
 
-    /// Whether links send it with no copy.
+    /// Whether it stays registered.
     pub fn is_registered(&self) -> bool {
-        self.registered.is_some()
+        self.span.is_some()
     }
 
     /// The contents.
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the pages are mapped and initialised. Devices only read them.
+        // SAFETY: the pages are mapped and initialised. A device writes only what was advertised,
+        // out of a call's `&mut`.
         unsafe { slice::from_raw_parts(self.pages.start(), self.bytes) }
     }
 
@@ -57,41 +81,114 @@ impl Memory {
     }
 }
 
-impl Registered {
-    /// The registration for the device at place `device`, and the offset of `address` in it.
-    pub fn locate(&self, device: usize, address: usize) -> (&Region, usize) {
-        (&self.regions[device], address - self.pages.start().addr())
+impl Registry {
+    /// `warn` hears of the first shortage of locked memory, or other reason to copy.
+    pub fn new(budget: Budget, relaxed: bool, warn: Box<dyn Fn(&str) + Send + Sync>) -> Self {
+        Registry { budget, relaxed, by_start: RwLock::default(), warn, has_warned: false.into() }
+    }
+
+    /// Registers `memory` with all of `devices` for as long as it lives, or else with none.
+    pub fn keep(&self, memory: &mut Memory, devices: &[Arc<Device>]) {
+        let span = Span::new(addresses(memory.bytes()), Some(memory.pages.clone()), true);
+        if devices.iter().all(|device| self.registration(&span, device).is_some()) {
+            self.insert(slice::from_ref(memory.span.insert(span)));
+        }
+    }
+
+    /// Whether the first of `bytes` is in a span.
+    pub fn has(&self, bytes: &[u8]) -> bool {
+        self.find(bytes).is_some()
+    }
+
+    /// Lets `device` read the start of `bytes`.
+    pub fn register<'a>(&self, bytes: &'a [u8], device: &Arc<Device>) -> Found<'a> {
+        let (span, within) = self.find(bytes)?;
+        Some((self.registration(&span, device)?, within))
+    }
+
+    /// Lets `device` write the start of `bytes`.
+    pub fn register_to_receive<'a>(&self, bytes: &'a [u8], device: &Arc<Device>) -> Found<'a> {
+        let (span, within) = self.find(bytes).filter(|(span, _)| span.is_written)?;
+        Some((self.registration(&span, device)?, within))
+    }
+
+    pub fn warn_once(&self, why: &str) {
+        if !self.has_warned.swap(true, Ordering::Relaxed) {
+            (self.warn)(why);
+        }
+    }
+
+    fn find<'a>(&self, bytes: &'a [u8]) -> Option<(Arc<Span>, &'a [u8])> {
+        let start = bytes.as_ptr().addr();
+        let span = self.by_start.read().range(..=start).next_back()?.1.upgrade()?;
+        let within = span.addresses.end.checked_sub(start).filter(|&within| within > 0)?;
+        Some((span, &bytes[..bytes.len().min(within)]))
+    }
+
+    fn insert(&self, spans: &[Arc<Span>]) {
+        let mut by_start = self.by_start.write();
+        by_start.retain(|_, entry| entry.strong_count() > 0);
+        by_start.extend(spans.iter().map(|span| (span.addresses.start, Arc::downgrade(span))));
+    }
+
+    fn registration(&self, span: &Span, device: &Arc<Device>) -> Option<Arc<Registration>> {
+        let (mut known, key) = (span.registrations.lock(), Arc::as_ptr(device).addr());
+        if let Some((_, registration)) = known.iter().find(|(asked, _)| *asked == key) {
+            return registration.clone();
+        }
+        let made = self.pin(span, device).inspect_err(|why| self.warn_once(why)).ok().map(Arc::new);
+        known.push((key, made.clone()));
+        made
+    }
+
+    /// The error gives the cause and the fix. The kernel counts pages once for each registration.
+    fn pin(&self, span: &Span, device: &Arc<Device>) -> Result<Registration, String> {
+        let bytes = span.addresses.len();
+        let shortage = || self.budget.shortage(bytes.saturating_mul(2));
+        let lease = self.budget.lease_buffer(bytes).ok_or_else(shortage)?;
+        let access = match span.is_written {
+            true => Access::Receive { relaxed: self.relaxed },
+            false => Access::Read,
+        };
+        let region = match &span.pages {
+            Some(pages) => device.register(pages, access),
+            None => device.register_addresses(span.addresses.clone(), access),
+        };
+        match region {
+            Ok(region) => Ok(Registration { region, _lease: lease }),
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => Err(shortage()),
+            Err(error) => Err(format!(
+                "a buffer cannot be registered: {error}; if it maps a file, copy it into memory"
+            )),
+        }
     }
 }
 
-impl Memories {
-    pub fn register(
-        &self,
-        memory: &mut Memory,
-        devices: &[Arc<Device>],
-        lease: Lease,
-    ) -> io::Result<()> {
-        let pages = memory.pages.clone();
-        let regions = devices
-            .iter()
-            .map(|device| device.register(&pages, Access::Send))
-            .collect::<io::Result<_>>()?;
-        let registered =
-            memory.registered.insert(Arc::new(Registered { regions, pages, _lease: lease }));
-        let mut by_start = self.by_start.write();
-        by_start.retain(|_, entry| entry.strong_count() > 0);
-        by_start.insert(memory.pages.start().addr(), Arc::downgrade(registered));
-        self.is_used.store(true, Ordering::Relaxed);
-        Ok(())
-    }
-
-    /// The registered memory in which all of `bytes` lie.
-    pub fn holding(&self, bytes: &[u8]) -> Option<Arc<Registered>> {
-        if !self.is_used.load(Ordering::Relaxed) {
+impl halay_transport::Registry for Registry {
+    fn list(&self, memory: &[u8], is_written: bool) -> Option<Box<dyn Send>> {
+        // An older kernel would hide the pages from a forked child, with whatever else lies on them.
+        if memory.len() < LEAST_LISTED_BYTES
+            || !fork_copies_pinned_pages()
+            || self.find(memory).is_some_and(|(span, _)| span.pages.is_some())
+        {
             return None;
         }
-        let (wanted, by_start) = (bytes.as_ptr_range(), self.by_start.read());
-        let (start, entry) = by_start.range(..=wanted.start.addr()).next_back()?;
-        entry.upgrade().filter(|memory| wanted.end.addr() <= start + memory.pages.bytes())
+        let (Range { start, end }, count) = (addresses(memory), (memory.len() / SPAN_BYTES).max(1));
+        let cut = |index| if index == count { end } else { start + index * SPAN_BYTES };
+        let span = |index| Span::new(cut(index)..cut(index + 1), None, is_written);
+        let spans = Vec::from_iter((0..count).map(span));
+        self.insert(&spans);
+        Some(Box::new(spans))
     }
+}
+
+impl Span {
+    fn new(addresses: Range<usize>, pages: Option<Arc<Pages>>, is_written: bool) -> Arc<Self> {
+        Arc::new(Span { addresses, pages, is_written, registrations: Mutex::default() })
+    }
+}
+
+fn addresses(bytes: &[u8]) -> Range<usize> {
+    let start = bytes.as_ptr().expose_provenance();
+    start..start + bytes.len()
 }

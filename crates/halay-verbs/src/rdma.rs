@@ -3,23 +3,24 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use crate::choice::{Endpoint, Options, Port, Verdict, choose};
+use crate::Traffic;
+use crate::choice::{Endpoint, Options, Port, PortSettings, Verdict, choose, place_among_sharers};
 use crate::ibv::Device;
 use crate::link::Rail;
-use crate::locked::{Budget, LEAST_RING_BYTES, rail_bytes};
+use crate::locked::{Budget, FAIR_RING_BYTES, LEAST_RING_BYTES, rail_bytes};
 use crate::meeting::Record;
-use crate::memory::{Memories, Memory};
+use crate::memory::{Memory, Registry};
 
 /// A rank's working RDMA ports, of which there is at least one.
 pub struct Rdma {
     devices: Vec<Arc<Device>>,
-    /// For each endpoint, the place of its device and its number there.
-    ports: Vec<(usize, u8)>,
+    /// For each endpoint, the place of its device and how to use it.
+    ports: Vec<(usize, PortSettings)>,
     pub(crate) endpoints: Vec<Endpoint>,
-    pub(crate) budget: Budget,
-    pub(crate) rank_place: RankPlace,
+    /// The rank's place among those that prefer the same ports, and their number.
+    pub(crate) among_sharers: (usize, usize),
     pub(crate) record: Record,
     pub(crate) resources: Arc<SharedResources>,
 }
@@ -27,7 +28,8 @@ pub struct Rdma {
 /// What a rank's links share.
 pub struct SharedResources {
     pub options: Options,
-    pub memories: Memories,
+    pub registry: Arc<Registry>,
+    pub traffic: Traffic<AtomicU64>,
     pub is_job_lost: AtomicBool,
 }
 
@@ -36,10 +38,10 @@ pub struct SharedResources {
 pub struct RankPlace {
     /// The number of ranks.
     pub ranks: usize,
-    /// Its place among the ranks on its host, and their number.
-    pub on_host: (usize, usize),
-    /// The cores that it may run on.
-    pub cores: Vec<usize>,
+    /// Its place among the ranks on its host.
+    pub local_rank: usize,
+    /// For each of those, the cores that it may run on.
+    pub cores: Vec<Vec<usize>>,
 }
 
 /// Why a rank has no RDMA.
@@ -61,18 +63,24 @@ impl Absence {
 impl Rdma {
     /// Opens the ports that `options` allow, and makes a queue pair on each. Also gives a verdict on
     /// every port. libibverbs is loaded only if some port is worth opening.
-    pub fn open(options: Options, rank_place: RankPlace) -> (Result<Rdma, Absence>, Vec<Verdict>) {
-        let mut verdicts = choose(Port::all(), &options, &rank_place.cores);
+    /// `warn` hears once why RDMA copies more than it should.
+    pub fn open(
+        options: Options,
+        RankPlace { ranks, local_rank, cores }: RankPlace,
+        warn: impl Fn(&str) + Send + Sync + 'static,
+    ) -> (Result<Rdma, Absence>, Vec<Verdict>) {
+        let mut verdicts = choose(Port::all(), &options, &cores[local_rank]);
         let is_surprising =
             !options.disabled && verdicts.iter().any(|verdict| verdict.port.objection().is_none());
-        let resources =
-            SharedResources { options, memories: Memories::default(), is_job_lost: false.into() };
+        let budget = Budget::of_this_process(ranks);
+        let registry = Registry::new(budget, options.relaxed_ordering, Box::new(warn)).into();
+        let (traffic, is_job_lost) = Default::default();
+        let resources = SharedResources { options, registry, traffic, is_job_lost };
         let mut rdma = Rdma {
             devices: Vec::new(),
             ports: Vec::new(),
             endpoints: Vec::new(),
-            budget: Budget::of_this_process(rank_place.ranks),
-            rank_place,
+            among_sharers: (0, 1),
             record: Record::default(),
             resources: resources.into(),
         };
@@ -82,6 +90,8 @@ impl Rdma {
                 verdict.gids = Err(why);
             }
         }
+        rdma.among_sharers =
+            place_among_sharers(&verdicts, &rdma.resources.options, &cores, local_rank);
         let outcome = match (rdma.endpoints.is_empty(), verdicts.is_empty()) {
             (false, _) => Ok(rdma),
             (true, true) => Err(Absence::of_devices()),
@@ -95,18 +105,14 @@ impl Rdma {
         Some(self.endpoints.iter().find(|endpoint| endpoint.name == port)?.mtu_bytes)
     }
 
-    /// Pins `memory` for as long as it lives. The error gives the cause and the fix.
-    pub fn register(&self, memory: &mut Memory) -> Result<(), String> {
-        // The kernel counts pages once for each registration.
-        let bytes = memory.bytes().len().saturating_mul(self.devices.len());
-        let lease = self
-            .budget
-            .lease_buffer(bytes)
-            .ok_or_else(|| self.budget.shortage(bytes.saturating_mul(2)))?;
-        self.resources
-            .memories
-            .register(memory, &self.devices, lease)
-            .map_err(|error| self.explain(&error, bytes, "memory cannot be registered"))
+    /// Pins `memory` for as long as it lives, if it can.
+    pub fn register(&self, memory: &mut Memory) {
+        self.resources.registry.keep(memory, &self.devices);
+    }
+
+    /// What its links have carried.
+    pub fn traffic(&self) -> Traffic {
+        self.resources.traffic.read()
     }
 
     /// Notes that the job has failed, so that a link need not deliver its last bytes.
@@ -114,14 +120,26 @@ impl Rdma {
         self.resources.is_job_lost.store(true, Ordering::Relaxed);
     }
 
+    /// The size of each ring of a new link with so many `rails`.
+    pub(crate) fn ring_bytes(&self, rails: usize) -> usize {
+        let bytes = self.budget().ring_bytes(rails);
+        if self.budget().is_limited() && bytes < FAIR_RING_BYTES {
+            let shortage = self.budget().shortage(self.budget().fair_bytes());
+            self.resources
+                .registry
+                .warn_once(&format!("its rings have {} KiB; {shortage}", bytes >> 10));
+        }
+        bytes
+    }
+
     /// A rail on the port at place `port`, with smaller rings if no more memory can be locked.
     pub(crate) fn rail(&self, port: usize, mut ring_bytes: usize) -> Result<Rail, String> {
-        let (device, number) = self.ports[port];
+        let (device, settings) = self.ports[port];
         loop {
-            let lease = self.budget.lease_rail(ring_bytes);
+            let lease = self.budget().lease_rail(ring_bytes);
             match Rail::new(
-                (device, &self.devices[device]),
-                number,
+                &self.devices[device],
+                settings,
                 ring_bytes,
                 lease,
                 &self.resources.options,
@@ -133,11 +151,13 @@ impl Rdma {
                 {
                     ring_bytes /= 2
                 }
+                Err(error) if error.kind() == io::ErrorKind::OutOfMemory => {
+                    return Err(self.budget().shortage(rail_bytes(ring_bytes)));
+                }
                 Err(error) => {
-                    return Err(self.explain(
-                        &error,
-                        rail_bytes(ring_bytes),
-                        "no queue pair can be made",
+                    return Err(format!(
+                        "no queue pair can be made: {error}; check NCCL_IB_PKEY, `ulimit -n` and the rdma \
+                         cgroup; in a container, give docker --device=/dev/infiniband --cap-add=IPC_LOCK"
                     ));
                 }
             }
@@ -154,14 +174,14 @@ impl Rdma {
             self.devices.push(Device::open(&port.device)?);
             opened.insert(port.device.clone(), self.devices.len() - 1);
         }
-        if self.budget.is_too_small() {
-            return Err(self.budget.shortage(0));
+        if self.budget().is_too_small() {
+            return Err(self.budget().shortage(0));
         }
         let device = opened[&port.device];
         let limits = self.devices[device]
             .port(port.number)
             .map_err(|error| format!("it cannot be queried: {error}"))?;
-        self.ports.push((device, port.number));
+        self.ports.push((device, self.resources.options.for_port(port)));
         self.rail(self.ports.len() - 1, LEAST_RING_BYTES).inspect_err(|_| _ = self.ports.pop())?;
         self.endpoints.push(Endpoint {
             name: port.name(),
@@ -177,14 +197,8 @@ impl Rdma {
         Ok(())
     }
 
-    fn explain(&self, error: &io::Error, wanted_bytes: usize, what: &str) -> String {
-        match error.kind() {
-            io::ErrorKind::OutOfMemory => self.budget.shortage(wanted_bytes),
-            _ => format!(
-                "{what}: {error}; check NCCL_IB_PKEY, `ulimit -n` and the rdma cgroup; in a container, give docker \
-                 --device=/dev/infiniband --cap-add=IPC_LOCK"
-            ),
-        }
+    fn budget(&self) -> &Budget {
+        &self.resources.registry.budget
     }
 }
 

@@ -25,7 +25,7 @@ enum Backing {
 
 impl World {
     /// `count` zeros that travel with fewer copies. Ranks on one host reduce them where they lie,
-    /// and RDMA links send them from there.
+    /// and they stay registered for RDMA.
     ///
     /// It is slow, so keep the buffer for many calls. Other ranks need not call it, and where it
     /// cannot help it is ordinary memory.

@@ -8,8 +8,9 @@ use halay_core::settings::Settings;
 use serde::{Deserialize, Serialize};
 
 use super::Finding;
+use crate::cores::Share;
 use crate::handshake::random;
-use crate::rank_info::{Cores, RankInfo};
+use crate::rank_info::RankInfo;
 
 #[derive(Serialize, Deserialize)]
 pub struct Entry {
@@ -78,10 +79,9 @@ impl Participants {
     /// Whether this host's ranks fit its processors.
     pub fn findings(&self) -> Option<Finding> {
         let ranks = self.neighbours_of(self.rank);
-        let mut cores = Cores::default();
-        ranks.iter().for_each(|&rank| cores.merge(&self.entries[rank].info.cores));
-        let (count, usable) = (ranks.len(), cores.count());
-        let (limit, fix) = match cores.quota {
+        let cores = Vec::from_iter(ranks.iter().map(|&rank| &self.entries[rank].info.cores));
+        let Share { ranks: count, cores: usable, quota } = Share::tightest(&cores, |_| true);
+        let (limit, fix) = match quota {
             Some(_) => ("a CPU quota", "raise the quota (docker's --cpus, or the pod's CPU limit)"),
             None => (
                 "their affinity",

@@ -1,4 +1,4 @@
-//! Room for rank 0 to hold a connection from every rank, which it does until the job has formed.
+//! Room for the descriptors of a job. Launchers other than Halay's often leave the soft limit at 1,024.
 
 use std::fs;
 
@@ -7,25 +7,33 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// The control tree's edges, and ranks that probe this host.
 const SPARE: u64 = 64;
+/// An RDMA link takes 3 to 6, and an alltoall has a link to every rank.
+const FOR_A_PEER: u64 = 8;
 
-/// Raises the soft limit if it must. Launchers other than Halay's often leave that at 1,024.
-pub fn reserve(size: usize) -> Result<()> {
-    let open = fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
-    let needed = (open + size) as u64;
+/// Raises the soft limit if the links of one of `size` ranks could pass it. That also covers rank 0,
+/// which a rank may dial at several addresses at once.
+pub fn reserve(size: usize) {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let limit = maximum.unwrap_or(u64::MAX);
-    if needed > limit {
-        let message = format!(
-            "rank 0 needs at least {needed} file descriptors to start {size} ranks, and the hard \
-             limit is {limit}; raise `ulimit -Hn` on its host"
-        );
-        return Err(Error::new(ErrorKind::System, message).blaming(0));
-    }
-    // A rank may dial several of rank 0's addresses at once.
-    let wanted = limit.min(needed + size as u64 + SPARE);
+    let wanted = (in_use() + FOR_A_PEER * size as u64 + SPARE).min(maximum.unwrap_or(u64::MAX));
     if current.is_some_and(|current| current < wanted) {
-        // If this fails, the listener says so when it runs out.
+        // If this fails, whatever runs out says so.
         let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
     }
-    Ok(())
+}
+
+/// Rank 0 holds a connection from every rank until the job has formed.
+pub fn check_rank_0(size: usize) -> Result<()> {
+    let needed = in_use() + size as u64;
+    let Some(limit) = getrlimit(Resource::Nofile).maximum.filter(|&limit| limit < needed) else {
+        return Ok(());
+    };
+    let message = format!(
+        "rank 0 needs at least {needed} file descriptors to start {size} ranks, and the hard \
+         limit is {limit}; raise `ulimit -Hn` on its host"
+    );
+    Err(Error::new(ErrorKind::System, message).blaming(0))
+}
+
+fn in_use() -> u64 {
+    fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) as u64
 }

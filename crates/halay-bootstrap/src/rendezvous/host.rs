@@ -146,7 +146,7 @@ impl Host {
     /// Returns the job's generation.
     async fn gather_infos(&mut self, own: Application) -> Result<u64> {
         let (size, advice) = (own.size, self.advice);
-        descriptors::reserve(size)?;
+        descriptors::check_rank_0(size)?;
         self.acceptor.expect(size);
         let mut applications = BTreeMap::from([(0, own)]);
         let mut warn_at = Some(Instant::now() + QUIET_WAIT);

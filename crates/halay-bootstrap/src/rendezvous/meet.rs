@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::client::CoordinatorSource;
 use super::roster::Source;
 use super::ticket::Ticket;
-use super::{Admission, Client, Conclusions, Findings, Host, Roster, expiry};
+use super::{Admission, Client, Conclusions, Findings, Host, Roster, descriptors, expiry};
 use crate::dialler::Dialler;
 use crate::handshake::Credentials;
 use crate::identity::{Cancellation, Meeting};
@@ -65,6 +65,7 @@ impl Role {
         agreed: Vec<(String, String)>,
         info: Result<RankInfo>,
     ) -> Result<Admission> {
+        descriptors::reserve(size);
         match self {
             Role::Host(Cancellable(host, off)) => {
                 off.unless(host.exchange_infos(size, agreed, info)).await

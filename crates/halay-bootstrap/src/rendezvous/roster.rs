@@ -11,9 +11,10 @@ use halay_connection::frame;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
+use crate::cores::Cores;
 use crate::dialler::Dialler;
 use crate::handshake::Purpose;
-use crate::rank_info::{Cores, RankInfo};
+use crate::rank_info::RankInfo;
 
 const FAN_OUT: usize = 8;
 /// After this, and a little more for each rank, a rank asks rank 0 instead.

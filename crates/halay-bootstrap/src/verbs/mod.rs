@@ -12,15 +12,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use halay_core::settings::{LogLevel, Settings};
 use halay_core::{Error, ErrorKind, Log, Result, parameter_files};
-use halay_verbs::{Absence, Memory, Options, Port, RankPlace, Rdma, Role, VerbsLink, Verdict};
+use halay_verbs::{
+    Absence, Memory, Options, Port, RankPlace, Rdma, Role, Traffic, VerbsLink, Verdict,
+};
 use side_channel::meet;
 pub(crate) use status::{RdmaStatus, RdmaSummary, judge};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::spawn_blocking;
 
 use crate::Environment;
+use crate::cores::Cores;
 use crate::network::Network;
-use crate::rank_info::{Cores, RankInfo};
+use crate::rank_info::RankInfo;
 use crate::stream::Stream;
 
 /// One rank's RDMA.
@@ -28,13 +31,12 @@ pub(crate) struct Verbs {
     rdma: Result<Arc<Rdma>, Absence>,
     rank: usize,
     infos: Arc<[RankInfo]>,
-    /// For each rank, whether it has ports.
+    /// For each rank, whether it has ports that may work.
     ready: Vec<bool>,
     /// Whether TCP may not stand in.
     is_demanded: bool,
     log: Log,
     has_warned_of_tcp: AtomicBool,
-    has_warned_of_copies: AtomicBool,
 }
 
 /// Opens this host's ports as one of `ranks` would, and gives a verdict on each. The outer error is
@@ -44,9 +46,9 @@ pub fn survey(
     environment: &Environment,
     ranks: usize,
 ) -> Result<(Result<Rdma, Absence>, Vec<Verdict>), String> {
-    let rank_place =
-        RankPlace { ranks, on_host: (0, 1), cores: Cores::of_this_thread().allowed().collect() };
-    Ok(Rdma::open(options(settings, environment)?, rank_place))
+    let cores = vec![Cores::of_this_thread().allowed().collect()];
+    let rank_place = RankPlace { ranks, local_rank: 0, cores };
+    Ok(Rdma::open(options(settings, environment)?, rank_place, |_| {}))
 }
 
 /// What goes in a rank's info.
@@ -84,23 +86,30 @@ impl Verbs {
         environment: &Environment,
     ) -> Result<Self> {
         let (own, allowed) = (&infos[rank], settings.transports);
-        let neighbours = |among: &[RankInfo]| {
-            among.iter().filter(|info| info.host_hint() == own.host_hint()).count()
-        };
-        let on_host = (neighbours(&infos[..rank]), neighbours(&infos));
+        let is_local = |info: &&RankInfo| info.host_hint() == own.host_hint();
+        let local_rank = infos[..rank].iter().filter(is_local).count();
         let own_fault = |kind, why: &dyn std::fmt::Display| {
             Error::new(kind, format!("{}: {why}", own.label(rank))).blaming(rank)
         };
         let rdma = if !own.may_have_rdma {
             Err(Absence::of_devices())
-        } else if allowed.shm && allowed.tcp && on_host.1 == infos.len() {
+        } else if allowed.shm && allowed.tcp && infos.iter().all(|info| is_local(&info)) {
             Err(Absence { why: "the job is on one host".into(), is_surprising: false })
         } else {
             let options = options(settings, environment)
                 .map_err(|why| own_fault(ErrorKind::Setting, &why))?;
-            let rank_place =
-                RankPlace { ranks: infos.len(), on_host, cores: own.cores.allowed().collect() };
-            let opened = spawn_blocking(|| Rdma::open(options, rank_place).0).await;
+            let cores = infos.iter().filter(is_local).map(|info| info.cores.allowed().collect());
+            let rank_place = RankPlace { ranks: infos.len(), local_rank, cores: cores.collect() };
+            // A host's ranks have the same limits, so its first speaks for them.
+            let (log, label) = (Log(settings.log), own.label(rank));
+            let warn = move |why: &str| {
+                if local_rank == 0 {
+                    log.warn(format_args!(
+                        "{label} will copy some of its buffers to send them: {why}"
+                    ));
+                }
+            };
+            let opened = spawn_blocking(|| Rdma::open(options, rank_place, warn).0).await;
             opened.map_err(|error| own_fault(ErrorKind::System, &error))?.map(Arc::new)
         };
         Ok(Verbs {
@@ -111,7 +120,6 @@ impl Verbs {
             is_demanded: !allowed.tcp,
             log: Log(settings.log),
             has_warned_of_tcp: false.into(),
-            has_warned_of_copies: false.into(),
         })
     }
 
@@ -142,7 +150,7 @@ impl Verbs {
 
     /// Whether both this rank and `peer` have ports.
     pub fn reaches(&self, peer: usize) -> bool {
-        self.rdma.is_ok() && self.ready[peer]
+        self.ready[self.rank] && self.ready[peer]
     }
 
     /// A link over RDMA in place of `stream`, or `None` if both ends will go on with that.
@@ -165,13 +173,11 @@ impl Verbs {
 
     /// Registers `memory` if this rank has ports. Otherwise, or if that fails, links copy from it.
     pub fn register(&self, memory: &mut Memory) {
-        if let Ok(rdma) = &self.rdma
-            && let Err(why) = rdma.register(memory)
-            && !self.has_warned_of_copies.swap(true, Ordering::Relaxed)
-        {
-            let own = self.infos[self.rank].label(self.rank);
-            self.log.warn(format_args!("{own} will copy some of its buffers to send them: {why}"));
-        }
+        self.rdma.iter().for_each(|rdma| rdma.register(memory));
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.rdma.as_ref().map(|rdma| rdma.traffic()).unwrap_or_default()
     }
 
     /// Notes that the job has failed, so that closing a link waits for nothing.

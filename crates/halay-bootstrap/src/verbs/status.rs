@@ -1,6 +1,6 @@
 //! What start-up makes of all ranks' RDMA. Every rank comes to the same conclusions, from one summary.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::Ordering;
 
 use futures_util::future::try_join_all;
@@ -23,12 +23,14 @@ pub struct RdmaStatus {
     pub ports: BTreeSet<String>,
     /// Why its parent, which has ports too, was not reached.
     unreached: Option<String>,
+    /// Whether that or any other neighbour was not.
+    has_failed: bool,
 }
 
 /// What all ranks found.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RdmaSummary {
-    /// The ranks that have no ports.
+    /// The ranks that have no ports, or whose host's were tried and reached nobody.
     absent: RankSet,
     /// Whether some rank that has ports did not reach its parent.
     has_failed: bool,
@@ -44,8 +46,17 @@ impl RdmaSummary {
     pub fn new(infos: &[RankInfo], all: &[&RdmaStatus]) -> Self {
         let is_expected =
             |own: &&RdmaStatus| own.absence.as_ref().is_none_or(|absence| absence.is_surprising);
+        let hosts_where = |holds: fn(&RdmaStatus) -> bool| -> HashSet<_> {
+            infos.iter().zip(all).filter(|(_, own)| holds(own)).map(|it| it.0.host_hint()).collect()
+        };
+        // Every link to one of these would wait for its own proof to fail.
+        let isolated =
+            &hosts_where(|own| own.has_failed) - &hosts_where(|own| !own.ports.is_empty());
+        let is_absent = |&rank: &usize| {
+            all[rank].absence.is_some() || isolated.contains(&infos[rank].host_hint())
+        };
         RdmaSummary {
-            absent: (0..all.len()).filter(|&rank| all[rank].absence.is_some()).collect(),
+            absent: (0..all.len()).filter(is_absent).collect(),
             has_failed: all.iter().any(|own| own.unreached.is_some()),
             was_expected: all.iter().any(is_expected),
             proven: all.iter().flat_map(|own| own.ports.iter().cloned()).collect(),
@@ -69,6 +80,7 @@ impl RdmaStatus {
         let mut status =
             RdmaStatus { absence: verbs.rdma.as_ref().err().cloned(), ..RdmaStatus::default() };
         for (peer, outcome) in try_join_all(apart.map(prove)).await? {
+            status.has_failed |= matches!(outcome, Some(Err(_)));
             match outcome {
                 Some(Ok(ports)) => status.ports.extend(ports),
                 Some(Err(why)) if peer < verbs.rank => status.unreached = Some(why),
@@ -98,9 +110,7 @@ pub fn judge(
     {
         return Ok(BTreeSet::new());
     }
-    if !(has_failed && proven.is_empty()) {
-        topology.set_rdma(verbs.ready.clone(), has_failed);
-    }
+    topology.set_rdma(verbs.ready.clone(), has_failed);
     let Some((rank, lack)) = lack else {
         topology.paths.rdma_ports = host_ports.into_iter().collect();
         return Ok(proven);
@@ -128,4 +138,27 @@ fn first_lack(infos: &[RankInfo], all: &[&RdmaStatus]) -> Option<(usize, String)
     let others: RankSet = absent().map(|(other, _)| other).filter(|&other| other != rank).collect();
     let too = others.first().map(|_| format!(", like {others},")).unwrap_or_default();
     Some((rank, format!("{}{too} has no RDMA: {}", infos[rank].label(rank), absence.why)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_whose_ports_reached_nobody_is_not_tried_again() {
+        let on =
+            |host: &str| RankInfo { kernel: host.into(), ..RankInfo::of_this_process("".into()) };
+        let infos = ["a", "a", "b", "c", "c"].map(on);
+        let status = |is_proven: bool, has_failed| RdmaStatus {
+            ports: is_proven.then(|| "mlx5_0:1".to_owned()).into_iter().collect(),
+            has_failed,
+            ..RdmaStatus::default()
+        };
+        let (proven, failed, both) = (status(true, false), status(false, true), status(true, true));
+        let absent = |all: [_; 5]| RdmaSummary::new(&infos, &all).absent.to_string();
+        let untried = RdmaStatus::default();
+        assert_eq!(absent([&both, &untried, &proven, &failed, &untried]), "ranks 3-4");
+        assert_eq!(absent([&both, &untried, &failed, &failed, &proven]), "rank 2");
+        assert_eq!(absent([&failed, &untried, &failed, &failed, &untried]), "ranks 0-4");
+    }
 }

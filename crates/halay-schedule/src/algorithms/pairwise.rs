@@ -13,7 +13,8 @@ pub fn alltoall(rank: usize, size: usize) -> Schedule {
         Step::send(ahead, Blocks::one(ahead), Source::Input)
             .and_receive(behind, Blocks::one(size + behind))
     });
-    Schedule::blockwise(2 * size, rounds.chain([Step::keep(rank, Blocks::one(rank))]))
+    let steps = rounds.chain([Step::keep(rank, Blocks::one(rank))]);
+    Schedule { joins_every_pair: true, ..Schedule::blockwise(2 * size, steps) }
 }
 
 /// Rank `r` completes block `r`, and writes no other.

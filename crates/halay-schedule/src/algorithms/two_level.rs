@@ -67,7 +67,7 @@ impl Hosts {
         let steps = [within.reduce_scatter(), across, within.allgather()].concat();
         // The network's steps set the size of a chunk.
         let blocks_per_step = sides(count).next().map_or(1, |side| count / side);
-        Schedule { blocks: lanes * count, blocks_per_step, steps }
+        Schedule { blocks_per_step, ..Schedule::new(lanes * count, steps) }
     }
 
     fn across(&self, place: usize, lane: usize) -> Vec<Step> {

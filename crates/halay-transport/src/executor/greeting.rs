@@ -60,6 +60,11 @@ impl Greetings {
         (if outgoing { peer.sent } else { peer.heard }) < BYTES
     }
 
+    /// How much of the signature has yet to come from `peer`.
+    pub fn unheard_bytes(&self, peer: usize) -> usize {
+        BYTES - self.peers[peer].heard
+    }
+
     /// The signature, if none of it has come from `peer`.
     #[inline]
     pub fn wholly_unheard(&self, peer: usize) -> Option<&[u8; BYTES]> {

@@ -1,5 +1,6 @@
 //! The executor: it runs any schedule over any mix of links, and never blocks.
 
+mod direct;
 mod greeting;
 mod layout;
 mod refill;
@@ -58,6 +59,8 @@ pub enum Progress {
 /// Runs one call at a time over a channel. Once warm, it allocates nothing.
 pub struct Executor {
     channel: Channel,
+    /// The call's memory in the channel's registry, once it is listed. They go after the links do.
+    listings: Option<Vec<Box<dyn Send>>>,
     kernels: Arc<Kernels>,
     arithmetic: (DType, Op),
     layout: Layout,
@@ -80,6 +83,7 @@ impl Executor {
             unread_signatures: UnreadSignatures::default(),
             previous: (channel.rank() + channel.size() - 1) % channel.size(),
             channel,
+            listings: None,
             kernels,
             arithmetic: (DType::U8, Op::Sum),
             layout: Layout::default(),
@@ -91,7 +95,8 @@ impl Executor {
     }
 
     /// Begins a call on a number of `tensors`. `place` says where a tensor's block lies. Every
-    /// [`advance`](Self::advance) must get the same `schedule`, and the same regions.
+    /// [`advance`](Self::advance) must get the same `schedule`, and the same regions. Those must
+    /// stay until the call is done or the executor is closed, since devices may be using them.
     #[inline(always)]
     pub fn start(
         &mut self,
@@ -136,9 +141,15 @@ impl Executor {
         let exhausted =
             if self.is_small { self.small_call.is_done(schedule) } else { self.fill(schedule) };
         if !self.window.is_empty() {
+            if !self.is_small && self.channel.registry().is_some() {
+                self.prepare_direct(regions)?;
+            }
             moved |= self.take_turns(regions)?;
         }
         let is_through = exhausted && self.window.is_empty();
+        if is_through && self.listings.is_some() {
+            self.listings = None;
+        }
         if !self.unread_signatures.is_settled()
             && (if is_through { !self.unread_signatures.lets_call_end() } else { !moved })
         {
@@ -181,6 +192,7 @@ impl Executor {
         self.is_small = false;
         self.unread_signatures = UnreadSignatures::default();
         self.channel.close();
+        self.listings = None;
     }
 
     /// Adds empty transfers around the ring, unless the first step goes that way regardless.

@@ -43,6 +43,8 @@ pub struct Transfer {
     pub bytes: usize,
     /// Bytes sent, or written to the output.
     pub done: usize,
+    /// Whether the link may put some of a copy in place by itself, once it has been asked.
+    pub is_advertised: Option<bool>,
     /// The first unfinished piece. It shrinks from the front as it is worked on.
     next_piece: usize,
     /// The first bytes of an element that the link cut in two.
@@ -59,6 +61,7 @@ impl Transfer {
             pieces: Vec::new(),
             bytes: 0,
             done: 0,
+            is_advertised: None,
             next_piece: 0,
             partial: ArrayVec::new(),
         }
@@ -66,7 +69,7 @@ impl Transfer {
 
     #[inline]
     pub fn rewind(&mut self) {
-        (self.done, self.next_piece) = (0, 0);
+        (self.done, self.next_piece, self.is_advertised) = (0, 0, None);
         self.partial.clear();
     }
 
@@ -85,6 +88,15 @@ impl Transfer {
     #[inline]
     pub fn next_piece(&self, most: usize) -> Piece {
         self.pieces[self.next_piece].slice(0, most)
+    }
+
+    pub fn unfinished_pieces(&self) -> &[Piece] {
+        &self.pieces[self.next_piece..]
+    }
+
+    /// What a receive has yet to take from its link.
+    pub fn unread_bytes(&self) -> usize {
+        self.bytes - self.done - self.partial.len()
     }
 
     /// Whether the next `bytes` to arrive would be cut in no element that has to be reduced.
@@ -116,7 +128,7 @@ impl Transfer {
             parts.push(IoSlice::new(header));
         }
         let mut allowed = limit - self.done;
-        for piece in &self.pieces[self.next_piece..] {
+        for piece in self.unfinished_pieces() {
             if allowed == 0 || parts.is_full() {
                 break;
             }
@@ -145,7 +157,9 @@ impl Transfer {
     ) -> io::Result<bool> {
         let allowed = limit - self.done;
         let piece = self.next_piece(allowed);
-        if matches!(self.action, Action::Copy) && piece.bytes >= DIRECT_BYTES {
+        if matches!(self.action, Action::Copy)
+            && (piece.bytes >= DIRECT_BYTES || self.is_advertised == Some(true))
+        {
             let (output, _) = regions[piece.tensor].borrow_mut().split();
             let bytes = link.receive(&mut output[piece.outputs()])?;
             self.pass(bytes);

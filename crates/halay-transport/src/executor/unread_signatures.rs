@@ -31,6 +31,10 @@ impl UnreadSignatures {
         self.owed.is_empty()
     }
 
+    pub fn owed_bytes(&self) -> usize {
+        self.owed.len() * self.partial.len() - self.heard
+    }
+
     #[inline]
     pub fn lets_call_end(&self) -> bool {
         self.owed.len() <= MOST_OWED

@@ -41,6 +41,12 @@ pub struct Port {
     /// The cores on the device's socket, if that is known.
     #[serde(skip)]
     pub cores: Vec<usize>,
+    /// The place in its table of P_Keys of the first full membership, or else of the first of any.
+    #[serde(skip)]
+    pub partition_index: u16,
+    /// The traffic class that an administrator has set for all its RoCE connections.
+    #[serde(skip)]
+    pub traffic_class: Option<u8>,
 }
 
 /// A link layer.
@@ -87,6 +93,11 @@ impl Port {
         format!("{}:{}", self.device, self.number)
     }
 
+    /// Whether it is on the same socket as one of `cores`, or nothing says otherwise.
+    pub fn is_near(&self, cores: &[usize]) -> bool {
+        self.cores.is_empty() || self.cores.iter().any(|core| cores.contains(core))
+    }
+
     /// Why no setting could make it usable.
     pub fn objection(&self) -> Option<String> {
         Some(match (self.layer, self.state.as_str()) {
@@ -128,6 +139,10 @@ impl Port {
             virtual_function_of: link("device/physfn"),
             gids: gid_table(&folder),
             cores: core_list(&of_device("device/local_cpulist")),
+            partition_index: best_partition(&folder),
+            traffic_class: text(&device_folder.join(format!("tc/{number}/traffic_class")))
+                .lines()
+                .find_map(|line| line.strip_prefix("Global tclass=")?.parse().ok()),
         }
     }
 }
@@ -157,6 +172,18 @@ fn gid_table(port: &Path) -> Vec<Gid> {
         })
     };
     lines.filter_map(entry).collect()
+}
+
+/// Two limited members of a partition cannot reach each other.
+fn best_partition(port: &Path) -> u16 {
+    const FULL_MEMBER: u16 = 0x8000;
+    let keys = (0..=u16::MAX).map_while(|index| {
+        let key = text(&port.join(format!("pkeys/{index}")));
+        Some((index, u16::from_str_radix(key.trim_start_matches("0x"), 16).ok()?))
+    });
+    let mut memberships = keys.filter(|(_, key)| key & !FULL_MEMBER != 0).peekable();
+    let first = memberships.peek().copied();
+    memberships.find(|(_, key)| key & FULL_MEMBER != 0).or(first).map_or(0, |(index, _)| index)
 }
 
 /// As in `0-23,48-71`.

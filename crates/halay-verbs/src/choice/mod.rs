@@ -12,7 +12,7 @@ use std::cmp::Reverse;
 
 pub use gid::Gid;
 pub use machine::{Layer, Port};
-pub use options::Options;
+pub use options::{Options, PortSettings};
 pub use pairs::{Endpoint, Pair, Route, every_pair, matched_pairs, rails_among};
 
 /// NCCL's limit too.
@@ -42,8 +42,7 @@ pub fn choose(ports: Vec<Port>, options: &Options, cores: &[usize]) -> Vec<Verdi
             (None, None) => Err(format!("barred by {in_force}")),
             (None, Some(_)) => gid::candidates(&port, options),
         };
-        let is_near = port.cores.is_empty() || port.cores.iter().any(|core| cores.contains(core));
-        Verdict { port, gids, is_near }
+        Verdict { is_near: port.is_near(cores), port, gids }
     };
     let mut verdicts: Vec<_> = ports.into_iter().map(judge).collect();
     verdicts.sort_by_key(|Verdict { port, gids, is_near }| match gids {
@@ -56,4 +55,22 @@ pub fn choose(ports: Vec<Port>, options: &Options, cores: &[usize]) -> Vec<Verdi
         beyond.gids = Err(format!("a rank uses at most {MAX_PORTS} ports"));
     }
     verdicts
+}
+
+/// The place of `local_rank` among the ranks of its host that prefer the same ports, and their
+/// number. `cores` has those of each rank there.
+pub fn place_among_sharers(
+    verdicts: &[Verdict],
+    options: &Options,
+    cores: &[Vec<usize>],
+    local_rank: usize,
+) -> (usize, usize) {
+    let is_sharer = |cores: &&Vec<usize>| {
+        let mut taken = verdicts.iter().filter(|verdict| verdict.gids.is_ok());
+        options.is_ordered() || taken.all(|taken| taken.port.is_near(cores) == taken.is_near)
+    };
+    (
+        cores.iter().take(local_rank).filter(is_sharer).count(),
+        cores.iter().filter(is_sharer).count(),
+    )
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use super::filter::{self, Filter};
+use super::{Layer, Port};
 
 /// A try waits 4.096 µs times two to the power of the timeout.
 const TIMEOUT_UNIT: Duration = Duration::from_nanos(4096);
@@ -14,6 +15,10 @@ const TIMEOUT_UNIT: Duration = Duration::from_nanos(4096);
 const TIMEOUTS: RangeInclusive<u8> = 14..=20;
 /// With NCCL's 7, Soft-RoCE never gives up.
 const RETRIES: u8 = 6;
+/// DSCP 26 with ECN, which NVIDIA's recipes for lossless RoCE use. It is UCX's default too.
+const ROCE_TRAFFIC_CLASS: u8 = 106;
+/// NCCL's.
+const SPLIT_ABOVE_BYTES: u32 = 8192;
 
 /// The value of each.
 #[derive(Clone, Debug)]
@@ -31,11 +36,23 @@ pub struct Options {
     pub(crate) timeout: u8,
     pub(crate) retries: u8,
     pub(crate) service_level: u8,
-    pub(crate) traffic_class: u8,
-    pub(crate) partition_index: u16,
+    traffic_class: Option<u8>,
+    partition_index: Option<u16>,
+    adaptive_routing: Option<bool>,
+    split_above_bytes: u32,
     pub(crate) queue_pairs: usize,
     pub(crate) inline: bool,
     pub(crate) relaxed_ordering: bool,
+}
+
+/// What the settings and a port's own configuration come to, for its queue pairs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortSettings {
+    pub number: u8,
+    pub partition_index: u16,
+    pub traffic_class: u8,
+    /// Under adaptive routing, a longer write goes apart from its immediate value.
+    pub split_above_bytes: Option<u32>,
 }
 
 impl Options {
@@ -117,8 +134,11 @@ impl Options {
                 .unwrap_or(*TIMEOUTS.start()),
             retries,
             service_level: byte("NCCL_IB_SL", 15)?.unwrap_or(0),
-            traffic_class: byte("NCCL_IB_TC", u8::MAX)?.unwrap_or(0),
-            partition_index: number("NCCL_IB_PKEY", 0..=u16::MAX.into())?.unwrap_or(0) as u16,
+            traffic_class: byte("NCCL_IB_TC", u8::MAX)?,
+            partition_index: number("NCCL_IB_PKEY", 0..=u16::MAX.into())?.map(|index| index as u16),
+            adaptive_routing: byte("NCCL_IB_ADAPTIVE_ROUTING", 1)?.map(|value| value != 0),
+            split_above_bytes: number("NCCL_IB_AR_THRESHOLD", 0..=u32::MAX)?
+                .unwrap_or(SPLIT_ABOVE_BYTES),
             queue_pairs: number("NCCL_IB_QPS_PER_CONNECTION", 1..=128)?.unwrap_or(1) as usize,
             inline: byte("NCCL_IB_USE_INLINE", 1)? != Some(0),
             relaxed_ordering: byte("NCCL_IB_PCI_RELAXED_ORDERING", 2)? != Some(0),
@@ -130,6 +150,20 @@ impl Options {
     pub fn confine_roce(&mut self, interfaces: impl IntoIterator<Item = (String, IpAddr)>) {
         if !self.filters.iter().any(|filter| filter.name == filter::OWN) {
             self.interfaces = Some(interfaces.into_iter().collect());
+        }
+    }
+
+    pub(crate) fn for_port(&self, port: &Port) -> PortSettings {
+        let is_roce = port.layer == Layer::RoCE;
+        let own_class = if is_roce { port.traffic_class.unwrap_or(ROCE_TRAFFIC_CLASS) } else { 0 };
+        PortSettings {
+            number: port.number,
+            partition_index: self.partition_index.unwrap_or(port.partition_index),
+            traffic_class: self.traffic_class.unwrap_or(own_class),
+            split_above_bytes: self
+                .adaptive_routing
+                .unwrap_or(!is_roce)
+                .then_some(self.split_above_bytes),
         }
     }
 

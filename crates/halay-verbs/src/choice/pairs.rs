@@ -132,8 +132,8 @@ pub fn matched_pairs(near: &[Endpoint], far: &[Endpoint]) -> Vec<Pair> {
     matched
 }
 
-/// The `proven` pairs that one link uses: equals of the best, since they take turns. Ranks on one
-/// host deal these out; this is number `place` of `sharers`. If `ordered`, the first is the best.
+/// The `proven` pairs that one link uses: equals of the best, since they take turns. Ranks that
+/// prefer the same ones deal them out; this is number `place` of `sharers`. If `ordered`, the first is the best.
 pub fn rails_among(
     mut proven: Vec<Pair>,
     (near, far): (&[Endpoint], &[Endpoint]),

@@ -70,23 +70,27 @@ impl Machine {
     }
 
     fn offer(&self, settings: &str) -> Vec<Endpoint> {
-        let endpoint = |Verdict { port, gids, is_near }| {
-            let (name, Port { layer, mbits_s, lid, .. }) = (port.name(), port);
-            let (needs_gid, mtu_bytes, message_bytes) = (false, 4096, 1 << 30);
-            Some(Endpoint {
-                name,
-                layer,
-                mbits_s,
-                is_near,
-                lid,
-                needs_gid,
-                mtu_bytes,
-                message_bytes,
-                gids: gids.ok()?,
-            })
-        };
-        self.verdicts(settings).into_iter().filter_map(endpoint).collect()
+        offer(self.verdicts(settings))
     }
+}
+
+fn offer(verdicts: Vec<Verdict>) -> Vec<Endpoint> {
+    let endpoint = |Verdict { port, gids, is_near }| {
+        let (name, Port { layer, mbits_s, lid, .. }) = (port.name(), port);
+        let (needs_gid, mtu_bytes, message_bytes) = (false, 4096, 1 << 30);
+        Some(Endpoint {
+            name,
+            layer,
+            mbits_s,
+            is_near,
+            lid,
+            needs_gid,
+            mtu_bytes,
+            message_bytes,
+            gids: gids.ok()?,
+        })
+    };
+    verdicts.into_iter().filter_map(endpoint).collect()
 }
 
 fn options(settings: &str) -> Result<Options, String> {
@@ -267,6 +271,65 @@ fn fast_ports_come_first_and_then_near_ones() {
 }
 
 #[test]
+fn ranks_that_alternate_between_sockets_use_every_card() {
+    let machine = Machine::new();
+    for card in 0..8 {
+        let cores = ["0-3", "4-7"][card / 4];
+        machine
+            .infiniband(&format!("mlx5_{card}:1"), true)
+            .write(&format!("mlx5_{card}/device/local_cpulist"), cores);
+    }
+    for ranks in [2, 4, 8] {
+        let cores = Vec::from_iter((0..ranks).map(|rank| vec![rank % 2 * 4 + rank / 2]));
+        let (options, far) = (options("").unwrap(), machine.offer(""));
+        let mut used = Vec::new();
+        for rank in 0..ranks {
+            let verdicts = choose(Port::all_under(machine.0.path()), &options, &cores[rank]);
+            let (place, near) =
+                (place_among_sharers(&verdicts, &options, &cores, rank), offer(verdicts));
+            for rail in rails_among(matched_pairs(&near, &far), (&near, &far), false, place) {
+                assert!(near[rail.near.0].is_near);
+                used.push(near[rail.near.0].name.clone());
+            }
+        }
+        used.sort();
+        assert_eq!(used.join(" "), machine.taken(""), "{ranks} ranks");
+    }
+}
+
+#[test]
+fn a_port_has_its_own_partition_and_traffic_class_unless_the_user_gives_one() {
+    let machine = Machine::new();
+    machine.infiniband("a:1", true).infiniband("b:1", true);
+    machine.roce("c:1", true, "10.0.0.1").roce("d:1", true, "10.0.0.2");
+    for (device, keys) in
+        [("a", ["0x7fff", "0x8000", "0x8012"]), ("b", ["0x0000", "0x0012", "0x7fff"])]
+    {
+        for (index, key) in keys.iter().enumerate() {
+            machine.write(&format!("{device}/ports/1/pkeys/{index}"), key);
+        }
+    }
+    machine.write("d/tc/1/traffic_class", "Global tclass=162");
+    let of_ports = |settings| {
+        let summary = |verdict: Verdict| {
+            let port = options(settings).unwrap().for_port(&verdict.port);
+            (port.partition_index, port.traffic_class, port.split_above_bytes)
+        };
+        Vec::from_iter(machine.verdicts(settings).into_iter().map(summary))
+    };
+    assert_eq!(
+        of_ports(""),
+        [(2, 0, Some(8192)), (1, 0, Some(8192)), (0, 106, None), (0, 162, None)]
+    );
+    assert_eq!(
+        of_ports("NCCL_IB_PKEY=3 NCCL_IB_TC=0 NCCL_IB_ADAPTIVE_ROUTING=0"),
+        [(3, 0, None); 4]
+    );
+    let split = of_ports("NCCL_IB_ADAPTIVE_ROUTING=1 NCCL_IB_AR_THRESHOLD=0x10 NCCL_IB_TC=0x6a");
+    assert_eq!(split[3], (0, 106, Some(16)));
+}
+
+#[test]
 fn infiniband_never_pairs_with_roce_nor_one_version_with_another() {
     let infiniband = Machine::new().infiniband("a:1", true).offer("");
     let roce = |settings| Machine::new().roce("a:1", true, "10.0.0.1").offer(settings);
@@ -278,23 +341,14 @@ fn infiniband_never_pairs_with_roce_nor_one_version_with_another() {
 #[test]
 fn nccls_attributes_are_read_and_bad_ones_are_named() {
     let given = options(
-        "NCCL_IB_TIMEOUT=22 NCCL_IB_RETRY_CNT=7 NCCL_IB_SL=3 NCCL_IB_TC=0x6a NCCL_IB_PKEY=1 \
+        "NCCL_IB_TIMEOUT=22 NCCL_IB_RETRY_CNT=7 NCCL_IB_SL=3 \
          NCCL_IB_QPS_PER_CONNECTION=4 NCCL_IB_USE_INLINE=0 NCCL_IB_PCI_RELAXED_ORDERING=0",
     );
     let summary = |o: Options| {
-        (
-            o.timeout,
-            o.retries,
-            o.service_level,
-            o.traffic_class,
-            o.partition_index,
-            o.queue_pairs,
-            o.inline,
-            o.relaxed_ordering,
-        )
+        (o.timeout, o.retries, o.service_level, o.queue_pairs, o.inline, o.relaxed_ordering)
     };
-    assert_eq!(summary(given.unwrap()), (22, 7, 3, 106, 1, 4, false, false));
-    assert_eq!(summary(options("").unwrap()), (19, 6, 0, 0, 0, 1, true, true));
+    assert_eq!(summary(given.unwrap()), (22, 7, 3, 4, false, false));
+    assert_eq!(summary(options("").unwrap()), (19, 6, 0, 1, true, true));
     for bad in [
         "NCCL_IB_SL=16",
         "NCCL_IB_TIMEOUT=x",

@@ -10,6 +10,13 @@ structures! {
     leading ibv_context {
         device: *mut ibv_device,
         ops: ibv_context_ops,
+        cmd_fd: c_int,
+        async_fd: c_int,
+    }
+    whole ibv_async_event {
+        // The address of a queue, or the number of a port.
+        element: usize,
+        event_type: c_uint,
     }
     whole ibv_context_ops {
         _before_poll: [usize; 11],
@@ -200,10 +207,16 @@ constants! {
     IBV_QP_SQ_PSN: c_int = 0x1_0000 as ibv_qp_attr_mask::IBV_QP_SQ_PSN.0;
     IBV_QP_MAX_DEST_RD_ATOMIC: c_int = 0x2_0000 as ibv_qp_attr_mask::IBV_QP_MAX_DEST_RD_ATOMIC.0;
     IBV_QP_DEST_QPN: c_int = 0x10_0000 as ibv_qp_attr_mask::IBV_QP_DEST_QPN.0;
+    IBV_WR_RDMA_WRITE: c_uint = 0 as ibv_wr_opcode::IBV_WR_RDMA_WRITE;
     IBV_WR_RDMA_WRITE_WITH_IMM: c_uint = 1 as ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM;
     IBV_SEND_SIGNALED: c_uint = 0x2 as ibv_send_flags::IBV_SEND_SIGNALED.0;
     IBV_SEND_SOLICITED: c_uint = 0x4 as ibv_send_flags::IBV_SEND_SOLICITED.0;
     IBV_SEND_INLINE: c_uint = 0x8 as ibv_send_flags::IBV_SEND_INLINE.0;
+    IBV_EVENT_CQ_ERR: c_uint = 0 as ibv_event_type::IBV_EVENT_CQ_ERR as c_uint;
+    IBV_EVENT_QP_FATAL: c_uint = 1 as ibv_event_type::IBV_EVENT_QP_FATAL as c_uint;
+    IBV_EVENT_QP_REQ_ERR: c_uint = 2 as ibv_event_type::IBV_EVENT_QP_REQ_ERR as c_uint;
+    IBV_EVENT_QP_ACCESS_ERR: c_uint = 3 as ibv_event_type::IBV_EVENT_QP_ACCESS_ERR as c_uint;
+    IBV_EVENT_DEVICE_FATAL: c_uint = 8 as ibv_event_type::IBV_EVENT_DEVICE_FATAL as c_uint;
     IBV_WC_SUCCESS: c_uint = 0 as ibv_wc_status::IBV_WC_SUCCESS;
     IBV_WC_RETRY_EXC_ERR: c_uint = 12 as ibv_wc_status::IBV_WC_RETRY_EXC_ERR;
     IBV_WC_RECV_RDMA_WITH_IMM: c_uint = 129 as ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM;

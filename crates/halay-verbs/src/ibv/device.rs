@@ -2,12 +2,16 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_void};
-use std::ptr::NonNull;
+use std::ops::Range;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::{io, mem, process, slice};
 
+use parking_lot::Mutex;
+use rustix::fs::{OFlags, fcntl_setfl};
+
 use super::Pages;
-use super::library::{Library, done, made};
+use super::library::{Library, done, fork_copies_pinned_pages, made};
 use super::sys::*;
 
 const CONTAINER_FIX: &str =
@@ -18,6 +22,8 @@ pub struct Device {
     pub(super) library: &'static Library,
     pub(super) context: NonNull<ibv_context>,
     pub(super) domain: NonNull<c_void>,
+    /// Its fatal events: the address of the queue, unless the whole device failed, and what happened.
+    pub(super) failures: Mutex<Vec<(Option<usize>, &'static CStr)>>,
     opener: u32,
 }
 
@@ -34,17 +40,21 @@ pub struct PortLimits {
 /// What others may do with registered memory.
 #[derive(Clone, Copy)]
 pub enum Access {
-    /// The device may read it, to send it.
+    /// The device may read what it holds now. It may be mapped read-only.
+    Read,
+    /// The device may read it, whatever is written to it later.
     Send,
     /// A peer may write it. With `relaxed`, the bytes of one write may land in any order.
     Receive { relaxed: bool },
 }
 
-/// A registration. It cannot outlive its memory, since it holds that.
+/// A registration.
 pub struct Region {
     raw: NonNull<ibv_mr>,
     pub(super) device: Arc<Device>,
-    pub(super) pages: Arc<Pages>,
+    pub(super) addresses: Range<usize>,
+    /// If they are Halay's own, it holds them.
+    pages: Option<Arc<Pages>>,
     pub(super) local_key: u32,
     pub remote_key: u32,
 }
@@ -66,14 +76,17 @@ impl Device {
         })?;
         let context = open_context(library, name)?;
         // SAFETY: the context is open.
-        match made(unsafe { (library.ibv_alloc_pd)(context.as_ptr()) }) {
-            Ok(domain) => Ok(Arc::new(Device { library, context, domain, opener: process::id() })),
-            Err(error) => {
+        let domain =
+            made(unsafe { (library.ibv_alloc_pd)(context.as_ptr()) }).map_err(|error| {
                 // SAFETY: nothing was made from the context.
                 unsafe { (library.ibv_close_device)(context.as_ptr()) };
-                Err(format!("{name} gives no protection domain: {error}; {CONTAINER_FIX}"))
-            }
-        }
+                format!("{name} gives no protection domain: {error}; {CONTAINER_FIX}")
+            })?;
+        let failures = Mutex::default();
+        let device = Device { library, context, domain, failures, opener: process::id() };
+        fcntl_setfl(device.events(), OFlags::NONBLOCK)
+            .map_err(|error| format!("{name} has no queue of events: {error}; {CONTAINER_FIX}"))?;
+        Ok(Arc::new(device))
     }
 
     pub fn port(&self, number: u8) -> io::Result<PortLimits> {
@@ -94,19 +107,34 @@ impl Device {
 
     /// Pins `pages`, which counts against `ulimit -l`.
     pub fn register(self: &Arc<Self>, pages: &Arc<Pages>, access: Access) -> io::Result<Region> {
-        if !self.library.fork_copies_pinned_pages() {
+        if !fork_copies_pinned_pages() {
             pages.hide_from_children()?;
         }
-        let (domain, start, bytes) = (self.domain.as_ptr(), pages.start(), pages.bytes());
+        let start = pages.start().expose_provenance();
+        let mut region = self.register_addresses(start..start + pages.bytes(), access)?;
+        region.pages = Some(pages.clone());
+        Ok(region)
+    }
+
+    /// Pins the pages that are at `addresses` now. If others come to be there, the device goes on
+    /// using these.
+    pub fn register_addresses(
+        self: &Arc<Self>,
+        addresses: Range<usize>,
+        access: Access,
+    ) -> io::Result<Region> {
+        let start = ptr::with_exposed_provenance_mut::<u8>(addresses.start);
+        let (domain, bytes) = (self.domain.as_ptr(), addresses.len());
         let (flags, relaxed) = match access {
+            Access::Read => (0, false),
             // Without local write, a page that was never touched could be pinned as the zero page.
             Access::Send => (IBV_ACCESS_LOCAL_WRITE, false),
             Access::Receive { relaxed } => {
                 (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE, relaxed)
             }
         };
-        // SAFETY: the pages are mapped, and the region keeps them so. Only the newer entry point
-        // takes optional flags, and it drops those that the kernel does not know.
+        // SAFETY: the kernel checks the addresses, and nobody has the key yet. Only the newer entry
+        // point takes optional flags, and it drops those that the kernel does not know.
         let raw = made(unsafe {
             match self.library.ibv_reg_mr_iova2.filter(|_| relaxed) {
                 Some(register) => {
@@ -121,7 +149,8 @@ impl Device {
         Ok(Region {
             raw,
             device: self.clone(),
-            pages: pages.clone(),
+            addresses,
+            pages: None,
             local_key: lkey,
             remote_key: rkey,
         })
@@ -136,7 +165,7 @@ impl Device {
 impl Region {
     /// Where a peer finds the first byte.
     pub fn address(&self) -> u64 {
-        self.pages.start().addr() as u64
+        self.addresses.start as u64
     }
 }
 
@@ -187,7 +216,7 @@ impl Drop for Region {
         let deregister = || unsafe { (self.device.library.ibv_dereg_mr)(self.raw.as_ptr()) };
         if self.device.is_inherited() || deregister() != 0 {
             // The address must not come to mean other memory. A child may not even have the pages.
-            mem::forget(self.pages.clone());
+            mem::forget(self.pages.take());
         }
     }
 }

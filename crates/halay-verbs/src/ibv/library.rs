@@ -54,6 +54,9 @@ library! {
     fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
     fn ibv_wc_status_str(c_uint) -> *const c_char;
+    fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+    fn ibv_ack_async_event(*mut ibv_async_event);
+    fn ibv_event_type_str(c_uint) -> *const c_char;
     fn ibv_fork_init() -> c_int;
     #[newer] fn ibv_is_fork_initialized() -> c_uint;
 }
@@ -83,6 +86,13 @@ impl Library {
         // SAFETY: it takes nothing.
         self.ibv_is_fork_initialized.is_some_and(|ask| unsafe { ask() } == IBV_FORK_UNNEEDED)
     }
+}
+
+/// See [`Library::fork_copies_pinned_pages`].
+pub fn fork_copies_pinned_pages() -> bool {
+    // Some releases of the library ask the kernel each time.
+    static ANSWER: OnceLock<bool> = OnceLock::new();
+    *ANSWER.get_or_init(|| Library::load().is_ok_and(Library::fork_copies_pinned_pages))
 }
 
 /// For a call that returns null and sets `errno`.

@@ -12,7 +12,7 @@ use rustix::fs::{OFlags, fcntl_setfl};
 use super::library::{done, made};
 use super::sys::*;
 use super::{Device, Region};
-use crate::choice::{Options, Route};
+use crate::choice::{Options, PortSettings, Route};
 
 /// What fits in a work request of 256 bytes on Mellanox devices, beside its headers.
 const INLINE_BYTES: u32 = 220;
@@ -28,8 +28,10 @@ pub struct QueuePair {
     completions: *mut c_void,
     raw: *mut ibv_qp,
     operations: ibv_context_ops,
-    port: u8,
+    port: PortSettings,
     inline_bytes: u32,
+    /// Whether the device has refused an event for landings alone, as Azure's MANA does.
+    signals_everything: bool,
     polled: [ibv_wc; POLLED_AT_ONCE],
 }
 
@@ -47,8 +49,7 @@ pub struct Write<'a> {
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub region: &'a Region,
-    pub offset: usize,
-    pub bytes: u32,
+    pub bytes: &'a [u8],
 }
 
 pub enum Completion {
@@ -68,11 +69,12 @@ impl QueuePair {
     /// One that takes receives, but is not connected yet.
     pub fn new(
         device: &Arc<Device>,
-        port: u8,
+        port: PortSettings,
         (sends, receives): (u32, u32),
         options: &Options,
     ) -> io::Result<Self> {
         let (library, context) = (device.library, device.context.as_ptr());
+        let sends = if port.split_above_bytes.is_some() { 2 * sends } else { sends };
         let mut pair = QueuePair {
             device: device.clone(),
             channel: null_mut(),
@@ -82,6 +84,7 @@ impl QueuePair {
             operations: unsafe { (*context).ops },
             port,
             inline_bytes: 0,
+            signals_everything: false,
             polled: Default::default(),
         };
         // SAFETY: each call gets live objects, and dropping `pair` destroys those made so far. The
@@ -99,8 +102,8 @@ impl QueuePair {
         pair.create(sends, receives, inline_bytes).or_else(|_| pair.create(sends, receives, 0))?;
         let attributes = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
-            pkey_index: options.partition_index,
-            port_num: port,
+            pkey_index: port.partition_index,
+            port_num: port.number,
             qp_access_flags: IBV_ACCESS_REMOTE_WRITE,
             ..Default::default()
         };
@@ -124,7 +127,7 @@ impl QueuePair {
         let mut path = ibv_ah_attr {
             dlid: route.lid,
             sl: options.service_level,
-            port_num: self.port,
+            port_num: self.port.number,
             ..Default::default()
         };
         if let Some((own_index, theirs)) = route.gids {
@@ -135,7 +138,7 @@ impl QueuePair {
                 flow_label: 0,
                 sgid_index: own_index,
                 hop_limit: u8::MAX,
-                traffic_class: options.traffic_class,
+                traffic_class: self.port.traffic_class,
             };
         }
         let receiving = ibv_qp_attr {
@@ -183,17 +186,26 @@ impl QueuePair {
             rkey: write.remote_key,
             ..Default::default()
         };
-        if let Some(Source { region, offset, bytes }) = write.source {
-            if offset.saturating_add(bytes as usize) > region.pages.bytes() {
+        if let Some(Source { region, bytes }) = write.source {
+            let start = bytes.as_ptr().expose_provenance();
+            if start < region.addresses.start || start + bytes.len() > region.addresses.end {
                 return Err(io::ErrorKind::InvalidInput.into());
             }
-            let addr = region.pages.start().wrapping_add(offset).expose_provenance() as u64;
-            piece = ibv_sge { addr, length: bytes, lkey: region.local_key };
+            let length = bytes.len().try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
+            piece = ibv_sge { addr: start as u64, length, lkey: region.local_key };
             request.num_sge = 1;
-            request.send_flags |= if bytes <= self.inline_bytes { IBV_SEND_INLINE } else { 0 };
         }
         request.sg_list = &mut piece;
-        // SAFETY: the request is read during the call alone, as are inline bytes, which are mapped.
+        let inline =
+            if (1..=self.inline_bytes).contains(&piece.length) { IBV_SEND_INLINE } else { 0 };
+        let mut last = request;
+        // Switches may spread a plain write over several paths, but not one with an immediate.
+        if self.port.split_above_bytes.is_some_and(|most| piece.length > most) {
+            (request.opcode, request.send_flags, last.num_sge) = (IBV_WR_RDMA_WRITE, 0, 0);
+            request.next = &mut last;
+        }
+        request.send_flags |= inline;
+        // SAFETY: the requests are read during the call alone, as are inline bytes.
         done(unsafe { post(self.raw, &mut request, &mut null_mut()) })
     }
 
@@ -229,7 +241,24 @@ impl QueuePair {
     pub fn request_event(&mut self, writes_too: bool) -> io::Result<()> {
         let request = self.operations.req_notify_cq.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the queue is alive.
-        done(unsafe { request(self.completions, c_int::from(!writes_too)) })
+        let ask =
+            |landings_only: bool| done(unsafe { request(self.completions, landings_only.into()) });
+        if !writes_too && !self.signals_everything {
+            if ask(true).is_ok() {
+                return Ok(());
+            }
+            self.signals_everything = true;
+        }
+        ask(false)
+    }
+
+    /// What a fatal event said, once the device's [were taken](Device::take_events).
+    pub fn failure(&self) -> Option<&'static CStr> {
+        self.device.failure(self.objects())
+    }
+
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
     }
 
     pub fn events(&self) -> BorrowedFd<'_> {
@@ -250,7 +279,7 @@ impl QueuePair {
 
     /// Whether the port still says that it is up.
     pub fn is_port_active(&self) -> bool {
-        self.device.port(self.port).is_ok_and(|port| port.is_active)
+        self.device.port(self.port.number).is_ok_and(|port| port.is_active)
     }
 
     pub fn is_inherited(&self) -> bool {
@@ -274,8 +303,13 @@ impl QueuePair {
         let create = self.device.library.ibv_create_qp;
         // SAFETY: the domain and the queue are alive.
         self.raw = made(unsafe { create(self.device.domain.as_ptr(), &mut attributes) })?.as_ptr();
-        self.inline_bytes = inline_bytes;
+        // HiSilicon's driver lowers the size, with no error.
+        self.inline_bytes = inline_bytes.min(attributes.cap.max_inline_data);
         Ok(())
+    }
+
+    fn objects(&self) -> [usize; 2] {
+        [self.raw.addr(), self.completions.addr()]
     }
 
     fn modify(&mut self, mut attributes: ibv_qp_attr, mask: c_int) -> io::Result<()> {
@@ -303,5 +337,6 @@ impl Drop for QueuePair {
                 (library.ibv_destroy_comp_channel)(self.channel);
             }
         }
+        self.device.forget_failures(self.objects());
     }
 }

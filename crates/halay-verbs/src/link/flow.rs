@@ -4,6 +4,9 @@
 //! same places from the lengths alone. A *credit* is the count of messages that the receiver has
 //! finished with; it rides on every write the other way, and has a write of its own once a quarter
 //! of the room is at stake. So a sender whose messages were all read has room for more.
+//!
+//! A message that is *placed* goes to memory that the receiver has advertised. It counts against the
+//! window, but takes no room.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -15,9 +18,38 @@ const LINE_BYTES: usize = 64;
 /// What a write carries as its immediate value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Label {
-    /// Below 2^24. A write of none is no message, and only brings a credit.
+    pub kind: Kind,
+    /// Below 2^22.
     pub bytes: usize,
     pub credit: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// No message, and only the credit.
+    Credit,
+    /// Bytes of the stream, in the ring.
+    InRing,
+    /// Bytes of the stream, where they were advertised.
+    Placed,
+    /// An [`Advertisement`], in the ring.
+    Advertisement,
+}
+
+/// Where the receiver wants the bytes of the stream from `start` to `end`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Advertisement {
+    pub start: u64,
+    pub end: u64,
+    pub address: u64,
+    pub key: u32,
+}
+
+/// What is left of a message of the stream.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Unread {
+    InRing(Range<usize>),
+    Placed(usize),
 }
 
 /// The sender's view of the peer's ring.
@@ -35,7 +67,7 @@ pub struct Inbox {
     ring_bytes: usize,
     /// Where the next message will land.
     position: usize,
-    unread: VecDeque<Range<usize>>,
+    unread: VecDeque<(Kind, Range<usize>)>,
     credit: u8,
     /// The messages, and their room, that were read since the last credit went out.
     owed: (usize, usize),
@@ -50,11 +82,27 @@ pub struct ProtocolViolation;
 
 impl Label {
     pub fn encode(self) -> u32 {
-        (self.bytes as u32) << 8 | u32::from(self.credit)
+        (self.bytes as u32) << 10 | (self.kind as u32) << 8 | u32::from(self.credit)
     }
 
     pub fn decode(immediate: u32) -> Self {
-        Label { bytes: immediate as usize >> 8, credit: immediate as u8 }
+        let kinds = [Kind::Credit, Kind::InRing, Kind::Placed, Kind::Advertisement];
+        let rest = immediate as usize >> 8;
+        Label { kind: kinds[rest & 3], bytes: rest >> 2, credit: immediate as u8 }
+    }
+}
+
+impl Advertisement {
+    pub const BYTES: usize = 32;
+
+    pub fn encode(self) -> [[u8; 8]; 4] {
+        [self.start, self.end, self.address, self.key.into()].map(u64::to_le_bytes)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, ProtocolViolation> {
+        let words = <[[u8; 8]; 4]>::try_from(bytes.as_chunks().0).map_err(|_| ProtocolViolation)?;
+        let [start, end, address, key] = words.map(u64::from_le_bytes);
+        Ok(Advertisement { start, end, address, key: key as u32 })
     }
 }
 
@@ -70,16 +118,17 @@ impl Outbox {
         }
     }
 
-    /// The longest message that could go now.
-    pub fn room(&self) -> usize {
-        if self.uncredited.len() == WINDOW {
-            0
-        } else {
-            self.free_bytes.min(self.ring_bytes - self.position)
-        }
+    /// Whether the window has a place for one more message.
+    pub fn is_open(&self) -> bool {
+        self.uncredited.len() < WINDOW
     }
 
-    /// Takes room for a message of 1 to [`room`](Self::room) bytes, and returns its place.
+    /// The longest message that could go to the ring now. It is a multiple of a cache line.
+    pub fn room(&self) -> usize {
+        if self.is_open() { self.free_bytes.min(self.ring_bytes - self.position) } else { 0 }
+    }
+
+    /// Takes up to [`room`](Self::room) bytes for a message, and returns their place.
     pub fn claim(&mut self, bytes: usize) -> usize {
         let (place, taken) = (self.position, footprint(bytes));
         self.position = (place + taken) % self.ring_bytes;
@@ -110,34 +159,39 @@ impl Inbox {
         }
     }
 
-    /// Notes that a message of `bytes` has landed.
-    pub fn land(&mut self, bytes: usize) -> Result<(), ProtocolViolation> {
-        let (place, taken) = (self.position, footprint(bytes));
-        if place.max(self.held_bytes) + taken > self.ring_bytes
+    /// Notes that a message has landed, and returns what it takes of the ring. An advertisement must
+    /// be read from there before the next credit.
+    pub fn land(&mut self, kind: Kind, bytes: usize) -> Result<Range<usize>, ProtocolViolation> {
+        let in_ring = if kind == Kind::Placed { 0 } else { bytes };
+        let (place, taken) = (self.position, footprint(in_ring));
+        if bytes == 0
+            || place.max(self.held_bytes) + taken > self.ring_bytes
             || self.unread.len() + self.owed.0 == WINDOW
         {
             return Err(ProtocolViolation);
         }
         self.position = (place + taken) % self.ring_bytes;
         self.held_bytes += taken;
-        self.unread.push_back(place..place + bytes);
-        Ok(())
+        self.unread.push_back((kind, place..place + bytes));
+        self.pass_advertisements();
+        Ok(place..place + in_ring)
     }
 
-    /// What is left of the oldest message. It lies within the ring.
-    pub fn first(&self) -> Range<usize> {
-        self.unread.front().map_or(0..0, |message| message.start + self.read_of_first..message.end)
+    /// What is left of the oldest message of the stream.
+    pub fn first(&self) -> Option<Unread> {
+        let (kind, place) = self.unread.front()?;
+        let left = place.start + self.read_of_first..place.end;
+        Some(if *kind == Kind::Placed { Unread::Placed(left.len()) } else { Unread::InRing(left) })
     }
 
-    /// Drops some `bytes` of the oldest message, and returns whether that finished it.
+    /// Drops some `bytes` of that, and returns whether that finished it.
     pub fn release(&mut self, bytes: usize) -> bool {
-        let Some(length) = self.unread.front().map(Range::len) else { return false };
+        let Some(length) = self.unread.front().map(|(_, place)| place.len()) else { return false };
         self.read_of_first += bytes;
         let is_finished = self.read_of_first >= length;
         if is_finished {
-            self.unread.pop_front();
-            self.read_of_first = 0;
-            self.owed = (self.owed.0 + 1, self.owed.1 + footprint(length));
+            self.finish_first();
+            self.pass_advertisements();
         }
         is_finished
     }
@@ -153,6 +207,18 @@ impl Inbox {
         self.held_bytes -= bytes;
         self.credit = self.credit.wrapping_add(messages as u8);
         self.credit
+    }
+
+    fn pass_advertisements(&mut self) {
+        while let Some((Kind::Advertisement, _)) = self.unread.front() {
+            self.finish_first();
+        }
+    }
+
+    fn finish_first(&mut self) {
+        let Some((kind, place)) = self.unread.pop_front() else { return };
+        let room = if kind == Kind::Placed { 0 } else { footprint(place.len()) };
+        (self.owed, self.read_of_first) = ((self.owed.0 + 1, self.owed.1 + room), 0);
     }
 }
 
@@ -173,30 +239,51 @@ mod tests {
             let (mut ring, mut sent, mut read) = (vec![0u32; ring_bytes], 0, 0);
             let mut credits = VecDeque::new();
             for _ in 0..3000 {
-                match random.u8(0..3) {
-                    0 if outbox.room() > 0 => {
+                let mut land = |kind, bytes| {
+                    let label = Label::decode(Label { kind, bytes, credit: 9 }.encode());
+                    inbox.land(label.kind, label.bytes).unwrap()
+                };
+                match random.u8(0..7) {
+                    0 | 1 if outbox.room() > 0 => {
                         let most = random.choice([1, 100, ring_bytes]).unwrap();
                         let bytes = random.usize(1..=most.min(outbox.room()));
                         let place = outbox.claim(bytes);
                         ring[place..][..bytes].fill_with(|| (sent += 1, sent).1);
-                        inbox
-                            .land(Label::decode(Label { bytes, credit: 9 }.encode()).bytes)
-                            .unwrap();
+                        assert_eq!(land(Kind::InRing, bytes), place..place + bytes);
                     }
-                    1 => {
-                        let lent = &ring[inbox.first()];
-                        let bytes = lent.len().min(random.usize(1..2000));
-                        lent[..bytes]
-                            .iter()
-                            .for_each(|&word| assert_eq!(word, (read += 1, read).1, "seed {seed}"));
-                        if inbox.release(bytes) && (inbox.owes_much() || random.u8(..) < 20) {
-                            credits.push_back(inbox.give_credit());
-                        }
+                    2 if outbox.room() > 0 && random.bool() => {
+                        let place = outbox.claim(Advertisement::BYTES);
+                        ring[place..][..Advertisement::BYTES].fill(0);
+                        assert_eq!(land(Kind::Advertisement, Advertisement::BYTES).start, place);
+                    }
+                    2 if outbox.is_open() => {
+                        outbox.claim(0);
+                        sent += 3000;
+                        assert!(land(Kind::Placed, 3000).is_empty());
+                    }
+                    3..=5 => {
+                        let most = random.usize(1..2000);
+                        let bytes = match inbox.first() {
+                            Some(Unread::InRing(place)) => {
+                                let lent = &ring[place.start..][..place.len().min(most)];
+                                assert!(
+                                    lent.iter().copied().eq(read + 1..=read + lent.len() as u32)
+                                );
+                                lent.len()
+                            }
+                            Some(Unread::Placed(bytes)) => bytes.min(most),
+                            None => 0,
+                        };
+                        read += bytes as u32;
+                        inbox.release(bytes);
                     }
                     _ => credits
                         .pop_front()
                         .into_iter()
                         .for_each(|credit| outbox.take_credit(credit).unwrap()),
+                }
+                if inbox.owes_much() || random.u8(..) < 5 {
+                    credits.push_back(inbox.give_credit());
                 }
                 assert!(outbox.room() > 0 || read < sent || !credits.is_empty(), "seed {seed}");
             }
@@ -207,10 +294,13 @@ mod tests {
     #[test]
     fn a_peer_that_breaks_the_rules_is_caught() {
         assert_eq!(Outbox::new(256).take_credit(1), Err(ProtocolViolation));
-        assert_eq!(Inbox::new(256).land(257), Err(ProtocolViolation));
+        assert_eq!(Inbox::new(256).land(Kind::InRing, 257), Err(ProtocolViolation));
+        assert_eq!(Inbox::new(256).land(Kind::Placed, 0), Err(ProtocolViolation));
+        assert_eq!(Advertisement::decode(&[0; 31]), Err(ProtocolViolation));
         let mut full = Inbox::new(256);
-        assert_eq!([full.land(256), full.land(1)], [Ok(()), Err(ProtocolViolation)]);
+        let landed = [256, 1].map(|bytes| full.land(Kind::InRing, bytes));
+        assert_eq!(landed, [Ok(0..256), Err(ProtocolViolation)]);
         let mut crowded = Inbox::new(1 << 20);
-        assert_eq!((0..=WINDOW).filter(|_| crowded.land(1).is_ok()).count(), WINDOW);
+        assert_eq!((0..=WINDOW).filter(|_| crowded.land(Kind::Placed, 1).is_ok()).count(), WINDOW);
     }
 }

@@ -1,13 +1,15 @@
 //! A link over one queue pair or several, its *rails*.
 //!
 //! The stream is cut into messages, which take the rails in turn, so the receiver knows where the
-//! next one is. Each is one RDMA write into the peer's ring, out of which the peer reduces.
+//! next one is. Each is one RDMA write: into the peer's ring, out of which the peer reduces, or into
+//! the buffer that the peer would only copy it to.
 //!
 //! An idle queue pair never notices that its peer is gone. So the link keeps the connection over
 //! which it was set up, and takes the end of that for the end of the peer.
 
-mod direct;
 pub mod flow;
+mod incoming;
+mod outgoing;
 mod rail;
 mod rings;
 
@@ -18,30 +20,32 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use direct::Direct;
-use halay_transport::{Interest, Link, closed};
+use halay_transport::{Interest, Link, Registry, closed};
+use incoming::Incoming;
+use outgoing::Outgoing;
 pub use rail::{Address, LEAST_MESSAGE_BYTES, Rail};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use rustix::io::Errno;
 
 use crate::rdma::SharedResources;
 
 pub const MAX_RAILS: usize = 16;
-/// Stands for the socket among the rails' events.
+/// These stand for the socket and for any device, among the rails' events.
 const LIFELINE: u64 = MAX_RAILS as u64;
+const DEVICE: u64 = LIFELINE + 1;
 /// How soon a wait here notices that it should give up.
 const GLANCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 /// A [`Link`] over RDMA.
 pub struct VerbsLink {
-    // These go first: the device is then done with `direct`'s memory, and the peer has all that was
-    // sent when it sees the socket close.
+    // These go first: the device is then done with the program's memory, and the peer has all that
+    // was sent when it sees the socket close.
     rails: Vec<Rail>,
-    direct: Direct,
+    outgoing: Outgoing,
+    incoming: Incoming,
     lifeline: Option<Box<dyn AsFd + Send>>,
     /// Stands for the rails and the socket in a sleep.
     events: OwnedFd,
-    sending: usize,
-    receiving: usize,
     is_closed: bool,
     resources: Arc<SharedResources>,
 }
@@ -50,21 +54,22 @@ impl VerbsLink {
     /// Both ends list their 1 to [`MAX_RAILS`] connected rails in one order.
     pub(crate) fn new(rails: Vec<Rail>, resources: Arc<SharedResources>) -> io::Result<Self> {
         let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let watch = |descriptor, token| {
+            epoll::add(&events, descriptor, epoll::EventData::new_u64(token), epoll::EventFlags::IN)
+        };
         for (place, rail) in (0..).zip(&rails) {
-            epoll::add(
-                &events,
-                rail.events(),
-                epoll::EventData::new_u64(place),
-                epoll::EventFlags::IN,
-            )?;
+            watch(rail.events(), place)?;
+            match watch(rail.device().events(), DEVICE) {
+                Ok(()) | Err(Errno::EXIST) => {}
+                Err(error) => return Err(error.into()),
+            }
         }
         Ok(VerbsLink {
             rails,
-            direct: Direct::default(),
+            outgoing: Outgoing::default(),
+            incoming: Incoming::default(),
             lifeline: None,
             events,
-            sending: 0,
-            receiving: 0,
             is_closed: false,
             resources,
         })
@@ -97,14 +102,23 @@ impl VerbsLink {
         }
     }
 
+    /// Takes in what has come if nothing is unread, and fails if nothing more will.
+    fn fetch(&mut self) -> io::Result<()> {
+        if !self.incoming.has_bytes(&self.rails) {
+            self.incoming.pump(&mut self.rails);
+        }
+        if self.incoming.has_bytes(&self.rails) { Ok(()) } else { self.check() }
+    }
+
     /// Clears the events that have come, asks for the next, and takes in what came before that.
     fn listen(&mut self, writes_too: bool) {
-        let mut room = [MaybeUninit::uninit(); MAX_RAILS + 1];
+        let mut room = [MaybeUninit::uninit(); 2 * MAX_RAILS + 1];
         if let Ok((ready, _)) = epoll::wait(&self.events, &mut room, Some(&Timespec::default())) {
             for event in ready {
-                match self.rails.get_mut(event.data.u64() as usize) {
-                    Some(rail) => rail.clear_events(),
-                    None => self.is_closed = true,
+                match event.data.u64() {
+                    LIFELINE => self.is_closed = true,
+                    DEVICE => self.rails.iter().for_each(|rail| rail.device().take_events()),
+                    place => self.rails[place as usize].clear_events(),
                 }
             }
         }
@@ -129,46 +143,41 @@ impl VerbsLink {
 
 impl Link for VerbsLink {
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        let (first, copied) = self.direct.divide(parts, &self.resources.memories)?;
-        let taken = if copied == 0 {
-            self.direct.send(first, &mut self.rails, &mut self.sending)
-        } else {
-            let rail = &mut self.rails[self.sending];
-            if rail.room() < copied {
-                rail.pump();
-            }
-            let bytes = if self.is_closed { 0 } else { rail.room().min(copied) };
-            if bytes > 0 {
-                rail.send_copy(parts, bytes);
-                self.sending = (self.sending + 1) % self.rails.len();
-            }
-            bytes
-        };
+        if self.is_closed && !self.outgoing.is_under_way() {
+            return Err(closed());
+        }
+        let taken = self.outgoing.send(parts, &mut self.rails, &self.resources)?;
         // The peer may have read the last bytes and closed before their completion was seen here.
         if taken == 0 { self.check().map(|()| 0) } else { Ok(taken) }
     }
 
     fn lend(&mut self, _wanted: usize) -> io::Result<&[u8]> {
-        let rail = &mut self.rails[self.receiving];
-        if rail.unread().is_empty() {
-            rail.pump();
-            if rail.unread().is_empty() {
-                self.check()?;
-            }
-        }
-        Ok(self.rails[self.receiving].unread())
+        self.fetch()?;
+        self.incoming.lend(&self.rails)
     }
 
     fn release(&mut self, bytes: usize) {
-        if self.rails[self.receiving].release(bytes) {
-            self.receiving = (self.receiving + 1) % self.rails.len();
-        }
+        self.incoming.release(bytes, &mut self.rails);
+    }
+
+    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.fetch()?;
+        self.incoming.receive(into, &mut self.rails, &self.resources)
+    }
+
+    fn registry(&self) -> Option<Arc<dyn Registry>> {
+        Some(self.resources.registry.clone())
+    }
+
+    #[allow(unsafe_code)]
+    unsafe fn advertise(&mut self, ahead: usize, into: &mut [u8]) -> bool {
+        self.incoming.advertise(ahead, into, &mut self.rails, &self.resources)
     }
 
     fn arm(&mut self, interest: Interest) -> Option<PollFd<'_>> {
-        self.listen(interest.room && self.direct.is_under_way());
-        let has_bytes = !self.rails[self.receiving].unread().is_empty();
-        let has_room = self.direct.can_move(&self.rails, self.sending);
+        self.listen(interest.room && self.outgoing.is_under_way());
+        let has_bytes = self.incoming.has_bytes(&self.rails);
+        let has_room = self.outgoing.can_move(&self.rails);
         let is_met =
             interest.bytes && has_bytes || interest.room && has_room || self.check().is_err();
         (!is_met).then(|| PollFd::new(&self.events, PollFlags::IN))

@@ -1,14 +1,16 @@
 //! One queue pair of a link, with its rings: an ordered stream of messages in each direction.
 
-use std::io::{self, IoSlice};
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::flow::{Inbox, Label, Outbox, WINDOW};
+use super::flow::{Advertisement, Inbox, Kind, Label, Outbox, Unread, WINDOW};
 use super::rings::Rings;
-use crate::choice::{Endpoint, Gid, Options, Route};
+use crate::choice::{Endpoint, Gid, Options, PortSettings, Route};
 use crate::ibv::{Completion, Device, QueuePair, Region, Source, Write};
 use crate::locked::{LEAST_RING_BYTES, Lease};
 
@@ -20,6 +22,11 @@ const SENDS: u64 = 4 * WINDOW as u64;
 const SIGNAL_EVERY: u64 = 16;
 /// The largest packet. A path must pass one to be of use.
 pub const LEAST_MESSAGE_BYTES: usize = 4096;
+
+/// The longest message that is placed. The receiver can pass none of it on before its end.
+const PLACED_BYTES: usize = 256 << 10;
+/// The most advertisements that are kept. Bytes of any others go through the ring.
+const TARGETS: usize = 1024;
 
 /// What the other end needs to know.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -36,13 +43,16 @@ pub struct Rail {
     queue_pair: QueuePair,
     rings: Rings,
     _lease: Lease,
-    /// The place of its device among the rank's.
-    pub device: usize,
     own: Address,
     peer: Address,
     outbox: Outbox,
     inbox: Inbox,
+    /// The longest message in the ring, and the longest that is placed.
     message_bytes: usize,
+    placed_bytes: usize,
+    /// This end's advertisements that wait for room, and the peer's that have come.
+    unsent: VecDeque<Advertisement>,
+    targets: VecDeque<Advertisement>,
     /// Writes are numbered from 1.
     posted: u64,
     signalled: u64,
@@ -53,11 +63,28 @@ pub struct Rail {
     pub fault: Option<String>,
 }
 
+/// A write from memory that must stay as it is until [`Rail::written`] reaches its number.
+pub struct Sent {
+    pub number: u64,
+    pub bytes: usize,
+}
+
+/// What a write moves.
+enum Payload<'a> {
+    Nothing,
+    /// Bytes that were staged here in the outgoing ring, to the same place in the peer's.
+    Staged(Kind, Range<usize>),
+    /// Registered bytes, to this place in the peer's ring.
+    ToRing(Source<'a>, usize),
+    /// Registered bytes, to this address under this key.
+    Placed(Source<'a>, u64, u32),
+}
+
 impl Rail {
     /// One that is ready for the peer's address. `lease` covers two rings of `ring_bytes`.
     pub fn new(
-        (place, device): (usize, &Arc<Device>),
-        port: u8,
+        device: &Arc<Device>,
+        port: PortSettings,
         ring_bytes: usize,
         lease: Lease,
         options: &Options,
@@ -77,12 +104,14 @@ impl Rail {
             queue_pair,
             rings,
             _lease: lease,
-            device: place,
             own,
             peer: Address::default(),
             outbox: Outbox::new(ring_bytes),
             inbox: Inbox::new(ring_bytes),
             message_bytes: 0,
+            placed_bytes: 0,
+            unsent: VecDeque::new(),
+            targets: VecDeque::new(),
             posted: 0,
             signalled: 0,
             written: 0,
@@ -114,40 +143,86 @@ impl Rail {
         // Eight to a ring keep the copy, the wire and the reduction busy at once.
         self.message_bytes =
             (ring_bytes / 8).max(LEAST_MESSAGE_BYTES).min(port_limit).min(far_limit);
+        self.placed_bytes = PLACED_BYTES.min(port_limit).min(far_limit);
         (self.peer, self.ports) = (peer, ends.map(|(end, _)| end.name.clone()));
         let sequences = (self.own.first_sequence, peer.first_sequence);
         self.queue_pair.connect(&Route::between(ends), peer.queue_pair, sequences, options)
     }
 
-    /// The longest message that could go now.
+    /// The longest message that could go to the ring now.
     pub fn room(&self) -> usize {
         if self.can_post() { self.outbox.room().min(self.message_bytes) } else { 0 }
     }
 
     /// Sends the first `bytes` of `parts`, which fit the [`room`](Self::room), by way of the ring.
-    pub fn send_copy(&mut self, parts: &[IoSlice<'_>], bytes: usize) {
-        let place = self.outbox.claim(bytes);
-        self.rings.stage(place..place + bytes, parts);
-        self.post(None, place, bytes, false);
+    pub fn send_copy<'a>(&mut self, parts: impl Iterator<Item = &'a [u8]>, bytes: usize) {
+        self.stage(Kind::InRing, parts, bytes);
     }
 
-    /// Sends `bytes` of `region` from where they lie, and returns the number of the write.
-    pub fn send_direct(&mut self, region: &Region, offset: usize, bytes: usize) -> u64 {
-        let place = self.outbox.claim(bytes);
-        self.post(Some((region, offset)), place, bytes, true);
-        self.posted
+    /// Whether the peer has advertised a place for the byte at `position` in the stream. Positions
+    /// only rise.
+    pub fn has_target(&mut self, position: u64) -> bool {
+        while self.targets.pop_front_if(|target| target.end <= position).is_some() {}
+        self.targets.front().is_some_and(|target| target.start <= position)
+    }
+
+    /// Sends some leading `bytes` of `region` from where they lie, if there is room. They are at
+    /// `position` in the stream.
+    pub fn send_direct(&mut self, region: &Region, bytes: &[u8], position: u64) -> Option<Sent> {
+        let (has_target, next) = (self.has_target(position), self.targets.front().copied());
+        let up_to =
+            |end: u64| bytes.len().min(usize::try_from(end - position).unwrap_or(usize::MAX));
+        let source = |length| Source { region, bytes: &bytes[..length] };
+        let (length, payload) = match next {
+            Some(Advertisement { start, end, address, key }) if has_target => {
+                let length = up_to(end).min(self.placed_bytes);
+                (self.can_post() && self.outbox.is_open()).then(|| self.outbox.claim(0))?;
+                (
+                    length,
+                    Payload::Placed(source(length), address.wrapping_add(position - start), key),
+                )
+            }
+            _ => {
+                let length = up_to(next.map_or(u64::MAX, |next| next.start)).min(self.room());
+                (
+                    length,
+                    Payload::ToRing(
+                        source(length),
+                        (length > 0).then(|| self.outbox.claim(length))?,
+                    ),
+                )
+            }
+        };
+        self.post(payload, true);
+        Some(Sent { number: self.posted, bytes: length })
+    }
+
+    /// Sends `advertisement` once there is room, ahead of any of the stream.
+    pub fn advertise(&mut self, advertisement: Advertisement) {
+        self.unsent.push_back(advertisement);
+        self.send_advertisements();
+    }
+
+    /// Drops those that have not left, and whose bytes all lie before `position`.
+    pub fn withdraw_advertisements(&mut self, position: u64) {
+        while self.unsent.pop_front_if(|unsent| unsent.end <= position).is_some() {}
     }
 
     /// What is left of the oldest message.
-    pub fn unread(&self) -> &[u8] {
-        self.rings.landed(self.inbox.first())
+    pub fn unread(&self) -> Option<Unread> {
+        self.inbox.first()
+    }
+
+    /// The bytes of an [`Unread::InRing`].
+    pub fn landed(&self, place: Range<usize>) -> &[u8] {
+        self.rings.landed(place)
     }
 
     /// Drops some `bytes` of the oldest message, and returns whether that finished it.
     pub fn release(&mut self, bytes: usize) -> bool {
         let is_finished = self.inbox.release(bytes);
         if self.inbox.owes_much() {
-            if self.can_post() { self.post(None, 0, 0, false) } else { self.pump() }
+            if self.can_post() { self.post(Payload::Nothing, false) } else { self.pump() }
         }
         is_finished
     }
@@ -161,21 +236,29 @@ impl Rail {
                 Err(cause) => self.fail(&cause),
             }
         }
+        self.send_advertisements();
         if self.inbox.owes_much() && self.can_post() {
-            self.post(None, 0, 0, false);
+            self.post(Payload::Nothing, false);
         }
     }
 
     /// Whether the peer's device has all that was sent. If that is not yet known, it will be.
     pub fn is_delivered(&mut self) -> bool {
         if self.signalled < self.posted && self.can_post() {
-            self.post(None, 0, 0, true);
+            self.post(Payload::Nothing, true);
         }
         self.written == self.posted
     }
 
     /// Asks for an event, and then pumps. See [`QueuePair::request_event`].
     pub fn request_event(&mut self, writes_too: bool) {
+        if let Some(event) = self.queue_pair.failure() {
+            self.pump();
+            self.fail(&io::Error::other(format!(
+                "the device reports: {}",
+                event.to_string_lossy()
+            )));
+        }
         if let Err(cause) = self.queue_pair.request_event(writes_too || !self.can_post()) {
             self.fail(&cause);
         }
@@ -190,6 +273,10 @@ impl Rail {
         self.queue_pair.clear_events();
     }
 
+    pub fn device(&self) -> &Arc<Device> {
+        self.queue_pair.device()
+    }
+
     pub fn is_inherited(&self) -> bool {
         self.queue_pair.is_inherited()
     }
@@ -198,18 +285,45 @@ impl Rail {
         self.posted - self.written < SENDS && self.fault.is_none()
     }
 
-    fn post(&mut self, direct: Option<(&Region, usize)>, place: usize, bytes: usize, signal: bool) {
+    fn send_advertisements(&mut self) {
+        while !self.unsent.is_empty() && self.room() >= Advertisement::BYTES {
+            let words = self.unsent.pop_front().map(Advertisement::encode).unwrap_or_default();
+            self.stage(
+                Kind::Advertisement,
+                [words.as_flattened()].into_iter(),
+                Advertisement::BYTES,
+            );
+        }
+    }
+
+    fn stage<'a>(&mut self, kind: Kind, parts: impl Iterator<Item = &'a [u8]>, bytes: usize) {
+        let place = self.outbox.claim(bytes);
+        self.rings.stage(place..place + bytes, parts);
+        self.post(Payload::Staged(kind, place..place + bytes), false);
+    }
+
+    fn post(&mut self, payload: Payload, signal: bool) {
         self.posted += 1;
         let signal = signal || self.posted - self.signalled >= SIGNAL_EVERY;
         if signal {
             self.signalled = self.posted;
         }
-        let (region, offset) = direct.unwrap_or((&self.rings.outgoing, place));
+        let in_ring = |place: usize| (self.peer.ring.wrapping_add(place as u64), self.peer.key);
+        let (kind, source, (remote_address, remote_key)) = match payload {
+            Payload::Nothing => (Kind::Credit, None, in_ring(0)),
+            Payload::Staged(kind, place) => {
+                let (region, bytes) = (&self.rings.outgoing, self.rings.staged(place.clone()));
+                (kind, Some(Source { region, bytes }), in_ring(place.start))
+            }
+            Payload::ToRing(source, place) => (Kind::InRing, Some(source), in_ring(place)),
+            Payload::Placed(source, address, key) => (Kind::Placed, Some(source), (address, key)),
+        };
+        let bytes = source.map_or(0, |source| source.bytes.len());
         let write = Write {
-            source: (bytes > 0).then_some(Source { region, offset, bytes: bytes as u32 }),
-            remote_address: self.peer.ring.wrapping_add(place as u64),
-            remote_key: self.peer.key,
-            immediate: Label { bytes, credit: self.inbox.give_credit() }.encode(),
+            source,
+            remote_address,
+            remote_key,
+            immediate: Label { kind, bytes, credit: self.inbox.give_credit() }.encode(),
             signal: signal.then_some(self.posted),
         };
         if let Err(cause) = self.queue_pair.post_write(write) {
@@ -235,8 +349,12 @@ impl Rail {
                 Completion::Landed(immediate) => {
                     let label = Label::decode(immediate);
                     self.outbox.take_credit(label.credit).map_err(breach)?;
-                    if label.bytes > 0 {
-                        self.inbox.land(label.bytes).map_err(breach)?;
+                    if label.kind != Kind::Credit {
+                        let place = self.inbox.land(label.kind, label.bytes).map_err(breach)?;
+                        if label.kind == Kind::Advertisement && self.targets.len() < TARGETS {
+                            let target = Advertisement::decode(self.rings.landed(place));
+                            self.targets.push_back(target.map_err(breach)?);
+                        }
                     }
                     landed += 1;
                 }

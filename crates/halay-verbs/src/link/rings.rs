@@ -1,10 +1,9 @@
 //! A rail's registered memory: the ring that the peer writes, and a twin of the peer's own.
 #![allow(unsafe_code)]
 
-use std::io::{self, IoSlice};
 use std::ops::Range;
-use std::slice;
 use std::sync::Arc;
+use std::{io, slice};
 
 use crate::ibv::{Access, Device, Pages, Region};
 
@@ -26,7 +25,7 @@ impl Rings {
     }
 
     /// Fills `place` in the outgoing ring with the first bytes of `parts`.
-    pub fn stage(&mut self, place: Range<usize>, parts: &[IoSlice<'_>]) {
+    pub fn stage<'a>(&mut self, place: Range<usize>, parts: impl Iterator<Item = &'a [u8]>) {
         let pages = &self.pages[0];
         assert!(place.start <= place.end && place.end <= pages.bytes());
         // SAFETY: the range is mapped. `&mut self` bars other users, and the device only reads.
@@ -37,6 +36,13 @@ impl Rings {
             filled.copy_from_slice(&part[..filled.len()]);
             room = rest;
         }
+    }
+
+    pub fn staged(&self, place: Range<usize>) -> &[u8] {
+        let pages = &self.pages[0];
+        assert!(place.start <= place.end && place.end <= pages.bytes());
+        // SAFETY: the range is mapped, and only `stage` writes there.
+        unsafe { slice::from_raw_parts(pages.start().add(place.start), place.len()) }
     }
 
     /// A message that has landed, and whose credit has not gone out.

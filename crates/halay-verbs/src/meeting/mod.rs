@@ -77,7 +77,7 @@ impl Rdma {
                 proven,
                 (&self.endpoints, &far),
                 options.is_ordered(),
-                self.rank_place.on_host,
+                self.among_sharers,
             );
             let layers = options.queue_pairs.min(MAX_RAILS / ports.len().max(1));
             Plan::Open(ports.repeat(layers))

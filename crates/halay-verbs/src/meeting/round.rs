@@ -66,7 +66,7 @@ impl<'a> Round<'a> {
     /// A link with a rail on each of `pairs`.
     pub fn open(&mut self, pairs: &[Pair]) -> io::Result<Result<VerbsLink, String>> {
         let options = &self.rdma.resources.options;
-        let rails = self.connect(pairs, self.rdma.budget.ring_bytes(pairs.len()), options)?;
+        let rails = self.connect(pairs, self.rdma.ring_bytes(pairs.len()), options)?;
         let (rails, start) = (rails.into_iter().collect::<Result<Vec<_>, _>>(), Instant::now());
         let patience = PROOF_TIMEOUT.max(options.patience());
         let link = rails.and_then(|rails| greet(self.rdma, rails, &|| start.elapsed() > patience));

@@ -85,3 +85,17 @@ fn a_rank_may_be_in_only_so_many_sets() {
     });
     Job::new(1).succeed();
 }
+
+#[test]
+fn every_rank_makes_room_for_a_link_to_each_other() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    as_rank(|| {
+        setrlimit(Resource::Nofile, Rlimit { current: Some(24), ..getrlimit(Resource::Nofile) })
+            .unwrap();
+        let world = halay::init().unwrap();
+        let named = world.submit("all").alltoall(vec![0i32; 12], None).unwrap();
+        world.alltoall(&[0i32; 12], None).unwrap();
+        named.wait().unwrap();
+    });
+    Job::new(12).succeed();
+}

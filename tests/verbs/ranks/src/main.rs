@@ -1,5 +1,7 @@
 //! The ranks of the tests that run in the RDMA lab. The argument names what they do.
 
+mod direct;
+
 use std::io::{self, IoSlice, Write, stdin};
 use std::os::unix::net::UnixStream;
 use std::{env, thread};
@@ -29,6 +31,9 @@ fn main() -> halay::Result<()> {
     match what.as_str() {
         "collectives" => halay::testing::check_collectives(&world),
         "reuse" => reuse(&world)?,
+        "remap" => return direct::remap(&world),
+        "copies" => direct::copies(&world)?,
+        "direct" => direct::every_collective(&world)?,
         "fork" => fork(&world)?,
         "receive" => receive(&world)?,
         "alloc" => {
@@ -45,8 +50,8 @@ fn main() -> halay::Result<()> {
 /// The rules of a link, between two ends in this process.
 fn rules() {
     let options = Options::read(&|name| env::var(name).ok(), None).unwrap();
-    let rdma =
-        Rdma::open(options, RankPlace { ranks: 2, on_host: (0, 1), cores: vec![0] }).0.unwrap();
+    let rank_place = RankPlace { ranks: 2, local_rank: 0, cores: vec![vec![0]] };
+    let rdma = Rdma::open(options, rank_place, |why| panic!("{why}")).0.unwrap();
     let connect = || {
         let end = |socket: UnixStream, role| -> Box<dyn Link> {
             let mut side_channel = SocketSideChannel(socket);
@@ -69,7 +74,7 @@ fn rules() {
     // Registered bytes are sent from where they lie, so they count as taken only on delivery.
     let (mut near, _far) = connect();
     let mut memory = Memory::new(8 << 20).unwrap();
-    rdma.register(&mut memory).unwrap();
+    rdma.register(&mut memory);
     let mut interrupt = || {
         near.send(&[IoSlice::new(memory.bytes())]).unwrap();
         near.send(&[IoSlice::new(b"other bytes")]).err()
@@ -115,12 +120,14 @@ fn reuse(world: &World) -> halay::Result<()> {
 
 #[allow(unsafe_code)]
 fn fork(world: &World) -> halay::Result<()> {
-    let mut buffer = world.alloc(500_000)?;
+    let (mut buffer, mut plain) = (world.alloc(500_000)?, vec![0; 600_000]);
     sum_and_check(world, &mut buffer, 0)?;
     let mut spare = Some(world.alloc::<u32>(500_000)?);
     thread::scope(|scope| {
-        let summing =
-            scope.spawn(|| (1..5).try_for_each(|seed| sum_and_check(world, &mut buffer, seed)));
+        let summing = scope.spawn(|| {
+            (1..3).try_for_each(|seed| sum_and_check(world, &mut buffer, seed))?;
+            (3..5).try_for_each(|seed| sum_and_check(world, &mut plain, seed))
+        });
         let mut children = 0;
         while !summing.is_finished() || children == 0 {
             // SAFETY: the child only frees a buffer, which glibc allows after a fork, and exits.
