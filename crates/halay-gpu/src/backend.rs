@@ -111,10 +111,6 @@ impl Backend for GpuBackend {
         self.channel_state.host.blocked_on()
     }
 
-    fn catch_up(&mut self) -> Result<(), Fault> {
-        self.channel_state.host.catch_up()
-    }
-
     fn close(&mut self) {
         self.channel_state.host.close();
         self.device_batch = None;

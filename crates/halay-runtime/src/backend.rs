@@ -41,9 +41,6 @@ pub trait Backend: Send {
     /// The channel, set to watch what the call waits for.
     fn blocked_on(&mut self) -> &mut Channel;
 
-    /// See [`Executor::catch_up`](halay_transport::Executor::catch_up).
-    fn catch_up(&mut self) -> Result<(), Fault>;
-
     /// Abandons any call, and closes the links.
     fn close(&mut self);
 }

@@ -269,17 +269,9 @@ impl Context {
         self.hosts.iter().any(|&host| host != self.hosts[0])
     }
 
-    pub fn shares_memory_with(&self, rank: usize) -> bool {
-        self.is_memory_shared_among(&[self.rank, rank].map(|rank| self.global(rank)))
-    }
-
     pub fn shares_memory_with_all(&self) -> bool {
-        self.is_memory_shared_among(&self.members)
-    }
-
-    fn is_memory_shared_among(&self, globals: &[usize]) -> bool {
         self.job.settings.own_transport.is_none()
-            && self.job.session.topology().fabric_among(globals) == Fabric::SharedMemory
+            && self.job.session.topology().fabric_among(&self.members) == Fabric::SharedMemory
     }
 
     pub fn channel_number(&self, traffic: Traffic) -> u64 {

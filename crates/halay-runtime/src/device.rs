@@ -113,10 +113,6 @@ impl Backend for Dispatcher {
         dispatch!(self.blocked_on())
     }
 
-    fn catch_up(&mut self) -> Result<(), Fault> {
-        dispatch!(self.catch_up())
-    }
-
     fn close(&mut self) {
         dispatch!(self.close())
     }

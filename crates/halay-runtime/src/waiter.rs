@@ -198,7 +198,7 @@ pub fn time_out(context: &Context, stall: &str) -> Error {
 }
 
 /// The error for when `peer` has sent another signature than this rank, near call number `near`.
-pub fn mismatch(context: &Context, near: u64, peer: usize, own: u128, theirs: u128) -> Error {
+fn mismatch(context: &Context, near: u64, peer: usize, own: u128, theirs: u128) -> Error {
     let (own, theirs) = ((context.global(context.rank), own), (context.global(peer), theirs));
     Signature::mismatch(near, own, theirs, |signature| context.describe(signature))
 }

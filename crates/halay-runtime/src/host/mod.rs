@@ -94,10 +94,6 @@ impl Backend for HostBackend {
         self.rounds.blocked_on()
     }
 
-    fn catch_up(&mut self) -> Result<(), Fault> {
-        self.rounds.catch_up()
-    }
-
     fn close(&mut self) {
         self.rounds.close();
         self.sharing.abandon();

@@ -29,7 +29,6 @@ struct Plan {
     pattern: Pattern,
     schedule: Schedule,
     chunk_bytes: usize,
-    may_run_ahead: bool,
 }
 
 impl Rounds {
@@ -83,10 +82,9 @@ impl Rounds {
         tensors: usize,
         place: impl Fn(usize, usize) -> Piece,
     ) {
-        let Plan { ref schedule, chunk_bytes, may_run_ahead, .. } = self.plans[self.current];
+        let Plan { ref schedule, chunk_bytes, .. } = self.plans[self.current];
         let may_differ = std::mem::take(&mut self.may_differ);
-        let call =
-            Round { signature: self.signature, may_differ, may_run_ahead, dtype, op, chunk_bytes };
+        let call = Round { signature: self.signature, may_differ, dtype, op, chunk_bytes };
         self.executor.start(call, schedule, tensors, place);
     }
 
@@ -113,11 +111,6 @@ impl Rounds {
 
     pub fn blocked_on(&mut self) -> &mut Channel {
         self.executor.blocked_on(self.plans.get(self.current).map(|plan| &plan.schedule))
-    }
-
-    pub fn catch_up(&mut self) -> Result<(), Fault> {
-        self.other.iter_mut().try_for_each(|other| other.catch_up())?;
-        self.executor.catch_up()
     }
 
     pub fn close(&mut self) {
@@ -147,18 +140,10 @@ impl Rounds {
             1 => UNLIMITED_BYTES,
             _ => context.model.chunk_bytes(&schedule),
         };
-        let previous = (context.rank + context.size() - 1) % context.size();
-        let may_run_ahead = matches!(pattern, Pattern::Broadcast { .. })
-            && schedule
-                .steps
-                .iter()
-                .filter_map(|step| step.receive)
-                .all(|from| from.peer != previous)
-            && context.shares_memory_with(previous);
         if self.plans.len() == PLANS_KEPT {
             self.plans.clear();
         }
-        self.plans.push(Plan { pattern, schedule, chunk_bytes, may_run_ahead });
+        self.plans.push(Plan { pattern, schedule, chunk_bytes });
         self.plans.len() - 1
     }
 }

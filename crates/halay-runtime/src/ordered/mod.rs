@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use halay_core::{Error, ErrorKind, Log, Result};
+use halay_core::{Error, ErrorKind, Result};
 use halay_engine::Kind;
 use halay_transport::{Channel, Doorbell, Fault, Progress, sleep};
 use parking_lot::{Mutex, MutexGuard};
@@ -19,7 +19,7 @@ use crate::device::{Dispatcher, SharedDevice};
 use crate::signature::{AFTER_REFUSAL, Signature};
 use crate::status::Journal;
 use crate::timeline::Event;
-use crate::waiter::{Awaited, Waiter, mismatch};
+use crate::waiter::{Awaited, Waiter};
 
 const KIND_BITS: usize = Kind::ALL.len();
 
@@ -123,13 +123,8 @@ impl Ordered {
     /// Waits for a call in progress, and returns the channel's number and the calls completed on
     /// it. The context must be closing.
     pub fn settle(&self) -> (u64, u64) {
-        let (context, mut backend) = (&self.context, self.backend.lock());
-        let calls = self.completed().0;
-        if let Err(Fault::Mismatch { peer, own, theirs }) = backend.catch_up() {
-            Log(context.job.settings.log)
-                .warn(context.spread(mismatch(context, calls, peer, own, theirs)));
-        }
-        (context.channel_number(Traffic::Ordered), calls)
+        let _idle = self.backend.lock();
+        (self.context.channel_number(Traffic::Ordered), self.completed().0)
     }
 
     pub fn close(&self) {

@@ -49,7 +49,6 @@ impl Executor {
         let earlier = self.window.in_flight().take_while(|&other| other != place);
         let receives = earlier.map(|other| &self.window[other]).filter(|other| !other.is_send());
         let mut ahead = self.greetings.unheard_bytes(peer)
-            + self.unread_signatures.owed_bytes() * usize::from(peer == self.previous)
             + receives.filter(|it| it.peer == peer).map(|it| it.unread_bytes()).sum::<usize>();
         let mut is_advertised = false;
         for piece in self.window[place].unfinished_pieces() {

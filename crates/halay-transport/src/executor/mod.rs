@@ -7,7 +7,6 @@ mod refill;
 mod small_call;
 mod transfer;
 mod turns;
-mod unread_signatures;
 mod window;
 
 use std::borrow::BorrowMut;
@@ -20,13 +19,11 @@ use halay_schedule::{Cursor, Schedule, Source};
 pub use layout::{GRAIN_BYTES, Layout, Piece};
 use small_call::{SmallCall, Track};
 use transfer::Action;
-use unread_signatures::UnreadSignatures;
 use window::TransferWindow;
 
 use crate::{Channel, Fault, Interest};
 
-/// What a run of a schedule does, beyond the schedule itself. All ranks give the same, but for
-/// `may_run_ahead`.
+/// What a run of a schedule does, beyond the schedule itself. All ranks give the same.
 #[derive(Clone, Copy, Debug)]
 pub struct Round {
     /// Goes ahead of the data on every link, and must come back the same.
@@ -34,9 +31,6 @@ pub struct Round {
     /// Whether ranks might be in different calls. Their schedules might then never meet, so each
     /// also gets its signature to the next rank.
     pub may_differ: bool,
-    /// Whether the previous rank's signature may be read in a later call. The schedule must receive
-    /// nothing from that rank, and a link must deliver its last bytes though closed with some unread.
-    pub may_run_ahead: bool,
     /// The type of the elements.
     pub dtype: DType,
     /// How they combine.
@@ -70,9 +64,6 @@ pub struct Executor {
     /// If so, the window holds only the signatures for the neighbours.
     is_small: bool,
     greetings: Greetings,
-    unread_signatures: UnreadSignatures,
-    /// The rank before this one, around the ring.
-    previous: usize,
 }
 
 impl Executor {
@@ -80,8 +71,6 @@ impl Executor {
     pub fn new(channel: Channel, kernels: Arc<Kernels>) -> Self {
         Executor {
             greetings: Greetings::new(channel.size()),
-            unread_signatures: UnreadSignatures::default(),
-            previous: (channel.rank() + channel.size() - 1) % channel.size(),
             channel,
             listings: None,
             kernels,
@@ -108,7 +97,6 @@ impl Executor {
         self.arithmetic = (call.dtype, call.op);
         self.is_small = (schedule.blocks, tensors) == (1, 1)
             && self.channel.size() > 1
-            && (call.may_run_ahead || self.unread_signatures.is_settled())
             && self.small_call.start(place(0, 0));
         if !self.is_small {
             let chunks = self.layout.cut(tensors, schedule.blocks, call.chunk_bytes, place);
@@ -117,7 +105,7 @@ impl Executor {
         self.window.clear();
         self.greetings.start(call.signature);
         if call.may_differ && self.channel.size() > 1 {
-            self.greet_neighbours(schedule, call.may_run_ahead.then_some(call.signature));
+            self.greet_neighbours(schedule);
         }
     }
 
@@ -150,12 +138,7 @@ impl Executor {
         if is_through && self.listings.is_some() {
             self.listings = None;
         }
-        if !self.unread_signatures.is_settled()
-            && (if is_through { !self.unread_signatures.lets_call_end() } else { !moved })
-        {
-            moved |= self.unread_signatures.collect(&mut self.channel, self.previous)?;
-        }
-        Ok(match (is_through && self.unread_signatures.lets_call_end(), moved) {
+        Ok(match (is_through, moved) {
             (true, _) => Progress::Done,
             (false, true) => Progress::Moved,
             (false, false) => Progress::Blocked,
@@ -174,42 +157,29 @@ impl Executor {
                 self.channel.watch(transfer.peer, interest);
             }
         }
-        if !self.unread_signatures.is_settled() {
-            self.channel.watch(self.previous, Interest::BYTES);
-        }
         &mut self.channel
-    }
-
-    /// Reads the signatures that earlier calls left unread, as far as they have come.
-    pub fn catch_up(&mut self) -> Result<(), Fault> {
-        while self.unread_signatures.collect(&mut self.channel, self.previous)? {}
-        Ok(())
     }
 
     /// Drops the current call and closes the links. No peer can write to its buffers afterwards.
     pub fn close(&mut self) {
         self.window.clear();
         self.is_small = false;
-        self.unread_signatures = UnreadSignatures::default();
         self.channel.close();
         self.listings = None;
     }
 
     /// Adds empty transfers around the ring, unless the first step goes that way regardless.
     #[inline]
-    fn greet_neighbours(&mut self, schedule: &Schedule, deferrable: Option<u128>) {
+    fn greet_neighbours(&mut self, schedule: &Schedule) {
         let Some(first) = schedule.steps.first() else { return };
         let (rank, size) = (self.channel.rank(), self.channel.size());
         let next = if rank + 1 == size { 0 } else { rank + 1 };
-        let previous = self.previous;
+        let previous = if rank == 0 { size - 1 } else { rank - 1 };
         let at_once = first.lag == 0;
         if !(at_once && first.send.is_some_and(|send| send.peer == next)) {
             self.admit_greeting(next, Action::Send(Source::Input));
         }
-        // The previous rank may be waiting for this one to open the link.
-        if let Some(signature) = deferrable.filter(|_| self.channel.is_open(previous)) {
-            self.unread_signatures.defer(signature);
-        } else if !(at_once && first.receive.is_some_and(|receive| receive.peer == previous)) {
+        if !(at_once && first.receive.is_some_and(|receive| receive.peer == previous)) {
             self.admit_greeting(previous, Action::Copy);
         }
     }

@@ -65,12 +65,6 @@ impl Executor {
     #[inline]
     pub(super) fn runnable(&self, place: usize) -> Option<usize> {
         let (transfer, limit) = (&self.window[place], self.window.limit(place)?);
-        if !self.unread_signatures.is_settled()
-            && transfer.peer == self.previous
-            && !transfer.is_send()
-        {
-            return None;
-        }
         // A signature goes with its data, but is read as soon as it comes.
         let listening = matches!(transfer.action, Action::Copy | Action::Reduce(_))
             && self.greetings.is_due(transfer.peer, false);

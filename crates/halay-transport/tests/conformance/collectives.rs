@@ -15,14 +15,8 @@ use halay_transport::{
 
 const DEADLINE: Duration = Duration::from_secs(30);
 const HOSTS: [usize; 11] = [0, 0, 1, 1, 1, 2, 2, 0, 2, 3, 3];
-const SUM: Round = Round {
-    signature: 1,
-    may_differ: true,
-    may_run_ahead: false,
-    dtype: DType::F64,
-    op: Op::Sum,
-    chunk_bytes: 20_000,
-};
+const SUM: Round =
+    Round { signature: 1, may_differ: true, dtype: DType::F64, op: Op::Sum, chunk_bytes: 20_000 };
 
 struct Prepared(HashMap<usize, Box<dyn Link>>);
 

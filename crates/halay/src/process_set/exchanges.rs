@@ -13,9 +13,6 @@ use halay_runtime::call::Collective;
 impl ProcessSet {
     /// Copies the buffer of rank `root` over every other rank's.
     ///
-    /// A rank that needs nothing from one that made another call, such as the root, may learn of
-    /// the mismatch only within its next five calls, or by a warning at shutdown.
-    ///
     /// ```
     /// halay::testing::run(2, |world| {
     ///     let mut weights = vec![world.rank() as f32; 100];

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use halay::{Compression, Error, ErrorKind, Failed, Op, Reduction, Shaped, World};
 
-use crate::job::{Job, TRANSPORTS, as_rank, assert_says, await_release, given};
+use crate::job::{Job, TRANSPORTS, as_rank, assert_says, given};
 
 const SIZE: usize = 5;
 const ODD_RANK: usize = 3;
@@ -74,46 +74,16 @@ fn an_ordered_mismatch_fails_every_rank_for_good() {
 }
 
 #[test]
-fn two_roots_that_run_ahead_still_learn_of_each_other() {
+fn two_roots_learn_of_each_other_in_that_very_broadcast() {
     as_rank(|| {
         let world = halay::init().unwrap();
         (0..50).for_each(|step| world.broadcast(&mut 0u8, step / 9 % 2).unwrap());
-        world.barrier().unwrap();
-        let be_root = || world.broadcast(&mut 0u8, world.rank());
-        let error = match given("THEN").as_str() {
-            "more" => (0..6).try_for_each(|_| be_root()),
-            "barrier" => be_root().and_then(|()| world.barrier()),
-            // This call only makes sure that both signatures are there at shutdown.
-            _ => return be_root().and_then(|()| Ok(world.submit("b").barrier()?.wait()?)).unwrap(),
-        };
-        eprintln!("{}", error.unwrap_err());
+        eprintln!("{}", world.broadcast(&mut 0u8, world.rank()).unwrap_err());
     });
-    for then in ["more", "barrier", "shutdown"] {
-        for output in Job::new(2).set("THEN", then).succeed() {
-            assert_says(&output, "broadcast (call 52, 1 u8 from root 0) on rank 0");
-            assert_says(&output, "broadcast (call 52, 1 u8 from root 1) on rank 1");
-        }
+    for output in Job::new(2).succeed() {
+        assert_says(&output, "broadcast (call 51, 1 u8 from root 0) on rank 0");
+        assert_says(&output, "broadcast (call 51, 1 u8 from root 1) on rank 1");
     }
-}
-
-#[test]
-fn a_late_rank_finishes_the_broadcasts_of_a_root_that_has_left() {
-    as_rank(|| {
-        let world = halay::init().unwrap();
-        world.barrier().unwrap();
-        if world.rank() == 1 {
-            await_release();
-        }
-        for step in 0..4 {
-            let mut value = if world.rank() == 0 { step } else { 9 };
-            world.broadcast(&mut value, 0).unwrap();
-            assert_eq!(value, step);
-        }
-    });
-    let [root, mut late] = Job::new(2).start().try_into().ok().unwrap();
-    root.succeed();
-    late.release();
-    late.succeed();
 }
 
 #[test]
