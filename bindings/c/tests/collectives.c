@@ -65,9 +65,11 @@ static void reductions(void) {
     CHECK(reduced(1025.25f, HALAY_MAX, &options) == 1025);
     options.compression = HALAY_BF16;
     CHECK(reduced(1025.25f, HALAY_MAX, &options) == 1024);
+#ifdef HALAY_I4 /* which the released header lacks */
     /* One host loses nothing. */
     options.compression = HALAY_I4;
     CHECK(reduced(1025.25f, HALAY_AVERAGE, &options) == 1025.25f);
+#endif
 
     int32_t values[4] = {1, 2, 3, 4}, share[2] = {0};
     OK(halay_reduce_scatter(world, values, 4, share, rank ? 1 : 2, HALAY_I32, HALAY_SUM, NULL));

@@ -27,11 +27,13 @@ fn traffic(world: &World, work: impl FnOnce() -> Result<()>) -> Result<[u64; 3]>
     Ok([0, 1, 2].map(|at| after[at] - before[at]))
 }
 
-/// An allreduce reduces half of what it receives, and could copy the other half and all it sends.
+/// The ranks together reduce half of what they receive, and could copy the rest and all they send.
 pub fn copies(world: &World) -> Result<()> {
     let mut buffer = vec![0; 4 << 20];
     sum_and_check(world, &mut buffer[..COUNT], 0)?;
-    let [sent, direct, placed] = traffic(world, || sum_and_check(world, &mut buffer, 1))?;
+    let mut bytes = traffic(world, || sum_and_check(world, &mut buffer, 1))?;
+    world.allreduce(&mut bytes[..], Op::Sum)?;
+    let [sent, direct, placed] = bytes;
     println!("copied {} bytes", (sent - direct) + (sent / 2).saturating_sub(placed));
     Ok(())
 }
