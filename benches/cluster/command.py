@@ -73,14 +73,17 @@ CASES = {
         Lab(4, 1, [1000, 1000]), lambda lab: [*open_mpi(lab), *gloo(lab)], {IPERF3: 1.8}
     ),
     "two-levels": Case(
-        Lab(2, 2, [1000]), lambda lab: [halay(lab, FLAT_RING, HALAY_ALGO="ring")], {FLAT_RING: 1.3}
+        Lab(2, 2, [1000]),
+        lambda lab: [halay(lab, FLAT_RING, HALAY_ALGO="ring"), *open_mpi(lab)],
+        {FLAT_RING: 1.3, "Open MPI": 1.0},
     ),
     "unlimited-cards": Case(
         Lab(2, 1, [0]),
-        lambda lab: [halay(lab, IN_THE_CLEAR, HALAY_ENCRYPT="off"), *gloo(lab)],
-        {"Gloo": 1.0},
-        at_every_size=["Gloo"],
+        lambda lab: [halay(lab, IN_THE_CLEAR, HALAY_ENCRYPT="off"), *open_mpi(lab), *gloo(lab)],
+        {"Open MPI": 1.0, "Gloo": 1.0},
+        at_every_size=["Open MPI", "Gloo"],
     ),
+    "long-link": Case(Lab(2, 1, [1000], round_trip_ms=50), lambda _: [], {IPERF3: 0.9}),
     "slow-card": Case(
         Lab(4, 1, [1000, 100]),
         lambda lab: [halay(lab, FAST_CARD, HALAY_IFACE="eno1")],

@@ -11,7 +11,7 @@ from typing import Any
 
 from comparison.chart import curve_chart
 from comparison.peers import MALLOC
-from comparison.programs import ROOT, fashion_mnist, halay_over, rust_programs
+from comparison.programs import ROOT, fashion_mnist, halay_over, peer_directory, rust_programs
 from comparison.running import run
 
 from .contenders import REPEAT_MS, launched
@@ -19,6 +19,7 @@ from .lab import NAME, Lab
 
 LEAST_SPEEDUPS = {"int8": 3.5, "int4": 6.5}
 MOST_EXCESS_LOSS = {"int8": 0.005, "int4": 0.015}
+PCCL = "PCCL's 8 bits"
 SEEDS = (0, 1, 2)
 TIMEOUT_S = 900
 
@@ -31,9 +32,9 @@ def allreduce(rounds: int, _: Path | None) -> bool:
     )
     print("|---|--:|--:|---|--:|--:|")
     labs = [
-        (Lab(4, 1, [1000]), "4M,16M,64M", ["int8"]),
-        (Lab(4, 1, [500]), "4M,16M,64M", ["int4"]),
-        (Lab(8, 1, [250]), "4M,16M", ["int8", "int4"]),
+        (Lab(4, 1, [1000]), [4, 16, 64], ["int8", PCCL]),
+        (Lab(4, 1, [500]), [4, 16, 64], ["int4"]),
+        (Lab(8, 1, [250]), [4, 16], ["int8", "int4"]),
     ]
     met = [_sweep(lab, sizes, ways, rounds) for lab, sizes, ways in labs]
     return all(met)
@@ -75,26 +76,35 @@ CASES: Mapping[str, Callable[[int, Path | None], bool]] = {
 }
 
 
-def _sweep(lab: Lab, sizes: str, ways: Sequence[str], rounds: int) -> bool:
-    """A compressed call in place is timed alone, which the limiter's burst would flatter."""
-    bench = [rust_programs()["halay"], "bench", "allreduce", "--sizes", sizes, "--json", "-w", "0"]
-    bench += ["--repeats", "1", "--repeat-ms", str(REPEAT_MS)]
+def _sweep(lab: Lab, sizes_mib: Sequence[int], ways: Sequence[str], rounds: int) -> bool:
     times: dict[tuple[str, int], list[float]] = {}
     with lab.running():
         for way in ["none", *ways] * rounds:
-            flags = ["--in-place-only"] if way == "none" else ["--compress", way]
-            for row in _rows(lab, [*bench, *flags], {}):
+            for row in _allreduces(lab, [str(size << 20) for size in sizes_mib], way):
                 timed = row.get("out_of_place", row)["time_us"] / 1e3
                 times.setdefault((way, row["bytes"]), []).append(timed)
     all_met = True
     for way, size in (key for key in times if key[0] != "none"):
         plain, own = median(times["none", size]), median(times[way, size])
-        is_met = plain / own >= LEAST_SPEEDUPS[way]
+        is_met = plain / own >= LEAST_SPEEDUPS.get(way, 0)
         all_met &= is_met
+        verdict = f": {_verdict(is_met)}" if way in LEAST_SPEEDUPS else ""
         cells = [f"{lab.hosts} of {lab.mbits_s[0]} Mbit/s", f"{size >> 20} MiB", f"{plain:.1f}"]
-        cells += [way, f"{own:.1f}", f"{plain / own:.2f}: {_verdict(is_met)}"]
+        cells += [way, f"{own:.1f}", f"{plain / own:.2f}{verdict}"]
         print(f"| {' | '.join(cells)} |", flush=True)
     return all_met
+
+
+def _allreduces(lab: Lab, sizes: Sequence[str], way: str) -> list[Row]:
+    """A compressed call in place is timed alone, which the limiter's burst would flatter."""
+    if way == PCCL:
+        lab.use_congestion_control("reno")
+        program = [peer_directory("pccl") / "bin/python", ROOT / "benches/peers/pccl_allreduce.py"]
+        return _rows(lab, [*map(str, program), *sizes], {"MASTER_ADDR": f"{NAME}1", **MALLOC})
+    bench = [rust_programs()["halay"], "bench", "allreduce", "--sizes", ",".join(sizes), "--json"]
+    bench += ["-w", "0", "--repeats", "1", "--repeat-ms", str(REPEAT_MS)]
+    flags = ["--in-place-only"] if way == "none" else ["--compress", way]
+    return _rows(lab, [*bench, *flags], {})
 
 
 def _train(lab: Lab, model: str, plots: Path | None) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from comparison.peers import AS_ROOT, MALLOC, SEGMENTED_RING, YIELDING
+from comparison.peers import AS_ROOT, HAN, MALLOC, SEGMENTED_RING, UCC, YIELDING
 from comparison.programs import ROOT, peer_directory, rust_programs
 from comparison.running import Contender
 
@@ -47,10 +47,15 @@ def open_mpi(lab: Lab) -> Iterator[Entry]:
     for version in (4, 5):
         peer = peer_directory(f"openmpi{version}")
         launcher = "mpiexec.openmpi" if version == 4 else str(peer / "bin/mpiexec")
-        for label, tuning in (("default", ()), ("ring", PLAIN_RING), ("segmented", SEGMENTED_RING)):
+        tunings: dict[str, Sequence[str]]
+        tunings = {"default": (), "ring": PLAIN_RING, "segmented": SEGMENTED_RING}
+        if version == 5:
+            tunings |= {"UCC": UCC} | ({"han": HAN} if lab.ranks_per_host > 1 else {})
+        for label, tuning in tunings.items():
             name = f"Open MPI {version}, {label}"
             program = [f"{peer}/bin/mpi_collectives", *_sizes(lab)]
-            contender = launched(name, lab, launcher, [*cards, *tuning, *program], MALLOC)
+            settings = {"UCX_NET_DEVICES": ",".join(lab.cards), **MALLOC}
+            contender = launched(name, lab, launcher, [*cards, *tuning, *program], settings)
             yield from _either_way(contender, calls=9)
 
 

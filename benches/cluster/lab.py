@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from statistics import fmean
 
 from comparison.programs import ROOT
 
@@ -21,6 +22,7 @@ class Lab:
     ranks_per_host: int
     mbits_s: Sequence[int]
     """What each of a host's cards can send, or 0 for no limit."""
+    round_trip_ms: int = 0
 
     @property
     def sizes(self) -> Mapping[str, int]:
@@ -40,6 +42,7 @@ class Lab:
     @contextmanager
     def running(self) -> Iterator[None]:
         flags = ["--name", NAME, "--nics", str(len(self.cards))]
+        flags += ["--round-trip", str(self.round_trip_ms)]
         subprocess.run([NETLAB, "up", str(self.hosts), *flags], check=True)
         try:
             for card, rate in zip(self.cards, self.mbits_s, strict=True):
@@ -60,16 +63,21 @@ class Lab:
         return [int(line) for line in counters.split()]
 
     def iperf3_mbits_s(self) -> float:
-        """What one connection delivers over the first card, once it is up to speed."""
+        """What one connection delivers over the first card, once it is up to speed.
+
+        The processor limits a switch that delays, so there it is the mean of both ways at once.
+        """
+        flags = "--bidir --omit 4 --time 4" if self.round_trip_ms else "--omit 1 --time 2"
         serve = on(2, "iperf3", "--server", "--one-off", "--forceflush")
         with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
             try:
                 next(line for line in server.stdout or () if "listening" in line)
-                send = on(1, *f"iperf3 --client {NAME}2 --omit 1 --time 2 --json".split())
+                send = on(1, *f"iperf3 --client {NAME}2 {flags} --json".split())
                 report = json.loads(subprocess.check_output(send))
             finally:
                 server.kill()
-        return float(report["end"]["sum_received"]["bits_per_second"]) / 1e6
+        ways = [sums for name, sums in report["end"].items() if name.startswith("sum_received")]
+        return fmean(sums["bits_per_second"] for sums in ways) / 1e6
 
     def _on_all(self, script: str) -> None:
         for host in range(1, self.hosts + 1):

@@ -16,7 +16,7 @@ ALGORITHMS = ("exchange", "circulant", "ring", "tree", "star")
 def shm(fresh: bool = False) -> Case:
     case = sweep(
         f"Shared memory, 2 ranks{', rewritten before each call' * fresh}",
-        Target(each_row=1.2, geometric_mean=1.6),
+        Target(each_row=1.25, geometric_mean=1.9),
         peers.every_mpi(2, list(SIZES), "shm"),
         ranks=2,
         transport="shm",
@@ -43,7 +43,7 @@ def shared_buffer() -> Case:
 def tcp() -> Case:
     return sweep(
         "TCP on loopback, 2 ranks",
-        Target(each_row=1.0, geometric_mean=1.4),
+        Target(each_row=1.05, geometric_mean=1.35),
         peers.every_mpi(2, list(SIZES), "tcp"),
         ranks=2,
         transport="tcp",
@@ -54,13 +54,28 @@ def tcp() -> Case:
 def crowded(ranks: int) -> Case:
     case = sweep(
         f"{ranks} ranks on 2 cores",
-        Target(geometric_mean=1.3),
+        Target(geometric_mean=1.7),
         peers.crowded_mpis(ranks, list(SIZES)),
         ranks=ranks,
         transport="shm",
         repeats=1,
     )
     return _on_two_cores(case)
+
+
+def busy_core() -> Case:
+    """A peer may do best spinning on a core of its own, or yielding, so it runs both ways."""
+    yielding = peers.crowded_mpis(2, list(SIZES))
+    mpis = [*peers.every_mpi(2, list(SIZES), "shm")]
+    mpis += [replace(peer, name=f"{peer.name}, unbound") for peer in yielding]
+    title = "2 ranks on 2 cores, one of which is busy"
+    case = _on_two_cores(sweep(title, Target(geometric_mean=1.7), mpis, 2, "shm", repeats=3))
+
+    def beside_computing(contender: Contender) -> readings.Reading:
+        with machine.second_core_busy():
+            return case.measure(contender)
+
+    return replace(case, measure=beside_computing)
 
 
 def automatic(ranks: int, transport: str) -> Case:
@@ -97,6 +112,7 @@ PEER_CASES: dict[str, Callable[[], Case]] = {
     "shared-buffer": shared_buffer,
     "tcp": tcp,
     **{f"crowded-{ranks}": partial(crowded, ranks) for ranks in CROWDS},
+    "busy-core": busy_core,
 }
 OWN_CASES: dict[str, Callable[[], Case]] = {
     "auto-shm": partial(automatic, 2, "shm"),

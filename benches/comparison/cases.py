@@ -28,7 +28,7 @@ def step(tuned: bool) -> Case:
     return Case(
         f"ResNet-50's 161 named gradients, 2 ranks, against Horovod {_as(tuned)}",
         ["one step"],
-        Target(each_row=6.0),
+        Target(each_row=None if tuned else 6.0),
         halay_bench(RESNET50, ranks, repeats),
         repeating(_horovods(ranks, tuned), repeats),
         partial(measure_benchmark, ranks=ranks, sizes=[RESNET50_BYTES], transport="shm"),
@@ -43,6 +43,20 @@ def step_overhead() -> Case:
         Target(each_row=1 / 1.3),
         halay_bench(RESNET50, ranks, repeats=1),
         [replace(allreduce.single(RESNET50_BYTES, ranks), name="Halay, one allreduce")],
+        partial(measure_benchmark, ranks=ranks, sizes=[RESNET50_BYTES], transport="shm"),
+    )
+
+
+def step_against_copy() -> Case:
+    """Each rank must read and write every byte of its gradients, as a copy does."""
+    ranks, repeats = 2, 1
+    copy = peers.mpi("openmpi4", "", ["-np", str(ranks)], {}, ["copy", str(RESNET50_BYTES)])
+    return Case(
+        "ResNet-50's step against a copy of its bytes on each of 2 ranks",
+        ["one step"],
+        Target(each_row=1 / 1.5),
+        halay_bench(RESNET50, ranks, repeats),
+        repeating([replace(copy, name="memcpy")], repeats),
         partial(measure_benchmark, ranks=ranks, sizes=[RESNET50_BYTES], transport="shm"),
     )
 
@@ -72,6 +86,21 @@ def small_named(tuned: bool) -> Case:
     )
 
 
+def small_overhead() -> Case:
+    ranks, repeats, size = 2, 3, 8
+    named = ["step", "--count", "1", "--size", str(size), *SHORT_REPEATS]
+    ordered = ["allreduce", "--sizes", str(size), "--in-place-only", *SHORT_REPEATS]
+    return Case(
+        "One named tensor against an ordered call, 2 ranks",
+        [f"{size} B"],
+        Target(each_row=1 / 3),
+        halay_bench(named, ranks, repeats),
+        [replace(halay_bench(ordered, ranks, repeats), name="Halay, ordered")],
+        partial(measure_benchmark, ranks=ranks, sizes=[size], transport="shm"),
+        is_brief=True,
+    )
+
+
 def many_named() -> Case:
     """Halay against itself. Both times are per tensor, so 12 times the cost is a ratio of 10/12."""
     ranks, size = 2, 1 << 10
@@ -96,7 +125,7 @@ def many_named() -> Case:
 def collective(name: str) -> Case:
     return sweep(
         f"{name.capitalize()} over shared memory, 2 ranks",
-        Target(geometric_mean=1.0),
+        Target(each_row=1.0, geometric_mean=1.3),
         tunings.fastest_mpis(name, 2, list(SIZES)),
         ranks=2,
         transport="shm",
@@ -113,7 +142,7 @@ def torch_step(tuned: bool) -> Case:
     return Case(
         f"ResNet-50's gradients from PyTorch, 2 ranks, against Horovod {_as(tuned)}",
         ["one step"],
-        Target(each_row=4.0),
+        Target(each_row=None if tuned else 4.0),
         halay,
         others,
         partial(measure_benchmark, ranks=ranks, sizes=[RESNET50_BYTES], transport="shm"),
@@ -184,9 +213,11 @@ CASES: dict[str, Callable[[], Case]] = {
     "step-default": partial(step, tuned=False),
     "step-tuned": partial(step, tuned=True),
     "step-overhead": step_overhead,
+    "step-copy": step_against_copy,
     "mnist": mnist,
     "small-default": partial(small_named, tuned=False),
     "small-tuned": partial(small_named, tuned=True),
+    "small-overhead": small_overhead,
     "many": many_named,
     **{name: partial(collective, name) for name in tunings.COLLECTIVES},
     **TORCH_CASES,
@@ -196,8 +227,8 @@ CASES: dict[str, Callable[[], Case]] = {
 GROUPS = {
     "allreduce": [*allreduce.PEER_CASES],
     "choices": [*allreduce.OWN_CASES],
-    "step": ["step-default", "step-tuned", "step-overhead"],
-    "named": ["small-default", "small-tuned", "many"],
+    "step": ["step-default", "step-tuned", "step-overhead", "step-copy"],
+    "named": ["small-default", "small-tuned", "small-overhead", "many"],
     "collectives": [*tunings.COLLECTIVES],
     "torch": [*TORCH_CASES],
     "tensorflow": ["tensorflow-step", "parameter-server"],

@@ -5,14 +5,14 @@ import json
 import signal
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from . import ComparisonError, machine, programs, ratios, report
 from .case import TIMEOUT_S, Case
 from .cases import CASES, GROUPS
 from .readings import Reading
-from .rounds import run_round
+from .rounds import by_distance, run_round
 from .running import Contender, run
 
 Results = dict[str, list[Reading]]
@@ -78,14 +78,25 @@ def _compare(options: argparse.Namespace) -> bool:
     libraries = {runs[0].library for case in results.values() for runs in case.values()} - {""}
     versions = [halay_version, *sorted(libraries)]
     print(report.preamble(machine.description(), versions, options.rounds))
-    rows = {name: _against_fastest(case, results[name]) for name, case in cases.items()}
+    all_met, commonest = True, {}
     for name, case in cases.items():
-        print(f"\n{report.table(case.title, case.rows, rows[name], case.target)}")
+        levels = by_distance([run.distance_ns for run in results[name][case.halay.name]])
+        for distance_ns, numbers in sorted(levels.items(), key=lambda level: len(level[1])):
+            rows = commonest[name] = _against_fastest(case, results[name], numbers)
+            all_met &= case.target.is_met(rows)
+            apart = (
+                f", cores {distance_ns:.0f} ns apart (rounds: {len(numbers)})"
+                if distance_ns
+                else ""
+            )
+            print(f"\n{report.table(case.title + apart, case.rows, rows, case.target)}")
     if options.plots:
         for group in ("allreduce", "collectives"):
-            if chart := report.plot({name: rows[name] for name in GROUPS[group] if name in rows}):
+            if chart := report.plot(
+                {name: commonest[name] for name in GROUPS[group] if name in cases}
+            ):
                 (options.plots / f"{group}.svg").write_text(chart)
-    return all(case.target.is_met(rows[name]) for name, case in cases.items())
+    return all_met
 
 
 def _core_distance_ns() -> float:
@@ -93,8 +104,8 @@ def _core_distance_ns() -> float:
     return float(run(Contender("the probe", [programs.core_distance(), *cores]), TIMEOUT_S))
 
 
-def _against_fastest(case: Case, results: Results) -> list[ratios.Row]:
-    times = {who: [run.times_us for run in runs] for who, runs in results.items()}
+def _against_fastest(case: Case, results: Results, rounds: Sequence[int]) -> list[ratios.Row]:
+    times = {who: [runs[number].times_us for number in rounds] for who, runs in results.items()}
     halay_times = times.pop(case.halay.name)
     return ratios.against_fastest(halay_times, times)
 

@@ -7,6 +7,9 @@ import platform
 import re
 import socket
 import struct
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from . import ComparisonError
@@ -35,6 +38,18 @@ def two_cores() -> str:
         raise ComparisonError("this case needs two cores, and only one is available")
     first, second, *_ = by_core.values()
     return f"{first},{second}"
+
+
+@contextmanager
+def second_core_busy() -> Iterator[None]:
+    """Keeps the second of `two_cores` computing, as a data loader or a backward pass would."""
+    core = two_cores().split(",")[1]
+    spin = ["taskset", "--cpu-list", core, "sh", "-c", "while :; do :; done"]
+    with subprocess.Popen(spin) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def enter_private_network() -> None:

@@ -14,6 +14,7 @@ MPI_NAMES = {
     "openmpi5": "Open MPI 5",
     "mpich5": "MPICH",
     "impi": "Intel MPI",
+    "oneccl": "oneCCL",
 }
 
 # The MPIs allocate scratch memory in each call, which malloc would map and fault in afresh.
@@ -27,6 +28,11 @@ SEGMENTED_RING = (
 )
 # Two copies through shared memory often beat the kernel's single one, cross-memory attach.
 NO_CMA = {4: ("--mca", "btl_vader_single_copy_mechanism", "none"), 5: ("--mca", "smsc", "^cma")}
+UCC = ("--mca", "coll_ucc_enable", "1", "--mca", "coll_ucc_priority", "100")
+# It reduces within each host first, and stands aside in a job on one.
+HAN = ("--mca", "coll_han_priority", "100")
+# With no core to spare, oneCCL's worker thread only takes time from its rank.
+NO_WORKER = {"CCL_WORKER_OFFLOAD": "0"}
 BOUND = ("-bind-to", "core")  # for MPICH; the others bind by default
 UNBOUND = ("--bind-to", "none")  # as horovodrun has Open MPI
 YIELDING = ("--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1")
@@ -37,6 +43,7 @@ OPEN_MPI_TCP = (
     *("--mca", "btl", "tcp,self"),
     *("--mca", "btl_tcp_if_include", "lo"),
 )
+UCX_TCP = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
 LIBFABRIC_TCP = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 MPICH_TCP = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", **LIBFABRIC_TCP}
 INTEL_MPI_TCP = {"I_MPI_FABRICS": "ofi", "I_MPI_COLL_INTRANODE": "pt2pt", **LIBFABRIC_TCP}
@@ -48,13 +55,18 @@ SMALL_FUSION = {"HOROVOD_FUSION_THRESHOLD": str(1 << 20), **SHORT_CYCLE}
 
 
 def every_mpi(ranks: int, sizes: Sequence[str], transport: str) -> Iterator[Contender]:
-    """Open MPI, MPICH and Intel MPI running peers/mpi_collectives.c."""
-    tcp = transport == "tcp"
-    yield from open_mpi(ranks, sizes, OPEN_MPI_TCP if tcp else (), shared_memory=not tcp)
+    """Open MPI, UCC, MPICH, Intel MPI and oneCCL running peers/mpi_collectives.c."""
+    tcp, count = transport == "tcp", ["-np", str(ranks)]
+    flags = OPEN_MPI_TCP if tcp else ()
+    yield from open_mpi(ranks, sizes, flags, shared_memory=not tcp)
+    yield mpi("openmpi5", "UCC", [*count, *flags, *UCC], MALLOC | (UCX_TCP if tcp else {}), sizes)
     for peer, forcing, tuning in (("mpich5", MPICH_TCP, BOUND), ("impi", INTEL_MPI_TCP, ())):
-        count, settings = ["-np", str(ranks)], forcing if tcp else {}
+        settings = forcing if tcp else {}
         yield mpi(peer, "default", count, settings, sizes)
         yield mpi(peer, "tuned", [*count, *tuning], settings | MALLOC, sizes)
+    settings = NO_WORKER | MALLOC | (INTEL_MPI_TCP if tcp else {})
+    yield mpi("oneccl", "no worker", count, settings, sizes)
+    yield mpi("oneccl", "no worker, ring", count, settings | {"CCL_ALLREDUCE": "ring"}, sizes)
 
 
 def crowded_mpis(ranks: int, sizes: Sequence[str]) -> Iterator[Contender]:

@@ -5,7 +5,7 @@ fastest of a dozen peers would be whichever most often ran on near ones.
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from . import ComparisonError
@@ -39,6 +39,16 @@ def run_round(case: Case, distance_ns: Callable[[], float]) -> dict[str, Reading
         if len(alike) == len(contenders):
             return alike
     return {each.name: latest.get(each.name) or _measure(case, each) for each in contenders}
+
+
+def by_distance(distances_ns: Sequence[float | None]) -> dict[float | None, list[int]]:
+    """Sorts the rounds' numbers by distance. Those with none count only if no round has one."""
+    levels: dict[float | None, list[int]] = {}
+    for number, distance in enumerate(distances_ns):
+        if distance is not None:
+            level = next((at for at in levels if at and _are_alike(at, distance)), distance)
+            levels.setdefault(level, []).append(number)
+    return levels or {None: list(range(len(distances_ns)))}
 
 
 def _are_alike(one_ns: float, other_ns: float) -> bool:

@@ -13,7 +13,7 @@ from . import ComparisonError
 
 # A setting left in the user's shell would change a contender without showing in the report.
 SETTING_PREFIXES = (
-    *("HALAY_", "HOROVOD_", "GLOO_", "MALLOC_", "FI_", "UCX_"),
+    *("HALAY_", "HOROVOD_", "GLOO_", "MALLOC_", "FI_", "UCX_", "UCC_", "CCL_"),
     *("OMPI_", "PRTE_", "PMIX_", "MPIR_", "MPICH_", "HYDRA_", "I_MPI_"),
 )
 GRACE_S = 5

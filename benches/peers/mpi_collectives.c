@@ -34,6 +34,7 @@ typedef enum {
     REDUCE_SCATTER,
     REDUCE_SCATTER_COUNTS,
     REDUCE_SCATTER_IN_PLACE,
+    COPY, /* within each rank, for the bandwidth of memory */
     FORM_COUNT
 } Form;
 
@@ -47,6 +48,7 @@ static const char *const FORMS[FORM_COUNT] = {
     [REDUCE_SCATTER] = "reduce-scatter",
     [REDUCE_SCATTER_COUNTS] = "reduce-scatter-counts",
     [REDUCE_SCATTER_IN_PLACE] = "reduce-scatter-in-place",
+    [COPY] = "copy",
 };
 
 typedef struct {
@@ -124,6 +126,10 @@ static void prepare(const Work *work) {
     switch (work->form) {
     case ALLREDUCE:
     case BROADCAST: fill(work->output, count, mark(rank, 0)); break;
+    case COPY:
+        memset(work->output, 0, piece_bytes);
+        fill(work->input, count, mark(0, 0));
+        break;
     case ALLGATHER:
     case ALLGATHER_IN_PLACE:
         memset(work->output, 0, ranks * piece_bytes);
@@ -154,6 +160,7 @@ static inline void call(const Work *work) {
     case ALLTOALL_IN_PLACE: MPI_Alltoall(MPI_IN_PLACE, 0, type, out, count, type, all); break;
     case REDUCE_SCATTER: MPI_Reduce_scatter_block(in, out, count, type, MPI_SUM, all); break;
     case REDUCE_SCATTER_IN_PLACE: MPI_Reduce_scatter_block(MPI_IN_PLACE, out, count, type, MPI_SUM, all); break;
+    case COPY: memcpy(out, in, count * sizeof(float)); break;
     default: MPI_Reduce_scatter(in, out, work->counts, type, MPI_SUM, all);
     }
 }
@@ -163,6 +170,7 @@ static void verify(const Work *work, int calls) {
     double mean_rank = (ranks - 1) / 2.0;
     switch (work->form) {
     case ALLREDUCE: check(work->output, count, mark(0, 0) + mean_rank, calls); break;
+    case COPY:
     case BROADCAST: check(work->output, count, mark(0, 0), 0); break;
     case ALLGATHER:
     case ALLGATHER_IN_PLACE:
@@ -244,7 +252,7 @@ static void *allocate(size_t bytes) {
 }
 
 static void report(Form form, size_t size, int repeats, double repeat_seconds) {
-    int pieces = form == ALLREDUCE || form == BROADCAST ? 1 : ranks;
+    int pieces = form == ALLREDUCE || form == BROADCAST || form == COPY ? 1 : ranks;
     int count = (int)(size / sizeof(float) / pieces);
     if (count == 0) count = 1;
     size_t bytes = sizeof(float) * pieces * count;

@@ -4,7 +4,7 @@ import unittest
 from comparison.case import Case
 from comparison.ratios import Target
 from comparison.readings import Reading
-from comparison.rounds import run_round
+from comparison.rounds import by_distance, run_round
 from comparison.running import Contender
 
 
@@ -35,3 +35,11 @@ class Round(unittest.TestCase):
     def test_a_restless_machine_still_ends_its_round_and_claims_no_distance(self):
         readings, _ = times_on(itertools.cycle([30, 120]))
         self.assertEqual([distance for _, distance in readings], [None] * 4)
+
+
+class Distances(unittest.TestCase):
+    def test_near_and_far_rounds_are_kept_apart_and_restless_ones_left_out(self):
+        self.assertEqual(by_distance([220, 25, None, 200, 30]), {220: [0, 3], 25: [1, 4]})
+
+    def test_all_rounds_count_if_none_has_a_distance(self):
+        self.assertEqual(by_distance([None, None]), {None: [0, 1]})
