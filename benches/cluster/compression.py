@@ -99,8 +99,11 @@ def _allreduces(lab: Lab, sizes: Sequence[str], way: str) -> list[Row]:
     """A compressed call in place is timed alone, which the limiter's burst would flatter."""
     if way == PCCL:
         lab.use_congestion_control("reno")
-        program = [peer_directory("pccl") / "bin/python", ROOT / "benches/peers/pccl_allreduce.py"]
-        return _rows(lab, [*map(str, program), *sizes], {"MASTER_ADDR": f"{NAME}1", **MALLOC})
+        home = peer_directory("pccl")
+        glibc = home / "x86_64-conda-linux-gnu/sysroot/lib64"
+        program = [f"{glibc}/ld-linux-x86-64.so.2", "--library-path", f"{glibc}:{home}/lib"]
+        program += [f"{home}/bin/python", f"{ROOT}/benches/peers/pccl_allreduce.py", *sizes]
+        return _rows(lab, program, {"MASTER_ADDR": f"{NAME}1", "OMP_NUM_THREADS": "1", **MALLOC})
     bench = [rust_programs()["halay"], "bench", "allreduce", "--sizes", ",".join(sizes), "--json"]
     bench += ["-w", "0", "--repeats", "1", "--repeat-ms", str(REPEAT_MS)]
     flags = ["--in-place-only"] if way == "none" else ["--compress", way]
