@@ -84,7 +84,10 @@ def train(
 ) -> dict[str, object]:
     torch.manual_seed(seed)
     network, (inputs, targets), rank = kind(), data[0], dist.get_rank()
-    model, optimizer = DistributedDataParallel(network), network.optimizer()
+    # One bucket: with two, PowerSGD's callbacks race, and the ranks' calls change order.
+    bucket_cap_mb = 25 if way == "powersgd" else None
+    model = DistributedDataParallel(network, bucket_cap_mb=bucket_cap_mb)
+    optimizer = network.optimizer()
     if way == "fp16":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     elif way == "powersgd":
