@@ -31,8 +31,8 @@ NO_CMA = {4: ("--mca", "btl_vader_single_copy_mechanism", "none"), 5: ("--mca", 
 UCC = ("--mca", "coll_ucc_enable", "1", "--mca", "coll_ucc_priority", "100")
 # It reduces within each host first, and stands aside in a job on one.
 HAN = ("--mca", "coll_han_priority", "100")
-# With no core to spare, oneCCL's worker thread only takes time from its rank.
-NO_WORKER = {"CCL_WORKER_OFFLOAD": "0"}
+# oneCCL's own start-up refuses a host that has only loopback.
+START_BY_MPI = {"CCL_KVS_MODE": "mpi"}
 BOUND = ("-bind-to", "core")  # for MPICH; the others bind by default
 UNBOUND = ("--bind-to", "none")  # as horovodrun has Open MPI
 YIELDING = ("--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1")
@@ -64,9 +64,9 @@ def every_mpi(ranks: int, sizes: Sequence[str], transport: str) -> Iterator[Cont
         settings = forcing if tcp else {}
         yield mpi(peer, "default", count, settings, sizes)
         yield mpi(peer, "tuned", [*count, *tuning], settings | MALLOC, sizes)
-    settings = NO_WORKER | MALLOC | (INTEL_MPI_TCP if tcp else {})
-    yield mpi("oneccl", "no worker", count, settings, sizes)
-    yield mpi("oneccl", "no worker, ring", count, settings | {"CCL_ALLREDUCE": "ring"}, sizes)
+    settings = START_BY_MPI | MALLOC | (INTEL_MPI_TCP if tcp else {})
+    yield mpi("oneccl", "tuned malloc", count, settings, sizes)
+    yield mpi("oneccl", "tuned ring", count, settings | {"CCL_ALLREDUCE": "ring"}, sizes)
 
 
 def crowded_mpis(ranks: int, sizes: Sequence[str]) -> Iterator[Contender]:
