@@ -22,6 +22,7 @@ mod prefetch;
 mod quantise;
 mod reduce;
 mod scale;
+pub mod uncached;
 mod whole_tensor;
 mod workers;
 

@@ -93,6 +93,14 @@ pub struct Cursor {
 }
 
 impl Schedule {
+    /// Whether this rank only copies what it receives, and never reads it again.
+    pub fn only_stores(&self) -> bool {
+        let mut from_first_receive = self.steps.iter().skip_while(|step| step.receive.is_none());
+        let reads_output = |step: &Step| step.send.is_some_and(|it| it.source == Source::Output);
+        !from_first_receive.clone().skip(1).any(reads_output)
+            && from_first_receive.all(|step| step.receive.is_none_or(|it| it.reduce.is_none()))
+    }
+
     /// What a single rank does in place of any reduction.
     pub(crate) fn alone() -> Self {
         Schedule::new(1, vec![Step::keep(0, Blocks::one(0))])

@@ -233,3 +233,16 @@ fn a_copy_that_could_land_on_data_in_use_is_rejected() {
     schedules[1].steps.push(Step { send: Some(send), ..Step::default() });
     assert_eq!(check(&schedules, 1, ALLREDUCE), Err(Flaw::EarlyCopy { rank: 0, block: 0 }));
 }
+
+#[test]
+fn only_ranks_that_neither_reduce_nor_forward_may_write_past_the_cache() {
+    let storing = |pattern, size| {
+        Vec::from_iter(all_ranks(pattern, &vec![0; size]).iter().map(Schedule::only_stores))
+    };
+    let chain = Pattern::Broadcast { shape: Broadcast::Chain, root: 0 };
+    assert_eq!(storing(chain, 3), [true, false, true]);
+    assert_eq!(storing(Pattern::Alltoall, 3), [true; 3]);
+    assert_eq!(storing(Pattern::Allgather, 2), [true; 2]);
+    assert_eq!(storing(Pattern::Allgather, 4), [false; 4]);
+    assert_eq!(storing(ALLREDUCE, 2), [false; 2]);
+}

@@ -85,6 +85,12 @@ impl Metered {
     pub fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
         self.link.receive(into).inspect(|&bytes| count(&self.gauge.received_bytes, bytes))
     }
+
+    /// See [`Link::receive_uncached`].
+    #[inline]
+    pub fn receive_uncached(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.link.receive_uncached(into).inspect(|&bytes| count(&self.gauge.received_bytes, bytes))
+    }
 }
 
 #[inline]

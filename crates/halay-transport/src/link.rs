@@ -29,7 +29,12 @@ pub trait Link: Send {
     /// Moves arrived bytes to the start of `into`, and returns how many. A link that can skip its
     /// own buffer overrides this.
     fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        receive_lent(self, into)
+        receive_lent(self, into, <[u8]>::copy_from_slice)
+    }
+
+    /// As [`receive`](Self::receive), for bytes that are better kept out of the cache.
+    fn receive_uncached(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.receive(into)
     }
 
     /// As [`lend`](Self::lend), if the bytes lie in memory that can go straight back to the other
@@ -100,10 +105,14 @@ impl Interest {
     pub const ROOM: Interest = Interest { bytes: false, room: true };
 }
 
-pub(crate) fn receive_lent(link: &mut (impl Link + ?Sized), into: &mut [u8]) -> io::Result<usize> {
+pub(crate) fn receive_lent(
+    link: &mut (impl Link + ?Sized),
+    into: &mut [u8],
+    copy: impl FnOnce(&mut [u8], &[u8]),
+) -> io::Result<usize> {
     let lent = link.lend(into.len())?;
     let bytes = lent.len().min(into.len());
-    into[..bytes].copy_from_slice(&lent[..bytes]);
+    copy(&mut into[..bytes], &lent[..bytes]);
     link.release(bytes);
     Ok(bytes)
 }

@@ -34,6 +34,8 @@ pub struct Layout {
     /// Each block's share of `pieces`.
     blocks: Vec<Range<usize>>,
     chunk_bytes: usize,
+    /// The length of all blocks.
+    pub(super) bytes: usize,
 }
 
 impl Piece {
@@ -95,6 +97,7 @@ impl Layout {
     ) -> usize {
         self.pieces.clear();
         self.blocks.clear();
+        self.bytes = 0;
         self.chunk_bytes = chunk_bytes.max(1).next_multiple_of(GRAIN_BYTES);
         let mut longest = 0;
         for block in 0..blocks {
@@ -107,6 +110,7 @@ impl Layout {
             }
             self.blocks.push(first..self.pieces.len());
             longest = longest.max(offset);
+            self.bytes += offset;
         }
         if longest <= self.chunk_bytes { 1 } else { longest.div_ceil(self.chunk_bytes) }
     }

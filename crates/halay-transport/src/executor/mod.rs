@@ -23,6 +23,9 @@ use window::TransferWindow;
 
 use crate::{Channel, Fault, Interest};
 
+/// A call on this much pushes its first bytes out of the cache before anyone reads them.
+const LEAST_UNCACHED_BYTES: usize = 16 << 20;
+
 /// What a run of a schedule does, beyond the schedule itself. All ranks give the same.
 #[derive(Clone, Copy, Debug)]
 pub struct Round {
@@ -63,6 +66,8 @@ pub struct Executor {
     small_call: SmallCall,
     /// If so, the window holds only the signatures for the neighbours.
     is_small: bool,
+    /// Whether copies write past the cache.
+    is_uncached: bool,
     greetings: Greetings,
 }
 
@@ -80,6 +85,7 @@ impl Executor {
             window: TransferWindow::new(),
             small_call: SmallCall::default(),
             is_small: false,
+            is_uncached: false,
         }
     }
 
@@ -101,6 +107,7 @@ impl Executor {
         if !self.is_small {
             let chunks = self.layout.cut(tensors, schedule.blocks, call.chunk_bytes, place);
             self.cursor = Cursor::new(chunks);
+            self.is_uncached = self.layout.bytes >= LEAST_UNCACHED_BYTES && schedule.only_stores();
         }
         self.window.clear();
         self.greetings.start(call.signature);

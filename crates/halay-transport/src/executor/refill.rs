@@ -7,7 +7,7 @@ use std::borrow::BorrowMut;
 use std::io;
 
 use halay_core::Region;
-use halay_kernels::Kernels;
+use halay_kernels::{Kernels, uncached};
 use halay_schedule::Source;
 
 use super::layout::Piece;
@@ -72,7 +72,11 @@ impl Refill<'_> {
         } else {
             let source = self.send.source().unwrap_or(Source::Output);
             let (output, next) = apart(regions, into, from, source);
-            kernels.copy_and_refill(output, slot, next);
+            if self.receive.is_uncached {
+                uncached::copy_and_refill(output, slot, next);
+            } else {
+                kernels.copy_and_refill(output, slot, next);
+            }
         }
         self.receive.pass(into.bytes);
         self.send.pass(into.bytes);

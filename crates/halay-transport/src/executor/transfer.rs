@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 
 use arrayvec::ArrayVec;
 use halay_core::{DType, Op, Region};
-use halay_kernels::{Kernels, Weights};
+use halay_kernels::{Kernels, Weights, uncached};
 use halay_schedule::{Blocks, Operands, Source};
 
 use super::layout::Piece;
@@ -45,6 +45,8 @@ pub struct Transfer {
     pub done: usize,
     /// Whether the link may put some of a copy in place by itself, once it has been asked.
     pub is_advertised: Option<bool>,
+    /// Whether a copy writes past the cache.
+    pub is_uncached: bool,
     /// The first unfinished piece. It shrinks from the front as it is worked on.
     next_piece: usize,
     /// The first bytes of an element that the link cut in two.
@@ -62,6 +64,7 @@ impl Transfer {
             bytes: 0,
             done: 0,
             is_advertised: None,
+            is_uncached: false,
             next_piece: 0,
             partial: ArrayVec::new(),
         }
@@ -161,7 +164,9 @@ impl Transfer {
             && (piece.bytes >= DIRECT_BYTES || self.is_advertised == Some(true))
         {
             let (output, _) = regions[piece.tensor].borrow_mut().split();
-            let bytes = link.receive(&mut output[piece.outputs()])?;
+            let into = &mut output[piece.outputs()];
+            let bytes =
+                if self.is_uncached { link.receive_uncached(into) } else { link.receive(into) }?;
             self.pass(bytes);
             return Ok(bytes > 0);
         }
@@ -193,7 +198,12 @@ impl Transfer {
         while self.done < limit {
             let piece = self.next_piece(limit - self.done);
             if let (output, Some(input)) = regions[piece.tensor].borrow_mut().split() {
-                kernels.copy(&mut output[piece.outputs()], &input[piece.inputs()]);
+                let (out, from) = (&mut output[piece.outputs()], &input[piece.inputs()]);
+                if self.is_uncached && !alone {
+                    uncached::copy(out, from)
+                } else {
+                    kernels.copy(out, from)
+                }
             }
             self.pass(piece.bytes);
         }

@@ -18,6 +18,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU32;
 
 pub use arena::{Arena, Loan, SharedBuffer};
+use halay_kernels::uncached;
 use mailbox::Mailbox;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -25,7 +26,7 @@ use rustix::net::{RecvFlags, SendFlags};
 pub use segment::Segment;
 pub use view::{Key, View};
 
-use crate::link::{Interest, Link, closed};
+use crate::link::{Interest, Link, closed, receive_lent};
 
 /// A [`Link`] through shared memory.
 pub struct ShmLink {
@@ -73,6 +74,10 @@ impl Link for ShmLink {
         if self.mailbox.consume(bytes) {
             self.wake_peer(Interest::ROOM);
         }
+    }
+
+    fn receive_uncached(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        receive_lent(self, into, uncached::copy)
     }
 
     fn lend_to_refill(&mut self) -> io::Result<Option<&mut [u8]>> {

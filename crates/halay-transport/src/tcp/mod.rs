@@ -63,7 +63,7 @@ impl Link for TcpLink {
         if self.unread.is_empty() && !into.is_empty() {
             read(&self.stream, into)
         } else {
-            receive_lent(self, into)
+            receive_lent(self, into, <[u8]>::copy_from_slice)
         }
     }
 

@@ -205,3 +205,24 @@ fn the_call_after_a_refused_one_is_not_taken_for_it() {
     });
     Job::new(2).succeed();
 }
+
+#[test]
+fn copies_too_large_for_the_cache_arrive_whole_at_any_alignment() {
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        let (rank, size, piece) = (world.rank(), world.size(), (8 << 20) + 37);
+        let of = |rank: usize| Vec::from_iter((0..size * piece).map(|at| (at % 251 + rank) as u8));
+        let (own, all) = (of(rank), Vec::from_iter((0..size).map(of)));
+        let mut buffer = vec![0; size * piece + 3];
+        let output = &mut buffer[3..];
+        world.allgather_into(&own[..piece], &mut *output).unwrap();
+        assert!(output.chunks(piece).zip(&all).all(|(got, sent)| got == &sent[..piece]));
+        world.alltoall_into(&own[..], &mut *output).unwrap();
+        let mine = rank * piece..(rank + 1) * piece;
+        assert!(output.chunks(piece).zip(&all).all(|(got, sent)| got == &sent[mine.clone()]));
+        output.copy_from_slice(&own);
+        world.broadcast(&mut *output, 1).unwrap();
+        assert!(output == all[1]);
+    });
+    succeed_alike(&[2, 3]);
+}
