@@ -44,6 +44,8 @@ def forced(lab: Lab) -> Iterator[Entry]:
 
 def open_mpi(lab: Lab) -> Iterator[Entry]:
     cards = ("--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", ",".join(lab.cards))
+    # UCX would take the hosts for one machine, and try shared memory between them.
+    settings = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": ",".join(lab.cards), **MALLOC}
     for version in (4, 5):
         peer = peer_directory(f"openmpi{version}")
         launcher = "mpiexec.openmpi" if version == 4 else str(peer / "bin/mpiexec")
@@ -54,7 +56,6 @@ def open_mpi(lab: Lab) -> Iterator[Entry]:
         for label, tuning in tunings.items():
             name = f"Open MPI {version}, {label}"
             program = [f"{peer}/bin/mpi_collectives", *_sizes(lab)]
-            settings = {"UCX_NET_DEVICES": ",".join(lab.cards), **MALLOC}
             contender = launched(name, lab, launcher, [*cards, *tuning, *program], settings)
             yield from _either_way(contender, calls=9)
 
