@@ -80,7 +80,7 @@ def small_named(tuned: bool) -> Case:
         f"One named tensor, 2 ranks, against Horovod {_as(tuned)}",
         [f"{size} B"],
         Target(each_row=30.0),
-        halay_bench(["step", "--count", "1", "--size", str(size), *SHORT_REPEATS], ranks, repeats),
+        _one_named(size, ranks, repeats),
         repeating(tunings.horovod_latency(ranks, size, tuned=tuned), repeats),
         partial(measure_benchmark, ranks=ranks, sizes=[size], transport="shm"),
     )
@@ -88,13 +88,12 @@ def small_named(tuned: bool) -> Case:
 
 def small_overhead() -> Case:
     ranks, repeats, size = 2, 3, 8
-    named = ["step", "--count", "1", "--size", str(size), *SHORT_REPEATS]
     ordered = ["allreduce", "--sizes", str(size), "--in-place-only", *SHORT_REPEATS]
     return Case(
         "One named tensor against an ordered call, 2 ranks",
         [f"{size} B"],
         Target(each_row=1 / 3),
-        halay_bench(named, ranks, repeats),
+        _one_named(size, ranks, repeats),
         [replace(halay_bench(ordered, ranks, repeats), name="Halay, ordered")],
         partial(measure_benchmark, ranks=ranks, sizes=[size], transport="shm"),
         is_brief=True,
@@ -233,6 +232,11 @@ GROUPS = {
     "torch": [*TORCH_CASES],
     "tensorflow": ["tensorflow-step", "parameter-server"],
 }
+
+
+def _one_named(size: int, ranks: int, repeats: int) -> Contender:
+    step = ["step", "--count", "1", "--size", str(size), *SHORT_REPEATS]
+    return halay_bench(step, ranks, repeats)
 
 
 def _as(tuned: bool) -> str:

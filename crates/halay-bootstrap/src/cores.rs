@@ -13,12 +13,12 @@ use serde::{Deserialize, Serialize};
 pub struct Cores {
     /// Its affinity mask, 64 processors to a word.
     pub mask: Vec<u64>,
-    pub quota: Option<Quota>,
+    pub quota: Option<CpuQuota>,
 }
 
 /// A control group's limit on processor time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Quota {
+pub struct CpuQuota {
     /// The inode of the group's folder. Its path is `/` in every container.
     pub group: u64,
     /// In whole cores, and at least 1.
@@ -27,11 +27,11 @@ pub struct Quota {
 
 /// Some cores, and the ranks that compete for them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Share {
+pub struct CorePool {
     pub ranks: usize,
     pub cores: usize,
     /// What sets the number of cores, unless the ranks' affinity does.
-    pub quota: Option<Quota>,
+    pub quota: Option<CpuQuota>,
 }
 
 impl Cores {
@@ -43,7 +43,7 @@ impl Cores {
         let mut mask = vec![0; allowed.last().map_or(0, |last| last / 64 + 1)];
         allowed.iter().for_each(|cpu| mask[cpu / 64] |= 1 << (cpu % 64));
         let groups = text(Path::new("/proc/self/cgroup"));
-        Cores { mask, quota: Quota::tightest(&groups, Path::new("/sys/fs/cgroup")) }
+        Cores { mask, quota: CpuQuota::tightest(&groups, Path::new("/sys/fs/cgroup")) }
     }
 
     pub fn allowed(&self) -> impl Iterator<Item = usize> {
@@ -76,9 +76,9 @@ impl Cores {
     }
 }
 
-impl Quota {
+impl CpuQuota {
     /// The lowest on any of `groups` or above them. That text is as in `/proc/self/cgroup`.
-    fn tightest(groups: &str, mount: &Path) -> Option<Quota> {
+    fn tightest(groups: &str, mount: &Path) -> Option<CpuQuota> {
         let folders = groups.lines().filter_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
             let root = match controllers {
@@ -93,7 +93,7 @@ impl Quota {
             let limit = files.map(|name| text(&folder.join(name))).join(" ");
             let mut numbers = limit.split_whitespace().map(|word| word.parse::<usize>().ok());
             let cores = numbers.next()??.checked_div(numbers.next()??)?.max(1);
-            Some(Quota { group: fs::metadata(folder).ok()?.ino(), cores })
+            Some(CpuQuota { group: fs::metadata(folder).ok()?.ino(), cores })
         };
         // Of two equal ones, the outer is shared by more ranks.
         let quotas = folders.flatten().filter_map(|folder| quota(&folder));
@@ -101,19 +101,19 @@ impl Quota {
     }
 }
 
-impl Share {
-    /// The most crowded of the shares of `ranks`, which are on one kernel. It considers their
+impl CorePool {
+    /// The most crowded of the pools of `ranks`, which are on one kernel. It considers their
     /// affinity, and those quotas that `count`.
-    pub fn tightest(ranks: &[&Cores], count: impl Fn(Quota) -> bool) -> Share {
+    pub fn tightest(ranks: &[&Cores], count: impl Fn(CpuQuota) -> bool) -> CorePool {
         let allowed: BTreeSet<_> = ranks.iter().flat_map(|cores| cores.allowed()).collect();
-        let by_affinity = Share { ranks: ranks.len(), cores: allowed.len().max(1), quota: None };
-        let mut members = BTreeMap::<Quota, usize>::new();
+        let by_affinity = CorePool { ranks: ranks.len(), cores: allowed.len().max(1), quota: None };
+        let mut members = BTreeMap::<CpuQuota, usize>::new();
         for quota in ranks.iter().filter_map(|cores| cores.quota).filter(|&quota| count(quota)) {
             *members.entry(quota).or_default() += 1;
         }
         members.into_iter().fold(by_affinity, |tightest, (quota, ranks)| {
-            let share = Share { ranks, cores: quota.cores.max(1), quota: Some(quota) };
-            if share.crowding() > tightest.crowding() { share } else { tightest }
+            let pool = CorePool { ranks, cores: quota.cores.max(1), quota: Some(quota) };
+            if pool.crowding() > tightest.crowding() { pool } else { tightest }
         })
     }
 
@@ -157,7 +157,7 @@ mod tests {
             ("cpu/free/cpu.cfs_period_us", "100000"),
         ]);
         let of = |folder, cores| {
-            Some(Quota { group: fs::metadata(mount.path().join(folder)).unwrap().ino(), cores })
+            Some(CpuQuota { group: fs::metadata(mount.path().join(folder)).unwrap().ino(), cores })
         };
         for (groups, expected) in [
             ("0::/job/0", of("job", 4)),
@@ -168,7 +168,7 @@ mod tests {
             // A container sees its own group at the root, whatever its path is.
             ("2:cpu:/docker/0a1b", of("cpu", 2)),
         ] {
-            assert_eq!(Quota::tightest(groups, mount.path()), expected, "{groups}");
+            assert_eq!(CpuQuota::tightest(groups, mount.path()), expected, "{groups}");
         }
     }
 

@@ -8,7 +8,7 @@ use halay_core::settings::Transports;
 use halay_schedule::Fabric;
 use halay_transport::{Pacer, WaitMode, Workers};
 
-use crate::cores::{Cores, Share};
+use crate::cores::{CorePool, Cores};
 use crate::rank_info::{Proof, RankInfo};
 
 const HOSTS_SHOWN: usize = 8;
@@ -23,7 +23,7 @@ pub struct Topology {
     /// For each rank, the lowest rank with which it shares memory.
     memories: Vec<usize>,
     /// The cores for which this rank competes, and one of them for it to move to.
-    share: Share,
+    pool: CorePool,
     home: Option<usize>,
     crowding: f64,
     /// For each rank, whether it uses RDMA. It may be empty.
@@ -55,7 +55,8 @@ impl Topology {
         };
         let mut kernels = HashMap::<&str, Vec<&Cores>>::new();
         infos.iter().for_each(|info| kernels.entry(&info.kernel).or_default().push(&info.cores));
-        let crowdings = kernels.values().map(|ranks| Share::tightest(ranks, |_| true).crowding());
+        let crowdings =
+            kernels.values().map(|ranks| CorePool::tightest(ranks, |_| true).crowding());
         let own = &infos[rank];
         let alike = |among: &[RankInfo]| {
             let is_alike =
@@ -67,7 +68,9 @@ impl Topology {
             hosts: proven(Proof::SameHost),
             memories: proven(Proof::SharedMemory),
             crowding: crowdings.fold(0.0, f64::max),
-            share: Share::tightest(&kernels[&*own.kernel], |quota| Some(quota) == own.cores.quota),
+            pool: CorePool::tightest(&kernels[&*own.kernel], |quota| {
+                Some(quota) == own.cores.quota
+            }),
             home: own.cores.home(alike(&infos[..rank]), alike(&infos)),
             infos,
             rdma: Vec::new(),
@@ -181,7 +184,7 @@ impl Topology {
 
     /// The cores that this rank can use without taking another's, and at least 1.
     pub fn core_share(&self) -> usize {
-        (self.share.cores / self.share.ranks).clamp(1, self.infos[self.rank].cores.count())
+        (self.pool.cores / self.pool.ranks).clamp(1, self.infos[self.rank].cores.count())
     }
 
     /// How a thread of the program should wait.
@@ -190,10 +193,10 @@ impl Topology {
     }
 
     fn patience(&self) -> WaitMode {
-        match self.share {
-            Share { ranks, cores, .. } if ranks <= cores => WaitMode::Spin,
+        match self.pool {
+            CorePool { ranks, cores, .. } if ranks <= cores => WaitMode::Spin,
             // Yielding to nobody uses up a quota as fast as spinning does.
-            Share { quota: Some(_), .. } => WaitMode::Sleep,
+            CorePool { quota: Some(_), .. } => WaitMode::Sleep,
             _ => WaitMode::Yield,
         }
     }
@@ -244,10 +247,10 @@ pub(crate) fn leaders(infos: &[RankInfo]) -> Vec<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cores::Quota;
+    use crate::cores::CpuQuota;
 
     fn info(kernel: &str, mask: u64, quota: Option<(u64, usize)>) -> RankInfo {
-        let quota = quota.map(|(group, cores)| Quota { group, cores });
+        let quota = quota.map(|(group, cores)| CpuQuota { group, cores });
         let cores = Cores { mask: vec![mask], quota };
         RankInfo { kernel: kernel.into(), cores, ..RankInfo::of_this_process(String::new()) }
     }

@@ -2,7 +2,7 @@
 //! its input was accepted.
 
 use crate::choice::{Endpoint, Pair, Route, every_pair, matched_pairs, rails_among};
-use crate::link::flow::{Inbox, Kind, Label, Outbox, Unread};
+use crate::link::flow::{Inbox, Kind, Label, Outbox, UnreadMessage};
 
 /// Two ranks' offers, and pairs from a leader's plan.
 pub fn offers(bytes: &[u8]) -> bool {
@@ -31,8 +31,8 @@ pub fn labels(bytes: &[u8]) -> bool {
         let is_allowed = outbox.take_credit(label.credit).is_ok()
             && (label.kind == Kind::Credit || inbox.land(label.kind, label.bytes).is_ok());
         let unread = match inbox.first() {
-            Some(Unread::InRing(place)) => [0u8; RING_BYTES][place].len(),
-            Some(Unread::Placed(bytes)) => bytes,
+            Some(UnreadMessage::InRing(place)) => [0u8; RING_BYTES][place].len(),
+            Some(UnreadMessage::Placed(bytes)) => bytes,
             None => 0,
         };
         if inbox.release(unread.min(usize::from(own) * 8)) {

@@ -8,7 +8,7 @@ use halay_core::settings::Settings;
 use serde::{Deserialize, Serialize};
 
 use super::Finding;
-use crate::cores::Share;
+use crate::cores::CorePool;
 use crate::handshake::random;
 use crate::rank_info::RankInfo;
 
@@ -80,7 +80,7 @@ impl Participants {
     pub fn findings(&self) -> Option<Finding> {
         let ranks = self.neighbours_of(self.rank);
         let cores = Vec::from_iter(ranks.iter().map(|&rank| &self.entries[rank].info.cores));
-        let Share { ranks: count, cores: usable, quota } = Share::tightest(&cores, |_| true);
+        let CorePool { ranks: count, cores: usable, quota } = CorePool::tightest(&cores, |_| true);
         let (limit, fix) = match quota {
             Some(_) => ("a CPU quota", "raise the quota (docker's --cpus, or the pod's CPU limit)"),
             None => (

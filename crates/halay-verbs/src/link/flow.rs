@@ -47,7 +47,7 @@ pub struct Advertisement {
 
 /// What is left of a message of the stream.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Unread {
+pub enum UnreadMessage {
     InRing(Range<usize>),
     Placed(usize),
 }
@@ -178,10 +178,14 @@ impl Inbox {
     }
 
     /// What is left of the oldest message of the stream.
-    pub fn first(&self) -> Option<Unread> {
+    pub fn first(&self) -> Option<UnreadMessage> {
         let (kind, place) = self.unread.front()?;
         let left = place.start + self.read_of_first..place.end;
-        Some(if *kind == Kind::Placed { Unread::Placed(left.len()) } else { Unread::InRing(left) })
+        Some(if *kind == Kind::Placed {
+            UnreadMessage::Placed(left.len())
+        } else {
+            UnreadMessage::InRing(left)
+        })
     }
 
     /// Drops some `bytes` of that, and returns whether that finished it.
@@ -264,14 +268,14 @@ mod tests {
                     3..=5 => {
                         let most = random.usize(1..2000);
                         let bytes = match inbox.first() {
-                            Some(Unread::InRing(place)) => {
+                            Some(UnreadMessage::InRing(place)) => {
                                 let lent = &ring[place.start..][..place.len().min(most)];
                                 assert!(
                                     lent.iter().copied().eq(read + 1..=read + lent.len() as u32)
                                 );
                                 lent.len()
                             }
-                            Some(Unread::Placed(bytes)) => bytes.min(most),
+                            Some(UnreadMessage::Placed(bytes)) => bytes.min(most),
                             None => 0,
                         };
                         read += bytes as u32;

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Rail;
-use super::flow::{Advertisement, Unread};
+use super::flow::{Advertisement, UnreadMessage};
 use crate::memory::Registration;
 use crate::rdma::SharedResources;
 
@@ -70,8 +70,8 @@ impl Incoming {
     /// What is left of the oldest message, or nothing.
     pub fn lend<'a>(&self, rails: &'a [Rail]) -> io::Result<&'a [u8]> {
         match rails[self.turn].unread() {
-            Some(Unread::InRing(place)) => Ok(rails[self.turn].landed(place)),
-            Some(Unread::Placed(_)) => Err(misplaced()),
+            Some(UnreadMessage::InRing(place)) => Ok(rails[self.turn].landed(place)),
+            Some(UnreadMessage::Placed(_)) => Err(misplaced()),
             None => Ok(&[]),
         }
     }
@@ -84,16 +84,16 @@ impl Incoming {
         resources: &SharedResources,
     ) -> io::Result<usize> {
         let bytes = match rails[self.turn].unread() {
-            Some(Unread::InRing(place)) => {
+            Some(UnreadMessage::InRing(place)) => {
                 let bytes = place.len().min(into.len());
                 into[..bytes].copy_from_slice(&rails[self.turn].landed(place)[..bytes]);
                 bytes
             }
-            Some(Unread::Placed(bytes)) if self.was_advertised(bytes, into) => {
+            Some(UnreadMessage::Placed(bytes)) if self.was_advertised(bytes, into) => {
                 resources.traffic.note_placed(bytes.min(into.len()));
                 bytes.min(into.len())
             }
-            Some(Unread::Placed(_)) => return Err(misplaced()),
+            Some(UnreadMessage::Placed(_)) => return Err(misplaced()),
             None => return Ok(0),
         };
         self.release(bytes, rails);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::flow::{Advertisement, Inbox, Kind, Label, Outbox, Unread, WINDOW};
+use super::flow::{Advertisement, Inbox, Kind, Label, Outbox, UnreadMessage, WINDOW};
 use super::rings::Rings;
 use crate::choice::{Endpoint, Gid, Options, PortSettings, Route};
 use crate::ibv::{Completion, Device, QueuePair, Region, Source, Write};
@@ -209,11 +209,11 @@ impl Rail {
     }
 
     /// What is left of the oldest message.
-    pub fn unread(&self) -> Option<Unread> {
+    pub fn unread(&self) -> Option<UnreadMessage> {
         self.inbox.first()
     }
 
-    /// The bytes of an [`Unread::InRing`].
+    /// The bytes of an [`UnreadMessage::InRing`].
     pub fn landed(&self, place: Range<usize>) -> &[u8] {
         self.rings.landed(place)
     }
