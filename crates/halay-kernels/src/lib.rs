@@ -172,7 +172,7 @@ impl Kernels {
     /// Turns lanes from [`widen`](Self::widen), summed over `ranks` ranks, into the exact mean
     /// truncated toward zero.
     ///
-    /// Panics if `dtype` is a float or `ranks` is 0.
+    /// Panics if `dtype` is a float or `ranks` is not that of a job.
     pub fn narrow_mean(&self, dtype: DType, ranks: u32, out: &mut [u8], lanes: &[i64]) {
         self.convert(out, dtype.size(), cast_slice(lanes), lane_bytes(dtype), |out, lanes| {
             integer_mean::narrow_mean(self.cpu, dtype, ranks, out, lanes);

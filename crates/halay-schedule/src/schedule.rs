@@ -13,6 +13,8 @@ pub struct Schedule {
     pub blocks_per_step: usize,
     /// Whether each chunk uses a link between every two ranks.
     pub joins_every_pair: bool,
+    /// Whether this rank's steps all move single blocks, with no lag.
+    pub is_plain: bool,
     /// What happens to each chunk.
     pub steps: Vec<Step>,
 }
@@ -114,7 +116,11 @@ impl Schedule {
     pub(crate) fn new(blocks: usize, steps: Vec<Step>) -> Self {
         let widths = steps.iter().filter_map(|step| step.send).map(|send| send.blocks.count);
         let blocks_per_step = widths.max().unwrap_or(1);
-        Schedule { blocks, blocks_per_step, joins_every_pair: false, steps }
+        let is_plain = blocks_per_step == 1
+            && steps.iter().all(|step| {
+                step.lag == 0 && step.receive.is_none_or(|receive| receive.blocks.count == 1)
+            });
+        Schedule { blocks, blocks_per_step, joins_every_pair: false, is_plain, steps }
     }
 }
 

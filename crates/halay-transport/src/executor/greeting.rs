@@ -1,6 +1,10 @@
 //! The signature that opens each direction of each link that a call uses.
 
-use crate::{Fault, Metered};
+use std::io::IoSlice;
+
+use halay_schedule::Schedule;
+
+use crate::{Channel, Fault, Interest, Metered};
 
 const BYTES: usize = size_of::<u128>();
 
@@ -10,6 +14,9 @@ pub struct Greetings {
     /// Counts calls, so that starting one need not visit every peer.
     call: u64,
     peers: Vec<Peer>,
+    /// The neighbours in the ring with whom the signature has yet to pass by itself.
+    next: Option<usize>,
+    previous: Option<usize>,
 }
 
 #[derive(Clone, Default)]
@@ -22,13 +29,71 @@ struct Peer {
 
 impl Greetings {
     pub fn new(size: usize) -> Self {
-        Greetings { signature: [0; BYTES], call: 0, peers: vec![Peer::default(); size] }
+        let peers = vec![Peer::default(); size];
+        Greetings { signature: [0; BYTES], call: 0, peers, next: None, previous: None }
     }
 
     #[inline]
     pub fn start(&mut self, signature: u128) {
         self.signature = signature.to_le_bytes();
         self.call += 1;
+        self.forget_neighbours();
+    }
+
+    /// Has the signature go around the ring, unless the first step goes that way regardless.
+    #[inline]
+    pub fn include_neighbours(&mut self, schedule: &Schedule, rank: usize) {
+        let (Some(first), size) = (schedule.steps.first(), self.peers.len()) else { return };
+        let next = if rank + 1 == size { 0 } else { rank + 1 };
+        let previous = if rank == 0 { size - 1 } else { rank - 1 };
+        let at_once = first.lag == 0;
+        if !(at_once && first.send.is_some_and(|send| send.peer == next)) {
+            self.involve(next);
+            self.next = Some(next);
+        }
+        if !(at_once && first.receive.is_some_and(|receive| receive.peer == previous)) {
+            self.involve(previous);
+            self.previous = Some(previous);
+        }
+    }
+
+    #[inline]
+    pub fn forget_neighbours(&mut self) {
+        (self.next, self.previous) = (None, None);
+    }
+
+    /// Sends on to the next rank if need be, and returns whether that is over. Data must wait for
+    /// it, since a link has to be offered the same bytes again.
+    #[inline(always)]
+    pub fn tell_next(&mut self, channel: &mut Channel, moved: &mut bool) -> Result<bool, Fault> {
+        let Some(peer) = self.next else { return Ok(true) };
+        let Some(link) = channel.link(peer)? else { return Ok(false) };
+        let sent = link.send(&[IoSlice::new(self.unsent(peer))]);
+        let sent = sent.map_err(|cause| Fault::Broken { peer, cause })?;
+        self.note_sent(peer, sent);
+        *moved |= sent > 0;
+        self.next = self.is_due(peer, true).then_some(peer);
+        Ok(self.next.is_none())
+    }
+
+    /// Reads on from the previous rank if need be, and returns whether that is over.
+    #[inline(always)]
+    pub fn hear_previous(
+        &mut self,
+        channel: &mut Channel,
+        moved: &mut bool,
+    ) -> Result<bool, Fault> {
+        let Some(peer) = self.previous else { return Ok(true) };
+        let Some(link) = channel.link(peer)? else { return Ok(false) };
+        self.previous = (!self.hear(peer, link, 0, moved)?).then_some(peer);
+        Ok(self.previous.is_none())
+    }
+
+    /// Has `channel` watch the neighbours that are awaited, and returns whether data may move.
+    pub fn watch_neighbours(&self, channel: &mut Channel) -> bool {
+        self.next.inspect(|&peer| channel.watch(peer, Interest::ROOM));
+        self.previous.inspect(|&peer| channel.watch(peer, Interest::BYTES));
+        self.next.is_none()
     }
 
     /// Notes that this call uses the link to `peer`.

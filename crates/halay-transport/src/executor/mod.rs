@@ -15,10 +15,9 @@ use std::sync::Arc;
 use greeting::Greetings;
 use halay_core::{DType, Op, Region};
 use halay_kernels::Kernels;
-use halay_schedule::{Cursor, Schedule, Source};
+use halay_schedule::{Cursor, Schedule};
 pub use layout::{GRAIN_BYTES, Layout, Piece};
 use small_call::{SmallCall, Track};
-use transfer::Action;
 use window::TransferWindow;
 
 use crate::{Channel, Fault, Interest};
@@ -64,7 +63,6 @@ pub struct Executor {
     cursor: Cursor,
     window: TransferWindow,
     small_call: SmallCall,
-    /// If so, the window holds only the signatures for the neighbours.
     is_small: bool,
     /// Whether copies write past the cache.
     is_uncached: bool,
@@ -101,9 +99,9 @@ impl Executor {
         place: impl Fn(usize, usize) -> Piece,
     ) {
         self.arithmetic = (call.dtype, call.op);
-        self.is_small = (schedule.blocks, tensors) == (1, 1)
+        self.is_small = tensors == 1
             && self.channel.size() > 1
-            && self.small_call.start(place(0, 0));
+            && self.small_call.start(schedule, |block| place(0, block));
         if !self.is_small {
             let chunks = self.layout.cut(tensors, schedule.blocks, call.chunk_bytes, place);
             self.cursor = Cursor::new(chunks);
@@ -112,7 +110,7 @@ impl Executor {
         self.window.clear();
         self.greetings.start(call.signature);
         if call.may_differ && self.channel.size() > 1 {
-            self.greet_neighbours(schedule);
+            self.greetings.include_neighbours(schedule, self.channel.rank());
         }
     }
 
@@ -124,24 +122,9 @@ impl Executor {
         regions: &mut [impl BorrowMut<Region<'a>>],
     ) -> Result<Progress, Fault> {
         let mut moved = false;
-        if self.is_small {
-            let Executor { arithmetic, channel, greetings, kernels, small_call, .. } = self;
-            let region = regions[small_call.tensor()].borrow_mut();
-            moved = small_call.advance(
-                schedule,
-                Track { arithmetic: *arithmetic, channel, greetings, kernels },
-                region,
-            )?;
-        }
-        let exhausted =
-            if self.is_small { self.small_call.is_done(schedule) } else { self.fill(schedule) };
-        if !self.window.is_empty() {
-            if !self.is_small && self.channel.registry().is_some() {
-                self.prepare_direct(regions)?;
-            }
-            moved |= self.take_turns(regions)?;
-        }
-        let is_through = exhausted && self.window.is_empty();
+        let is_through = self.greetings.tell_next(&mut self.channel, &mut moved)?
+            && self.move_data(schedule, regions, &mut moved)?;
+        let is_through = self.greetings.hear_previous(&mut self.channel, &mut moved)? && is_through;
         if is_through && self.listings.is_some() {
             self.listings = None;
         }
@@ -154,6 +137,9 @@ impl Executor {
 
     /// The channel, set to watch the links on which the last pass over `schedule` was blocked.
     pub fn blocked_on(&mut self, schedule: Option<&Schedule>) -> &mut Channel {
+        if !self.greetings.watch_neighbours(&mut self.channel) {
+            return &mut self.channel;
+        }
         if let Some(schedule) = schedule.filter(|_| self.is_small) {
             self.small_call.watch(schedule, &mut self.channel);
         }
@@ -171,31 +157,31 @@ impl Executor {
     pub fn close(&mut self) {
         self.window.clear();
         self.is_small = false;
+        self.greetings.forget_neighbours();
         self.channel.close();
         self.listings = None;
     }
 
-    /// Adds empty transfers around the ring, unless the first step goes that way regardless.
-    #[inline]
-    fn greet_neighbours(&mut self, schedule: &Schedule) {
-        let Some(first) = schedule.steps.first() else { return };
-        let (rank, size) = (self.channel.rank(), self.channel.size());
-        let next = if rank + 1 == size { 0 } else { rank + 1 };
-        let previous = if rank == 0 { size - 1 } else { rank - 1 };
-        let at_once = first.lag == 0;
-        if !(at_once && first.send.is_some_and(|send| send.peer == next)) {
-            self.admit_greeting(next, Action::Send(Source::Input));
+    /// Returns whether all of it has moved.
+    #[inline(always)]
+    fn move_data<'a>(
+        &mut self,
+        schedule: &Schedule,
+        regions: &mut [impl BorrowMut<Region<'a>>],
+        moved: &mut bool,
+    ) -> Result<bool, Fault> {
+        if self.is_small {
+            let Executor { arithmetic, channel, greetings, kernels, small_call, .. } = self;
+            let track = Track { arithmetic: *arithmetic, channel, greetings, kernels };
+            let region = regions[small_call.tensor()].borrow_mut();
+            *moved |= small_call.advance(schedule, track, region)?;
+            return Ok(small_call.is_done(schedule));
         }
-        if !(at_once && first.receive.is_some_and(|receive| receive.peer == previous)) {
-            self.admit_greeting(previous, Action::Copy);
+        let is_exhausted = self.fill(schedule);
+        if self.channel.registry().is_some() {
+            self.prepare_direct(regions)?;
         }
-    }
-
-    fn admit_greeting(&mut self, peer: usize, action: Action) {
-        self.greetings.involve(peer);
-        self.window.admit(1, |transfer| {
-            (transfer.peer, transfer.action, transfer.bytes) = (peer, action, 0);
-            transfer.pieces.clear();
-        });
+        *moved |= self.take_turns(regions)?;
+        Ok(is_exhausted && self.window.is_empty())
     }
 }

@@ -1,13 +1,13 @@
-//! A small call on one tensor, whose steps simply run one at a time.
+//! A small call on one tensor, whose sends go one at a time, as do its receives.
 //!
-//! There is nothing in it to overlap, and keeping a window would take longer than the data does.
-//! The bytes on each link are the same either way.
+//! Keeping a window would take longer than the data does. The bytes on each link are the same
+//! either way.
 
 use std::io::{self, IoSlice};
 
 use halay_core::{DType, Op, Region};
 use halay_kernels::Kernels;
-use halay_schedule::{Receive, Schedule, Send};
+use halay_schedule::{Receive, Schedule, Send, Source, Step};
 
 use super::Piece;
 use super::greeting::Greetings;
@@ -18,8 +18,11 @@ const MOST_BYTES: usize = 4 << 10;
 
 #[derive(Default)]
 pub struct SmallCall {
-    piece: Piece,
-    step: usize,
+    /// One for each block.
+    pieces: Vec<Piece>,
+    /// The steps whose send and whose receive are next.
+    sending: usize,
+    receiving: usize,
     sent: usize,
     /// Holds what came in parts, or before this step's own data had left.
     inbox: Vec<u8>,
@@ -34,22 +37,27 @@ pub struct Track<'t> {
 }
 
 impl SmallCall {
-    /// Starts on the one `piece` of a schedule with one block, and returns whether that suits it.
-    #[inline]
-    pub fn start(&mut self, piece: Piece) -> bool {
-        (self.piece, self.step, self.sent) = (piece, 0, 0);
+    /// Starts on the piece that `place` gives for each block, and returns whether those suit it.
+    #[inline(always)]
+    pub fn start(&mut self, schedule: &Schedule, place: impl Fn(usize) -> Piece) -> bool {
+        (self.sending, self.receiving, self.sent) = (0, 0, 0);
         self.inbox.clear();
-        (1..=MOST_BYTES).contains(&piece.bytes)
+        self.pieces.clear();
+        schedule.is_plain
+            && (0..schedule.blocks).map(place).all(|piece| {
+                self.pieces.push(piece);
+                (1..=MOST_BYTES).contains(&piece.bytes) && piece.tensor == self.pieces[0].tensor
+            })
     }
 
     #[inline]
     pub fn tensor(&self) -> usize {
-        self.piece.tensor
+        self.pieces[0].tensor
     }
 
     #[inline]
     pub fn is_done(&self, schedule: &Schedule) -> bool {
-        self.step == schedule.steps.len()
+        self.receiving == schedule.steps.len()
     }
 
     /// Goes as far as the links allow, and returns whether anything moved.
@@ -61,45 +69,69 @@ impl SmallCall {
         region: &mut Region,
     ) -> Result<bool, Fault> {
         let mut moved = false;
-        while let Some(step) = schedule.steps.get(self.step) {
-            if let Some(send) = step.send.as_ref().filter(|_| self.sent < self.piece.bytes) {
-                moved |= self.send(send, &mut track, region)?;
+        while let Some(step) = schedule.steps.get(self.receiving) {
+            while let Some(ready) = self.ready_to_send(schedule) {
+                if let Some(send) = &ready.send {
+                    moved |= self.send(send, &mut track, region)?;
+                    if self.sent < self.pieces[send.blocks.first].bytes {
+                        break;
+                    }
+                }
+                (self.sending, self.sent) = (self.sending + 1, 0);
             }
-            let has_left = step.send.is_none() || self.sent == self.piece.bytes;
+            let has_left = self.sending > self.receiving;
             let is_through = match &step.receive {
                 None => has_left,
+                Some(receive) if receive.peer == track.channel.rank() => {
+                    if let (true, (output, Some(input))) = (has_left, region.split()) {
+                        let piece = self.pieces[receive.blocks.first];
+                        output[piece.outputs()].copy_from_slice(&input[piece.inputs()]);
+                    }
+                    has_left
+                }
                 Some(receive) => self.receive(receive, has_left, &mut track, region, &mut moved)?,
             };
             if !is_through {
                 break;
             }
-            (self.step, self.sent, moved) = (self.step + 1, 0, true);
+            (self.receiving, moved) = (self.receiving + 1, true);
         }
         Ok(moved)
     }
 
-    /// Has `channel` watch the links that hold up this step.
+    /// Has `channel` watch the links that hold up this call.
     pub fn watch(&self, schedule: &Schedule, channel: &mut Channel) {
-        let Some(step) = schedule.steps.get(self.step) else { return };
-        if let Some(send) = step.send.filter(|_| self.sent < self.piece.bytes) {
+        if let Some(send) = self.ready_to_send(schedule).and_then(|step| step.send) {
             channel.watch(send.peer, Interest::ROOM);
         }
-        if let Some(receive) = step.receive.filter(|_| self.inbox.len() < self.piece.bytes) {
+        if let Some(receive) = schedule.steps.get(self.receiving).and_then(|step| step.receive)
+            && receive.peer != channel.rank()
+            && self.inbox.len() < self.pieces[receive.blocks.first].bytes
+        {
             channel.watch(receive.peer, Interest::BYTES);
         }
+    }
+
+    /// The step whose send is next, unless that must wait. No receive changes the input.
+    #[inline(always)]
+    fn ready_to_send<'s>(&self, schedule: &'s Schedule) -> Option<&'s Step> {
+        schedule.steps.get(self.sending).filter(|step| {
+            self.sending == self.receiving || step.send.is_none_or(|it| it.source == Source::Input)
+        })
     }
 
     #[inline(always)]
     fn send(
         &mut self,
-        &Send { peer, source, .. }: &Send,
+        &Send { peer, source, blocks }: &Send,
         track: &mut Track,
         region: &Region,
     ) -> Result<bool, Fault> {
         let Some(link) = track.channel.link(peer)? else { return Ok(false) };
         track.greetings.involve(peer);
         let header = track.greetings.unsent(peer);
-        let parts = [header, &self.piece.within(region, source)[self.sent..]].map(IoSlice::new);
+        let data = self.pieces[blocks.first].within(region, source);
+        let parts = [header, &data[self.sent..]].map(IoSlice::new);
         let taken = link.send(&parts[usize::from(header.is_empty())..]);
         let taken = taken.map_err(|cause| Fault::Broken { peer, cause })?;
         self.sent += taken.saturating_sub(header.len());
@@ -111,13 +143,13 @@ impl SmallCall {
     #[inline(always)]
     fn receive(
         &mut self,
-        &Receive { peer, reduce, .. }: &Receive,
+        &Receive { peer, reduce, blocks }: &Receive,
         is_free: bool,
         track: &mut Track,
         region: &mut Region,
         moved: &mut bool,
     ) -> Result<bool, Fault> {
-        let (piece, size) = (self.piece, track.channel.size());
+        let (piece, size) = (self.pieces[blocks.first], track.channel.size());
         let Some(link) = track.channel.link(peer)? else { return Ok(false) };
         track.greetings.involve(peer);
         let mut apply = |arrived: &[u8]| match reduce {
@@ -143,22 +175,23 @@ impl SmallCall {
             }
         }
         Ok(track.greetings.hear(peer, link, piece.bytes, moved)?
-            && self.collect(link, is_free, apply, moved).map_err(broken)?)
+            && self.collect(link, piece.bytes, is_free, apply, moved).map_err(broken)?)
     }
 
     fn collect(
         &mut self,
         link: &mut Metered,
+        whole: usize,
         is_free: bool,
         mut apply: impl FnMut(&[u8]),
         moved: &mut bool,
     ) -> io::Result<bool> {
-        let wanted = self.piece.bytes - self.inbox.len();
+        let wanted = whole - self.inbox.len();
         if wanted > 0 {
             let lent = link.lend(wanted)?;
             let arrived = &lent[..lent.len().min(wanted)];
             let bytes = arrived.len();
-            if is_free && bytes == self.piece.bytes {
+            if is_free && bytes == whole {
                 apply(arrived);
                 link.release(bytes);
                 return Ok(true);
@@ -168,7 +201,7 @@ impl SmallCall {
                 *moved = true;
             }
         }
-        let is_whole = is_free && self.inbox.len() == self.piece.bytes;
+        let is_whole = is_free && self.inbox.len() == whole;
         if is_whole {
             apply(&self.inbox);
             self.inbox.clear();
