@@ -15,7 +15,7 @@ from time import sleep
 from comparison import ComparisonError
 from comparison.programs import ROOT
 from comparison.readings import from_json_lines
-from comparison.running import run
+from comparison.running import exit_on_signals, run
 
 from . import compression
 from .contenders import (
@@ -93,6 +93,7 @@ CASES = {
 
 
 def main() -> int:
+    exit_on_signals()
     parser = argparse.ArgumentParser(description=__doc__)
     names = [*CASES, *compression.CASES]
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(names)}")

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import signal
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from .case import TIMEOUT_S, Case
 from .cases import CASES, GROUPS
 from .readings import Reading
 from .rounds import by_distance, run_round
-from .running import Contender, run
+from .running import Contender, exit_on_signals, run
 
 Results = dict[str, list[Reading]]
 """One case's readings, by contender and then by round."""
@@ -22,9 +21,7 @@ Results = dict[str, list[Reading]]
 def main() -> int:
     """Returns 0 if every target is met, and 1 if one is missed or cannot be measured."""
     options = _parse_arguments()
-    # Unwinding stops the contender that is running.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    exit_on_signals()
     try:
         return 0 if _compare(options) else 1
     except (ComparisonError, OSError) as error:
