@@ -9,7 +9,7 @@ use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Result};
 use halay_engine::{Departure, News};
 use halay_transport::{Channel, Connector, Doorbell, Gauge, Link};
-use halay_verbs::{Memory, Traffic};
+use halay_verbs::{ByteCounts, Memory};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
@@ -147,7 +147,7 @@ impl Session {
     }
 
     /// What this rank's RDMA links have carried.
-    pub fn rdma_traffic(&self) -> Traffic {
+    pub fn rdma_traffic(&self) -> ByteCounts {
         self.verbs.as_ref().map(|verbs| verbs.traffic()).unwrap_or_default()
     }
 

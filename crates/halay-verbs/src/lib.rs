@@ -23,4 +23,4 @@ pub use link::VerbsLink;
 pub use meeting::{Role, SideChannel, Speed, Trial};
 pub use memory::Memory;
 pub use rdma::{Absence, RankPlace, Rdma};
-pub use traffic::Traffic;
+pub use traffic::ByteCounts;

@@ -12,6 +12,8 @@ pub const LEAST_RING_BYTES: usize = 16 << 10;
 pub const FAIR_RING_BYTES: usize = 128 << 10;
 /// Four times what 400 Gbit/s carries in a round trip of 5 µs.
 const MOST_RING_BYTES: usize = 1 << 20;
+/// A quarter of this is enough work to share among cores.
+const SHARED_RING_BYTES: usize = 4 << 20;
 /// About what a device locks for the queues of one rail.
 const QUEUE_BYTES: usize = 64 << 10;
 /// What the rings of a rank may take where there is no limit.
@@ -23,6 +25,7 @@ pub struct Budget {
     limit: Option<usize>,
     /// How many links an allreduce of this job opens.
     links: usize,
+    has_spare_cores: bool,
     ring_bytes: Arc<AtomicUsize>,
     buffer_bytes: Arc<AtomicUsize>,
 }
@@ -32,11 +35,12 @@ pub struct Lease(Arc<AtomicUsize>, usize);
 
 impl Budget {
     /// For one of `ranks`. It raises the soft limit to the hard one.
-    pub fn of_this_process(ranks: usize) -> Self {
+    pub fn of_this_process(ranks: usize, has_spare_cores: bool) -> Self {
         let Rlimit { maximum, .. } = getrlimit(Resource::Memlock);
         let _ = setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum });
         let limit = getrlimit(Resource::Memlock).current.filter(|_| !is_exempt());
-        Budget::new(limit.map(|bytes| bytes.try_into().unwrap_or(usize::MAX)), ranks)
+        let limit = limit.map(|bytes| bytes.try_into().unwrap_or(usize::MAX));
+        Budget { has_spare_cores, ..Budget::new(limit, ranks) }
     }
 
     fn new(limit: Option<usize>, ranks: usize) -> Self {
@@ -45,6 +49,7 @@ impl Budget {
         Budget {
             limit,
             links: LINKS_TO_A_PEER * peers,
+            has_spare_cores: false,
             ring_bytes: Arc::default(),
             buffer_bytes: Arc::default(),
         }
@@ -68,9 +73,9 @@ impl Budget {
     pub fn ring_bytes(&self, rails: usize) -> usize {
         let left = self.for_rings().saturating_sub(self.ring_bytes.load(Ordering::Relaxed));
         let share = (self.for_rings() / self.links).min(left / 4) / rails.max(1);
-        1 << (share.saturating_sub(QUEUE_BYTES) / 2)
-            .clamp(LEAST_RING_BYTES, MOST_RING_BYTES)
-            .ilog2()
+        let is_shared = self.has_spare_cores && rails == 1;
+        let most = if is_shared { SHARED_RING_BYTES } else { MOST_RING_BYTES };
+        1 << (share.saturating_sub(QUEUE_BYTES) / 2).clamp(LEAST_RING_BYTES, most).ilog2()
     }
 
     pub fn lease_rail(&self, ring_bytes: usize) -> Lease {
@@ -141,6 +146,8 @@ mod tests {
     #[test]
     fn rings_shrink_to_fit_the_limit_and_the_job() {
         assert_eq!(Budget::new(None, 2).ring_bytes(4), MOST_RING_BYTES);
+        let with_cores = Budget { has_spare_cores: true, ..Budget::new(None, 2) };
+        assert_eq!(with_cores.ring_bytes(1), SHARED_RING_BYTES);
         for (limit, ranks) in [(8 << 20, 2), (8 << 20, 64), (64 << 20, 4096), (1 << 20, 2)] {
             let budget = Budget::new(Some(limit), ranks);
             let leases: Vec<_> =

@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::{io, slice};
 
@@ -30,10 +30,12 @@ pub struct Memory {
 }
 
 /// A rank's spans, by address. An entry dies with its owner's reference.
-pub struct Registry {
+pub struct MemoryTable {
     pub budget: Budget,
     relaxed: bool,
     by_start: RwLock<BTreeMap<usize, Weak<Span>>>,
+    /// The number of entries at which the dead ones are dropped.
+    sweep_at: AtomicUsize,
     warn: Box<dyn Fn(&str) + Send + Sync>,
     has_warned: AtomicBool,
 }
@@ -81,10 +83,11 @@ impl Memory {
     }
 }
 
-impl Registry {
+impl MemoryTable {
     /// `warn` hears of the first shortage of locked memory, or other reason to copy.
     pub fn new(budget: Budget, relaxed: bool, warn: Box<dyn Fn(&str) + Send + Sync>) -> Self {
-        Registry { budget, relaxed, by_start: RwLock::default(), warn, has_warned: false.into() }
+        let (by_start, sweep_at, has_warned) = Default::default();
+        MemoryTable { budget, relaxed, by_start, sweep_at, warn, has_warned }
     }
 
     /// Registers `memory` with all of `devices` for as long as it lives, or else with none.
@@ -127,7 +130,14 @@ impl Registry {
 
     fn insert(&self, spans: &[Arc<Span>]) {
         let mut by_start = self.by_start.write();
-        by_start.retain(|_, entry| entry.strong_count() > 0);
+        // A dead entry within a new span would hide the rest of it.
+        for span in spans {
+            by_start.extract_if(span.addresses.clone(), |_, it| it.strong_count() == 0).count();
+        }
+        if by_start.len() >= self.sweep_at.load(Ordering::Relaxed) {
+            by_start.retain(|_, entry| entry.strong_count() > 0);
+            self.sweep_at.store(2 * by_start.len(), Ordering::Relaxed);
+        }
         by_start.extend(spans.iter().map(|span| (span.addresses.start, Arc::downgrade(span))));
     }
 
@@ -164,7 +174,7 @@ impl Registry {
     }
 }
 
-impl halay_transport::Registry for Registry {
+impl halay_transport::Registry for MemoryTable {
     fn list(&self, memory: &[u8], is_written: bool) -> Option<Box<dyn Send>> {
         // An older kernel would hide the pages from a forked child, with whatever else lies on them.
         if memory.len() < LEAST_LISTED_BYTES

@@ -5,13 +5,13 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use crate::Traffic;
+use crate::ByteCounts;
 use crate::choice::{Endpoint, Options, Port, PortSettings, Verdict, choose, place_among_sharers};
 use crate::ibv::Device;
 use crate::link::Rail;
 use crate::locked::{Budget, FAIR_RING_BYTES, LEAST_RING_BYTES, rail_bytes};
 use crate::meeting::Record;
-use crate::memory::{Memory, Registry};
+use crate::memory::{Memory, MemoryTable};
 
 /// A rank's working RDMA ports, of which there is at least one.
 pub struct Rdma {
@@ -28,8 +28,8 @@ pub struct Rdma {
 /// What a rank's links share.
 pub struct SharedResources {
     pub options: Options,
-    pub registry: Arc<Registry>,
-    pub traffic: Traffic<AtomicU64>,
+    pub registry: Arc<MemoryTable>,
+    pub traffic: ByteCounts<AtomicU64>,
     pub is_job_lost: AtomicBool,
 }
 
@@ -72,8 +72,10 @@ impl Rdma {
         let mut verdicts = choose(Port::all(), &options, &cores[local_rank]);
         let is_surprising =
             !options.disabled && verdicts.iter().any(|verdict| verdict.port.objection().is_none());
-        let budget = Budget::of_this_process(ranks);
-        let registry = Registry::new(budget, options.relaxed_ordering, Box::new(warn)).into();
+        let own = &cores[local_rank];
+        let sharers = cores.iter().filter(|other| other.iter().any(|core| own.contains(core)));
+        let budget = Budget::of_this_process(ranks, own.len() >= 2 * sharers.count());
+        let registry = MemoryTable::new(budget, options.relaxed_ordering, Box::new(warn)).into();
         let (traffic, is_job_lost) = Default::default();
         let resources = SharedResources { options, registry, traffic, is_job_lost };
         let mut rdma = Rdma {
@@ -111,7 +113,7 @@ impl Rdma {
     }
 
     /// What its links have carried.
-    pub fn traffic(&self) -> Traffic {
+    pub fn traffic(&self) -> ByteCounts {
         self.resources.traffic.read()
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// Totals over all of a rank's links.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Traffic<T = u64> {
+pub struct ByteCounts<T = u64> {
     /// All that was sent.
     pub sent_bytes: T,
     /// What of that the device read where it lay.
@@ -14,7 +14,7 @@ pub struct Traffic<T = u64> {
     pub direct_received_bytes: T,
 }
 
-impl Traffic<AtomicU64> {
+impl ByteCounts<AtomicU64> {
     pub(crate) fn note_sent(&self, bytes: usize, is_direct: bool) {
         self.sent_bytes.fetch_add(bytes as u64, Relaxed);
         if is_direct {
@@ -26,8 +26,8 @@ impl Traffic<AtomicU64> {
         self.direct_received_bytes.fetch_add(bytes as u64, Relaxed);
     }
 
-    pub(crate) fn read(&self) -> Traffic {
-        Traffic {
+    pub(crate) fn read(&self) -> ByteCounts {
+        ByteCounts {
             sent_bytes: self.sent_bytes.load(Relaxed),
             direct_sent_bytes: self.direct_sent_bytes.load(Relaxed),
             direct_received_bytes: self.direct_received_bytes.load(Relaxed),

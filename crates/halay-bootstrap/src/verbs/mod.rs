@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use halay_core::settings::{LogLevel, Settings};
 use halay_core::{Error, ErrorKind, Log, Result, parameter_files};
 use halay_verbs::{
-    Absence, Memory, Options, Port, RankPlace, Rdma, Role, Traffic, VerbsLink, Verdict,
+    Absence, ByteCounts, Memory, Options, Port, RankPlace, Rdma, Role, VerbsLink, Verdict,
 };
 use side_channel::meet;
 pub(crate) use status::{RdmaStatus, RdmaSummary, judge};
@@ -176,7 +176,7 @@ impl Verbs {
         self.rdma.iter().for_each(|rdma| rdma.register(memory));
     }
 
-    pub fn traffic(&self) -> Traffic {
+    pub fn traffic(&self) -> ByteCounts {
         self.rdma.as_ref().map(|rdma| rdma.traffic()).unwrap_or_default()
     }
 

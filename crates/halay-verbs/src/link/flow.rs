@@ -188,16 +188,32 @@ impl Inbox {
         })
     }
 
-    /// Drops some `bytes` of that, and returns whether that finished it.
-    pub fn release(&mut self, bytes: usize) -> bool {
-        let Some(length) = self.unread.front().map(|(_, place)| place.len()) else { return false };
-        self.read_of_first += bytes;
-        let is_finished = self.read_of_first >= length;
-        if is_finished {
+    /// Adds to what is left of the `first` message those that lie right behind it, up to a quarter
+    /// of the ring. A reader that falls behind then has enough at once to share among its cores.
+    pub fn extend(&self, first: Range<usize>) -> Range<usize> {
+        let (mut end, most) = (first.end, first.start + self.ring_bytes / 4);
+        for (kind, place) in self.unread.iter().skip(1) {
+            if *kind != Kind::InRing || place.start != end || end >= most {
+                break;
+            }
+            end = place.end;
+        }
+        first.start..end
+    }
+
+    /// Drops the oldest `bytes`, and returns whether that finished a message.
+    pub fn release(&mut self, mut bytes: usize) -> bool {
+        let mut has_finished = false;
+        while let Some((_, place)) = self.unread.front() {
+            let Some(rest) = bytes.checked_sub(place.len() - self.read_of_first) else {
+                self.read_of_first += bytes;
+                break;
+            };
+            (bytes, has_finished) = (rest, true);
             self.finish_first();
             self.pass_advertisements();
         }
-        is_finished
+        has_finished
     }
 
     /// Whether a credit is worth a write of its own.
@@ -269,6 +285,7 @@ mod tests {
                         let most = random.usize(1..2000);
                         let bytes = match inbox.first() {
                             Some(UnreadMessage::InRing(place)) => {
+                                let place = inbox.extend(place);
                                 let lent = &ring[place.start..][..place.len().min(most)];
                                 assert!(
                                     lent.iter().copied().eq(read + 1..=read + lent.len() as u32)
@@ -293,6 +310,19 @@ mod tests {
             }
             assert!(read > 1000, "seed {seed}");
         }
+    }
+
+    #[test]
+    fn messages_that_wait_side_by_side_are_lent_as_one() {
+        let mut inbox = Inbox::new(4096);
+        for bytes in [16, 512, 512, 512, 100, 64] {
+            inbox.land(Kind::InRing, bytes).unwrap();
+        }
+        let runs = std::iter::from_fn(|| {
+            let UnreadMessage::InRing(first) = inbox.first()? else { return None };
+            Some(inbox.extend(first).len()).inspect(|&bytes| _ = inbox.release(bytes))
+        });
+        assert_eq!(Vec::from_iter(runs), [16, 1024, 612, 64]);
     }
 
     #[test]

@@ -67,10 +67,13 @@ impl Incoming {
         rails[self.turn].pump();
     }
 
-    /// What is left of the oldest message, or nothing.
+    /// The oldest bytes, or nothing. Messages follow each other in a ring only on a lone rail.
     pub fn lend<'a>(&self, rails: &'a [Rail]) -> io::Result<&'a [u8]> {
-        match rails[self.turn].unread() {
-            Some(UnreadMessage::InRing(place)) => Ok(rails[self.turn].landed(place)),
+        let rail = &rails[self.turn];
+        match rail.unread() {
+            Some(UnreadMessage::InRing(place)) => {
+                Ok(rail.landed(if rails.len() == 1 { rail.extend(place) } else { place }))
+            }
             Some(UnreadMessage::Placed(_)) => Err(misplaced()),
             None => Ok(&[]),
         }

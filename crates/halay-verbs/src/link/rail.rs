@@ -22,6 +22,7 @@ const SENDS: u64 = 4 * WINDOW as u64;
 const SIGNAL_EVERY: u64 = 16;
 /// The largest packet. A path must pass one to be of use.
 pub const LEAST_MESSAGE_BYTES: usize = 4096;
+const MOST_MESSAGE_BYTES: usize = 128 << 10;
 
 /// The longest message that is placed. The receiver can pass none of it on before its end.
 const PLACED_BYTES: usize = 256 << 10;
@@ -140,9 +141,11 @@ impl Rail {
             return Err(io::Error::other("its ring or its limit on messages is too small"));
         }
         (self.outbox, self.inbox) = (Outbox::new(ring_bytes), Inbox::new(ring_bytes));
-        // Eight to a ring keep the copy, the wire and the reduction busy at once.
-        self.message_bytes =
-            (ring_bytes / 8).max(LEAST_MESSAGE_BYTES).min(port_limit).min(far_limit);
+        // Eight or more to a ring keep the copy, the wire and the reduction busy at once.
+        self.message_bytes = (ring_bytes / 8)
+            .clamp(LEAST_MESSAGE_BYTES, MOST_MESSAGE_BYTES)
+            .min(port_limit)
+            .min(far_limit);
         self.placed_bytes = PLACED_BYTES.min(port_limit).min(far_limit);
         (self.peer, self.ports) = (peer, ends.map(|(end, _)| end.name.clone()));
         let sequences = (self.own.first_sequence, peer.first_sequence);
@@ -176,21 +179,20 @@ impl Rail {
         let (length, payload) = match next {
             Some(Advertisement { start, end, address, key }) if has_target => {
                 let length = up_to(end).min(self.placed_bytes);
-                (self.can_post() && self.outbox.is_open()).then(|| self.outbox.claim(0))?;
-                (
-                    length,
-                    Payload::Placed(source(length), address.wrapping_add(position - start), key),
-                )
+                if !(self.can_post() && self.outbox.is_open()) {
+                    return None;
+                }
+                self.outbox.claim(0);
+                let address = address.wrapping_add(position - start);
+                (length, Payload::Placed(source(length), address, key))
             }
             _ => {
                 let length = up_to(next.map_or(u64::MAX, |next| next.start)).min(self.room());
-                (
-                    length,
-                    Payload::ToRing(
-                        source(length),
-                        (length > 0).then(|| self.outbox.claim(length))?,
-                    ),
-                )
+                if length == 0 {
+                    return None;
+                }
+                let place = self.outbox.claim(length);
+                (length, Payload::ToRing(source(length), place))
             }
         };
         self.post(payload, true);
@@ -213,12 +215,17 @@ impl Rail {
         self.inbox.first()
     }
 
+    /// As [`Inbox::extend`].
+    pub fn extend(&self, first: Range<usize>) -> Range<usize> {
+        self.inbox.extend(first)
+    }
+
     /// The bytes of an [`UnreadMessage::InRing`].
     pub fn landed(&self, place: Range<usize>) -> &[u8] {
         self.rings.landed(place)
     }
 
-    /// Drops some `bytes` of the oldest message, and returns whether that finished it.
+    /// Drops the oldest `bytes`, and returns whether that finished a message.
     pub fn release(&mut self, bytes: usize) -> bool {
         let is_finished = self.inbox.release(bytes);
         if self.inbox.owes_much() {
