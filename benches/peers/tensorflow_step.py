@@ -16,17 +16,15 @@ import json
 import multiprocessing
 import os
 import secrets
-import socket
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from multiprocessing.connection import wait
 from typing import Any
 
 import numpy as np
 import resnet50
+from loopback import free_addresses, require_only_loopback, run_to_end
 
 WORKERS, STEPS = 2, 5
 COUNTS = [count for _, count in resnet50.parameters()][::-1]
@@ -135,36 +133,18 @@ def serve(cluster: Cluster) -> None:
     tf.distribute.Server(cluster, "ps", 0).join()
 
 
-def free_addresses(count: int) -> list[str]:
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{each.getsockname()[1]}" for each in held]
-
-
 def main() -> None:
     way, *packs = sys.argv[1:] or [""]
     if way not in WAYS or list(map(str.isdecimal, packs)) != [True] * (way == "mirrored"):
         sys.exit(__doc__)
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        sys.exit("tensorflow_step: this network has more than loopback; use a namespace")
+    require_only_loopback()
     os.environ["HALAY_SECRET"] = secrets.token_hex(16)
     server, *addresses = free_addresses(1 + WORKERS)
     cluster = {"worker": addresses, "ps": [server]}
     context = multiprocessing.get_context("spawn")
     shared = context.Barrier(WORKERS), context.Array("d", WORKERS)
     workers = [context.Process(target=work, args=(cluster, n, *shared)) for n in range(WORKERS)]
-    everyone = workers + [context.Process(target=serve, args=(cluster,))] * (way == "ps")
-    for process in everyone:
-        process.start()
-    try:
-        while any(each.is_alive() for each in workers) and not any(p.exitcode for p in everyone):
-            wait([each.sentinel for each in everyone if each.is_alive()], timeout=1)
-        if any(each.exitcode for each in everyone):
-            sys.exit("tensorflow_step: a process failed")
-    finally:
-        # TensorFlow's server never ends by itself.
-        for process in everyone:
-            process.kill()
+    run_to_end(workers, [context.Process(target=serve, args=(cluster,))] * (way == "ps"))
 
 
 if __name__ == "__main__":

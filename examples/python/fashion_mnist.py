@@ -1,4 +1,4 @@
-"""The data and the options of the TensorFlow and Keras examples."""
+"""The data and the options of the TensorFlow, Keras and JAX examples."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ use halay_runtime::call::{Allocated, Kind, Operand, check_reduction};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use crate::allocation::GpuAllocation;
+use crate::allocation::Allocation;
 use crate::failure::{raise, refuse};
 use crate::output::Output;
 use crate::tensor::{ElementType, Layout, Tensor};
@@ -32,7 +32,7 @@ pub enum Target {
     Uneven(Option<Vec<usize>>, Option<Vec<usize>>, Tensor),
     /// With the rows for each rank, if the program gave them, and the output.
     Allocated(Option<Vec<usize>>, Box<Allocated>),
-    AllocatedOnGpu(Option<Vec<usize>>, Box<GpuAllocation>),
+    AllocatedByFramework(Option<Vec<usize>>, Box<Allocation>),
 }
 
 /// Tensors of one type, since a call has one.
@@ -51,8 +51,8 @@ impl Target {
         match (input.on_gpu(), allocate) {
             (None, _) => Ok(Target::Allocated(splits, Box::default())),
             (Some(raw), Some(allocate)) => {
-                let allocation = GpuAllocation::new(allocate.clone().unbind(), raw.stream());
-                Ok(Target::AllocatedOnGpu(splits, Box::new(allocation)))
+                let allocation = Allocation::by_python(allocate.clone().unbind(), raw.stream());
+                Ok(Target::AllocatedByFramework(splits, allocation))
             }
             (Some(_), None) => refuse("the tensor is on a GPU; use its framework's module"),
         }
@@ -84,7 +84,7 @@ impl Slot {
             Target::Allocated(splits, output) => {
                 output.operand(self.input.memory()?, splits.as_deref())
             }
-            Target::AllocatedOnGpu(splits, output) => {
+            Target::AllocatedByFramework(splits, output) => {
                 output.operand((self.place, self.input.memory()?), splits.as_deref())
             }
         })
@@ -99,7 +99,7 @@ impl Slot {
         };
         let allocated = match self.target {
             Target::Allocated(_, output) => *output,
-            Target::AllocatedOnGpu(_, output) => only_rows(output.rows),
+            Target::AllocatedByFramework(_, output) => only_rows(output.rows),
             Target::FromAny(from, _) => only_rows(vec![from]),
             _ => return None,
         };

@@ -33,11 +33,25 @@ const OPS: [Op; 9] = [
 pub struct Group(pub Set);
 
 type Objects<'py> = Vec<Bound<'py, PyAny>>;
-/// See [`GpuAllocation`](crate::allocation::GpuAllocation).
+/// See [`Allocation::by_python`](crate::allocation::Allocation::by_python).
 pub type Allocator<'py> = Option<Bound<'py, PyAny>>;
 
 /// A call's name, with its [`Position`] if that name is only a number.
-pub struct Name(String, Option<Position>);
+pub struct Name(pub String, pub Option<Position>);
+
+impl Name {
+    pub fn numbered(number: u64, position: Position) -> Self {
+        Name(format!("call {number}"), Some(position))
+    }
+
+    /// That of one of the `count` calls that it becomes. The first keeps the plain name, so that
+    /// ranks with other types meet and disagree.
+    pub fn matching(&self, index: usize, count: usize) -> Matching {
+        let &Name(ref name, position) = self;
+        let name = if index == 0 { name.clone() } else { format!("{name}#{index}") };
+        Matching::Name(Naming { name, priority: 0, parts: count as u8, position })
+    }
+}
 
 impl<'a, 'py> FromPyObject<'a, 'py> for Name {
     type Error = PyErr;
@@ -46,8 +60,8 @@ impl<'a, 'py> FromPyObject<'a, 'py> for Name {
         if !object.is_instance_of::<PyTuple>() {
             return Ok(Name(object.extract()?, None));
         }
-        let (name, thread, site, refusals, is_at_refused_site) = object.extract()?;
-        Ok(Name(name, Some(Position { thread, site, refusals, is_at_refused_site })))
+        let (number, thread, site, refusals, is_at_refused_site) = object.extract()?;
+        Ok(Name::numbered(number, Position { thread, site, refusals, is_at_refused_site }))
     }
 }
 
@@ -193,19 +207,15 @@ impl Group {
         self.submit(name, Collective::new(kind), how, borrower, inputs.into_iter().zip(targets))
     }
 
-    /// The first batch keeps the plain name, so that ranks with other types meet and disagree.
     fn submit(
         &self,
-        Name(name, position): Name,
+        name: Name,
         collective: Collective,
         how: Option<How>,
         borrower: Borrower,
         operands: impl Iterator<Item = (Tensor, Target)>,
     ) -> PyResult<Handle> {
-        let matching = |index, count| {
-            let name = if index == 0 { name.clone() } else { format!("{name}#{index}") };
-            Matching::Name(Naming { name, priority: 0, parts: count as u8, position })
-        };
+        let matching = |index, count| name.matching(index, count);
         let batches = Batch::sort(operands.map(Ok))?;
         Handle::submit(&self.0, (collective, how), batches, borrower, false, matching)
     }

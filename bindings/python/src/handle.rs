@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use halay::Pending;
+use halay::{Failed, Pending};
 use halay_core::loans::Loan;
 use halay_runtime::call::{Collective, Handover};
 use halay_runtime::{Matching, Set, handover_of, has_ended};
@@ -122,17 +122,50 @@ impl Handle {
         let mut state = self.0.try_lock().or_else(|| self.0.try_lock_for(timeout))?;
         while let Some(last) = state.pending.last() {
             (has_ended(last) || last.wait_timeout(timeout)).then_some(())?;
-            match state.pending.pop()?.wait() {
-                Ok(slots) => state.outputs.extend(slots.into_iter().filter_map(Slot::into_output)),
-                Err(failed) => {
-                    // After a mismatch, the other ranks may not have the later parts.
-                    state.pending.clear();
-                    state.gpu_loans.clear();
-                    state.error = Some(failed.into());
-                }
-            }
+            let outcome = state.pending.pop()?.wait();
+            state.note(outcome);
         }
         Some(state.error.clone().map_or(Ok(()), Err))
+    }
+
+    /// As [`finish`](Self::finish), on a thread that has no GIL and hears no signals.
+    pub fn block(self) -> halay::Result<Vec<Output>> {
+        let mut state = self.0.into_inner();
+        while let Some(last) = state.pending.pop() {
+            state.note(last.wait());
+        }
+        // SAFETY: as in `finish`.
+        let order = |it: &Arc<dyn Handover>| unsafe { it.complete_on(state.stream) };
+        let ordered = state.handovers.iter().try_for_each(order);
+        state.error.take().map_or(ordered, Err).map(|()| state.outputs())
+    }
+
+    /// The same with no thread, for tensors in host memory.
+    pub async fn await_on_host(self) -> halay::Result<Vec<Output>> {
+        let mut state = self.0.into_inner();
+        while let Some(last) = state.pending.pop() {
+            state.note(last.await);
+        }
+        state.error.take().map_or_else(|| Ok(state.outputs()), Err)
+    }
+}
+
+impl State {
+    fn note(&mut self, outcome: Result<Slots, Failed<Slots>>) {
+        match outcome {
+            Ok(slots) => self.outputs.extend(slots.into_iter().filter_map(Slot::into_output)),
+            Err(failed) => {
+                // After a mismatch, the other ranks may not have the later parts.
+                self.pending.clear();
+                self.gpu_loans.clear();
+                self.error = Some(failed.into());
+            }
+        }
+    }
+
+    fn outputs(&mut self) -> Vec<Output> {
+        self.outputs.sort_by_key(|(place, _)| *place);
+        self.outputs.iter().map(|(_, output)| output.clone()).collect()
     }
 }
 
@@ -153,9 +186,7 @@ impl Handle {
     #[pyo3(signature = (stream=None))]
     fn wait(&self, py: Python<'_>, stream: Option<usize>) -> PyResult<Vec<Output>> {
         self.finish(py, stream)?;
-        let mut state = self.0.lock();
-        state.outputs.sort_by_key(|(place, _)| *place);
-        Ok(state.outputs.iter().map(|(_, output)| output.clone()).collect())
+        Ok(self.0.lock().outputs())
     }
 
     fn sleep(&self, py: Python<'_>) {

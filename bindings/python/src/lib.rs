@@ -7,6 +7,7 @@ mod compression;
 mod direct;
 mod dlpack;
 mod failure;
+mod graph;
 mod group;
 mod handle;
 mod hold;
@@ -34,5 +35,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<member::Member>()?;
     module.add_class::<member::World>()?;
     module.add_class::<ps::ParameterServer>()?;
+    module.add_function(wrap_pyfunction!(graph::sets::publish_leader, module)?)?;
+    module.add_function(wrap_pyfunction!(graph::sets::publish_set, module)?)?;
+    module.add_function(wrap_pyfunction!(graph::tensorflow::register_with_tensorflow, module)?)?;
+    module.add_function(wrap_pyfunction!(graph::xla::xla_handlers, module)?)?;
     module.add_class::<output::Output>()
 }

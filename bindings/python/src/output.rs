@@ -16,7 +16,7 @@ pub struct Output {
     element_type: ElementType,
     shape: Shape,
     #[pyo3(get)]
-    rows: Vec<usize>,
+    pub rows: Vec<usize>,
     _memory: Arc<dyn Send + Sync>,
 }
 

@@ -29,6 +29,7 @@ pub enum ElementType {
 }
 
 /// What an object says of its dense elements.
+#[derive(Clone)]
 pub struct Layout {
     pub address: usize,
     pub element_type: ElementType,
@@ -48,6 +49,10 @@ pub struct Tensor {
 enum Owner {
     Host {
         _object: Py<PyAny>,
+    },
+    /// In host memory too.
+    Foreign {
+        _keeper: Box<dyn Send + Sync>,
     },
     /// It keeps the object until the call is waited for, or else until the GPU is done.
     Gpu(Box<Raw>),
@@ -122,6 +127,29 @@ impl Tensor {
         Tensor::new(dlpack::describe(capsule.cast()?)?, &capsule, stream, is_flat)
     }
 
+    /// Memory that a framework gives to one of its operations.
+    ///
+    /// # Safety
+    /// It must be aligned, and last while `keeper` does or a call has it. Meanwhile nothing else may
+    /// write to it, or read what a call writes.
+    pub unsafe fn foreign(
+        layout: Layout,
+        stream: usize,
+        keeper: impl Send + Sync + 'static,
+    ) -> Self {
+        let (address, dtype) = (layout.address as u64, layout.element_type.dtype());
+        let owner = match layout.gpu {
+            None => Owner::Foreign { _keeper: Box::new(keeper) },
+            Some(gpu) => {
+                // SAFETY: by the caller's terms, and as in `new`.
+                let raw = unsafe { Raw::new(address, dtype, &layout.shape, gpu, stream) };
+                Owner::Gpu(Box::new(raw.owned_by(keeper)))
+            }
+        };
+        let bytes = layout.shape.iter().product::<usize>() * dtype.size();
+        Tensor { layout, bytes, owner, loan: None }
+    }
+
     pub fn into_bytes(mut self) -> Self {
         self.layout.element_type = ElementType::Number(DType::U8);
         self.layout.shape = [self.bytes].into_iter().collect();
@@ -164,7 +192,7 @@ impl Tensor {
     pub fn memory(&self) -> halay::Result<Memory<'_>> {
         match &self.owner {
             Owner::Gpu(raw) => halay_gpu::operands::memory(&**raw),
-            Owner::Host { .. } => Ok(Memory::of_bytes(
+            Owner::Host { .. } | Owner::Foreign { .. } => Ok(Memory::of_bytes(
                 self.layout.element_type.dtype(),
                 Some(&self.layout.shape),
                 self.elements(),
@@ -177,7 +205,7 @@ impl Tensor {
         let start = self.start();
         match &mut self.owner {
             Owner::Gpu(raw) => halay_gpu::operands::memory_mut(&mut **raw),
-            Owner::Host { .. } => {
+            Owner::Host { .. } | Owner::Foreign { .. } => {
                 // SAFETY: as in `elements`, and a loan for writing overlaps no other.
                 let bytes = unsafe { slice::from_raw_parts_mut(start, self.bytes) };
                 Ok(Memory::of_bytes_mut(

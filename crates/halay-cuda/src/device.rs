@@ -111,6 +111,20 @@ impl Device {
         Ok(room)
     }
 
+    /// The number of the GPU whose context this thread is in, as a framework's kernel is.
+    pub fn current_number() -> Result<usize> {
+        let (_driver, mut number) = (Driver::load()?, 0);
+        // SAFETY: the driver is started, and the pointer is to a local.
+        check("cuCtxGetDevice", unsafe { interface::cuCtxGetDevice(&mut number) })?;
+        Ok(number as usize)
+    }
+
+    /// Waits for all that any stream has been given.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: `call` enters the context.
+        self.call("cuCtxSynchronize", || unsafe { interface::cuCtxSynchronize() })
+    }
+
     /// The GPU in whose memory `address` lies, if any.
     pub fn home_of(&self, address: u64) -> Result<Option<usize>> {
         let (_entered, mut number) = (self.enter()?, -1i32);

@@ -52,6 +52,8 @@ functions! {
     cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     cuCtxGetCurrent(context: *mut CUcontext);
+    cuCtxGetDevice(device: *mut CUdevice);
+    cuCtxSynchronize();
     cuCtxSetCurrent(context: CUcontext);
     cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int);
 

@@ -39,7 +39,7 @@ pub enum Matching {
 pub struct Submission<'a, 'b> {
     set: &'a Set,
     pub matching: Matching,
-    /// Whether the caller waits for it next, so that no other thread need wake.
+    /// Whether the caller waits for it or polls it next, so that no other thread need wake yet.
     pub is_awaited: bool,
     /// A binding's hold on the buffers, if that is to end with the call.
     pub loans: Vec<Loan>,
@@ -229,7 +229,7 @@ fn enter(
         (set.streams(), if is_awaited { AfterSubmit::Wait } else { AfterSubmit::Drive(1) });
     match matching {
         Matching::Name(naming) => {
-            streams.named.submit(naming, &streams.device, call.take(), ticket.clone())
+            streams.named.submit(naming, &streams.device, call.take(), ticket.clone(), is_awaited)
         }
         Matching::Order => streams.started()?.start(&streams.ordered, call, ticket, then),
         Matching::Envelope(envelope) => {

@@ -93,6 +93,12 @@ def with_feedback(compression: Compressor, variables: Iterable[object]) -> Compr
     return _WithFeedback(codec and (codec[0], list(map(_residual_of, variables))))
 
 
+def for_one(compression: Compressor, place: int) -> Compressor:
+    """For a call on only one of the gradients that `with_feedback` was told of."""
+    codec = compression._codec if isinstance(compression, _WithFeedback) else None
+    return compression if codec is None else _WithFeedback((codec[0], [codec[1][place]]))
+
+
 def _residual_of(variable: object) -> Residual:
     # Tensors compare by their elements, so they cannot be keys.
     if id(variable) not in _residuals:

@@ -13,7 +13,7 @@ from halay._process_sets import ProcessSet
 
 
 class GradientExchange(ABC):
-    """Combines a step's gradients in one call. A subclass knows its framework's tensors."""
+    """Combines a step's gradients. A subclass knows its framework's tensors."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class GradientExchange(ABC):
 
 
 def check_groups(num_groups: int, groups: object) -> None:
-    """All gradients travel as one group, so these have no other effect."""
+    """Halay fuses what is ready by itself, so these have no other effect."""
     if num_groups != 0:
         warnings.warn("num_groups is deprecated; leave it out", DeprecationWarning, stacklevel=3)
     if not (groups is None or isinstance(groups, list) or (isinstance(groups, int) and groups > 0)):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import atexit
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from halay import _uncaught
-from halay._native import Failure, Member
+from halay._native import Failure, Member, publish_set
 from halay._objects import gather_objects
 from halay._process_sets import (
     NOT_INITIALIZED,
@@ -65,11 +65,15 @@ class Job:
 
     def regroup(self, cause: Failure | None) -> None:
         """Moves to the next world. Process sets do not come along."""
+        for finish in before_leaving:
+            finish()
         self.member.regroup(cause)
         self._forget_all()
         self._enter_world()
 
     def close(self) -> None:
+        for finish in before_leaving:
+            finish()
         self._forget_all()
         self.world.shutdown()
 
@@ -104,9 +108,11 @@ class Job:
         process_set.process_set_id, process_set.ranks = number, list(ranks)
         process_set._channel = channel
         self.sets[number] = process_set
+        publish_set(process_set._key(), channel.group if channel else None)
 
     def _forget(self, number: int) -> None:
         process_set = self.sets.pop(number)
+        publish_set(process_set._key(), None)
         process_set.process_set_id = process_set._channel = None
 
     def _forget_all(self) -> None:
@@ -116,6 +122,8 @@ class Job:
 
 
 running: Job | None = None
+before_leaving: list[Callable[[], None]] = []
+"""For a framework that may still be making calls in the world when the program is through."""
 
 
 def current() -> Job:

@@ -10,6 +10,7 @@ within the group. Every wait releases the GIL and runs signal handlers.
 """
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from halay._order import Numbered
@@ -66,6 +67,8 @@ class Handle:
 
 class Residual:
     """What quantisation has dropped from one tensor, kept for its next call."""
+
+    number: int
 
 # A compression's name, and a residual for each tensor or none.
 _Codec = tuple[str, list[Residual]] | None
@@ -212,3 +215,11 @@ class ParameterServer:
     def finish(self, values: Sequence[object] | None) -> None: ...
     def abort(self, cause: str) -> None: ...
     def wait(self) -> tuple[int, list[int]]: ...
+
+def publish_set(key: list[int] | None, group: Group | None) -> None:
+    """Tells the operations in graphs what a plan's ranks stand for now."""
+
+def publish_leader(leader: int) -> None: ...
+def register_with_tensorflow(library: Path, has_cuda: bool) -> None: ...
+def xla_handlers() -> list[int]:
+    """The addresses of those for the CPU and for CUDA."""

@@ -13,8 +13,8 @@ from types import FrameType
 
 from halay._threads import thread_digest
 
-# The name, the thread, the site, the refusals just before it, and whether one was at this site.
-Numbered = tuple[str, int, int, int, bool]
+# The number, the thread, the site, the refusals just before it, and whether one was at this site.
+Numbered = tuple[int, int, int, int, bool]
 
 _PACKAGE = f"{Path(__file__).parent}/"
 _SITE_FRAMES = 24
@@ -33,7 +33,7 @@ class Order:
         self._lock.acquire()
         refused = self._refused_sites
         refusals = _digest(refused) if refused else 0
-        return f"call {self._number}", thread, site, refusals, site in refused
+        return self._number, thread, site, refusals, site in refused
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if kind is None:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from halay._native import Group, publish_leader
 from halay._order import Numbered, Order
 from halay.exceptions import _refusal
-
-if TYPE_CHECKING:
-    from halay._native import Group
 
 NOT_INITIALIZED = "Halay is not initialized, or has been shut down; call init() first"
 
@@ -24,14 +22,16 @@ class Channel:
         self.ranks = ranks
         self.size = len(ranks)
         self.count_anew()
-        self.lead(0)
+        self._swap: dict[int, int] = {}
+        self.rank = group.rank
 
     def count_anew(self) -> None:
         """Numbers the calls that have no name from 0."""
         self.order = Order()
 
     def lead(self, leader: int) -> None:
-        """Has the member `leader` swap places with the first, as a rank and as a root."""
+        """Has `leader` swap places with the global set's first member, as a rank and as a root."""
+        publish_leader(leader)
         self._swap = {0: leader, leader: 0}
         self.rank = self._swap.get(self.group.rank, self.group.rank)
 
@@ -80,6 +80,10 @@ class ProcessSet:
     def included(self) -> bool | None:
         """Whether this rank is a member, or None if the set is not registered."""
         return None if self.process_set_id is None else self._channel is not None
+
+    def _key(self) -> list[int] | None:
+        """How an operation in a graph names it. An id may be used again for other ranks."""
+        return None if self is global_process_set else self.ranks or []
 
     def __repr__(self) -> str:
         return (

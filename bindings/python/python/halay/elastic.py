@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from halay import _job
 from halay._objects import broadcast_object
+from halay._plans import failure_behind
 from halay._process_sets import channel_of, global_process_set
 from halay._rollback import Rollback
 from halay.exceptions import HalayError, HostsUpdatedInterrupt
@@ -185,7 +186,8 @@ class _Attempts:
 
 
 def _halay_error_in(error: BaseException | None) -> HalayError | None:
-    """A framework may have raised an error of its own from Halay's."""
+    """A framework may have raised an error of its own from Halay's, or from its text."""
     while error is not None and not (isinstance(error, HalayError) and error._failure):
-        error = error.__cause__
+        behind = None if isinstance(error, HalayError) else failure_behind(error)
+        error = behind if isinstance(behind, HalayError) else error.__cause__
     return error

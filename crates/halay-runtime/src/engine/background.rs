@@ -25,6 +25,8 @@ pub struct Background {
     stirred: bool,
     attended: bool,
     hurried: bool,
+    /// A call is awaited by a program that lends no thread, so this one waits as that would.
+    awaited: bool,
 }
 
 impl Background {
@@ -37,11 +39,16 @@ impl Background {
             stirred: false,
             attended: false,
             hurried: false,
+            awaited: false,
         }
     }
 
     pub fn note_waiter(&mut self) {
-        self.attended = true;
+        (self.attended, self.awaited) = (true, false);
+    }
+
+    pub fn note_awaited(&mut self) {
+        self.awaited = true;
     }
 }
 
@@ -99,6 +106,8 @@ impl<D: Driver> Engine<D> {
             let background = &mut state.background;
             let hurried = std::mem::take(&mut background.hurried);
             if unattended && (spare || closing || hurried || overdue) {
+                let is_awaited = std::mem::take(&mut background.awaited);
+                let pacer = if is_awaited { self.context.job.pacer } else { pacer };
                 self.drive(&mut state, Some(pacer), None, || self.has_waiters());
                 overdue = false;
             } else if !spare && !closing && (std::mem::take(&mut background.stirred) || unattended)

@@ -85,7 +85,7 @@ pub enum AfterSubmit {
     Leave,
     /// It first makes so many passes, if no other thread drives.
     Drive(usize),
-    /// It waits at once, so no other thread need wake.
+    /// It waits or polls at once, so no other thread need wake yet.
     Wait,
 }
 
@@ -128,7 +128,8 @@ impl<D: Driver> Engine<D> {
         self.has_news.store(true, Relaxed);
         match then {
             _ if state.driver.is_none() => self.doorbell.ring(),
-            AfterSubmit::Nothing | AfterSubmit::Wait => {}
+            AfterSubmit::Nothing => {}
+            AfterSubmit::Wait => state.background.note_awaited(),
             AfterSubmit::Leave => self.summon(&mut state),
             AfterSubmit::Drive(most) => {
                 let passes = Cell::new(0);

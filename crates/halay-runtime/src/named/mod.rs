@@ -62,6 +62,7 @@ impl Named {
         device: &SharedDevice,
         call: Call<'static>,
         ticket: Arc<Ticket>,
+        is_awaited: bool,
     ) -> Result<()> {
         let (job, &Naming { ref name, priority, parts, position }) = (&self.context.job, naming);
         let not_finite =
@@ -85,10 +86,10 @@ impl Named {
             let entry = shared.names.claim(name, request, time_ns)?;
             let outcome = Outcome { entry, ticket, error: None };
             shared.inbox.push(Submitted { outcome, tensors, priority, time_ns, exemption });
-            Ok(if shared.inbox.len() < BURST_CALLS {
-                AfterSubmit::Leave
-            } else {
-                AfterSubmit::Drive(BURST_PASSES)
+            Ok(match shared.inbox.len() {
+                _ if is_awaited => AfterSubmit::Wait,
+                ..BURST_CALLS => AfterSubmit::Leave,
+                _ => AfterSubmit::Drive(BURST_PASSES),
             })
         })
     }

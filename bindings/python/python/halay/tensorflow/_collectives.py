@@ -1,182 +1,127 @@
-"""The collectives on lists of dense tensors, with Horovod's gradients.
-
-A kernel looks up its process set each time it runs, so a graph outlives a change of ranks.
-"""
+"""The collectives on lists of dense tensors, with Horovod's gradients."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from halay import _exchanges
+from halay import _job
 from halay._arguments import check_has_rows, check_scattering_op
 from halay._basics import Average, Sum
 from halay._compression import Codec
 from halay._eager import Scales
-from halay._process_sets import ProcessSet, channel_of
-from halay.tensorflow._graphs import perform, read
-from halay.tensorflow._matching import NamedKernel, matched
+from halay._plans import UNSCALED
+from halay._process_sets import ProcessSet, global_process_set
+from halay.tensorflow._graphs import COLLECTIVE, as_written, perform
+from halay.tensorflow._layout import place_in, rank_op, size_of
 from halay.tensorflow._names import Call
-from halay.tensorflow._tensors import as_tensor, framework
+from halay.tensorflow._tensors import as_tensor
 
 Tensors = Sequence[tf.Tensor]
-UNSCALED = (1.0, 1.0)
 
 
 def allreduce(
     call: Call, values: Sequence[Any], op: int, scales: Scales, codec: Codec = None
 ) -> list[tf.Tensor]:
-    def kernel(name: str | None, tensors: Tensors) -> Any:
-        process_set = call.process_set
-        return framework.allreduce(
-            tensors, name, op, scales, process_set, in_place=False, codec=codec
-        ).wait()
-
-    def backward(gradients: Tensors, _: Tensors) -> Tensors:
-        return allreduce(
-            call.backward("allreduce"), gradients, op, scales, codec and (codec[0], [])
-        )
-
-    inputs = list(map(as_tensor, values))
-    return _differentiable(call, kernel, backward, inputs, _same_shape)
-
-
-def allgather(call: Call, values: Sequence[Any]) -> list[tf.Tensor]:
-    def kernel(name: str | None, tensors: Tensors) -> Tensors:
-        operation = framework.allgather(tensors, name, call.process_set)
-        outputs, place = operation.handle.wait(), channel_of(call.process_set).group.rank
-        starts = [sum(output.rows[:place]) for output in outputs]
-        return [*operation.finish(outputs), tf.constant(starts, tf.int64)]
-
-    def backward(gradients: Tensors, results: Tensors) -> Tensors:
-        means = allreduce(call.backward("allreduce"), gradients[:-1], Average, UNSCALED)
-        starts = tf.unstack(results[-1], len(inputs))
-        return [
-            mean[start : start + tf.shape(tensor, tf.int64)[0]]
-            for mean, start, tensor in zip(means, starts, inputs)
-        ]
-
-    inputs = _with_rows(call, values)
-    return _differentiable(call, kernel, backward, inputs, _any_rows, extra=tf.int64)[:-1]
+    return _same_shapes(call, values, op=op, scales=scales, codec=codec)
 
 
 def broadcast(call: Call, values: Sequence[Any], root_rank: int) -> list[tf.Tensor]:
-    def kernel(name: str | None, tensors: Tensors) -> Tensors:
-        channel = channel_of(call.process_set)
-        results, handles = [], []
-        for index, tensor in enumerate(tensors):
-            own_name = f"{name}.{index}" if name is not None and tensors[1:] else name
-            with channel.call("broadcast", own_name) as each:
-                root = channel.root(root_rank)
-                results.append(framework.own(tensor, keep_values=channel.group.rank == root))
-                handles.append(channel.group.broadcast(each, framework.lend(results[-1]), root))
-        for handle in handles:
-            handle.wait()
-        return results
+    return _same_shapes(call, values, root_rank=root_rank)
 
-    def is_root() -> int:
-        channel = channel_of(call.process_set)
-        return int(channel.group.rank == channel.root(root_rank))
 
-    def backward(gradients: Tensors, _: Tensors) -> Tensors:
-        means = allreduce(call.backward("allreduce"), gradients, Average, UNSCALED)
-        keep = read("broadcast", is_root) > 0
-        return [tf.where(keep, mean, tf.zeros_like(mean)) for mean in means]
-
-    return _differentiable(call, kernel, backward, list(map(as_tensor, values)), _same_shape)
+def allgather(call: Call, values: Sequence[Any]) -> list[tf.Tensor]:
+    return _any_rows(call, values)[0] if len(values) else []
 
 
 def alltoall(call: Call, value: Any, splits: Any) -> list[tf.Tensor]:
     """Returns the rows, and how many came from each member."""
-
-    def kernel(name: str | None, tensors: Tensors) -> Any:
-        sizes = None if splits is None else tensors[1].numpy()
-        return framework.alltoall(tensors[0], sizes, name, call.process_set).wait()
-
-    def backward(gradients: Tensors, results: Tensors) -> Tensors:
-        returned, _ = alltoall(call.backward("alltoall"), gradients[0], results[1])
-        unsent = tf.zeros_like(tensor[tf.shape(returned)[0] :], returned.dtype)
-        return [tf.concat([returned, unsent], 0), None][: len(inputs)]
-
-    (tensor,) = _with_rows(call, [value])
-    inputs = [tensor] if splits is None else [tensor, as_tensor(splits)]
-    return _differentiable(
-        call, kernel, backward, inputs, lambda _: _any_rows([tensor]), extra=tf.int32
-    )
+    if splits is not None and not (splits := tf.convert_to_tensor(splits)).dtype.is_integer:
+        raise ValueError(f"splits is {splits!r}; give a count of rows for each rank")
+    (rows,), counts = _any_rows(call, [value], splits=splits)
+    return [rows, counts]
 
 
 def reducescatter(
     call: Call, values: Sequence[Any], op: int, scales: Scales, codec: Codec = None
 ) -> list[tf.Tensor]:
-    def kernel(name: str | None, tensors: Tensors) -> Any:
-        return framework.reducescatter(tensors, name, op, scales, call.process_set, codec).wait()
-
-    def backward(gradients: Tensors, _: Tensors) -> Tensors:
-        members = size_of(call.process_set) if op == Sum else 1
-        factor = tf.cast(members, tf.float64) * (scales[0] * scales[1])
-        wholes = allgather(call.backward("allgather"), gradients)
-        return [whole * tf.cast(factor, whole.dtype) for whole in wholes]
-
     check_scattering_op(op)
-    return _differentiable(call, kernel, backward, _with_rows(call, values), _any_rows)
+    return _any_rows(call, values, op=op, scales=scales, codec=codec)[0] if len(values) else []
 
 
-def join(call: Call) -> tf.Tensor:
-    def kernel(_: Tensors) -> Tensors:
-        return [tf.constant(_exchanges.join(), tf.int32)]
-
-    if tf.executing_eagerly():
-        return kernel([])[0]
-    return perform(call, kernel, [tf.constant(0)], [tf.TensorSpec([], tf.int32)])[0]
-
-
-def size_of(process_set: ProcessSet) -> tf.Tensor:
-    """The number of members when the graph runs."""
-    return read("size_op", lambda: channel_of(process_set).size)
+def _same_shapes(call: Call, values: Sequence[Any], **how: Any) -> list[tf.Tensor]:
+    tensors = list(map(as_tensor, values))
+    results = perform(call, tensors, **how)[0] if tensors else []
+    for result, tensor in zip(results, tensors):
+        result.set_shape(tensor.shape)
+    return results
 
 
-def _differentiable(
-    call: Call,
-    kernel: NamedKernel,
-    backward: Callable[[Tensors, Tensors], Tensors],
-    inputs: Tensors,
-    describe: Callable[[Tensors], list[tf.TensorSpec]],
-    extra: tf.DType | None = None,
-) -> list[tf.Tensor]:
-    """`backward` takes the results' gradients, and the results. `extra` is a last result's type."""
-
-    def forward(*tensors: tf.Tensor) -> tuple[Tensors, object]:
-        if tf.executing_eagerly():
-            results = list(kernel(call.name, tensors))
-        else:
-            extras = [] if extra is None else [tf.TensorSpec([None], extra)]
-            results = perform(
-                call, matched(call, kernel), [call.caller, *tensors], describe(tensors) + extras
-            )
-
-        def gradient(*gradients: Any) -> Tensors:
-            pairs = zip(gradients, results)
-            return backward([tf.zeros_like(r) if g is None else g for g, r in pairs], results)
-
-        return results, gradient
-
-    return list(tf.custom_gradient(forward)(*inputs)) if inputs else []
-
-
-def _with_rows(call: Call, values: Sequence[Any]) -> list[tf.Tensor]:
+def _any_rows(call: Call, values: Sequence[Any], **how: Any) -> tuple[list[tf.Tensor], tf.Tensor]:
     tensors = list(map(as_tensor, values))
     for tensor in tensors:
         if tensor.shape.rank is not None:
             check_has_rows(call.operation, tensor.shape)
-    return tensors
+    results, counts = perform(call, tensors, **how)
+    for result, tensor in zip(results, tensors):
+        result.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
+    counts.set_shape([None])
+    return results, counts
 
 
-def _same_shape(tensors: Tensors) -> list[tf.TensorSpec]:
-    return [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
+@as_written
+def _gradient(operation: Any, *gradients: Any) -> list[Any]:
+    """It needs nothing but the operation, which may have been loaded from a file."""
+    plan = json.loads(operation.get_attr("plan"))
+    (caller, _, *inputs), (*results, counts) = operation.inputs, operation.outputs
+    forward = Call(plan["operation"], plan["name"], _find_set(plan["ranks"]), caller=caller)
+    places = [place for place, each in enumerate(inputs) if each.dtype.is_floating]
+    # Another rank may have a gradient where this one has none.
+    given = [tf.zeros_like(results[n]) if gradients[n] is None else gradients[n] for n in places]
+    found = dict(zip(places, _backward(forward, plan, given, inputs, places, counts)))
+    return [None, None, *map(found.get, range(len(inputs)))]
 
 
-def _any_rows(tensors: Tensors) -> list[tf.TensorSpec]:
-    rows = tf.TensorShape([None])
-    return [tf.TensorSpec(rows.concatenate(tensor.shape[1:]), tensor.dtype) for tensor in tensors]
+def _backward(
+    call: Call,
+    plan: dict[str, Any],
+    gradients: Tensors,
+    inputs: Tensors,
+    places: list[int],
+    counts: tf.Tensor,
+) -> Tensors:
+    """`gradients` are those of the results at `places`."""
+    scales = float(plan["scales"][0]), float(plan["scales"][1])
+    if not gradients:
+        return []
+    if call.operation == "allreduce":
+        codec = plan["compression"] and (plan["compression"], [])
+        return allreduce(call.backward("allreduce"), gradients, plan["op"], scales, codec)
+    if call.operation == "reducescatter":
+        members = size_of(call.process_set) if plan["op"] == Sum else 1
+        factor = tf.cast(members, tf.float64) * (scales[0] * scales[1])
+        wholes = allgather(call.backward("allgather"), gradients)
+        return [whole * tf.cast(factor, whole.dtype) for whole in wholes]
+    if call.operation == "alltoall":
+        returned, _ = alltoall(call.backward("alltoall"), gradients[0], counts)
+        unsent = tf.zeros_like(inputs[0][tf.shape(returned)[0] :], returned.dtype)
+        return [tf.concat([returned, unsent], 0)]
+    means = allreduce(call.backward("allreduce"), gradients, Average, UNSCALED)
+    if call.operation == "broadcast":
+        is_root = tf.equal(rank_op(), plan["root_rank"])
+        return [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
+    before = tf.reshape(counts, [len(inputs), -1])[:, : place_in(call.process_set)]
+    starts = tf.reduce_sum(before, axis=1)
+    return [mean[starts[n] : starts[n] + tf.shape(inputs[n])[0]] for mean, n in zip(means, places)]
+
+
+def _find_set(ranks: list[int] | None) -> ProcessSet:
+    known = [global_process_set, *(_job.running.sets.values() if _job.running else ())]
+    return next((each for each in known if each._key() == ranks), None) or ProcessSet(ranks)
+
+
+tf.RegisterGradient(COLLECTIVE)(_gradient)
+tf.no_gradient("HalayQuery")

@@ -18,8 +18,6 @@ class Contents:
     refusals: int = 0
     """How many calls were refused while it was built."""
     caller: tf.Tensor | None = None
-    functions: list[object] = field(default_factory=list)
-    """They must live as long as the graph."""
     unordered: list[tf.Operation] = field(default_factory=list)
     """The calls that do not keep to program order."""
     has_join: bool = False

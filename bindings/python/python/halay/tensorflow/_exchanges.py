@@ -12,6 +12,7 @@ from halay import _objects
 from halay._process_sets import ProcessSet, global_process_set
 from halay.tensorflow import _collectives
 from halay.tensorflow._graphs import as_written
+from halay.tensorflow._layout import read
 from halay.tensorflow._names import new_call, noting_refusals
 
 T = TypeVar("T")
@@ -109,7 +110,7 @@ def join() -> tf.Tensor:
 
     Meanwhile the others' allreduces go on without this rank's part.
     """
-    return _collectives.join(new_call("join", None, global_process_set))
+    return read("join", call=new_call("join", None, global_process_set))
 
 
 def broadcast_object(

@@ -1,31 +1,35 @@
-"""Runs a collective, at once or as part of a graph.
-
-A plain `py_function` would hold one of the graph's threads while it waits. With few threads, two
-ranks could then wait for each other in different calls. So it goes inside a dataset of one element.
-TensorFlow fetches that on a thread of the operation's own, and the graph runs on meanwhile, as it
-does around a compiled asynchronous kernel.
-"""
+"""Running Halay's two operations, at once or as part of a graph."""
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import tensorflow as tf
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework.op_def_library import apply_op
 
+from halay._native import register_with_tensorflow
+from halay._plans import write_plan
+from halay._process_sets import channel_of
 from halay.exceptions import HalayError
-from halay.tensorflow._contents import contents_of
+from halay.tensorflow._errors import in_both_classes
 from halay.tensorflow._names import Call
 from halay.tensorflow._order import prerequisites, set_order
 from halay.tensorflow._tensors import HOST
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-Kernel = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
-"""Takes eager tensors, and waits for the results."""
+COLLECTIVE = "HalayCollective"
 
-# TensorFlow keeps only the text of an exception in a graph.
-_failures: deque[HalayError] = deque(maxlen=16)
+Function = TypeVar("Function", bound=Callable[..., Any])
+Results = tuple[list[tf.Tensor], tf.Tensor]
+"""One for each tensor; and for an allgather or alltoall, each one's rows from each member."""
+
+if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 15):
+    raise ImportError(f"Halay needs TensorFlow 2.15, and this is {tf.__version__}; upgrade it")
+register_with_tensorflow(
+    Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2"), tf.test.is_built_with_cuda()
+)
 
 
 def as_written(function: Function) -> Function:
@@ -33,42 +37,34 @@ def as_written(function: Function) -> Function:
     return cast(Function, tf.autograph.experimental.do_not_convert(function))
 
 
-def perform(
-    call: Call, kernel: Kernel, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.TensorSpec]
-) -> list[tf.Tensor]:
-    """Adds a kernel to the graph. `outputs` says what it returns."""
-    check_not_compiled(call.operation)
-    types = [spec.dtype for spec in outputs]
-    function = _traced(kernel, inputs, types)
-    contents_of(tf.compat.v1.get_default_graph()).functions.append(function)
-    structure = {"output_types": types, "output_shapes": [tf.TensorShape(None)] * len(types)}
-    with tf.name_scope(f"halay_{call.operation}"), tf.device(HOST):
-        with tf.control_dependencies(prerequisites(call)):
-            shapes = [tf.TensorShape(None)] * len(inputs)
-            source = tf.raw_ops.TensorDataset(components=inputs, output_shapes=shapes)
-        mapped = tf.raw_ops.MapDataset(
-            input_dataset=source,
-            other_arguments=[],
-            f=function,
-            use_inter_op_parallelism=False,
-            preserve_cardinality=True,
-            **structure,
-        )
-        results = tf.raw_ops.DatasetToSingleElement(dataset=mapped, **structure)
-    for result, spec in zip(results, outputs):
-        result.set_shape(spec.shape)
-    set_order(call, [source.op, mapped.op, results[0].op])
-    return list(results)
+def perform(call: Call, tensors: Sequence[tf.Tensor], splits: Any = None, **how: Any) -> Results:
+    """`how` is for `write_plan`."""
+    is_eager = tf.executing_eagerly()
+    facts = {"has_splits": splits is not None, "refusals": call.refusals, "is_eager": is_eager}
+    plan = write_plan(call.operation, call.name, call.process_set, **facts, **how)
+    splits = _numbers([]) if splits is None else tf.cast(splits, tf.int64)
+    if is_eager:
+        inputs, results = _perform_now(call, plan, [splits, *tensors])
+    else:
+        check_not_compiled(call.operation)
+        arguments = {"caller": call.caller, "splits": splits, "inputs": tensors, "plan": plan}
+        outputs, counts = apply_op(COLLECTIVE, f"halay_{call.operation}", **arguments)
+        inputs, results = list(counts.op.inputs), [*outputs, counts]
+        set_order(call, counts.op)
+    if execute.must_record_gradient():
+        execute.record_gradient(COLLECTIVE, inputs, ("plan", plan), results)
+    return results[:-1], results[-1]
 
 
-def read(what: str, value: Callable[[], int], name: str | None = None) -> tf.Tensor:
-    """An int32 that a graph looks up each time it runs."""
-    if tf.executing_eagerly():
-        return tf.constant(value(), tf.int32)
+def query(question: str, name: str | None = None, call: Call | None = None) -> tf.Tensor:
+    """Adds an int32 to the graph, which `_layout.answer` gives each time that it runs."""
+    what = question.split()[0]
     check_not_compiled(what)
-    with tf.device(HOST):
-        number = tf.py_function(value, [], tf.int32, name)
+    with tf.device(HOST), tf.control_dependencies(prerequisites() if call else []):
+        number = apply_op("HalayQuery", name or f"halay_{what}", plan=question)
     number.set_shape([])
+    if call is not None:
+        set_order(call, number.op)
     return number
 
 
@@ -80,22 +76,23 @@ def check_not_compiled(what: str) -> None:
         )
 
 
-def failure_behind(error: tf.errors.OpError) -> HalayError | None:
-    """The exception that made a graph fail with this error, if it was Halay's."""
-    recent = reversed(list(_failures))
-    return next((failure for failure in recent if str(failure) in error.message), None)
-
-
-def _traced(kernel: Kernel, inputs: Sequence[tf.Tensor], types: Sequence[tf.DType]) -> object:
-    def run(*tensors: tf.Tensor) -> Sequence[tf.Tensor]:
+def _perform_now(call: Call, plan: str, inputs: list[tf.Tensor]) -> tuple[list[Any], list[Any]]:
+    """Returns all of the operation's inputs, and its outputs."""
+    attributes = ("T", [each.dtype.as_datatype_enum for each in inputs[1:]], "plan", plan)
+    with channel_of(call.process_set).call(call.operation, call.name) as numbered:
+        inputs = [_numbers([0] if isinstance(numbered, str) else numbered), *inputs]
         try:
-            return kernel(tensors)
-        except HalayError as error:
-            _failures.append(error.with_traceback(None))
-            raise
+            return inputs, execute.execute(
+                COLLECTIVE, len(inputs) - 1, inputs, attributes, context.context()
+            )
+        except tf.errors.OpError as error:
+            failure = in_both_classes(error)
+            # Only a call that was refused leaves its number to the next.
+            if not isinstance(failure, HalayError):
+                raise failure from None
+    raise failure
 
-    def halay(*tensors: tf.Tensor) -> object:
-        return tf.py_function(run, tensors, types)
 
-    specs = [tf.TensorSpec(None, tensor.dtype) for tensor in inputs]
-    return tf.function(halay, autograph=False).get_concrete_function(*specs)
+def _numbers(numbers: Sequence[int]) -> tf.Tensor:
+    with tf.device(HOST):
+        return tf.constant(list(map(int, numbers)), tf.int64)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
-from halay import _basics, _job
-from halay.tensorflow._graphs import as_written, read
+from halay import _basics, _exchanges, _job
+from halay._process_sets import ProcessSet, global_process_set
+from halay.tensorflow._graphs import as_written, query
+from halay.tensorflow._names import Call
 
 PROCESS_SET_ERROR_INIT = -1
 PROCESS_SET_ERROR_UNKNOWN_SET = -2
@@ -14,44 +18,77 @@ PROCESS_SET_ERROR_UNKNOWN_SET = -2
 @as_written
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """The number of ranks in a process set: by default, of all."""
-
-    def size() -> int:
-        process_set = _job.current().sets.get(process_set_id)
-        if process_set is None:
-            raise ValueError(f"no process set has the id {process_set_id}; register it first")
-        return len(process_set.ranks or ())
-
-    return read("size_op", size, name)
+    return read(f"size_op {process_set_id:d}", name)
 
 
 @as_written
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """1 on a member and 0 elsewhere, or one of the `PROCESS_SET_ERROR` numbers."""
-
-    def included() -> int:
-        if _job.running is None:
-            return PROCESS_SET_ERROR_INIT
-        process_set = _job.running.sets.get(process_set_id)
-        if process_set is None:
-            return PROCESS_SET_ERROR_UNKNOWN_SET
-        return 1 if process_set.included() else 0
-
-    return read("process_set_included_op", included, name)
+    return read(f"process_set_included_op {process_set_id:d}", name)
 
 
 @as_written
 def rank_op(name: str | None = None) -> tf.Tensor:
     """`rank` as a tensor."""
-    return read("rank_op", _basics.rank, name)
+    return read("rank_op", name)
 
 
 @as_written
 def local_rank_op(name: str | None = None) -> tf.Tensor:
     """`local_rank` as a tensor."""
-    return read("local_rank_op", _basics.local_rank, name)
+    return read("local_rank_op", name)
 
 
 @as_written
 def local_size_op(name: str | None = None) -> tf.Tensor:
     """`local_size` as a tensor."""
-    return read("local_size_op", _basics.local_size, name)
+    return read("local_size_op", name)
+
+
+def size_of(process_set: ProcessSet) -> tf.Tensor:
+    is_global = process_set is global_process_set
+    return size_op() if is_global else tf.constant(len(process_set.ranks or ()))
+
+
+def place_in(process_set: ProcessSet) -> tf.Tensor:
+    if process_set is global_process_set:
+        return rank_op()
+    return tf.reduce_sum(tf.cast(tf.less(process_set.ranks, rank_op()), tf.int32))
+
+
+def read(question: str, name: str | None = None, call: Call | None = None) -> tf.Tensor:
+    if tf.executing_eagerly():
+        return tf.constant(answer(question.encode()), tf.int32)
+    return query(question, name, call)
+
+
+def answer(question: bytes) -> int:
+    """A question is a name and its numbers. Saved graphs hold them."""
+    what, *numbers = question.decode().split()
+    return _ANSWERS[what](*map(int, numbers))
+
+
+def _size(process_set_id: int) -> int:
+    process_set = _job.current().sets.get(process_set_id)
+    if process_set is None:
+        raise ValueError(f"no process set has the id {process_set_id}; register it first")
+    return len(process_set.ranks or ())
+
+
+def _included(process_set_id: int) -> int:
+    if _job.running is None:
+        return PROCESS_SET_ERROR_INIT
+    process_set = _job.running.sets.get(process_set_id)
+    if process_set is None:
+        return PROCESS_SET_ERROR_UNKNOWN_SET
+    return 1 if process_set.included() else 0
+
+
+_ANSWERS: dict[str, Callable[..., int]] = {
+    "size_op": _size,
+    "process_set_included_op": _included,
+    "rank_op": _basics.rank,
+    "local_rank_op": _basics.local_rank,
+    "local_size_op": _basics.local_size,
+    "join": _exchanges.join,
+}

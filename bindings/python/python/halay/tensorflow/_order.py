@@ -6,32 +6,27 @@ iterations of a loop, whose calls share a name.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import tensorflow as tf
 
 from halay.tensorflow._contents import contents_of
 from halay.tensorflow._names import Call
 
 
-def prerequisites(call: Call) -> list[tf.Operation]:
+def prerequisites() -> list[tf.Operation]:
     """A join comes after the calls before it in a `tf.function`."""
-    contents = contents_of(tf.compat.v1.get_default_graph())
-    return contents.unordered if call.operation == "join" else []
+    return contents_of(tf.compat.v1.get_default_graph()).unordered
 
 
-def set_order(call: Call, operations: Sequence[tf.Operation]) -> None:
-    """The last of the operations is the one that waits."""
-    graph = operations[-1].graph
+def set_order(call: Call, operation: tf.Operation) -> None:
+    graph = operation.graph
     _check_loops(graph, call.operation)
     contents = contents_of(graph)
     contents.has_join |= call.operation == "join"
     if _is_loose_loop(graph):
-        graph.control_outputs.append(operations[-1])
+        graph.control_outputs.append(operation)
     elif _keeps_program_order(graph) and not (call.is_ordered or contents.has_join):
-        for operation in operations:
-            graph.experimental_acd_manager.run_independently(operation)
-        contents.unordered.append(operations[-1])
+        graph.experimental_acd_manager.run_independently(operation)
+        contents.unordered.append(operation)
 
 
 def _keeps_program_order(graph: tf.Graph) -> bool:

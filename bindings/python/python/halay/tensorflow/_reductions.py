@@ -12,9 +12,11 @@ from halay._arguments import choose_op
 from halay._basics import Average, Sum
 from halay._compression import Codec, Compressor, NoneCompressor, codec_of
 from halay._eager import Scales
+from halay._plans import UNSCALED
 from halay._process_sets import ProcessSet, global_process_set
 from halay.tensorflow import _collectives
 from halay.tensorflow._graphs import as_written
+from halay.tensorflow._layout import size_of
 from halay.tensorflow._names import Call, new_call, noting_refusals
 from halay.tensorflow._tensors import as_tensor
 
@@ -106,7 +108,7 @@ def combine(
     """An allreduce of tensors and `IndexedSlices`."""
     sparse = [value for value in values if isinstance(value, tf.IndexedSlices)]
     dense = [value for value in values if not isinstance(value, tf.IndexedSlices)]
-    if sparse and (op not in (Sum, Average) or scales != _collectives.UNSCALED):
+    if sparse and (op not in (Sum, Average) or scales != UNSCALED):
         raise NotImplementedError(
             "an allreduce of IndexedSlices takes Sum or Average and no scale factors; make them "
             "dense with tf.convert_to_tensor or sparse_as_dense=True"
@@ -133,7 +135,7 @@ def _gather_slices(call: Call, slices: Sequence[tf.IndexedSlices], op: int) -> l
     ]
     if op == Sum:
         return sums
-    size = _collectives.size_of(call.process_set)
+    size = size_of(call.process_set)
     return [divided(each, size) for each in sums]
 
 

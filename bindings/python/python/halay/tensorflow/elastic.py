@@ -2,37 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from halay import elastic
 from halay._weights import KerasState, VariablesState
-from halay.elastic import ObjectState, State
+from halay.elastic import ObjectState, State, run
 from halay.tensorflow._contents import contents_of
-from halay.tensorflow._graphs import failure_behind
 
 __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]
-
-Result = TypeVar("Result")
-
-
-def run(func: Callable[..., Result]) -> Callable[..., Result]:
-    """Wraps `func(state, ...)`, so that it starts again from the last commit when a rank is lost.
-
-    An error that new ranks cannot cure, such as a mismatch, is raised and not retried.
-    """
-
-    @functools.wraps(func)
-    def with_causes(*args: Any, **kwargs: Any) -> Result:
-        try:
-            return func(*args, **kwargs)
-        except tf.errors.OpError as error:
-            raise error from failure_behind(error)
-
-    return elastic.run(with_causes)
 
 
 class TensorFlowState(VariablesState):

@@ -9,14 +9,16 @@ import halay.tensorflow as hvd
 
 RANK, SIZE = hvd.rank(), hvd.size()
 RANKS = range(SIZE)
-# A graph keeps the text of an exception, and changes its type.
-FAILURES = (hvd.HalayError, tf.errors.UnknownError)
+FAILURES = tf.errors.FailedPreconditionError
+# A call is refused as it is traced, or as it runs.
 BAD_ARGUMENTS = (ValueError, tf.errors.InvalidArgumentError)
 
 
 @contextmanager
-def session():
-    config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=1, use_per_session_threads=True)
+def session(threads=1):
+    config = tf.compat.v1.ConfigProto(
+        inter_op_parallelism_threads=threads, use_per_session_threads=True
+    )
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as opened:
         yield opened
 

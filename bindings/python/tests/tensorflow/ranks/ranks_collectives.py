@@ -250,6 +250,44 @@ def test_a_mismatch_fails_that_call_alone(run):
     assert run(lambda: hvd.allreduce(1.0)) == 1
 
 
+def test_an_eager_error_is_of_halays_class_too():
+    with pytest.raises(hvd.HalayError, match="^Mismatched") as mismatch:
+        hvd.allreduce(tf.ones([RANK]))
+    assert mismatch.value.kind == "Mismatch"
+    with pytest.raises(ValueError, match="splits") as refusal:
+        hvd.alltoall([1.0], [-1] * SIZE)
+    assert isinstance(refusal.value, tf.errors.InvalidArgumentError)
+    assert hvd.allreduce(1.0) == 1
+
+
+def test_a_scalar_of_unknown_shape_is_refused_as_it_runs():
+    gather = tf.function(hvd.allgather, input_signature=[tf.TensorSpec(None)])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="a scalar has none"):
+        gather(1.0)
+
+
+def test_a_graph_does_not_take_a_new_set_for_the_one_it_was_made_with():
+    first = hvd.add_process_set([0])
+    alone = tf.function(lambda: hvd.allreduce(1.0, process_set=first)).get_concrete_function()
+    hvd.remove_process_set(first)
+    second = hvd.add_process_set([1])
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"not a member.*\[0\]"):
+        alone()
+    hvd.remove_process_set(second)
+
+
+def test_a_graph_leaves_an_input_alone_that_it_needs_again():
+    @tf.function
+    def step(x):
+        kept, spent = x + 1, x + 2
+        return hvd.allreduce(kept, op=hvd.Sum) + kept, hvd.allreduce(spent, op=hvd.Sum)
+
+    for count in (4, 1 << 16, 1 << 16):
+        x = tf.zeros([count])
+        for result, expected in zip([*step(x), x], [SIZE + 1, 2 * SIZE, 0]):
+            assert_array_equal(result, expected)
+
+
 @every_mode
 @pytest.mark.parametrize(
     ("call", "error", "text"),

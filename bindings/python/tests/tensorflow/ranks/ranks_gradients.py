@@ -1,12 +1,13 @@
 """The gradients of the collectives, and the tape."""
 
-import json
+import re
+import time
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from modes import FAILURES, RANK, RANKS, SIZE, eager, every_mode, traced
+from modes import FAILURES, RANK, RANKS, SIZE, eager, every_mode, session, traced
 from numpy.testing import assert_allclose
 
 import halay.tensorflow as hvd
@@ -124,18 +125,33 @@ def test_the_wrapper_is_still_a_tape():
     assert tape.gradient(y, [x, tf.Variable(1.0)]) == [4, None]
 
 
-@tape_modes
-def test_a_steps_gradients_are_one_batch(run, shared_folder):
-    variables = [tf.Variable(tf.ones([size])) for size in range(1, 21)]
+def test_a_gradient_travels_while_the_backward_pass_goes_on(shared_folder):
+    """The first layer's backward step waits until the timeline shows the last layer's gradient."""
     trace = shared_folder / "trace.json"
+
+    def has_travelled():
+        deadline = time.monotonic() + 60
+        while not (found := trace.exists() and re.search(r'"bytes": ?4444\b', trace.read_text())):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        return bool(found)
+
+    @tf.custom_gradient
+    def first_layer(x):
+        def backward(gradient):
+            return gradient * tf.cast(tf.py_function(has_travelled, [], tf.bool), tf.float32)
+
+        return tf.identity(x), backward
+
     hvd.start_timeline(trace)
-    run(lambda: gradients(variables))
-    # Rank 0 stops every rank's recording, so it waits until all have ended the call.
-    hvd.allgather_object(None)
+    with session(threads=2) as opened:
+        weights = [tf.ones([]), tf.ones([1111])]
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            tape.watch(weights)
+            loss = (RANK + 1.0) * tf.reduce_mean(first_layer(weights[0]) * weights[1])
+        first, last = opened.run(tape.gradient(loss, weights))
     hvd.stop_timeline()
-    if RANK == 0:
-        events = [each for each in json.loads(trace.read_text()) if each["name"] == "allreduce"]
-        assert [each["args"]["bytes"] for each in events] == [4 * sum(range(21))] * SIZE
+    assert_allclose([first, last.sum()], MEAN, rtol=1e-4)
 
 
 @tape_modes
@@ -167,6 +183,13 @@ def test_ranks_that_lack_different_gradients_get_an_error(run):
 
     with pytest.raises(FAILURES, match="Mismatched"):
         run(step)
+
+
+@tape_modes
+def test_ranks_with_different_numbers_of_variables_get_an_error(run):
+    variables = [tf.Variable(1.0) for _ in range(RANK + 1)]
+    with pytest.raises(FAILURES, match="Mismatched"):
+        run(lambda: gradients(variables))
 
 
 @tape_modes

@@ -150,9 +150,8 @@ def test_run_does_not_retry_a_mismatch_in_a_graph():
     def train(state):
         tf.function(lambda: hvd.allreduce(tf.ones([RANK + 1])))()
 
-    with pytest.raises(tf.errors.UnknownError) as raised:
+    with pytest.raises(tf.errors.FailedPreconditionError, match="Mismatched"):
         train(hvd.elastic.TensorFlowKerasState(model, keras.optimizers.SGD(), None, epoch=0))
-    assert raised.value.__cause__.kind == "Mismatch"
 
 
 def test_keras_leaves_xla_off_where_there_is_a_gpu(monkeypatch):

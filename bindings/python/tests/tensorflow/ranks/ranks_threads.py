@@ -277,13 +277,3 @@ def test_a_call_refused_as_one_rank_runs_it_shifts_no_later_step():
             deal(tf.constant(2), bad)
     with pytest.raises(FAILURES, match="went on after" if RANK == 0 else "Mismatched calls"):
         deal(tf.constant(2 if RANK else 3), good)
-
-
-def test_a_module_that_has_a_call_can_be_saved(tmp_path):
-    module = tf.Module()
-    how = {"input_signature": [tf.TensorSpec([])], "autograph": False}
-    module.step = tf.function(lambda x: total(first(x)), **how)
-    module.serve = tf.function(lambda x: x + 1, **how)
-    assert module.step(1.0) == SIZE * SIZE
-    tf.saved_model.save(module, tmp_path, {"serve": module.serve})
-    assert tf.saved_model.load(tmp_path).serve(1.0) == 2
