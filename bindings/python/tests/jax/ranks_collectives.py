@@ -205,5 +205,5 @@ def test_a_model_matches_one_process_with_the_combined_batch():
 
 
 def test_a_mismatch_is_an_error_that_names_the_ranks():
-    with pytest.raises(jax.errors.JaxRuntimeError, match="Mismatched calls.*2 on rank 1"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"Mismatched calls.*2 on rank 1"):
         hvd.allreduce(jnp.ones(2 if RANK == 1 else 3)).block_until_ready()

@@ -98,7 +98,7 @@ def _backward(
     if not gradients:
         return []
     if call.operation == "allreduce":
-        codec = plan["compression"] and (plan["compression"], [])
+        codec: Codec = plan["compression"] and (plan["compression"], [])
         return allreduce(call.backward("allreduce"), gradients, plan["op"], scales, codec)
     if call.operation == "reducescatter":
         members = size_of(call.process_set) if plan["op"] == Sum else 1

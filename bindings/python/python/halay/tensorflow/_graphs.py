@@ -25,10 +25,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Results = tuple[list[tf.Tensor], tf.Tensor]
 """One for each tensor; and for an allgather or alltoall, each one's rows from each member."""
 
-if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 15):
+_VERSION = tuple(map(int, tf.__version__.split(".")[:2]))
+if _VERSION < (2, 15):
     raise ImportError(f"Halay needs TensorFlow 2.15, and this is {tf.__version__}; upgrade it")
 register_with_tensorflow(
-    Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2"), tf.test.is_built_with_cuda()
+    Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2"),
+    _VERSION,
+    tf.test.is_built_with_cuda(),
 )
 
 

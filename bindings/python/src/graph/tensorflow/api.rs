@@ -5,16 +5,19 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::Path;
 use std::ptr;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use halay::{Error, ErrorKind, Result};
 use libloading::Library;
 
+use super::callback::Callback;
 use super::pool::Block;
 
 type Pointer = *mut c_void;
 type Text = *const c_char;
 
 static API: OnceLock<Api> = OnceLock::new();
+static MUST_TAKE_CALLBACKS: AtomicBool = AtomicBool::new(false);
 
 macro_rules! functions {
     ($($name:ident($($type:ty),*) $(-> $result:ty)?;)*) => {
@@ -99,7 +102,12 @@ pub trait Kernel: Clone + Send + Sync + 'static {
 /// One run of a kernel. TensorFlow goes on when this is dropped.
 pub struct Context {
     context: Pointer,
-    done: Pointer,
+    done: Option<Done>,
+}
+
+enum Done {
+    Kept(Pointer),
+    Taken(Callback),
 }
 
 /// A hold on a tensor's memory.
@@ -113,7 +121,8 @@ unsafe impl Send for Tensor {}
 unsafe impl Sync for Tensor {}
 
 /// Takes the functions from TensorFlow's `libtensorflow_framework`. Returns whether that is new.
-pub fn load(path: &Path) -> Result<bool> {
+pub fn load(path: &Path, version: (u32, u32)) -> Result<bool> {
+    MUST_TAKE_CALLBACKS.store(version < (2, 22), Relaxed);
     // SAFETY: TensorFlow has loaded it already, and it is never unloaded.
     let api = unsafe { Library::new(path).and_then(|library| bind(Box::leak(library.into()))) };
     Ok(API.set(api.map_err(|cause| Error::new(ErrorKind::System, cause))?).is_ok())
@@ -199,6 +208,15 @@ unsafe extern "C" fn create<K: Kernel>(node: Pointer) -> Pointer {
 }
 
 unsafe extern "C" fn compute<K: Kernel>(kernel: Pointer, context: Pointer, done: Pointer) {
+    let done = Some(match MUST_TAKE_CALLBACKS.load(Relaxed) {
+        false => Done::Kept(done),
+        // SAFETY: these versions pass such a function. Running what is left frees any copy.
+        true => unsafe {
+            let taken = Callback::take(done);
+            (api().TF_RunAsyncOpKernelDoneCallback)(done);
+            Done::Taken(taken)
+        },
+    });
     // SAFETY: it came from `create`, and TensorFlow keeps it at least until the context is dropped.
     // A kernel's own clone serves it beyond that.
     unsafe { &*kernel.cast::<K>() }.clone().compute(Context { context, done });
@@ -293,8 +311,12 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: it is called once, and the context is not used afterwards.
-        unsafe { (api().TF_RunAsyncOpKernelDoneCallback)(self.done) }
+        match self.done.take() {
+            // SAFETY: it is called once, and the context is not used afterwards.
+            Some(Done::Kept(done)) => unsafe { (api().TF_RunAsyncOpKernelDoneCallback)(done) },
+            Some(Done::Taken(done)) => done.run(),
+            None => {}
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! TensorFlow's two operations: `HalayCollective`, and `HalayQuery` for a number that Python knows.
 
 mod api;
+mod callback;
 mod frame;
 mod pool;
 
@@ -45,9 +46,13 @@ struct QueryKernel(Arc<[u8]>);
 
 /// `library` is the path of `libtensorflow_framework`.
 #[pyfunction]
-pub fn register_with_tensorflow(library: PathBuf, has_cuda: bool) -> PyResult<()> {
+pub fn register_with_tensorflow(
+    library: PathBuf,
+    version: (u32, u32),
+    has_cuda: bool,
+) -> PyResult<()> {
     let register = || -> halay::Result<()> {
-        if api::load(&library)? {
+        if api::load(&library, version)? {
             QUERY.register()?;
             QUERY.add_kernel::<QueryKernel>(c"CPU", &[])?;
             COLLECTIVE.register()?;

@@ -251,7 +251,7 @@ def test_a_mismatch_fails_that_call_alone(run):
 
 
 def test_an_eager_error_is_of_halays_class_too():
-    with pytest.raises(hvd.HalayError, match="^Mismatched") as mismatch:
+    with pytest.raises(hvd.HalayError, match=r"^Mismatched") as mismatch:
         hvd.allreduce(tf.ones([RANK]))
     assert mismatch.value.kind == "Mismatch"
     with pytest.raises(ValueError, match="splits") as refusal:
