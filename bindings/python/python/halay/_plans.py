@@ -37,6 +37,7 @@ def write_plan(
     has_splits: bool = False,
     refusals: int = 0,
     is_eager: bool = False,
+    thread: int = 0,
 ) -> str:
     compression, residuals = codec or (None, [])
     plan: dict[str, Any] = {
@@ -52,6 +53,7 @@ def write_plan(
         "has_splits": has_splits,
         "refusals": refusals,
         "is_eager": is_eager,
+        "thread": thread,
     }
     return json.dumps(plan)
 

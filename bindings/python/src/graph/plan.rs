@@ -33,6 +33,8 @@ pub struct Plan {
     /// How many calls its graph had refused when it was added.
     pub refusals: i64,
     pub is_eager: bool,
+    /// The one in which JAX traced it.
+    pub thread: u64,
 }
 
 /// The tensors of one run of an operation. Each input has an output of its type.

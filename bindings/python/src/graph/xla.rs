@@ -134,8 +134,11 @@ fn run((plan, frame, splits): (Plan, Arc<XlaFrame>, Option<Vec<usize>>)) -> PyRe
     let Prepared { collective, how, batches } = plan.prepare(&members, &frame, splits)?;
     let name = match plan.full_name(0) {
         Some(name) => Name(name, None),
-        // A position keeps unrelated tensors from sharing the residuals of this name.
-        None => Name("the next call of JAX".into(), Some(Position::default())),
+        // A position also keeps unrelated tensors from sharing the residuals of this name.
+        None => {
+            let position = Position { thread: plan.thread, ..Position::default() };
+            Name("the next call of JAX".into(), Some(position))
+        }
     };
     let count = batches.len();
     // One at a time, so that after a failure no other has XLA's memory.

@@ -58,6 +58,23 @@ def test_uneven_rows_within_jit_are_an_error():
     assert "within jit, give all ranks as many rows" in launch_code(2, code, status=1).stderr
 
 
+def test_calls_of_different_threads_are_not_taken_for_each_other():
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        import jax, halay.jax as hvd
+
+        def train():
+            return jax.jit(lambda: hvd.allreduce(1.0))().block_until_ready()
+
+        def evaluate():
+            return jax.jit(lambda: hvd.allreduce(100.0))().block_until_ready()
+
+        hvd.init()
+        print(ThreadPoolExecutor().submit([train, evaluate][hvd.rank()]).result())
+    """
+    assert "made this call in different threads" in launch_code(2, code, status=1).stderr
+
+
 def test_the_example_matches_one_process():
     def train(ranks):
         flags = ["--data", os.environ["FASHION_MNIST"], "--batch", 500 // ranks, "--steps", 120]

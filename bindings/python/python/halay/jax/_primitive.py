@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from halay._eager import Scales
 from halay._native import Residual, xla_handlers
 from halay._plans import UNSCALED, write_plan
 from halay._process_sets import ProcessSet, channel_of
+from halay._threads import thread_digest
 
 _TARGET = "halay_collective"
 
@@ -42,6 +43,7 @@ class Call:
     rows: tuple[int, ...] = ()
     """Those of each result, unless it has its input's shape."""
     splits: tuple[int, ...] | None = None
+    thread: int = field(default_factory=thread_digest)
 
     def derived(self, role: str, places: Sequence[int], **changes: Any) -> Call:
         """The call for the derivatives of the inputs at `places`."""
@@ -89,7 +91,9 @@ def _shapes(*inputs: Any, call: Call) -> tuple[list[Any], set[Effect]]:
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
     codec = None if call.compression is None else (call.compression, list(call.residuals))
     how: dict[str, Any] = {"op": call.op, "scales": call.scales, "root_rank": call.root_rank}
-    plan = write_plan(call.operation, call.name, call.process_set, codec=codec, **how)
+    plan = write_plan(
+        call.operation, call.name, call.process_set, codec=codec, thread=call.thread, **how
+    )
     in_place = range(1, len(operands) + 1) if call.operation == "broadcast" else ()
     rule = jax.ffi.ffi_lowering(
         _TARGET, has_side_effect=True, operand_output_aliases={each: each for each in in_place}

@@ -13,7 +13,7 @@ import halay.tensorflow as hvd
 VERSION_1 = (
     '{"version": 1, "operation": "allreduce", "name": "step.0", "ranks": null, "op": 1, '
     '"scales": ["2.0", "1.0"], "root_rank": 0, "compression": null, "residuals": [], '
-    '"has_splits": false, "refusals": 0, "is_eager": false}'
+    '"has_splits": false, "refusals": 0, "is_eager": false, "thread": 0}'
 )
 
 
