@@ -1,0 +1,3 @@
+from halay.ray import ElasticRayExecutor
+
+__all__ = ["ElasticRayExecutor"]

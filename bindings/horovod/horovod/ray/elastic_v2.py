@@ -1,0 +1,3 @@
+from halay.ray import RayHostDiscovery
+
+__all__ = ["RayHostDiscovery"]

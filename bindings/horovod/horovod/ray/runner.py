@@ -1,0 +1,3 @@
+from halay.ray import RayExecutor
+
+__all__ = ["RayExecutor"]
