@@ -33,7 +33,7 @@ def check_count(name: str, value: object) -> None:
 def job_variables(
     start_timeout: float, nics: str | Iterable[str] | None, extra: Mapping[str, object] | None
 ) -> dict[str, str]:
-    """What all ranks get: the driver's settings, then the arguments, then `extra`."""
+    """All ranks get the timeout, the driver's settings, `nics` and `extra`. Later ones win."""
     if not isinstance(start_timeout, (int, float)) or not start_timeout > 0:
         raise ValueError(f"the timeout is {start_timeout!r}; give a number of seconds above 0")
     if taken := sorted(OF_OTHER_JOBS.intersection(extra or ())):

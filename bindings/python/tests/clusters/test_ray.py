@@ -16,6 +16,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import halay.numpy as hvd
+import halay.ray.collective
 from halay import HalayError
 from halay.ray import ElasticRayExecutor, RayExecutor, ray_logger
 
@@ -187,20 +188,20 @@ def test_an_elastic_job_ends_with_its_driver(tmp_path):
 
 
 def test_every_call_of_ray_util_collective():
-    actor = ray.remote(num_cpus=2)(programs.Collectives)
-    actors = [actor.remote() for _ in range(2)]
-    hosts = ray.get([each.check.remote(rank) for rank, each in enumerate(actors)], timeout=120)
-    assert sorted(hosts) == lab.names()
+    actors = [ray.remote(num_cpus=2)(programs.Collectives).remote() for _ in range(2)]
+    try:
+        checks = [actor.check.remote(rank) for rank, actor in enumerate(actors)]
+        assert sorted(ray.get(checks, timeout=lab.PATIENCE)) == lab.names()
 
-    from ray.util import collective
-
-    collective.create_collective_group(actors, 2, [0, 1], "halay", "declared")
-    assert ray.get([each.sum.remote("declared") for each in actors]) == [2, 2]
-    ray.kill(actors[1])
-    lab.wait_until(lambda: ray.available_resources().get("CPU") == 2)
-    with pytest.raises(HalayError, match="rank 1"):
-        ray.get(actors[0].sum.remote("declared"), timeout=lab.PATIENCE)
-    ray.kill(actors[0])
+        halay.ray.collective.register()
+        ray.util.collective.create_collective_group(actors, 2, [0, 1], "halay", "declared")
+        assert ray.get([actor.sum.remote("declared") for actor in actors]) == [2, 2]
+        ray.kill(actors[1])
+        with pytest.raises(HalayError, match="rank 1"):
+            ray.get(actors[0].sum.remote("declared"), timeout=lab.PATIENCE)
+    finally:
+        for actor in actors:
+            ray.kill(actor)
 
 
 def test_the_example_of_ray_train():

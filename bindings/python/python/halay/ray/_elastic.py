@@ -66,6 +66,8 @@ class ElasticJob:
         self._addresses: dict[str, str] = {}
         self._results: dict[tuple[int, int], Any] = {}
         self._failure: HalayError | None = None
+        # The workers that the launcher has ended.
+        self._stopped: set[int] = set()
         self._lock = threading.Lock()
         # None once the job is over.
         self._actors: set[Any] | None = set()
@@ -79,10 +81,10 @@ class ElasticJob:
             command += [f"--host-discovery-script={shlex.join(discovery.command)}"]
             command += [f"--rsh={shlex.join(logins.command)}", *WORKER_COMMAND]
             status, verdict = self._launch(command)
-        if status != 0:
-            cause = f"\nThe last failure: {self._failure}" if self._failure else ""
-            rank = self._failure.rank if self._failure else None
-            raise _failure.blame(rank, f"the elastic job failed: {verdict}{cause}")
+            if status != 0:
+                cause = f"\nThe last failure: {self._failure}" if self._failure else ""
+                rank = self._failure.rank if self._failure else None
+                raise _failure.blame(rank, f"the elastic job failed: {verdict}{cause}")
         return [self._results[place] for place in sorted(self._results)]
 
     def _launch(self, command: list[str]) -> tuple[int, str]:
@@ -95,7 +97,8 @@ class ElasticJob:
         remark = ""
         with _lifeline.process_group(command, "TERM", env=env, cwd="/", **output) as launcher:
             for data in launcher.stdout or ():
-                line = data.decode(errors="replace").rstrip()
+                # Its advice is for logins over ssh.
+                line = data.decode(errors="replace").rstrip().replace("its sshd", "its raylet")
                 print(line, file=sys.stderr, flush=True)
                 remark = line.removeprefix("halay: ") if line.startswith("halay: ") else remark
             return launcher.wait(), remark
@@ -129,6 +132,7 @@ class ElasticJob:
                     arguments = login, actor, address, detail
                     threading.Thread(target=self._work, args=arguments, daemon=True).start()
                 else:
+                    self._stopped.add(detail)
                     ray.kill(workers.pop(detail))
         request.exit(0)
 
@@ -155,15 +159,11 @@ class ElasticJob:
             self._results[worker if rank is None else rank, worker] = result
         except Exception as error:
             status, complaint = 1, str(error)
-            self._note(error)
+            failure = error if isinstance(error, HalayError) else HalayError(f"{who}: {error!r}")
+            says_less = self._failure and _failure.may_follow_from_another(failure)
+            if worker not in self._stopped and not says_less:
+                self._failure = failure
         login.report_exit.remote(worker, status, complaint)
-
-    def _note(self, error: Exception) -> None:
-        """Keeps the latest failure, unless it is only the launcher's doing or another worker's."""
-        failure = error if isinstance(error, HalayError) else HalayError(repr(error))
-        was_stopped = "`ray.kill`" in str(error.__cause__)
-        if not (was_stopped or (self._failure and _failure.may_follow_from_another(failure))):
-            self._failure = failure
 
     @contextlib.contextmanager
     def _actor(self, kind: Any, address: str, **resources: float) -> Iterator[Any]:

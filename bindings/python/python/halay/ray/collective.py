@@ -7,6 +7,7 @@ ray.util.collective.init_collective_group(size, rank, backend="halay")
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ __all__ = ["HalayGroup", "register"]
 # The extension's kinds of call.
 _ALLREDUCE, _BROADCAST, _BARRIER, _ALLGATHER, _, _REDUCE_SCATTER, _REDUCE = range(7)
 _OPS = {ReduceOp.SUM: Sum, ReduceOp.PRODUCT: Product, ReduceOp.MIN: Min, ReduceOp.MAX: Max}
+_NUMPY = _NumPy()
 
 
 @functools.cache
@@ -75,23 +77,23 @@ class HalayGroup(BaseGroup):
         rows = self._rows_for(_ALLGATHER, lists[0], tensors[0])
         self._call(_ALLGATHER, tensors, rows)
         for rank, part in enumerate(lists[0]):
-            _framework_of(type(part)).assign(part, rows[rank])
+            _framework_of(part).assign(part, rows[rank])
 
     def reducescatter(self, tensors: Sequence[Any], lists: Sequence[Any], options: Any) -> None:
         rows = self._rows_for(_REDUCE_SCATTER, lists[0], tensors[0])
         for rank, part in enumerate(lists[0]):
-            _framework_of(type(part)).assign(rows[rank, ...], part)
+            _framework_of(part).assign(rows[rank, ...], part)
         self._call(_REDUCE_SCATTER, [rows], tensors[0], _OPS[options.reduceOp])
 
     def send(self, tensors: Sequence[Any], options: Any) -> None:
-        framework = _framework_of(type(tensors[0]))
+        framework = _framework_of(tensors[0])
         dense = framework.dense(_only(tensors))
         place = framework.place([dense])
         if handle := self._group.send(framework.lend(dense), options.dst_rank, 0, place.stream):
             place.track(handle).wait()
 
     def recv(self, tensors: Sequence[Any], options: Any) -> None:
-        framework = _framework_of(type(tensors[0]))
+        framework = _framework_of(tensors[0])
         dense = framework.dense(_only(tensors), to_write=True)
         place = framework.place([dense])
         handle = self._group.receive(framework.lend(dense), options.src_rank, 0, place.stream)
@@ -105,7 +107,7 @@ class HalayGroup(BaseGroup):
         """With no `output`, it works in place."""
         try:
             tensor = _only(tensors)
-            framework, result = _framework_of(type(tensor)), tensor if output is None else output
+            framework, result = _framework_of(tensor), tensor if output is None else output
             # What is only sent may be read-only, as arrays from Ray's object store are.
             if kind in (_BROADCAST, _REDUCE) and (root == self.rank) == (kind == _BROADCAST):
                 result = _writable(result)
@@ -150,12 +152,16 @@ def _writable(tensor: Any) -> Any:
     return tensor.copy() if is_read_only else tensor
 
 
-@functools.cache
-def _framework_of(kind: type) -> Framework[Any]:
-    if issubclass(kind, np.ndarray):
-        return _NumPy()
-    if any(base.__module__ == "torch" for base in kind.__mro__):
-        from halay.torch._tensors import TENSORS
+def _framework_of(tensor: Any) -> Framework[Any]:
+    if isinstance(tensor, np.ndarray):
+        return _NUMPY
+    if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _torch()
+    raise ValueError(f"Halay takes NumPy's arrays and PyTorch's tensors, and not {type(tensor)}")
 
-        return TENSORS
-    raise ValueError(f"Halay takes NumPy's arrays and PyTorch's tensors, and not {kind}")
+
+@functools.cache
+def _torch() -> Framework[Any]:
+    from halay.torch._tensors import TENSORS
+
+    return TENSORS

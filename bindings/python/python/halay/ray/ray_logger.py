@@ -32,7 +32,7 @@ def _delivering_to(callbacks: Callbacks | None) -> Iterator[Any]:
         yield None
         return
     # Any other node of an elastic job may be lost.
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     queue = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
 
     def deliver() -> None:

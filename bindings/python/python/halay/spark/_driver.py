@@ -100,7 +100,7 @@ def _run_stage(context: Any, job: Job, size: int, timeout: float) -> list[tuple[
         return stage.result()
     if found := re.search(FAILURE.format(rank=r"(\d+)", text="(.*?)"), str(error), re.DOTALL):
         raise _failure.blame(int(found[1]), found[2])
-    reason = str(error).split("\n\tat ")[0]
+    reason = str(error).partition("\n\tat ")[0].split("SparkException: ", 1)[-1]
     raise HalayError(f"Spark ended the job; see its executors' logs: {reason}") from error
 
 
