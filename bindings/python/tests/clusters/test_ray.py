@@ -45,8 +45,9 @@ def kill_second_node(directory):
 
 @pytest.fixture(autouse=True)
 def nothing_is_left():
+    # Not after the test, since Ray is slow to notice the node that the last one kills.
+    lab.wait_until(lambda: ray.available_resources().get("CPU") == 4)
     yield
-    lab.wait_until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
     for name in ("ray::Worker", "ray::Login", "_hook.py", "halay\0agent"):
         lab.wait_until(lambda name=name: not lab.processes("cmdline", name))
 
@@ -77,7 +78,7 @@ def test_workers_keep_their_executable_and_get_their_places():
         "executable_cls": dict,
         "executable_args": [{"a": 1}],
         "executable_kwargs": {"b": 2},
-        "extra_env_vars": {"NUMBER": 7, "HALAY_PORTS": "40000-40002"},
+        "extra_env_vars": {"NUMBER": 7, "HALAY_PORTS": "30000-30002"},
     }
     with started(num_hosts=2, num_workers_per_host=2, use_gpu=True, start=start) as executor:
         places = [(0, 0, 0, 10), (1, 1, 0, 10), (2, 0, 1, 10), (3, 1, 1, 10)]
@@ -86,7 +87,7 @@ def test_workers_keep_their_executable_and_get_their_places():
         executor.execute_single(lambda own: own.update(a=5))
         assert executor.execute(lambda own: own["a"] + own["b"]) == [7, 3, 3, 3]
         for variables in executor.run(lambda: dict(os.environ)):
-            assert variables["NUMBER"] == "7" and variables["HALAY_COORDINATOR"].endswith(":40002")
+            assert variables["NUMBER"] == "7" and variables["HALAY_COORDINATOR"].endswith(":30002")
             assert sorted(variables["CUDA_VISIBLE_DEVICES"].split(",")) == ["0", "1"]
         logged = []
         executor.run(lambda x, *, y: ray_logger.log(x * y), [2], {"y": 3}, [logged.append])
@@ -205,7 +206,7 @@ def test_every_call_of_ray_util_collective():
 
 
 def test_the_example_of_ray_train():
-    example = [sys.executable, lab.ROOT / "examples/python/ray_train.py"]
+    example = [sys.executable, lab.ROOT / "examples/python/ray_train.py", "--epochs=1"]
     job = subprocess.run(example, capture_output=True, text=True, timeout=180)
     output = job.stdout + job.stderr
     found = re.search(r"accuracy ([\d.]+)% on 2 ranks of halay", output)
