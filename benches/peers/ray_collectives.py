@@ -92,6 +92,8 @@ def main() -> None:
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit("ray_collectives: this network has more than loopback; use a namespace")
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", GLOO_SOCKET_IFNAME="lo")
+    # Ray would save a token in the home directory.
+    os.environ["RAY_AUTH_TOKEN"] = os.urandom(16).hex()
     with tempfile.TemporaryDirectory() as directory:
         ray.init(
             address="local",
