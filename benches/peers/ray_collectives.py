@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import json
 import os
-import socket
 import statistics
 import sys
 import tempfile
@@ -21,6 +20,7 @@ import time
 
 import ray
 import torch
+from loopback import require_only_loopback
 from ray.util import collective
 
 RANKS = 2
@@ -89,8 +89,7 @@ def main() -> None:
     backend, *sizes = sys.argv[1:] or [""]
     if backend not in ("gloo", "halay") or not all(s.isdecimal() and int(s) >= 4 for s in sizes):
         sys.exit(__doc__)
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        sys.exit("ray_collectives: this network has more than loopback; use a namespace")
+    require_only_loopback()
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", GLOO_SOCKET_IFNAME="lo")
     # Ray would save a token in the home directory.
     os.environ["RAY_AUTH_TOKEN"] = os.urandom(16).hex()
