@@ -63,12 +63,16 @@ class KerasState(VariablesState):
         is_compiled = optimizer is None or optimizer is getattr(compiled, "inner_optimizer", None)
         self.model, self.optimizer = model, compiled if is_compiled else optimizer
         # A newcomer needs somewhere to put the state that it is sent.
-        if self.optimizer is not None and not self.optimizer.built:
-            self.optimizer.build(model.trainable_weights)
+        if self.optimizer is not None:
+            _backend().build_optimizer(self.optimizer, model.trainable_weights)
         super().__init__(**kwargs)
 
     def _variables(self) -> Sequence[Any]:
-        return [*self.model.weights, *(self.optimizer.variables if self.optimizer else ())]
+        if hasattr(self.model, "jax_state_sync"):
+            # During `fit` on JAX, the newest values are not in the variables.
+            self.model.jax_state_sync()
+        weights = self.model.weights
+        return [*weights, *(_backend().state_of(self.optimizer, weights) if self.optimizer else ())]
 
     def _write(self, values: Sequence[Any]) -> None:
         from halay.keras._step import nested_optimizers, step_of  # which imports this module
@@ -76,3 +80,9 @@ class KerasState(VariablesState):
         super()._write(values)
         for step in filter(None, map(step_of, nested_optimizers(self.optimizer))):
             step.forget_passes()
+
+
+def _backend() -> Any:
+    from halay.keras._backend import backend  # whose package imports this module
+
+    return backend

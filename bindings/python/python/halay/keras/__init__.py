@@ -1,4 +1,4 @@
-"""Horovod's interface for Keras 3, on TensorFlow or on PyTorch.
+"""Horovod's interface for Keras 2, and for Keras 3 on TensorFlow, PyTorch or JAX.
 
 import halay.keras as hvd
 

@@ -6,13 +6,13 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 
 import halay.numpy
 from halay._basics import Max, rank
 from halay._objects import allgather_object
 from halay._process_sets import ProcessSet
+from halay.keras._backend import backend, ops
 
 
 def require_same(process_set: ProcessSet, facts: Mapping[str, object], fix: str) -> None:
@@ -41,10 +41,10 @@ def require_same_values(process_set: ProcessSet, variables: Sequence[Any], fix: 
     """It allows for rounding, since different processors may apply one gradient differently."""
     root, unequal = (process_set.ranks or [])[0], []
     for variable in variables:
-        own = np.nan_to_num(np.array(keras.ops.convert_to_numpy(variable), np.float32))
+        own = np.nan_to_num(np.array(ops.convert_to_numpy(variable), np.float32))
         roots = halay.numpy.broadcast(own, root, process_set=process_set)
         if not np.allclose(own, roots, rtol=0, atol=1e-4 * np.abs(roots).max(initial=0)):
-            unequal.append(variable.path)
+            unequal.append(backend.name_of(variable))
     for other, paths in allgather_object((rank(), unequal), process_set=process_set):
         if paths:
             raise ValueError(f"fit: {paths[0]} differs between ranks {root} and {other}; {fix}")
@@ -64,4 +64,4 @@ def mean_metrics(process_set: ProcessSet, logs: Mapping[str, Any]) -> dict[str, 
 
 
 def _as_array(value: Any) -> Any:
-    return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
+    return ops.convert_to_numpy(value) if ops.is_tensor(value) else np.asarray(value)

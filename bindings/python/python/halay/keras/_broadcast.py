@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import keras
-
 from halay._basics import rank
 from halay._objects import allgather_object
 from halay._process_sets import global_process_set
 from halay.keras._agreement import require_same
 from halay.keras._backend import backend
 from halay.keras._learning_rates import Logs
+from halay.keras._library import keras
 from halay.keras._replica import has_local_gradient, shapes_of, shared_variables, steps_of
 
 BUILD_ALIKE = "build and compile the model alike on all ranks, or load the same file on all"
@@ -29,7 +28,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         self.broadcast_done = False
         self._local: list[Any] = []
         self._keeps_local_gradients = False
-        for variable in [] if local_variables is None else keras.tree.flatten(local_variables):
+        for variable in [] if local_variables is None else backend.flatten(local_variables):
             self.register_local_var(variable)
 
     def register_local_var(self, var: Any) -> None:
@@ -42,7 +41,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         # An elastic job starts `fit` again, with ranks that have been here before and new ones.
         self.broadcast_done = False
         self._find_trained_ranks()
-        weights = [each for each in self.model.weights if not self._is_local(each)]
+        weights = [each for each in backend.weights_of(self.model) if not self._is_local(each)]
         if len(set(allgather_object(len(weights)))) == 1:
             backend.broadcast_variables(weights, self.root_rank)
 
@@ -54,7 +53,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
     def _send(self) -> None:
         self._find_trained_ranks()
         # `model.variables` would add the seeds of dropout, which should differ between ranks.
-        variables = shared_variables(self.model, self.model.weights, self._is_local)
+        variables = shared_variables(self.model, backend.weights_of(self.model), self._is_local)
         require_same(global_process_set, shapes_of(variables), BUILD_ALIKE)
         backend.broadcast_variables(variables, self.root_rank)
         steps = steps_of(self.model)

@@ -6,36 +6,42 @@ other optimizer they do what they did.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-import keras
-
 from halay._basics import Min
-from halay.keras._backend import backend, framework
+from halay.keras._backend import NAME, backend, framework, ops
 from halay.keras._fit import fit
+from halay.keras._library import keras
 from halay.keras._replica import steps_of
 from halay.keras._step import nested_optimizers, step_of
 
-_LossScaleOptimizer = keras.optimizers.LossScaleOptimizer
-_own_jit_compile = keras.Model._resolve_auto_jit_compile
-_own_check_finite = _LossScaleOptimizer.check_finite
-
 
 def amend_keras() -> None:
-    keras.Model._resolve_auto_jit_compile = _resolve_auto_jit_compile
     keras.Model.fit = fit
-    _LossScaleOptimizer.check_finite = backend.as_written(_check_finite)
+    backend.amend_loss_scaling(_is_finite_on_all_ranks, backend.as_written)
+    # Keras 2 never turns XLA on by itself.
+    if NAME == "tensorflow" and hasattr(keras.Model, "_resolve_auto_jit_compile"):
+        _keep_xla_off()
 
 
-def _resolve_auto_jit_compile(model: Any) -> bool:
-    """On a machine with a GPU, Keras would turn on XLA, which cannot compile a collective."""
-    return not steps_of(model) and bool(_own_jit_compile(model))
+def _keep_xla_off() -> None:
+    """On a machine with a GPU, Keras would turn on XLA, which cannot compile TensorFlow's calls."""
+    own = keras.Model._resolve_auto_jit_compile
+
+    def resolve_auto_jit_compile(model: Any) -> bool:
+        return not steps_of(model) and bool(own(model))
+
+    keras.Model._resolve_auto_jit_compile = resolve_auto_jit_compile
 
 
-def _check_finite(wrapper: Any, grads: Any) -> Any:
-    """In mixed precision, a rank whose gradients overflow skips the step. So all must skip it."""
-    is_finite = _own_check_finite(wrapper, grads)
+def _is_finite_on_all_ranks(wrapper: Any, is_finite: Any, missing: Sequence[int] = ()) -> Any:
+    """In mixed precision, a rank whose gradients overflow skips the step. So all must skip it.
+
+    Ranks that lack gradients at different places, which `missing` lists, get a mismatch.
+    """
     step = next(filter(None, map(step_of, nested_optimizers(wrapper))), None)
     if step is None or step.exchange.process_set.included() is False:
         return is_finite
-    return framework.allreduce(is_finite, op=Min, process_set=step.exchange.process_set)
+    values = [is_finite, *(ops.zeros([place + 1], "bool") for place in missing)]
+    return framework.grouped_allreduce(values, op=Min, process_set=step.exchange.process_set)[0]

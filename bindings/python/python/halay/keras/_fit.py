@@ -8,21 +8,19 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import socket
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-import keras
+from weakref import WeakKeyDictionary
 
 from halay._basics import rank
-from halay._objects import allgather_object, broadcast_object
-from halay._process_sets import ProcessSet, global_process_set
+from halay._objects import allgather_object
+from halay._process_sets import ProcessSet, channel_of, global_process_set
 from halay.keras._agreement import mean_metrics, require_same, require_same_values, vote
 from halay.keras._backend import backend
 from halay.keras._broadcast import BUILD_ALIKE, BroadcastGlobalVariablesCallback
 from halay.keras._learning_rates import Logs
+from halay.keras._library import keras
 from halay.keras._replica import (
     has_local_gradient,
     learning_rates_of,
@@ -40,6 +38,8 @@ _SAME_CALLBACKS = "give all ranks the same callbacks, except those that only sav
 _BROADCAST = "give fit a BroadcastGlobalVariablesCallback"
 
 _own_fit = keras.Model.fit
+# For each model, the ranks with which it last took a single step unchecked.
+_unchecked: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
 
 
 @functools.wraps(_own_fit)
@@ -47,23 +47,26 @@ def fit(model: Any, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(_own_fit).bind(model, *args, **kwargs)
     given: Any = call.arguments.get("callbacks")
     is_list = isinstance(given, keras.callbacks.CallbackList)
-    callbacks = given.callbacks if is_list else keras.tree.flatten(given or [])
+    callbacks = given.callbacks if is_list else backend.flatten(given or [])
     broadcasts = [each for each in callbacks if isinstance(each, BroadcastGlobalVariablesCallback)]
     process_set = _replicas(model, bool(broadcasts))
     if process_set is None and not broadcasts:
         return _own_fit(model, *args, **kwargs)
 
-    steps = _Steps(broadcasts, process_set)
+    epochs = call.arguments.get("epochs", 1)
+    steps = _Steps(broadcasts, process_set, call.arguments.get("steps_per_epoch") == epochs == 1)
     amended = [*callbacks, steps]
     if process_set is not None:
         amended = [_Before(callbacks, process_set), *amended, _After(process_set)]
     if is_list:
         # On PyTorch it would otherwise end each batch on another thread.
         given.callbacks, given._async_train = amended, False
+        # Keras 2 notes beforehand whether any callback looks at batches.
+        given._should_call_train_batch_hooks = True
         for each in amended:
             if each not in callbacks:
                 each.set_model(model)
-                each.set_params({"epochs": call.arguments.get("epochs", 1)})
+                each.set_params({"epochs": epochs})
     else:
         call.arguments["callbacks"] = amended
     try:
@@ -150,18 +153,20 @@ class _Steps(keras.callbacks.Callback):  # type: ignore[misc]
     """Wraps `train_function`, since no callback knows that a step has data, or can build for it."""
 
     def __init__(
-        self, broadcasts: list[BroadcastGlobalVariablesCallback], process_set: ProcessSet | None
+        self,
+        broadcasts: list[BroadcastGlobalVariablesCallback],
+        process_set: ProcessSet | None,
+        is_single: bool,
     ) -> None:
         super().__init__()
         self._broadcasts, self._process_set = broadcasts, process_set
         self._train_function: Any = None
-        self._is_first, self._batch = True, 0
+        self._is_single, self._is_first, self._batch = is_single, True, 0
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         model = self.model
         for each in self._broadcasts:
-            # `BackupAndRestore` leaves the epoch here, perhaps on one rank alone.
-            model._initial_epoch = broadcast_object(model._initial_epoch, each.root_rank)
+            backend.resume_like(model, each.root_rank)
         self._train_function, model.train_function = model.train_function, self._step
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
@@ -171,32 +176,27 @@ class _Steps(keras.callbacks.Callback):  # type: ignore[misc]
         if self._train_function is not None and self.model.train_function == self._step:
             self.model.train_function = self._train_function
 
-    def _step(self, data: Iterable[Any]) -> Any:
+    def _step(self, *arguments: Any) -> Any:
         model, process_set = self.model, self._process_set
         place = f"before batch {self._batch + 1}"
-        # Only Keras's own function is known to take a list of batches.
-        takes_list = type(model).make_train_function is keras.Model.make_train_function
-        if takes_list:
-            data = list(itertools.islice(data, model.steps_per_execution))
-            if not data:
-                raise StopIteration
-            place += f" to {self._batch + len(data)}" if data[1:] else ""
+        execution = backend.Execution(model, self._train_function, *arguments)
+        if (execution.batches or 1) > 1:
+            place += f" to {self._batch + execution.batches}"
 
         is_first, self._is_first = self._is_first, False
         if is_first:
             if process_set is not None:
                 _meet(process_set, place, model)
-            if takes_list:
-                backend.build(model, self._train_function, next(iter(data)))
+            execution.build()
             self._make_alike()
         if process_set is None:
-            return self._train_function(data)
+            return execution.run()
 
         facts = {"where fit is": place, "the learning rate": learning_rates_of(model)}
         vote(process_set, facts, _SAME_PROGRESS, False)
-        count = len(model.weights) if is_first else 0
-        logs = self._train_function(data)
-        if is_first and vote(process_set, {}, "", len(model.weights) != count):
+        count = len(backend.weights_of(model)) if is_first else 0
+        logs = execution.run()
+        if is_first and vote(process_set, {}, "", len(backend.weights_of(model)) != count):
             self._require_equal("the first step made it, so call model.build(input_shape) first")
         return logs
 
@@ -205,8 +205,21 @@ class _Steps(keras.callbacks.Callback):  # type: ignore[misc]
             require_same(self._process_set, settings_of(self.model), BUILD_ALIKE)
         for each in self._broadcasts:
             each._send()
-        if not self._broadcasts:
+        if not self._broadcasts and not self._may_start_unequal():
             self._require_equal(_BROADCAST)
+
+    def _may_start_unequal(self) -> bool:
+        """Elastic scripts make their variables by a `fit` of one step, and only then sync them.
+
+        The same ranks may do so once, so that a loop of such calls cannot train apart.
+        """
+        assert self._process_set is not None
+        ranks = channel_of(self._process_set)
+        is_allowed = self._is_single and _unchecked.get(self.model) is not ranks
+        if vote(self._process_set, {}, "", not is_allowed):
+            return False
+        _unchecked[self.model] = ranks
+        return True
 
     def _require_equal(self, fix: str) -> None:
         model, process_set = self.model, self._process_set
@@ -217,7 +230,9 @@ class _Steps(keras.callbacks.Callback):  # type: ignore[misc]
             return is_listed or has_local_gradient(model, weight)
 
         # The other weights hold statistics of each rank's own data, or never change.
-        variables = shared_variables(model, model.trainable_weights, is_local)
+        variables = shared_variables(
+            model, backend.weights_of(model, "trainable_weights"), is_local
+        )
         passes = {"the unfinished step's passes": [s.pending_passes() for s in steps_of(model)]}
         require_same(process_set, {**shapes_of(variables), **passes}, fix)
         require_same_values(process_set, variables, fix)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import keras
-
 from halay._basics import rank, size
+from halay.keras._backend import backend, ops
+from halay.keras._library import keras
 
 Logs = dict[str, Any]
 
@@ -63,7 +63,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
             logs["lr"] = self._rate()
 
     def _rate(self) -> float:
-        return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+        return float(ops.convert_to_numpy(self.model.optimizer.learning_rate))
 
     def _set_rate(self, epoch: float) -> None:
         multiplier, optimizer, old = self.multiplier, self.model.optimizer, self._rate()
@@ -72,8 +72,8 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
         optimizer.learning_rate = new
         if self.momentum_correction and old not in (0, self._rate()):
             # The coefficient of momentum is a constant in a traced step, so the velocities change.
-            for velocity in _velocities(getattr(optimizer, "inner_optimizer", optimizer)):
-                velocity.assign(velocity.value * (new / old))
+            for velocity in backend.velocities(getattr(optimizer, "inner_optimizer", optimizer)):
+                velocity.assign(velocity * (new / old))
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
@@ -104,14 +104,3 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         super().on_epoch_end(epoch, logs)
         if self.verbose and epoch + 1 == self.end_epoch and rank() == 0:
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")
-
-
-def _velocities(optimizer: Any) -> list[Any]:
-    """The sums of earlier steps, in the optimizers that fold the rate into them."""
-    if not optimizer.built:
-        return []
-    if isinstance(optimizer, keras.optimizers.SGD):
-        return [each for each in optimizer.momentums if each is not None]
-    if isinstance(optimizer, keras.optimizers.RMSprop):
-        return [each for each in optimizer._momentums if each is not None]
-    return []

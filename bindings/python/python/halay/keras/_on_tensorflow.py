@@ -1,4 +1,4 @@
-"""What Keras needs on TensorFlow. `_on_torch` has the same names."""
+"""What Keras 3 needs on TensorFlow."""
 
 from __future__ import annotations
 
@@ -7,32 +7,32 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from halay.tensorflow._exchanges import broadcast_variables
-from halay.tensorflow._gradients import Gradients
-from halay.tensorflow._graphs import as_written
-from halay.tensorflow.elastic import run
+from halay.keras import _keras3
+from halay.keras._keras3 import *  # noqa: F403
+from halay.tensorflow._exchanges import broadcast_variables as broadcast_variables
+from halay.tensorflow._gradients import Gradients as Gradients
+from halay.tensorflow._graphs import as_written as as_written
+from halay.tensorflow.elastic import run as run
 
-__all__ = [
-    "Gradients",
-    "as_written",
-    "broadcast_variables",
-    "build",
-    "dense",
-    "outside_graph",
-    "run",
-]
-
-dense, outside_graph = tf.convert_to_tensor, tf.init_scope
+cond, dense = keras.ops.cond, tf.convert_to_tensor
 
 
-def build(model: Any, train_function: Any, batch: Any) -> None:
-    """Makes the variables that the first step would make, and takes no step."""
-    if not model.run_eagerly:
-        # The step is traced only once, since TensorFlow keeps its graph.
-        trace = tf.function(lambda: train_function([batch]), autograph=False)
-        trace.get_concrete_function()
-        return
-    if not model.built and type(model).train_step is keras.Model.train_step:
-        model(keras.utils.unpack_x_y_sample_weight(batch)[0])
-    if model.built and model.optimizer is not None and not model.optimizer.built:
-        model.optimizer.build(model.trainable_weights)
+class Execution(_keras3.Execution):
+    def build(self) -> None:
+        if self.batches is None:
+            return
+        model, batch = self._model, self._data[0]
+        if not model.run_eagerly:
+            # The step is traced only once, since TensorFlow keeps its graph.
+            trace = tf.function(lambda: self._train_function([batch]), autograph=False)
+            trace.get_concrete_function()
+            return
+        if not model.built and type(model).train_step is keras.Model.train_step:
+            model(keras.utils.unpack_x_y_sample_weight(batch)[0])
+        if model.built and model.optimizer is not None:
+            _keras3.build_optimizer(model.optimizer, model.trainable_weights)
+
+
+def new_variable(shape: Any, dtype: Any) -> Any:
+    with tf.init_scope():
+        return _keras3.new_variable(shape, dtype)

@@ -1,30 +1,23 @@
-"""What Keras needs on PyTorch. `_on_tensorflow` has the same names."""
+"""What Keras 3 needs on PyTorch."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext as outside_graph
 from typing import Any
 
+import keras
 import torch
 
 import halay.torch as hvd
 from halay._compression import Compressor
 from halay._gradients import GradientExchange
 from halay._process_sets import channel_of
-from halay.elastic import run
+from halay.elastic import run as run
+from halay.keras._keras3 import *  # noqa: F403
+from halay.keras._keras3 import Execution as Execution
+from halay.keras._keras3 import new_variable as new_variable
 
-__all__ = [
-    "Gradients",
-    "as_written",
-    "broadcast_variables",
-    "build",
-    "dense",
-    "outside_graph",
-    "run",
-]
-
-as_written = torch.compiler.disable
+as_written, cond = torch.compiler.disable, keras.ops.cond
 
 
 class Gradients(GradientExchange):
@@ -56,7 +49,3 @@ def dense(gradient: torch.Tensor) -> torch.Tensor:
 
 def broadcast_variables(variables: Sequence[Any], root_rank: int) -> None:
     hvd.broadcast_parameters([variable.value.data for variable in variables], root_rank)
-
-
-def build(model: Any, train_function: Any, batch: Any) -> None:
-    """On PyTorch, `fit` has built the model and its optimizer already."""

@@ -6,13 +6,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import keras
-
 from halay._basics import Average, Sum
 from halay._compression import Compressor, NoneCompressor
 from halay._gradients import GradientExchange, check_groups, check_passes, weights_of
 from halay._process_sets import ProcessSet, global_process_set
 from halay.keras._backend import NAME, backend
+from halay.keras._library import VERSION, keras
 from halay.keras._step import Step, nested_optimizers
 
 
@@ -92,11 +91,14 @@ def load_model(
     compression: Compressor = NoneCompressor,
     legacy_opts: bool = False,
 ) -> Any:
-    """Loads a model, and makes its optimizer distributed, with the state that was saved."""
-    if legacy_opts:
+    """Loads a model, and makes its optimizer distributed, with the state that was saved.
+
+    In Keras 2 the file says whether its optimizer is a legacy one, whatever `legacy_opts` is.
+    """
+    if legacy_opts and VERSION >= (3,):
         raise ValueError("Keras 3 has no legacy optimizers; leave legacy_opts out")
     objects = {each.__name__: each for each in custom_optimizers or ()}
-    model = keras.saving.load_model(filepath, {**objects, **(custom_objects or {})})
+    model = keras.models.load_model(filepath, {**objects, **(custom_objects or {})})
     if getattr(model, "optimizer", None) is not None:
         exchange = backend.Gradients(compression, False, Average, 1.0, global_process_set, True)
         _distribute(model.optimizer, exchange, 1, False)
@@ -108,11 +110,17 @@ def load_model(
 def distributed_copy(
     optimizer: Any, name: str | None, exchange: GradientExchange, passes: int, averages_passes: bool
 ) -> Any:
-    if not isinstance(optimizer, keras.optimizers.Optimizer):
-        raise ValueError(f"{optimizer!r} is no optimizer of Keras 3; give one of keras.optimizers")
+    if not isinstance(optimizer, backend.OPTIMIZERS):
+        raise ValueError(
+            f"{optimizer!r} is no optimizer of Keras {VERSION[0]}; give one of "
+            f"{keras.__name__}.optimizers. For those of tf_keras, set TF_USE_LEGACY_KERAS=1 and "
+            "import Halay before keras"
+        )
     if exchange.op not in (Average, Sum):
         raise ValueError(f"a Keras optimizer takes op=Average or op=Sum, and op is {exchange.op}")
-    accumulates = any(each.gradient_accumulation_steps for each in nested_optimizers(optimizer))
+    accumulates = any(
+        getattr(each, "gradient_accumulation_steps", None) for each in nested_optimizers(optimizer)
+    )
     if passes > 1 and accumulates:
         raise ValueError("give backward_passes_per_step or gradient_accumulation_steps, not both")
     if passes > 1 and any(hasattr(each, "optimizers") for each in nested_optimizers(optimizer)):
@@ -120,23 +128,22 @@ def distributed_copy(
             "a MultiOptimizer takes no backward_passes_per_step; give each of its optimizers "
             "gradient_accumulation_steps"
         )
-    copy = _copy(optimizer, name or optimizer.name)
+    copy = _copy(optimizer, name)
     _distribute(copy, exchange, passes, averages_passes)
     return copy
 
 
-def _copy(optimizer: Any, name: str) -> Any:
-    copy = type(optimizer).from_config({**optimizer.get_config(), "name": name})
+def _copy(optimizer: Any, name: str | None) -> Any:
+    config = optimizer.get_config()
+    if name and "name" in config:
+        config["name"] = name
+    copy = type(optimizer).from_config(config)
     # A configuration lacks what `exclude_from_weight_decay` was told.
     for source, target in zip(nested_optimizers(optimizer), nested_optimizers(copy)):
         for attribute, value in vars(source).items():
             if attribute.startswith("_exclude_from_weight_decay"):
                 setattr(target, attribute, value)
-    if optimizer.built:
-        copy.build(list(optimizer._trainable_variables))
-        for variable, source in zip(copy.variables, optimizer.variables):
-            variable.assign(keras.ops.copy(source))
-    return copy
+    return backend.with_state(copy, optimizer)
 
 
 def _distribute(
@@ -147,6 +154,7 @@ def _distribute(
     # too, so that a rank which has loaded its model makes the same calls as one which has not.
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     step = Step(inner, exchange, passes, averages_passes)
-    vars(inner).update(_halay_step=step, apply=backend.as_written(step.apply))
+    backend.intercept(inner, step, backend.as_written)
+    vars(inner).update(_halay_step=step)
     for each in (optimizer, inner):
         vars(each).update(register_local_var=exchange.keep_local)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
-import keras
-
+from halay.keras._backend import backend
+from halay.keras._library import keras
 from halay.keras._step import Step, nested_optimizers, step_of
 
 
 def optimizers_of(model: Any) -> list[Any]:
     """That of `compile`, any that the model keeps for its own `train_step`, and those in them."""
     attributes = (value for _, value in sorted(vars(model).items()))
-    outer = (each for each in attributes if isinstance(each, keras.optimizers.Optimizer))
+    outer = (each for each in attributes if isinstance(each, backend.OPTIMIZERS))
     return _distinct([inner for each in outer for inner in nested_optimizers(each)])
 
 
@@ -28,11 +29,11 @@ def has_local_gradient(model: Any, weight: Any) -> bool:
 def shared_variables(model: Any, weights: list[Any], is_local: Callable[[Any], bool]) -> list[Any]:
     """Those of `weights` that are not local, and the optimizers' state for all but the local."""
     local = {id(each): each for each in weights if is_local(each)}
-    # An optimizer names its state for a weight after that weight.
-    prefixes = tuple(f"{each.path.replace('/', '_')}_" for each in local.values())
-    state = _distinct([each for optimizer in optimizers_of(model) for each in optimizer.variables])
-    shared = [each for each in weights if id(each) not in local]
-    return shared + [each for each in state if not each.name.startswith(prefixes)]
+    optimizers, everything = optimizers_of(model), backend.weights_of(model)
+    state = [each for one in optimizers for each in backend.state_of(one, everything)]
+    for optimizer, weight in itertools.product(optimizers, list(local.values())):
+        local.update({id(each): each for each in backend.state_for(optimizer, weight)})
+    return [each for each in _distinct(weights + state) if id(each) not in local]
 
 
 def shapes_of(variables: list[Any]) -> dict[str, object]:
@@ -46,12 +47,12 @@ def settings_of(model: Any) -> dict[str, object]:
     settings: dict[str, object] = {"the optimizer": [type(each).__name__ for each in optimizers]}
     for optimizer in optimizers:
         own = _plain_attributes(optimizer)
-        schedule = optimizer._learning_rate
+        schedule = _learning_rate(optimizer)
         if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
             own["learning_rate"] = (type(schedule).__name__, _plain_attributes(schedule))
-        if optimizer.built and optimizer.weight_decay:
-            decays = map(optimizer._use_weight_decay, optimizer._trainable_variables)
-            own["exclude_from_weight_decay"] = [n for n, does in enumerate(decays) if not does]
+        own.update(
+            backend.hidden_settings(optimizer, backend.weights_of(model, "trainable_weights"))
+        )
         step = step_of(optimizer)
         own.update(step.settings() if step else {})
         for name, value in own.items():
@@ -63,8 +64,13 @@ def settings_of(model: Any) -> dict[str, object]:
 
 def learning_rates_of(model: Any) -> list[float]:
     """Those that a callback can set."""
-    rates = (optimizer._learning_rate for optimizer in optimizers_of(model))
-    return [float(rate.numpy()) for rate in rates if isinstance(rate, keras.Variable)]
+    rates = map(_learning_rate, optimizers_of(model))
+    return [float(rate.numpy()) for rate in rates if hasattr(rate, "assign")]
+
+
+def _learning_rate(optimizer: Any) -> Any:
+    holder, key = backend.learning_rate_slot(optimizer)
+    return holder.get(key)
 
 
 def _plain_attributes(owner: object) -> dict[str, object]:
@@ -72,7 +78,7 @@ def _plain_attributes(owner: object) -> dict[str, object]:
     plain: dict[str, object] = {}
     for name, value in vars(owner).items():
         items = list(value) if isinstance(value, (list, tuple)) else [value]
-        is_setting = not name.startswith("_") and name not in ("name", "built")
+        is_setting = not name.startswith("_") and name not in ("name", "built", "jit_compile")
         if is_setting and items and all(isinstance(each, (int, float, str)) for each in items):
             plain[name] = items if items[1:] else items[0]
     return plain

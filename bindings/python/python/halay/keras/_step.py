@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import keras
-
 from halay._gradients import GradientExchange
-from halay.keras._backend import backend
+from halay.keras._backend import backend, ops
+from halay.keras._library import keras
+
+Update = Callable[[Sequence[Any], Sequence[Any]], object]
+"""The optimizer's own way to apply gradients to variables."""
 
 
 class Step:
@@ -20,27 +22,23 @@ class Step:
     ) -> None:
         self.exchange, self._optimizer = exchange, optimizer
         self._passes, self._divisor = passes, passes if averages_passes else 1
-        self._clips_globally = any(each.global_clipnorm for each in nested_optimizers(optimizer))
+        self._clips_globally = any(
+            getattr(each, "global_clipnorm", None) for each in nested_optimizers(optimizer)
+        )
         # These differ between ranks, so they are no part of the optimizer's state.
-        self._count = None if passes == 1 else _zeros((), "int32")
+        self.count = None if passes == 1 else backend.new_variable((), "int32")
         self._sums: dict[int, Any] = {}
 
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        optimizer, gradients = self._optimizer, list(grads)
-        is_given = trainable_variables is not None
-        variables = list(trainable_variables if is_given else optimizer._trainable_variables)
-        if not gradients or len(gradients) != len(variables):
-            # Keras has nothing to do, or says what is wrong.
-            type(optimizer).apply(optimizer, gradients, trainable_variables)
-        elif self._clips_globally and any(map(self.exchange.is_local, variables)):
-            raise ValueError(
-                "global_clipnorm would count each rank's local gradients, and so clip the shared "
-                "ones differently on each; use clipnorm or clipvalue"
-            )
-        elif self._count is None:
-            self._update(gradients, variables)
+    def apply(self, gradients: Sequence[Any], variables: Sequence[Any], update: Update) -> None:
+        if self.count is None:
+            update(self.combine(gradients, variables), variables)
         else:
-            self._accumulate(self._count, gradients, variables)
+            self._check_clipping(variables)
+            self._accumulate(self.count, gradients, variables, update)
+
+    def combine(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        self._check_clipping(variables)
+        return self.exchange(gradients, variables)
 
     def settings(self) -> dict[str, object]:
         """The arguments of `DistributedOptimizer` that the ranks' calls do not compare."""
@@ -50,40 +48,44 @@ class Step:
         }
 
     def has_begun(self) -> bool:
-        return int(keras.ops.convert_to_numpy(self._optimizer.iterations)) > 0
+        return int(ops.convert_to_numpy(self._optimizer.iterations)) > 0
 
     def pending_passes(self) -> int:
-        return 0 if self._count is None else int(self._count.numpy())
+        return 0 if self.count is None else int(self.count.numpy())
 
     def forget_passes(self) -> None:
         """Starts the step afresh."""
-        if self._count is not None:
-            for variable in (self._count, *self._sums.values()):
-                variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
+        if self.count is not None:
+            for variable in (self.count, *self._sums.values()):
+                variable.assign(ops.zeros(variable.shape, variable.dtype))
             iterations = self._optimizer.iterations
             iterations.assign(iterations // self._passes * self._passes)
 
-    def _update(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
-        combined = self.exchange(gradients, variables)
-        type(self._optimizer).apply(self._optimizer, combined, variables)
+    def _check_clipping(self, variables: Sequence[Any]) -> None:
+        if self._clips_globally and any(map(self.exchange.is_local, variables)):
+            raise ValueError(
+                "global_clipnorm would count each rank's local gradients, and so clip the shared "
+                "ones differently on each; use clipnorm or clipvalue"
+            )
 
-    def _accumulate(self, count: Any, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+    def _accumulate(
+        self, count: Any, gradients: Sequence[Any], variables: Sequence[Any], update: Update
+    ) -> None:
         # A branch of a graph cannot make variables.
-        if not self._optimizer.built:
-            self._optimizer.build(variables)
+        backend.build_optimizer(self._optimizer, variables)
         sums = list(map(self._add, gradients, variables))
         count.assign_add(1)
 
         def finish() -> None:
-            means = [None if total is None else total.value / self._divisor for total in sums]
+            means = [None if total is None else total / self._divisor for total in sums]
             with self._counting_updates():
-                self._update(means, variables)
+                update(self.exchange(means, variables), variables)
             self.forget_passes()
 
         def go_on() -> None:
             self._optimizer.iterations.assign_add(1)
 
-        keras.ops.cond(keras.ops.equal(count, self._passes), finish, go_on)
+        backend.cond(ops.equal(count + 0, self._passes), finish, go_on)
 
     @contextmanager
     def _counting_updates(self) -> Iterator[None]:
@@ -92,14 +94,17 @@ class Step:
         Keras's own `gradient_accumulation_steps` makes the same distinction.
         """
         optimizer = self._optimizer
-        passes, schedule = optimizer.iterations + 0, optimizer._learning_rate
-        if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
-            vars(optimizer)["_learning_rate"] = lambda: schedule(passes)
+        holder, key = backend.learning_rate_slot(optimizer)
+        passes, rate = optimizer.iterations + 0, holder.get(key)
+        is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
+        if is_schedule:
+            holder[key] = _FixedSchedule(rate, passes)
         optimizer.iterations.assign(passes // self._passes)
         try:
             yield
         finally:
-            vars(optimizer)["_learning_rate"] = schedule
+            if is_schedule:
+                holder[key] = rate
             optimizer.iterations.assign(passes + 1)
 
     def _add(self, gradient: Any, variable: Any) -> Any:
@@ -107,7 +112,7 @@ class Step:
         key = id(self.exchange.identity(variable))
         if gradient is not None:
             if key not in self._sums:
-                self._sums[key] = _zeros(variable.shape, variable.dtype)
+                self._sums[key] = backend.new_variable(variable.shape, variable.dtype)
             self._sums[key].assign_add(backend.dense(gradient))
         return self._sums.get(key)
 
@@ -124,6 +129,11 @@ def nested_optimizers(optimizer: Any) -> list[Any]:
     return [optimizer, *getattr(optimizer, "optimizers", ())]
 
 
-def _zeros(shape: Any, dtype: Any) -> Any:
-    with backend.outside_graph():
-        return keras.Variable("zeros", tuple(shape), dtype, trainable=False, autocast=False)
+class _FixedSchedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]
+    """A schedule that stays at one step."""
+
+    def __init__(self, schedule: Any, step: Any) -> None:
+        self._schedule, self._step = schedule, step
+
+    def __call__(self, step: Any) -> Any:
+        return self._schedule(self._step)

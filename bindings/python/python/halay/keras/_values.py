@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from keras.ops import convert_to_tensor
-
 from halay._arguments import choose_op
 from halay._basics import Average
 from halay._compression import Compressor, NoneCompressor
-from halay.keras._backend import framework
+from halay.keras._backend import framework, ops
 
 
 def allreduce(
@@ -23,7 +21,7 @@ def allreduce(
 ) -> Any:
     """Returns the combination of all ranks' values: by default, their average."""
     return framework.allreduce(
-        convert_to_tensor(value),
+        ops.convert_to_tensor(value),
         name=name,
         compression=compression,
         op=choose_op(op, average),
@@ -34,22 +32,22 @@ def allreduce(
 
 def allgather(value: Any, name: str | None = None) -> Any:
     """Returns the rows of all ranks, in rank order, however many each has."""
-    return framework.allgather(convert_to_tensor(value), name=name)
+    return framework.allgather(ops.convert_to_tensor(value), name=name)
 
 
 def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
     """Returns the value of `root_rank`."""
-    return framework.broadcast(convert_to_tensor(value), root_rank, name=name)
+    return framework.broadcast(ops.convert_to_tensor(value), root_rank, name=name)
 
 
 def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
     """Returns this rank's share of the combined rows. The first ranks get any extra one."""
-    return framework.reducescatter(convert_to_tensor(value), name=name, op=op)
+    return framework.reducescatter(ops.convert_to_tensor(value), name=name, op=op)
 
 
 def broadcast_global_variables(root_rank: int) -> None:
-    """Raises RuntimeError, since Keras 3 has no global variables."""
+    """Raises RuntimeError, since Keras has no global variables in eager execution."""
     raise RuntimeError(
-        "Keras 3 has no global variables; give fit a "
+        "Keras has no global variables in eager execution; give fit a "
         f"callbacks.BroadcastGlobalVariablesCallback({root_rank})"
     )

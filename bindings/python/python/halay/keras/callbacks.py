@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 
-import keras
-
 from halay._process_sets import global_process_set
 from halay.keras._agreement import mean_metrics
 from halay.keras._broadcast import BroadcastGlobalVariablesCallback
@@ -14,6 +12,7 @@ from halay.keras._learning_rates import (
     LearningRateWarmupCallback,
     Logs,
 )
+from halay.keras._library import keras
 
 __all__ = [
     "BestModelCheckpoint",

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import keras
-
 from halay._weights import KerasState
 from halay.elastic import ObjectState, State
 from halay.keras._backend import backend
 from halay.keras._learning_rates import Logs
+from halay.keras._library import keras
 
 __all__ = [
     "CommitStateCallback",
@@ -48,7 +47,7 @@ class CommitStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         before = self._batches
-        self._batches += self.model.steps_per_execution
+        self._batches += int(self.model.steps_per_execution)
         is_due = self._batches // self.batches_per_commit > before // self.batches_per_commit
         # Keras cannot resume an epoch with no batch left, so its own commit is the next.
         steps = self.params.get("steps")
