@@ -1,4 +1,4 @@
-"""`fit` in an elastic job, on the back end that $KERAS_BACKEND names."""
+"""`fit` in an elastic job, with the Keras that the environment selects."""
 
 import json
 
@@ -7,8 +7,9 @@ from jobs import launch_code
 PROGRAM = """
     import json, os, signal, sys, time
     from pathlib import Path
-    import keras, numpy as np
+    import numpy as np
     import halay.keras as hvd
+    keras = __import__("tf_keras" if os.environ.get("TF_USE_LEGACY_KERAS") else "keras")
 
     hvd.init()
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
@@ -41,7 +42,7 @@ PROGRAM = """
 
     train(state)
     weights = [weight.numpy().item() for weight in model.weights]
-    print(json.dumps([int(model.optimizer.iterations), state.sizes, weights]))
+    print(json.dumps([int(model.optimizer.iterations.numpy()), state.sizes, weights]))
 """
 
 

@@ -1,23 +1,31 @@
-"""Optimizers, layers and collectives of halay.keras, on either back end."""
+"""Optimizers, layers and collectives of halay.keras, on any Keras."""
 
 import sys
+from contextlib import nullcontext
 
-import keras
 import numpy as np
 import pytest
 from models import (
+    BACKEND,
     BATCH,
+    KERAS_2,
     RANK,
     SIZE,
     STEPS,
+    LossScale,
+    Variable,
     X,
     Y,
     assert_same_on_all_ranks,
     assert_same_variables,
     compiled,
+    dtype_policy,
     fit_all,
     fit_shard,
+    keras,
     network,
+    only_if,
+    to_tensor,
     value,
 )
 from numpy.testing import assert_allclose, assert_array_equal
@@ -65,14 +73,14 @@ def test_passes_are_summed_unless_averaged(average, rate):
 
 def descend(optimizer, variables):
     """A rank's own gradients are RANK + 1, and the last variable has none."""
-    gradients = [keras.ops.full(each.shape, RANK + 1.0) for each in variables[:-1]]
-    with pytest.warns(UserWarning, match="Gradients do not exist"):
+    gradients = [to_tensor(np.full(each.shape, RANK + 1, "float32")) for each in variables[:-1]]
+    with nullcontext() if KERAS_2 else pytest.warns(UserWarning, match="Gradients do not exist"):
         optimizer.apply_gradients(zip([*gradients, None], variables))
     return [-value(each).item() for each in variables]
 
 
 def scalars(count):
-    return [keras.Variable(0.0) for _ in range(count)]
+    return [Variable(0.0) for _ in range(count)]
 
 
 def test_arguments_in_horovods_order():
@@ -109,24 +117,23 @@ def test_the_copy_has_the_state_and_leaves_the_original_alone():
 
 @pytest.mark.parametrize("wrapped_by", ["compile", "the user"])
 def test_all_ranks_skip_a_step_that_overflows_on_one(wrapped_by):
-    keras.config.set_dtype_policy("mixed_float16")
-    try:
+    with dtype_policy("mixed_float16"):
         model = network()
-    finally:
-        keras.config.set_dtype_policy("float32")
-    plain = SGD(0.1) if wrapped_by == "compile" else keras.optimizers.LossScaleOptimizer(SGD(0.1))
+    plain = SGD(0.1) if wrapped_by == "compile" else LossScale(SGD(0.1))
     compiled(model, hvd.DistributedOptimizer(plain))
     exact = value(model(X[:1])).astype("float32")
     model.train_on_batch(X[:1], exact + (1e4 if RANK == 1 else 0.01))
-    assert value(model.optimizer.iterations) == 0
+    assert_same_variables(model.weights, network().weights, 0)
     model.train_on_batch(X[:1], exact + 0.01 * RANK)
-    assert value(model.optimizer.iterations) == 1
+    # Keras 2 counts a step that it skips.
+    assert value(model.optimizer.iterations) == 1 + KERAS_2
+    assert value(model.weights[-1]) != 0
     assert_same_on_all_ranks(model.weights + model.optimizer.variables)
 
 
 class Halving(SGD):
-    def update_step(self, gradient, variable, learning_rate):
-        super().update_step(gradient, variable, learning_rate / 2)
+    def update_step(self, gradient, *others):
+        super().update_step(gradient / 2, *others)
 
 
 @pytest.mark.parametrize("kind", [Adam, Halving])
@@ -161,7 +168,7 @@ def test_sync_batch_normalization_weighs_ranks_by_their_rows(masked):
     rows, is_own = 1000 + X[: len(owners)], owners == RANK
     layer = hvd.SyncBatchNormalization(momentum=0.0)
     if masked:
-        layer(rows, training=True, mask=keras.ops.convert_to_tensor(is_own))
+        layer(rows, training=True, mask=to_tensor(is_own))
     else:
         layer(rows[is_own], training=True)
     assert_allclose(value(layer.moving_mean), rows.mean(0), rtol=1e-6)
@@ -171,16 +178,9 @@ def test_sync_batch_normalization_weighs_ranks_by_their_rows(masked):
 @pytest.mark.parametrize(
     ("call", "text"),
     [
-        (lambda: hvd.DistributedOptimizer("adam"), "no optimizer of Keras 3"),
+        (lambda: hvd.DistributedOptimizer("adam"), "no optimizer of Keras"),
         (lambda: hvd.DistributedOptimizer(SGD(), op=hvd.Adasum), "op=Average or op=Sum"),
         (lambda: hvd.DistributedOptimizer(SGD(), backward_passes_per_step=0), "1 or more"),
-        (
-            lambda: hvd.DistributedOptimizer(
-                SGD(gradient_accumulation_steps=2), backward_passes_per_step=2
-            ),
-            "not both",
-        ),
-        (lambda: hvd.load_model("model.keras", legacy_opts=True), "no legacy optimizers"),
         (lambda: hvd.SyncBatchNormalization(fused=True), "no fused form"),
     ],
 )
@@ -189,7 +189,15 @@ def test_bad_arguments(call, text):
         call()
 
 
+@only_if(not KERAS_2)
+def test_bad_arguments_of_keras_3():
+    with pytest.raises(ValueError, match="not both"):
+        hvd.DistributedOptimizer(SGD(gradient_accumulation_steps=2), backward_passes_per_step=2)
+    with pytest.raises(ValueError, match="no legacy optimizers"):
+        hvd.load_model("model.keras", legacy_opts=True)
+
+
 def test_only_one_framework_is_imported():
-    other = {"tensorflow": "torch", "torch": "tensorflow"}[keras.backend.backend()]
-    assert other not in sys.modules
-    assert f"halay.{other}" not in sys.modules
+    for other in {"tensorflow", "torch", "jax"} - {BACKEND}:
+        assert other not in sys.modules
+        assert f"halay.{other}" not in sys.modules

@@ -1,17 +1,19 @@
-"""The callbacks and the elastic state of halay.keras, on either back end."""
+"""The callbacks and the elastic state of halay.keras, on any Keras."""
 
-import keras
 import numpy as np
 import pytest
 from faults import broadcasts_fail_after
 from models import (
+    KERAS_2,
     RANK,
     SIZE,
     STEPS,
     assert_same_on_all_ranks,
     assert_same_variables,
     compiled,
+    dtype_policy,
     fit_shard,
+    keras,
     network,
     value,
 )
@@ -21,6 +23,7 @@ import halay.keras as hvd
 from halay.keras import callbacks, elastic
 
 SGD = keras.optimizers.SGD
+LEGACY = [keras.optimizers.legacy.SGD, keras.optimizers.legacy.RMSprop] if KERAS_2 else []
 
 
 def distributed(optimizer, seed=0, **options):
@@ -29,9 +32,13 @@ def distributed(optimizer, seed=0, **options):
 
 def after_each_batch(record):
     values = []
-    return values, keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: values.append(record())
-    )
+
+    class Recorder(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            # On JAX, reading `self.model` brings the variables up to date.
+            values.append(record(self.model))
+
+    return values, Recorder()
 
 
 def test_broadcast_reaches_ranks_that_have_not_built_the_model():
@@ -64,7 +71,7 @@ def test_broadcast_starts_weights_with_local_gradients_alike_and_then_leaves_the
     compiled(model, hvd.PartialDistributedOptimizer(SGD(0.0), local_layers=local))
     fit_shard(model, callbacks.BroadcastGlobalVariablesCallback(0), steps_per_epoch=1)
     assert_same_on_all_ranks(model.weights)
-    local.bias.assign(np.full(4, RANK))
+    local.bias.assign(np.full(4, RANK, "float32"))
     fit_shard(model, callbacks.BroadcastGlobalVariablesCallback(0), steps_per_epoch=1)
     assert_allclose(value(local.bias), RANK)
 
@@ -91,7 +98,7 @@ def test_history_has_the_averages():
 
 def rates(callback, epochs):
     model = compiled(network(), SGD(0.5), run_eagerly=True)
-    seen, recorder = after_each_batch(lambda: value(model.optimizer.learning_rate))
+    seen, recorder = after_each_batch(lambda model: value(model.optimizer.learning_rate))
     history = fit_shard(model, callback, recorder, epochs=epochs).history
     assert_allclose(history["lr"], seen[STEPS - 1 :: STEPS])
     return seen
@@ -119,16 +126,16 @@ def test_warmup_rises_to_the_initial_rate(capsys):
 
 
 def test_warmup_reaches_the_rate_with_several_steps_to_a_call():
-    model = compiled(network(), SGD(0.5), run_eagerly=True, steps_per_execution=2)
+    model = compiled(network(), SGD(0.5), run_eagerly=not KERAS_2, steps_per_execution=2)
     fit_shard(model, callbacks.LearningRateWarmupCallback(0.1, 1))
     assert_allclose(value(model.optimizer.learning_rate), 0.1)
 
 
-@pytest.mark.parametrize("kind", [SGD, keras.optimizers.RMSprop])
+@pytest.mark.parametrize("kind", [SGD, keras.optimizers.RMSprop, *LEGACY])
 @pytest.mark.parametrize("correction", [False, True])
 def test_momentum_correction_stops_the_weights_with_the_rate(kind, correction):
     model = compiled(network(), kind(0.1, momentum=0.9))
-    seen, recorder = after_each_batch(lambda: value(model.weights[0]))
+    seen, recorder = after_each_batch(lambda model: value(model.weights[0]))
     schedule = callbacks.LearningRateScheduleCallback(0.1, 0.0, momentum_correction=correction)
     fit_shard(model, schedule, recorder, epochs=2)
     assert np.array_equal(seen[STEPS - 1], seen[-1]) == correction
@@ -180,12 +187,14 @@ def test_a_sync_that_fails_leaves_the_commit_whole(calls_that_arrive):
 
 
 def test_state_has_the_loss_scale_that_compile_added():
-    model, optimizer = network(), hvd.DistributedOptimizer(SGD())
-    model.dtype_policy = "mixed_float16"
+    with dtype_policy("mixed_float16"):
+        model, optimizer = network(), hvd.DistributedOptimizer(SGD())
     state = elastic.KerasState(compiled(model, optimizer), optimizer)
-    model.optimizer.dynamic_scale.assign(1.0)
+    wrapper = model.optimizer
+    scale = wrapper._loss_scale.current_loss_scale if KERAS_2 else wrapper.dynamic_scale
+    scale.assign(1.0)
     state.restore()
-    assert value(model.optimizer.dynamic_scale) == model.optimizer.initial_scale
+    assert value(scale) == wrapper.initial_scale
 
 
 def test_restoring_forgets_the_passes_of_a_step():

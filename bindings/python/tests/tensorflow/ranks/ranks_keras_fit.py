@@ -1,28 +1,32 @@
-"""Options of `compile`, `fit` and optimizers, on either back end.
+"""Options of `compile`, `fit` and optimizers, on any Keras.
 
 With each, all ranks end as one process with the combined batches does, or all raise one error.
 """
 
 import functools
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import keras
 import numpy as np
 import pytest
 from models import (
+    BACKEND,
     BATCH,
+    KERAS_2,
     RANK,
     SIZE,
     STEPS,
+    LossScale,
     X,
     Y,
     assert_same_on_all_ranks,
     assert_same_variables,
     compiled,
+    dtype_policy,
     fit_all,
     fit_shard,
+    keras,
     network,
+    only_if,
     value,
 )
 from numpy.testing import assert_allclose
@@ -30,10 +34,8 @@ from numpy.testing import assert_allclose
 import halay.keras as hvd
 
 SGD, Adam, AdamW = keras.optimizers.SGD, keras.optimizers.Adam, keras.optimizers.AdamW
-LossScale = keras.optimizers.LossScaleOptimizer
 Broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback
 own = keras.callbacks
-ON_TORCH = keras.backend.backend() == "torch"
 WEIGHTS = np.linspace(0.5, 2, len(X), dtype="float32")
 
 
@@ -91,15 +93,6 @@ def _uniform(seed):
     return keras.initializers.RandomUniform(-1, 1, seed)
 
 
-@contextmanager
-def dtype_policy(name):
-    keras.config.set_dtype_policy(name)
-    try:
-        yield
-    finally:
-        keras.config.set_dtype_policy("float32")
-
-
 mixed = dtype_policy("mixed_float16")(network)
 
 
@@ -113,12 +106,18 @@ class Taped(keras.Sequential):
 
         with DistributedGradientTape(tf.GradientTape()) as tape:
             loss = self.compute_loss(y=data[1], y_pred=self(data[0]))
-        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        weights = self.trainable_weights
+        self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
         return {"loss": loss}
 
 
 def decaying():
     return keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)
+
+
+def decaying_by_updates():
+    """What `decaying` gives to updates that come with passes 1 and 3."""
+    return keras.optimizers.schedules.ExponentialDecay(0.1 * 0.5**0.5, 1, 0.5)
 
 
 def two_optimizers():
@@ -149,7 +148,7 @@ CASES = {
         fit=lambda rows: rows.arrays(sample_weight=rows(WEIGHTS)),
     ),
     "run_eagerly, clipvalue, class_weight and loss_scale_factor": Case(
-        lambda: SGD(0.1, 0.9, clipvalue=0.2, loss_scale_factor=64.0),
+        lambda: SGD(0.1, 0.9, clipvalue=0.2, **({} if KERAS_2 else {"loss_scale_factor": 64.0})),
         compile=EAGER,
         fit=lambda rows: rows.arrays((Y > 0).astype("float32"), class_weight={0: 1.0, 1: 3.0}),
     ),
@@ -157,11 +156,6 @@ CASES = {
         lambda: AdamW(decaying(), weight_decay=0.1, global_clipnorm=0.5),
         compile={"steps_per_execution": 3},
         fit=Rows.of_unknown_length,
-    ),
-    "gradient_accumulation_steps, use_ema, SwapEMAWeights and validation_split": Case(
-        lambda: Adam(0.1, gradient_accumulation_steps=2, use_ema=True, ema_overwrite_frequency=3),
-        fit=lambda rows: rows.arrays(epochs=3, validation_split=0.25, validation_freq=2),
-        callbacks=lambda: [own.SwapEMAWeights(True)],
     ),
     "initial_epoch, steps_per_epoch, validation_steps and LearningRateScheduler": Case(
         compile=EAGER,
@@ -182,12 +176,7 @@ CASES = {
         lambda: Adam(decaying(), use_ema=True, ema_momentum=0.5),
         distributed={"backward_passes_per_step": 2, "average_aggregated_gradients": True},
         alone={
-            # The updates come with passes 1 and 3.
-            "optimizer": lambda: Adam(
-                keras.optimizers.schedules.ExponentialDecay(0.1 * 0.5**0.5, 1, 0.5),
-                use_ema=True,
-                ema_momentum=0.5,
-            ),
+            "optimizer": lambda: Adam(decaying_by_updates(), use_ema=True, ema_momentum=0.5),
             "fit": lambda rows: rows.arrays(batch_size=2 * rows.batch),
         },
     ),
@@ -201,9 +190,9 @@ CASES = {
         tolerance=1e-4,
     ),
     "a LossScaleOptimizer whose scale grows": Case(
-        lambda: LossScale(Adam(0.1, clipnorm=0.5), 4.0, 2), compile=EAGER
+        lambda: LossScale(Adam(0.1, clipnorm=0.5), initial_scale=4.0, dynamic_growth_steps=2),
+        compile=EAGER,
     ),
-    "a MultiOptimizer": Case(two_optimizers, compile=EAGER),
     "ReduceLROnPlateau and EarlyStopping": Case(
         lambda: SGD(0.02),
         compile=EAGER,
@@ -217,11 +206,36 @@ CASES = {
         compile=EAGER, fit=nan_on_one_rank, callbacks=lambda: [own.TerminateOnNaN()]
     ),
 }
+if KERAS_2:
+    legacy = keras.optimizers.legacy
+    CASES["a legacy optimizer with clipnorm and decay"] = Case(
+        lambda: legacy.Nadam(0.1, clipnorm=0.5, decay=0.1)
+    )
+    CASES["a legacy optimizer with loss scaling, passes and a schedule"] = Case(
+        lambda: LossScale(legacy.Adam(decaying()), initial_scale=4.0),
+        distributed={"backward_passes_per_step": 2, "average_aggregated_gradients": True},
+        alone={
+            "optimizer": lambda: legacy.Adam(decaying_by_updates()),
+            "fit": lambda rows: rows.arrays(batch_size=2 * rows.batch),
+        },
+    )
+else:
+    CASES["gradient_accumulation_steps, use_ema, SwapEMAWeights and validation_split"] = Case(
+        lambda: Adam(0.1, gradient_accumulation_steps=2, use_ema=True, ema_overwrite_frequency=3),
+        fit=lambda rows: rows.arrays(epochs=3, validation_split=0.25, validation_freq=2),
+        callbacks=lambda: [own.SwapEMAWeights(True)],
+    )
+    CASES["a MultiOptimizer"] = Case(two_optimizers, compile=EAGER)
+
+
+def state(model):
+    variables = model.optimizer.variables
+    return list(variables() if callable(variables) else variables)
 
 
 def assert_like(ours, alone, tolerance=1e-5):
     assert_same_variables(ours.weights, alone.weights, tolerance)
-    assert_same_on_all_ranks(ours.weights + ours.optimizer.variables)
+    assert_same_on_all_ranks(ours.weights + state(ours))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -230,19 +244,14 @@ def test_ranks_end_as_one_process_does(name):
     optimizer = hvd.DistributedOptimizer(case.optimizer(), **case.distributed)
     ours = case.train(OURS, RANK, optimizer, Broadcast(0))
     single = Case(**{**vars(case), **case.alone})
-    alone = single.train(ALL, 0, single.optimizer(), **EAGER)
+    alone = single.train(ALL, 0, single.optimizer(), **EAGER, steps_per_execution=1)
     assert_like(ours, alone, case.tolerance)
     assert ours.history.epoch == alone.history.epoch
     if not case.distributed:
-        assert_same_variables(ours.optimizer.variables, alone.optimizer.variables, case.tolerance)
+        assert_same_variables(state(ours), state(alone), case.tolerance)
 
 
-def only_if(applies):
-    """For a test of one back end, which the other does not lack but has no use for."""
-    return lambda test: test if applies else None
-
-
-@only_if(not ON_TORCH)  # The tape is TensorFlow's.
+@only_if(BACKEND == "tensorflow")  # The tape is TensorFlow's.
 def test_a_step_with_a_tape_has_one_learning_rate():
     def train(rows, model):
         callbacks = [Broadcast(0)] * (rows is OURS) + [own.ReduceLROnPlateau(patience=1)]
@@ -254,7 +263,7 @@ def test_a_step_with_a_tape_has_one_learning_rate():
     assert_like(train(OURS, Taped([keras.Input((3,)), *layers])), train(ALL, network()))
 
 
-@only_if(ON_TORCH)  # TensorFlow refuses it.
+@only_if(BACKEND == "torch")  # TensorFlow refuses it, and on JAX it is the default.
 def test_jit_compile(monkeypatch):
     import torch
 
@@ -295,7 +304,7 @@ def test_all_ranks_resume_from_the_backup_of_one(tmp_path):
             raise InterruptedError
 
     def fit(model, *more):
-        backup = [own.BackupAndRestore(tmp_path)] if RANK == 0 else []
+        backup = [own.BackupAndRestore(str(tmp_path))] if RANK == 0 else []
         return fit_shard(model, Broadcast(0), *backup, *more, epochs=2)
 
     with pytest.raises(InterruptedError):
@@ -348,12 +357,12 @@ def with_a_local_layer(optimizer):
 def with_unequal_momentum():
     model = distributed()
     model.optimizer.build(model.trainable_weights)
-    model.optimizer.momentums[1].assign(np.full(4, RANK))
+    model.optimizer.momentums[1].assign(np.full(4, RANK, "float32"))
     return model
 
 
 def in_shared(folder, callback):
-    return fit_shard(distributed(), callback(folder / "model.keras"))
+    return fit_shard(distributed(), callback(str(folder / "model.keras")))
 
 
 FEWER = STEPS - (RANK == 1)
@@ -361,7 +370,7 @@ REFUSED = {
     "kernel differs between ranks 0 and 1; give fit a Broadcast": lambda _: fit_shard(
         distributed(seed=RANK)
     ),
-    "bias_momentum differs": lambda _: fit_shard(with_unequal_momentum()),
+    "(bias_momentum|m/.*bias) differs": lambda _: fit_shard(with_unequal_momentum()),
     "before batch 4 on rank 0, at the end of epoch 1 on rank 1": lambda _: fit_shard(
         distributed(), hvd.callbacks.MetricAverageCallback(), steps_per_epoch=FEWER
     ),
@@ -384,7 +393,7 @@ REFUSED = {
     ),
     "exclude_from_weight_decay": lambda _: fit_shard(without_decay_on_rank_0(), Broadcast(0)),
     "on the optimizer: .'LossScaleOptimizer": lambda _: fit_shard(
-        compiled(mixed(0), hvd.DistributedOptimizer(SGD()), auto_scale_loss=RANK == 0, **EAGER)
+        distributed(SGD() if RANK else LossScale(SGD()))
     ),
     "root_rank": lambda _: fit_shard(distributed(), *on_rank_0(Broadcast(0))),
     "restore_best_weights": lambda _: fit_shard(
@@ -395,8 +404,11 @@ REFUSED = {
     "would both write .*; give the callback": lambda folder: in_shared(
         folder, own.BackupAndRestore
     ),
-    "MultiOptimizer takes no": lambda _: distributed(two_optimizers(), backward_passes_per_step=2),
 }
+if not KERAS_2:
+    REFUSED["MultiOptimizer takes no"] = lambda _: distributed(
+        two_optimizers(), backward_passes_per_step=2
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")
@@ -406,7 +418,15 @@ def test_what_would_go_wrong_is_refused_on_all_ranks(text, shared_folder):
         REFUSED[text](shared_folder)
 
 
-@only_if(not ON_TORCH)  # On PyTorch, fit builds every model.
+def test_one_step_may_start_from_unequal_weights_but_not_a_second():
+    model = distributed(seed=RANK)
+    fit_shard(model, steps_per_epoch=1)
+    assert value(model.optimizer.iterations) == 1
+    with pytest.raises(ValueError, match="differs between ranks"):
+        fit_shard(model, steps_per_epoch=1)
+
+
+@only_if(BACKEND == "tensorflow")  # Elsewhere, fit builds every model.
 def test_weights_that_only_a_step_can_make_must_come_out_equal():
     model = compiled(Taped(unbuilt(RANK + 1).layers), SGD(), **EAGER)
     with pytest.raises(ValueError, match=r"first step made it, so call model\.build"):
