@@ -101,6 +101,8 @@ class Job:
         if self.is_elastic:
             # Scripts pick a GPU by it, so it must not change when a neighbour is lost.
             self.local_rank = int(os.environ.get("HALAY_LOCAL_RANK", self.local_rank))
+        for notify in after_entering:
+            notify(self)
 
     def _register(
         self, process_set: ProcessSet, number: int, ranks: list[int], channel: Channel | None
@@ -124,6 +126,8 @@ class Job:
 running: Job | None = None
 before_leaving: list[Callable[[], None]] = []
 """For a framework that may still be making calls in the world when the program is through."""
+after_entering: list[Callable[[Job], None]] = []
+"""For whoever must know this rank's place in each new world."""
 
 
 def current() -> Job:
