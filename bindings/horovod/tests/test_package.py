@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import socket
 import subprocess
 import sys
 
@@ -52,6 +53,33 @@ def test_horovodrun_takes_horovods_flags_and_passes_on_the_status():
     job = run("horovodrun", *flags, sys.executable, "-c", code, "a b")
     assert sorted(job.stdout.splitlines()) == ["[0] 0 of 2 ['a b']", "[1] 1 of 2 ['a b']"]
     assert job.returncode == 7
+
+
+ELASTIC = """
+import os
+import horovod
+from halay import elastic, numpy as hvd
+
+hvd.init()
+names = "RANK SIZE LOCAL_RANK LOCAL_SIZE CROSS_RANK CROSS_SIZE HOSTNAME".split()
+
+@elastic.run
+def train(state):
+    print(*(os.environ[f"HOROVOD_{name}"] for name in names), flush=True)
+    hvd.barrier()
+    if (hvd.rank(), hvd.size()) == (0, 2):
+        os._exit(1)
+    hvd.barrier()
+
+train(elastic.ObjectState())
+"""
+
+
+def test_an_elastic_worker_has_horovods_variables_for_each_group():
+    flags = ["-np", "2", "--min-np", "1", "-H", "localhost:2"]
+    job = run("horovodrun", *flags, sys.executable, "-c", ELASTIC)
+    places = ["[0] 0 2 0 2 0 1", "[1] 0 1 1 1 0 1", "[1] 1 2 1 2 0 1"]
+    assert sorted(job.stdout.splitlines()) == [f"{each} {socket.gethostname()}" for each in places]
 
 
 def test_run_returns_each_ranks_result():
