@@ -1,4 +1,4 @@
-"""Trains on Fashion-MNIST with Keras's fit, on TensorFlow or PyTorch, and resumes a saved model.
+"""Trains on Fashion-MNIST with Keras's fit, on any back end, and resumes a saved model.
 
 halay run -np 2 python keras_mnist.py --data data
 KERAS_BACKEND=torch halay run -np 2 python keras_mnist.py --data data
@@ -42,7 +42,8 @@ def main() -> None:
         saved = keras.saving.load_model(options.model)
         test = fashion_mnist.load(options.data, "t10k")
         loss, accuracy = saved.evaluate(*test, batch_size=1000, verbose=0)
-        print(f"step {int(saved.optimizer.iterations)}: loss {loss:.5f}, accuracy {accuracy:.1%}")
+        step = int(saved.optimizer.iterations.numpy())
+        print(f"step {step}: loss {loss:.5f}, accuracy {accuracy:.1%}")
 
 
 def pick_gpu(local_rank: int) -> None:
@@ -51,6 +52,10 @@ def pick_gpu(local_rank: int) -> None:
 
         if torch.cuda.is_available():
             torch.cuda.set_device(local_rank % torch.cuda.device_count())
+    elif keras.backend.backend() == "jax":
+        import jax
+
+        jax.config.update("jax_cuda_visible_devices", str(local_rank))
     else:
         import tensorflow as tf
 

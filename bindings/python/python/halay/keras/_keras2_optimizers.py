@@ -64,8 +64,10 @@ class _Methods:
         gradients, variables = map(list, zip(*pairs))
         is_combined = [self._take_combined(variable) for variable in variables]
         if not any(is_combined):
-            self._step.apply(gradients, variables, update)
-            return optimizer.iterations
+            result = self._step.apply(gradients, variables, update)
+            if result is not None:
+                return result
+            return tf.no_op() if isinstance(optimizer, _Legacy) else optimizer.iterations
         if rest := [pair for pair, is_done in zip(pairs, is_combined) if not is_done]:
             combined = iter(self._step.combine(*zip(*rest)))
             gradients = [g if done else next(combined) for g, done in zip(gradients, is_combined)]
@@ -170,11 +172,8 @@ def with_state(fresh: Any, source: Any) -> Any:
     names = ("_distribution_strategy", "_halay_step", "_agg_helper", "register_local_var")
     shared = [vars(each).get(name) for each in (source, inner) for name in names]
     twin = copy.deepcopy(source, {id(each): each for each in shared})
-    vars(twin).update({name: value for name, value in vars(fresh).items() if name in _NAMES})
+    vars(twin).update({key: vars(fresh)[key] for key in vars(fresh).keys() & {"name", "_name"}})
     return twin
-
-
-_NAMES = ("name", "_name")
 
 
 def state_of(optimizer: Any, weights: Sequence[Any]) -> list[Any]:

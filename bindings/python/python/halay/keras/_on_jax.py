@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from halay._gradients import GradientExchange
 from halay._process_sets import channel_of
 from halay.keras._keras3 import *  # noqa: F403
 
-dense, run = jnp.asarray, hvd.elastic.run
+dense = jnp.asarray
 
 
 class Gradients(GradientExchange):
@@ -50,8 +51,8 @@ class Execution:
         for variables, values in zip(self._variables(), state):
             for variable, value in zip(variables, values):
                 variable._value = value
-        # It is older than the variables now, and `fit` would assign it after an error.
-        model._jax_state = None
+        # After an error, `fit` must not assign an older state. After this step, it must assign.
+        model._jax_state, model._jax_state_synced = None, False
         self._data: Any = data
         self.batches: int | None = None
         if type(model).make_train_function is keras.Model.make_train_function:
@@ -133,6 +134,21 @@ def broadcast_variables(variables: Sequence[Any], root_rank: int) -> None:
     values = hvd.broadcast([variable.value for variable in variables], root_rank)
     for variable, value in zip(variables, jax.block_until_ready(values)):
         variable.assign(value)
+
+
+def run(func: Callable[..., Any]) -> Callable[..., Any]:
+    """A failed step has used up the variables, so `fit` may fail again while it tidies up."""
+
+    @functools.wraps(func)
+    def with_causes(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return func(*args, **kwargs)
+        except (RuntimeError, ValueError) as error:
+            if "has been deleted" in str(error):
+                raise error from error.__context__
+            raise
+
+    return hvd.elastic.run(with_causes)
 
 
 def as_written(function: Any) -> Any:

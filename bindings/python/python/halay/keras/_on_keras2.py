@@ -68,7 +68,7 @@ class Execution:
         for batch in self._data:
             logs = self._single_step()(batch)
         if self.batches < self._wanted:
-            # That is how `fit` learns the length of an epoch.
+            # That is how `fit` learns that the data has run out.
             raise StopIteration
         return logs
 

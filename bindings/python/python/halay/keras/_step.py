@@ -29,12 +29,13 @@ class Step:
         self.count = None if passes == 1 else backend.new_variable((), "int32")
         self._sums: dict[int, Any] = {}
 
-    def apply(self, gradients: Sequence[Any], variables: Sequence[Any], update: Update) -> None:
+    def apply(self, gradients: Sequence[Any], variables: Sequence[Any], update: Update) -> object:
+        """Returns what `update` does, or None if there are several passes."""
         if self.count is None:
-            update(self.combine(gradients, variables), variables)
-        else:
-            self._check_clipping(variables)
-            self._accumulate(self.count, gradients, variables, update)
+            return update(self.combine(gradients, variables), variables)
+        self._check_clipping(variables)
+        self._accumulate(self.count, gradients, variables, update)
+        return None
 
     def combine(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         self._check_clipping(variables)

@@ -51,9 +51,8 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc
         filepath: str | os.PathLike[str] | None = None,
     ) -> None:
         stand_in = ".weights.h5" if save_weights_only else ".keras"
-        super().__init__(
-            filepath or stand_in, monitor, verbose, True, save_weights_only, mode, save_freq
-        )
+        path = os.fspath(filepath or stand_in)
+        super().__init__(path, monitor, verbose, True, save_weights_only, mode, save_freq)
         self.filepath = None if filepath is None else os.fspath(filepath)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:

@@ -104,12 +104,13 @@ def test_the_copy_of_a_legacy_optimizer_has_its_state():
     assert (value(x), value(original.get_slot(x, "momentum"))) == (-3, -2)
 
 
-def test_one_trace_serves_batches_of_all_sizes_and_a_saved_model_has_no_call(tmp_path):
+def test_no_batch_size_needs_a_new_trace_and_a_saved_model_has_no_call(tmp_path):
     model = compiled(network(RANK), hvd.DistributedOptimizer(new.SGD()))
     saver = keras.callbacks.ModelCheckpoint(str(tmp_path / "saved"))
     fit_shard(model, Broadcast(0), saver, batch=3)
     fit_shard(model, batch=3)
-    assert model.train_tf_function.experimental_get_tracing_count() == 1
+    # TensorFlow traces a function twice if it makes variables.
+    assert model.train_tf_function.experimental_get_tracing_count() == 2
     assert value(model.optimizer.iterations) == 2 * (STEPS - 1)
     assert_same_on_all_ranks(model.weights)
     assert b"Halay" not in (tmp_path / "saved/saved_model.pb").read_bytes()

@@ -155,7 +155,11 @@ CASES = {
     "steps_per_execution, unknown length, global_clipnorm, weight_decay and a schedule": Case(
         lambda: AdamW(decaying(), weight_decay=0.1, global_clipnorm=0.5),
         compile={"steps_per_execution": 3},
-        fit=Rows.of_unknown_length,
+        # Keras 2 must be told the length.
+        fit=lambda rows: {
+            **rows.of_unknown_length(),
+            "steps_per_epoch": STEPS if KERAS_2 else None,
+        },
     ),
     "initial_epoch, steps_per_epoch, validation_steps and LearningRateScheduler": Case(
         compile=EAGER,
