@@ -13,8 +13,7 @@ PROGRAM = """
 
     hvd.init()
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-    optimizer = keras.optimizers.SGD(0.05, 0.5, use_ema=True)
-    model.compile(hvd.DistributedOptimizer(optimizer), "mse")
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.05, 0.5)), "mse")
     state = hvd.elastic.KerasState(model, epoch=0, batch=0, sizes=[])
     killed = Path(sys.argv[1])
 

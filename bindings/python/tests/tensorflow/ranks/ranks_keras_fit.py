@@ -435,3 +435,15 @@ def test_weights_that_only_a_step_can_make_must_come_out_equal():
     model = compiled(Taped(unbuilt(RANK + 1).layers), SGD(), **EAGER)
     with pytest.raises(ValueError, match=r"first step made it, so call model\.build"):
         fit_shard(model, Broadcast(0))
+
+
+@only_if(BACKEND == "jax")  # Only there does a step use up its variables.
+def test_elastic_training_sees_the_failure_behind_that_of_tidying_up():
+    from halay.jax._primitive import wait_for_calls
+
+    optimizer = hvd.DistributedOptimizer(SGD(use_ema=True), op=hvd.Sum if RANK else hvd.Average)
+    model = compiled(network(), optimizer)
+    with pytest.raises((RuntimeError, ValueError)) as caught:
+        hvd.elastic.run(lambda state: fit_shard(model))(hvd.elastic.ObjectState())
+    wait_for_calls()
+    assert "disagree" in str(caught.value.__cause__ or caught.value)
