@@ -103,7 +103,8 @@ def gradients(variables, wrap=hvd.DistributedGradientTape, **options):
     ],
 )
 def test_tape(run, options, expected):
-    variables = {"a": tf.Variable([1.0, 2.0]), "b": [tf.Variable(1.0), keras.Variable([1.0])]}
+    of_keras = getattr(keras, "Variable", tf.Variable)([1.0])  # Keras 2 has TensorFlow's.
+    variables = {"a": tf.Variable([1.0, 2.0]), "b": [tf.Variable(1.0), of_keras]}
     found = run(lambda: gradients(variables, **options))
     for gradient in (found["a"], *found["b"]):
         assert_allclose(gradient, expected)
