@@ -82,6 +82,46 @@ def test_an_elastic_worker_has_horovods_variables_for_each_group():
     assert sorted(job.stdout.splitlines()) == [f"{each} {socket.gethostname()}" for each in places]
 
 
+WARM_UP = """
+import os, time
+from halay import elastic, numpy as hvd
+
+hvd.init()
+warm_up = lambda: hvd.broadcast_object("warm", 0)
+warm_up()
+state = elastic.ObjectState()
+state.register_reset_callbacks([warm_up])
+
+@elastic.run
+def train(state):
+    if os.environ["HALAY_WORKER"] == "1":
+        os._exit(1)
+    hvd.barrier()
+    while hvd.size() == 1:
+        time.sleep(0.05)
+        state.commit()
+
+train(state)
+print(hvd.size())
+"""
+
+
+def test_a_reset_callback_meets_the_calls_that_a_newcomer_makes_before_run():
+    flags = [
+        "-np",
+        "2",
+        "--min-np",
+        "1",
+        "-H",
+        "localhost:2",
+        "--blacklist-cooldown-range",
+        "1",
+        "1",
+    ]
+    job = run("horovodrun", *flags, sys.executable, "-c", WARM_UP)
+    assert sorted(job.stdout.splitlines()) == ["[0] 2", "[2] 2"], job.stderr
+
+
 def test_run_returns_each_ranks_result():
     assert horovod.run is halay.run
     assert horovod.run(get_env_rank_and_size, np=2, use_gloo=True) == [(0, 2), (1, 2)]

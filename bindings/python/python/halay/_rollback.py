@@ -22,6 +22,8 @@ class Rollback:
         own = [each for each in holders if not type(each).sync.__module__.startswith("halay.")]
         self._checked = own if with_check else []
         self._digest = _digest(self._checked)
+        self.is_at_risk = False
+        """Whether another commit may have begun to replace this one."""
 
     def put_back(self) -> None:
         for holder, attributes in self._attributes:
@@ -30,6 +32,8 @@ class Rollback:
 
     def is_intact(self) -> bool:
         """After `put_back` and the state's `restore`, whether all is as it was."""
+        if not self.is_at_risk:
+            return True
         return self._digest is not None and self._digest == _digest(self._checked)
 
 

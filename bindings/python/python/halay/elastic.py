@@ -147,6 +147,10 @@ class _Attempts:
         if is_first and job.is_elastic:
             # The program may have loaded a checkpoint since it made the state.
             state.save()
+        self._rollback = Rollback(state._holders(), job.is_elastic)
+        if not is_first:
+            # Its calls meet those that a newcomer makes before `run`, so it goes first.
+            state.on_reset()
         try:
             source, is_held = job.member.begin_sync()
         except HalayError as error:
@@ -155,11 +159,8 @@ class _Attempts:
             fix = "have sync() leave save()'s copy alone, and keep only what can be pickled"
             raise HalayError(f"{error}; {fix}") from None
         # Two copies of one commit cannot tear each other.
-        has_other_commit = everyone.rank != source and not is_held
-        self._rollback = Rollback(state._holders(), job.is_elastic and has_other_commit)
+        self._rollback.is_at_risk = job.is_elastic and everyone.rank != source and not is_held
         try:
-            if not is_first:
-                state.on_reset()
             everyone.lead(source)
             state.sync()
         finally:
