@@ -248,7 +248,9 @@ def test_ranks_end_as_one_process_does(name):
     optimizer = hvd.DistributedOptimizer(case.optimizer(), **case.distributed)
     ours = case.train(OURS, RANK, optimizer, Broadcast(0))
     single = Case(**{**vars(case), **case.alone})
-    alone = single.train(ALL, 0, single.optimizer(), **EAGER, steps_per_execution=1)
+    # In eager execution, Keras 2 takes one step at a time.
+    how = {**EAGER, "steps_per_execution": 1} if KERAS_2 else EAGER
+    alone = single.train(ALL, 0, single.optimizer(), **how)
     assert_like(ours, alone, case.tolerance)
     assert ours.history.epoch == alone.history.epoch
     if not case.distributed:
