@@ -185,6 +185,17 @@ def tensorflow_step() -> Case:
     )
 
 
+def tensorflow_overhead() -> Case:
+    return Case(
+        "What TensorFlow's tape adds to ResNet-50's step, against that from Rust, 2 ranks",
+        ["one step"],
+        Target(each_row=1 / 1.15),
+        tensorflow.halay_tape(),
+        [replace(halay_bench(RESNET50, 2, repeats=9), name="Halay, from Rust")],
+        partial(measure_benchmark, ranks=2, sizes=[RESNET50_BYTES], transport="shm"),
+    )
+
+
 def parameter_server() -> Case:
     """Halay counts its server among the ranks, and the peer does not."""
     step = [*RESNET50, "--update", "parameter-server"]
@@ -221,6 +232,7 @@ CASES: dict[str, Callable[[], Case]] = {
     **{name: partial(collective, name) for name in tunings.COLLECTIVES},
     **TORCH_CASES,
     "tensorflow-step": tensorflow_step,
+    "tensorflow-overhead": tensorflow_overhead,
     "parameter-server": parameter_server,
 }
 GROUPS = {
@@ -230,7 +242,7 @@ GROUPS = {
     "named": ["small-default", "small-tuned", "small-overhead", "many"],
     "collectives": [*tunings.COLLECTIVES],
     "torch": [*TORCH_CASES],
-    "tensorflow": ["tensorflow-step", "parameter-server"],
+    "tensorflow": ["tensorflow-step", "tensorflow-overhead", "parameter-server"],
 }
 
 

@@ -13,6 +13,11 @@ def halay_allreduce() -> Contender:
     return _step("Halay", {}, "halay")
 
 
+def halay_tape() -> Contender:
+    """A difference of two times needs more repeats."""
+    return _step("Halay", {"REPEATS": "9"}, "tape")
+
+
 def mirrored() -> Iterator[Contender]:
     name = "MultiWorkerMirroredStrategy"
     yield _step(f"{name}, packs of 16 MiB", {}, "mirrored", "16")

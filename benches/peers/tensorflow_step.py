@@ -3,6 +3,7 @@
     tensorflow_step.py mirrored MIB  # MultiWorkerMirroredStrategy's sum, in packs of that size
     tensorflow_step.py ps            # a push to one parameter server over gRPC, and a pull
     tensorflow_step.py halay         # halay.tensorflow's sum
+    tensorflow_step.py tape          # what DistributedGradientTape adds to a step that makes them
 
 It starts its own processes. TensorFlow's servers listen on every interface and may look for a
 cloud's metadata, so it runs only in a network namespace that has nothing but loopback.
@@ -61,14 +62,37 @@ def mirrored(tf: Any, cluster: Cluster, worker: int) -> tuple[Step, Check]:
     return tf.function(lambda: strategy.run(exchange)), lambda sums, _: is_sum(sums)
 
 
-def halay(tf: Any, cluster: Cluster, worker: int) -> tuple[Step, Check]:
+def join(cluster: Cluster, worker: int) -> Any:
     import halay.tensorflow as hvd
 
     os.environ.update(HALAY_RANK=str(worker), HALAY_SIZE=str(WORKERS))
     os.environ["HALAY_COORDINATOR"] = cluster["worker"][0]
     hvd.init()
-    own = list(map(tf.constant, gradients(worker)))
+    return hvd
+
+
+def halay(tf: Any, cluster: Cluster, worker: int) -> tuple[Step, Check]:
+    hvd, own = join(cluster, worker), list(map(tf.constant, gradients(worker)))
     return tf.function(lambda: hvd.grouped_allreduce(own, op=hvd.Sum)), lambda sums, _: is_sum(sums)
+
+
+def tape(tf: Any, cluster: Cluster, worker: int) -> tuple[Step, Check]:
+    hvd = join(cluster, worker)
+    step = backward(tf, worker, lambda plain: hvd.DistributedGradientTape(plain, op=hvd.Sum))
+    return step, lambda sums, _: is_sum(sums)
+
+
+def backward(tf: Any, worker: int, wrap: Callable[[Any], Any]) -> Step:
+    """A step that makes each gradient afresh, with next to no arithmetic to hide behind."""
+    weights, one = list(map(tf.Variable, gradients(worker))), tf.Variable(1.0)
+
+    def step() -> Any:
+        with tf.GradientTape() as plain:
+            loss = one * tf.add_n(list(map(tf.nn.l2_loss, weights)))
+        return wrap(plain).gradient(loss, weights)
+
+    traced: Step = tf.function(step, autograph=False)
+    return traced
 
 
 def ps(tf: Any, cluster: Cluster, worker: int) -> tuple[Step, Check]:
@@ -98,23 +122,30 @@ def ps(tf: Any, cluster: Cluster, worker: int) -> tuple[Step, Check]:
     return step, check
 
 
-WAYS = {way.__name__: way for way in (mirrored, halay, ps)}
+WAYS = {way.__name__: way for way in (mirrored, halay, tape, ps)}
 
 
 def work(cluster: Cluster, worker: int, barrier: Any, seconds: Any) -> None:
     import tensorflow as tf
 
     step, check = WAYS[sys.argv[1]](tf, cluster, worker)
-    slowest = []
-    # The first burst traces, connects and faults memory in.
-    for burst in range(1 + int(os.getenv("REPEATS", "7"))):
+    alone = backward(tf, worker, lambda plain: plain) if sys.argv[1] == "tape" else None
+
+    def time_burst(step: Step) -> tuple[float, Any]:
         barrier.wait()
         start = time.perf_counter()
         for _ in range(STEPS):
             result = step()
         seconds[worker] = (time.perf_counter() - start) / STEPS
         barrier.wait()
-        slowest.append(max(seconds))
+        return max(seconds), result
+
+    slowest = []
+    # The first burst traces, connects and faults memory in.
+    for burst in range(1 + int(os.getenv("REPEATS", "7"))):
+        without = time_burst(alone)[0] if alone else 0
+        each, result = time_burst(step)
+        slowest.append(each - without)
         if not check(result, (burst + 1) * STEPS):
             sys.exit(f"tensorflow_step: worker {worker} has a wrong result")
     barrier.wait()

@@ -6,10 +6,10 @@ halay run -np 2 python jax_mnist.py --data data
 from typing import Any
 
 import fashion_mnist
+import jax
 import jax.numpy as jnp
 
 import halay.jax as hvd
-import jax
 
 Weights = dict[str, Any]
 

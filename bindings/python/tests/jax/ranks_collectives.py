@@ -1,5 +1,6 @@
 """Every rank of one job runs these, in the same order."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,7 +8,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import halay.jax as hvd
 import halay.numpy
-import jax
 
 hvd.init()
 RANK, SIZE = hvd.rank(), hvd.size()

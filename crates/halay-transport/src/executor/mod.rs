@@ -64,8 +64,8 @@ pub struct Executor {
     window: TransferWindow,
     small_call: SmallCall,
     is_small: bool,
-    /// Whether copies write past the cache.
-    is_uncached: bool,
+    /// Whether results are written past the cache, from the call's first pass on.
+    is_uncached: Option<bool>,
     greetings: Greetings,
 }
 
@@ -83,7 +83,7 @@ impl Executor {
             window: TransferWindow::new(),
             small_call: SmallCall::default(),
             is_small: false,
-            is_uncached: false,
+            is_uncached: None,
         }
     }
 
@@ -105,7 +105,7 @@ impl Executor {
         if !self.is_small {
             let chunks = self.layout.cut(tensors, schedule.blocks, call.chunk_bytes, place);
             self.cursor = Cursor::new(chunks);
-            self.is_uncached = self.layout.bytes >= LEAST_UNCACHED_BYTES && schedule.only_stores();
+            self.is_uncached = None;
         }
         self.window.clear();
         self.greetings.start(call.signature);
@@ -176,6 +176,15 @@ impl Executor {
             let region = regions[small_call.tensor()].borrow_mut();
             *moved |= small_call.advance(schedule, track, region)?;
             return Ok(small_call.is_done(schedule));
+        }
+        if self.is_uncached.is_none() {
+            // Two ranks answer each slot in the pass that reads it, and never read their output.
+            let mut is_pair_apart = || {
+                self.channel.size() == 2
+                    && regions.iter_mut().all(|region| region.borrow_mut().split().1.is_some())
+            };
+            let is_large = self.layout.bytes >= LEAST_UNCACHED_BYTES;
+            self.is_uncached = Some(is_large && (schedule.only_stores() || is_pair_apart()));
         }
         let is_exhausted = self.fill(schedule);
         if self.channel.registry().is_some() {

@@ -7,11 +7,11 @@ use std::borrow::BorrowMut;
 use std::io;
 
 use halay_core::Region;
-use halay_kernels::{Kernels, uncached};
+use halay_kernels::{Kernels, Weights, uncached};
 use halay_schedule::Source;
 
 use super::layout::Piece;
-use super::transfer::{Action, Transfer};
+use super::transfer::{Action, Reduction, Transfer};
 use crate::Metered;
 
 /// A receive, and the send that is next on the same link. Their signatures have passed.
@@ -61,14 +61,16 @@ impl Refill<'_> {
         let (from, slot) = (self.send.next_piece(into.bytes), &mut slot[..into.bytes]);
         if let Action::Reduce(reduction) = self.receive.action {
             let (output, own) = reduction.operands(regions[into.tensor].borrow_mut(), into);
-            kernels.reduce_and_echo(
-                reduction.dtype,
-                reduction.op,
-                reduction.weights,
-                output,
-                own,
-                slot,
-            );
+            let Reduction { dtype, op, weights } = reduction;
+            match own.filter(|_| self.receive.is_uncached) {
+                Some(own) => {
+                    let swapped =
+                        Weights { own: weights.incoming, incoming: weights.own, ..weights };
+                    kernels.reduce(dtype, op, swapped, slot, None, own);
+                    uncached::copy(output, slot);
+                }
+                None => kernels.reduce_and_echo(dtype, op, weights, output, own, slot),
+            }
         } else {
             let source = self.send.source().unwrap_or(Source::Output);
             let (output, next) = apart(regions, into, from, source);

@@ -57,7 +57,7 @@ impl Executor {
         self.window.admit(total_blocks, |transfer| {
             (transfer.peer, transfer.action) = (peer, action);
             (transfer.blocks, transfer.chunk) = (*blocks, chunk);
-            transfer.is_uncached = self.is_uncached;
+            transfer.is_uncached = self.is_uncached == Some(true);
             transfer.bytes = self.layout.locate(*blocks, chunk, &mut transfer.pieces);
         });
     }

@@ -226,3 +226,20 @@ fn copies_too_large_for_the_cache_arrive_whole_at_any_alignment() {
     });
     succeed_alike(&[2, 3]);
 }
+
+#[test]
+fn a_reduction_too_large_for_the_cache_has_the_same_bits_in_place_and_apart() {
+    as_rank(|| {
+        let world = halay::init().unwrap();
+        let count = (4 << 20) + 37;
+        let own = Vec::from_iter((0..count).map(|at| (at % 251 + world.rank()) as f32 / 7.0));
+        let mut buffer = vec![0.0; count + 3];
+        for op in [Op::Sum, Op::Average] {
+            let mut in_place = own.clone();
+            world.allreduce(&mut in_place, op).unwrap();
+            world.allreduce_into(&own[..], &mut buffer[3..], op).unwrap();
+            assert!(buffer[3..] == in_place && in_place != own && buffer[..3] == [0.0; 3]);
+        }
+    });
+    Job::new(2).succeed();
+}

@@ -12,9 +12,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-import jax
 from halay import _basics, _exchanges, elastic
 from halay._basics import *  # noqa: F403
 from halay._compression import Codec, Compressions

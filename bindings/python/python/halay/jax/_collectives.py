@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src.core import trace_state_clean
 
-import jax
 from halay._arguments import check_has_rows, check_scattering_op, choose_op, split_sizes
 from halay._basics import Average
 from halay._compression import Compressor, NoneCompressor, codec_of

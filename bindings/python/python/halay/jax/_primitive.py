@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax._src import core, dispatch, effects
 from jax.extend.core import Effect, Primitive
 from jax.interpreters import ad, batching, mlir
 
-import jax
 from halay import _job
 from halay._basics import Adasum, Average, Sum
 from halay._eager import Scales
@@ -94,7 +94,8 @@ def _lower(context: Any, *operands: Any, call: Call) -> Any:
     plan = write_plan(
         call.operation, call.name, call.process_set, codec=codec, thread=call.thread, **how
     )
-    in_place = range(1, len(operands) + 1) if call.operation == "broadcast" else ()
+    # XLA copies an input that it needs again, which a gradient is not.
+    in_place = () if call.rows else range(1, len(operands) + 1)
     rule = jax.ffi.ffi_lowering(
         _TARGET, has_side_effect=True, operand_output_aliases={each: each for each in in_place}
     )
