@@ -16,6 +16,7 @@ mod ordered;
 mod output;
 mod ps;
 mod signals;
+mod stack;
 mod tensor;
 
 use pyo3::prelude::*;

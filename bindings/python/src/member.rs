@@ -65,6 +65,7 @@ impl Member {
             is_on_one_host,
         });
         let builder = rendezvous.into_iter().fold(Builder::new(), Builder::rendezvous);
+        crate::stack::add_to_records(py)?;
         let member = run_aside(py, || elastic::Member::join(builder))?;
         Ok(Member(Arc::new(Mutex::new(member))))
     }

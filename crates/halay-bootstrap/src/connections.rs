@@ -40,6 +40,15 @@ impl Connections {
         }
     }
 
+    /// The peer of each connection that carries tensors, with its [`Monitor::load`].
+    pub fn loads(&self) -> Vec<(usize, (bool, u64))> {
+        let load = |(&(peer, purpose), (_, monitor)): (&Key, &(_, Monitor))| match purpose {
+            Purpose::Link(_) | Purpose::Lane(..) => Some((peer, monitor.load()?)),
+            _ => None,
+        };
+        self.0.lock().iter().filter_map(load).collect()
+    }
+
     /// Whether this process may end, and no peer lose a byte. One that has not been heard for `limit`
     /// does not count.
     pub fn settle(&self, limit: Duration) -> bool {

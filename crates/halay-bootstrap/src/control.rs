@@ -134,6 +134,7 @@ impl Control {
         let mut next_tick = Instant::now() + self.heartbeats.tick;
         let (connections, limit) = (acceptor.connections.clone(), self.heartbeats.outage_limit());
         let is_settled = |news: &News| news.failure.is_some() || connections.settle(limit);
+        let mut has_failed = false;
         let departure = loop {
             tokio::select! {
                 // Heartbeats that have come count before a tick does.
@@ -149,8 +150,11 @@ impl Control {
             self.follow_progress();
             self.follow_liveness();
             let (news, mended_at) = (self.liveness.news(), self.mended_at);
-            if news.failure.is_some() {
+            if let Some(failure) = &news.failure {
                 self.inquirer.link_broker.verbs.get().into_iter().for_each(|verbs| verbs.abandon());
+                if !std::mem::replace(&mut has_failed, true) {
+                    self.handler_slot.deliver(Delivery::Failure(failure.clone()));
+                }
             }
             self.shared_state.post_news(news);
             // Peers that hear of the departure stop waiting for a connection to heal.

@@ -27,6 +27,8 @@ pub enum Delivery {
     Attachment(usize),
     /// It is time for a heartbeat.
     Tick,
+    /// The job has failed. It is told once.
+    Failure(Error),
 }
 
 /// Sends messages, from any thread.

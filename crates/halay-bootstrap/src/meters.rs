@@ -9,12 +9,17 @@ use halay_engine::progress::{LinkKey, Reading};
 use halay_transport::Gauge;
 use parking_lot::Mutex;
 
-/// The time over which a recent rate is taken.
-const RECENT: Duration = Duration::from_secs(10);
+use crate::link_load::{LinkLoad, LoadSamples};
+
+/// The time over which a recent rate or share is taken.
+pub const RECENT: Duration = Duration::from_secs(5);
 
 /// What a rank's links have carried, and what it waits for on them.
 pub struct Meters {
     gauges: Mutex<HashMap<LinkKey, Arc<Gauge>>>,
+    /// The bytes sent and received on links that are gone. It changes under the lock of `gauges`.
+    forgotten: Mutex<[u64; 2]>,
+    pub(crate) load_samples: Mutex<LoadSamples>,
     /// The bytes sent and received by some recent moments, oldest first.
     samples: Mutex<VecDeque<(Instant, [u64; 2])>>,
     reconnections: AtomicU64,
@@ -26,11 +31,22 @@ impl Meters {
         self.gauges.lock().iter().map(|(&key, gauge)| (key, read(gauge))).collect()
     }
 
-    /// The bytes sent and received in a second, over the last ten or so.
+    /// The bytes sent and received in a second, over the last [`RECENT`] or so.
     pub fn recent_rates(&self) -> [f64; 2] {
         let Some(&(then, before)) = self.samples.lock().front() else { return [0.0; 2] };
         let (totals, seconds) = (self.totals(), then.elapsed().as_secs_f64());
         [0, 1].map(|way| totals[way].saturating_sub(before[way]) as f64 / seconds.max(1e-3))
+    }
+
+    /// The bytes sent and received since the start.
+    pub fn totals(&self) -> [u64; 2] {
+        let gauges = self.gauges.lock();
+        gauges.values().fold(*self.forgotten.lock(), |totals, gauge| add(totals, gauge))
+    }
+
+    /// How busy each TCP link to another host has been, over the same time.
+    pub fn link_loads(&self) -> Vec<LinkLoad> {
+        self.load_samples.lock().loads()
     }
 
     /// How often a connection has moved to a new socket.
@@ -51,7 +67,10 @@ impl Meters {
     }
 
     pub(crate) fn forget(&self, channel: u64) {
-        self.gauges.lock().retain(|key, _| key.0 != channel);
+        let (mut gauges, mut forgotten) = (self.gauges.lock(), self.forgotten.lock());
+        for (_, gauge) in gauges.extract_if(|key, _| key.0 == channel) {
+            *forgotten = add(*forgotten, &gauge);
+        }
     }
 
     pub(crate) fn take_sample(&self) {
@@ -59,23 +78,22 @@ impl Meters {
         samples.retain(|(then, _)| then.elapsed() < RECENT);
         samples.push_back((Instant::now(), totals));
     }
-
-    fn totals(&self) -> [u64; 2] {
-        let add = |[sent, received]: [u64; 2], gauge: &Arc<Gauge>| {
-            [sent.wrapping_add(gauge.sent_bytes()), received.wrapping_add(gauge.received_bytes())]
-        };
-        self.gauges.lock().values().fold([0; 2], add)
-    }
 }
 
 impl Default for Meters {
     fn default() -> Self {
         Meters {
             gauges: Mutex::default(),
+            forgotten: Mutex::default(),
+            load_samples: Mutex::default(),
             samples: Mutex::new([(Instant::now(), [0; 2])].into()),
             reconnections: 0.into(),
         }
     }
+}
+
+fn add([sent, received]: [u64; 2], gauge: &Gauge) -> [u64; 2] {
+    [sent.wrapping_add(gauge.sent_bytes()), received.wrapping_add(gauge.received_bytes())]
 }
 
 fn read(gauge: &Gauge) -> Reading {

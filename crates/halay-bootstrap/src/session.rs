@@ -15,6 +15,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::control::{Control, Event};
 use crate::exit::settle_at_exit;
+use crate::link_load::keep_sampling;
 use crate::shared_state::SharedState;
 use crate::startup::{Started, start};
 use crate::verbs::Verbs;
@@ -79,6 +80,8 @@ impl Session {
                 let verbs = link_broker.verbs.get().cloned();
                 if topology.hosts().iter().any(|&host| host != 0) {
                     settle_at_exit(&link_broker.connections);
+                    let connections = link_broker.connections.clone();
+                    tokio::spawn(keep_sampling(connections, posted.meters.clone()));
                 }
                 let control = Control::new(link_broker, topology.clone(), &settings, posted);
                 control.open_to_status();

@@ -2,15 +2,14 @@
 //!
 //! ```text
 //! rank      the version of this protocol, and a greeting
-//! asker     a byte, if it wants more
-//! rank      an answer for each rank of the job, in any order
+//! asker     a byte, if it wants more, which says whose answers: every rank's, or this one's
+//! rank      those answers, in any order
 //! ```
 //!
-//! Each end has the kernel vouch that the other is the same user. The rank dials every other rank
-//! itself, so that no frozen one, rank 0 included, can hold the answers up.
+//! Each end has the kernel vouch for the other's user: a rank answers its own and root. It dials
+//! every other rank itself, so that no frozen one, rank 0 included, can hold the answers up.
 
 use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::sync::Arc;
@@ -19,6 +18,7 @@ use std::{env, fs};
 
 use futures_util::{StreamExt, stream};
 use halay_connection::frame;
+use halay_core::settings::MAX_RANKS;
 use halay_engine::blame::Response;
 use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
@@ -30,7 +30,11 @@ use crate::inquiry::Inquirer;
 use crate::peer_user::peer_user;
 use crate::socket::{Listener, Socket};
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
+const ASKS_ALL: u8 = 0;
+const ASKS_ONE: u8 = 1;
+const PREFIX: &str = "halay-status-";
+const ROOT: u32 = 0;
 /// For a rank to answer.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const VISIT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -57,11 +61,12 @@ pub struct Answer {
     pub status: Result<Vec<u8>, Response>,
 }
 
-/// A rank of this user's that listens on this host.
+/// A rank that listens on this host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs)]
 pub struct StatusSocket {
     pub job: u32,
+    pub user: u32,
     pub rank: usize,
 }
 
@@ -73,12 +78,15 @@ pub struct StatusConnection {
 }
 
 impl StatusSocket {
-    /// Those that the kernel lists, in order. Another user may have put a name on that list.
+    /// Those of this thread's network namespace that its user may ask, in order. Anybody can put
+    /// a name on the kernel's list, so only a visit proves one.
     pub fn all() -> io::Result<Vec<StatusSocket>> {
-        let (table, prefix) = (fs::read("/proc/net/unix")?, format!(" @{}", prefix()));
+        let (table, own) = (fs::read("/proc/thread-self/net/unix")?, geteuid().as_raw());
         let parse = |row: &str| {
-            let (job, rank) = row.split_once(&prefix)?.1.split_once('-')?;
-            Some(StatusSocket { job: u32::from_str_radix(job, 16).ok()?, rank: rank.parse().ok()? })
+            let (user, rest) = row.split_once(" @")?.1.strip_prefix(PREFIX)?.split_once('-')?;
+            let (user, (job, rank)) = (user.parse().ok()?, rest.split_once('-')?);
+            let (job, rank) = (u32::from_str_radix(job, 16).ok()?, rank.parse().ok()?);
+            [user, ROOT].contains(&own).then_some(StatusSocket { job, user, rank })
         };
         let mut sockets = Vec::from_iter(String::from_utf8_lossy(&table).lines().filter_map(parse));
         sockets.sort();
@@ -89,7 +97,7 @@ impl StatusSocket {
     /// Fails with `WouldBlock` if the rank does not greet within `patience`.
     pub fn visit(self, patience: Duration) -> io::Result<StatusConnection> {
         let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(self.name())?)?;
-        if !is_same_user(&socket) {
+        if peer_user(&socket) != Some(self.user) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         socket.set_read_timeout(Some(patience))?;
@@ -106,16 +114,26 @@ impl StatusSocket {
     }
 
     fn name(self) -> String {
-        format!("{}{:08x}-{}", prefix(), self.job, self.rank)
+        format!("{PREFIX}{}-{:08x}-{}", self.user, self.job, self.rank)
     }
 }
 
 impl StatusConnection {
     /// Every rank's answer, in order.
-    pub fn ask_all(mut self) -> io::Result<Vec<Answer>> {
+    pub fn ask_all(self) -> io::Result<Vec<Answer>> {
+        let size = self.greeting.size.min(MAX_RANKS);
+        self.ask(ASKS_ALL, size)
+    }
+
+    /// That of the rank itself, for which it dials nobody.
+    pub fn ask_one(self) -> io::Result<Answer> {
+        self.ask(ASKS_ONE, 1).map(|mut answers| answers.remove(0))
+    }
+
+    fn ask(mut self, question: u8, count: usize) -> io::Result<Vec<Answer>> {
         self.socket.set_read_timeout(Some(5 * ANSWER_TIMEOUT))?;
-        self.socket.write_all(&[0])?;
-        let answers = (0..self.greeting.size).map(|_| frame::read_blocking(&mut self.socket));
+        self.socket.write_all(&[question])?;
+        let answers = (0..count).map(|_| frame::read_blocking(&mut self.socket));
         let mut answers: Vec<Answer> = answers.collect::<io::Result<_>>()?;
         answers.sort_by_key(|answer| answer.rank);
         Ok(answers)
@@ -124,13 +142,15 @@ impl StatusConnection {
 
 /// A job that cannot open the socket runs without.
 pub(crate) fn serve(inquirer: Inquirer) {
-    let socket = StatusSocket { job: inquirer.link_broker.job(), rank: inquirer.topology.rank() };
+    let (job, user) = (inquirer.link_broker.job(), geteuid().as_raw());
+    let socket = StatusSocket { job, user, rank: inquirer.topology.rank() };
+    let may_ask = move |asker| [user, ROOT].contains(&asker);
     let Ok(listener) = Listener::bind_local(&socket.name()) else { return };
     let (start, seats) = (Instant::now(), Arc::new(Semaphore::new(VISITORS_AT_ONCE)));
     tokio::spawn(async move {
         while let Ok(seat) = seats.clone().acquire_owned().await {
             match listener.accept().await {
-                Ok(Socket::Local(socket)) if is_same_user(&socket) => {
+                Ok(Socket::Local(socket)) if peer_user(&socket).is_some_and(may_ask) => {
                     let visit = timeout(VISIT_TIMEOUT, attend(socket, inquirer.clone(), start));
                     tokio::spawn(async move { drop((visit.await, seat)) });
                 }
@@ -151,22 +171,17 @@ async fn attend(
     socket.write_u8(VERSION).await?;
     frame::write(&mut socket, &Greeting { size: topology.size(), program, age: start.elapsed() })
         .await?;
-    socket.read_u8().await?;
+    let ranks = match socket.read_u8().await? {
+        ASKS_ONE => topology.rank()..topology.rank() + 1,
+        _ => 0..topology.size(),
+    };
     let ask = |rank| async move {
         let host = topology.host_name(rank).unwrap_or_default().to_owned();
         Answer { rank, host, status: inquirer.status(rank, ANSWER_TIMEOUT).await }
     };
-    let mut answers = stream::iter(0..topology.size()).map(ask).buffer_unordered(ASKED_AT_ONCE);
+    let mut answers = stream::iter(ranks).map(ask).buffer_unordered(ASKED_AT_ONCE);
     while let Some(answer) = answers.next().await {
         frame::write(&mut socket, &answer).await?;
     }
     Ok(())
-}
-
-fn prefix() -> String {
-    format!("halay-status-{}-", geteuid().as_raw())
-}
-
-fn is_same_user(socket: &impl AsFd) -> bool {
-    peer_user(socket) == Some(geteuid().as_raw())
 }

@@ -34,6 +34,8 @@ enum Command {
     Doctor(Box<doctor::Arguments>),
     /// Show what your running jobs wait for, and on which ranks
     Status(status::Arguments),
+    /// Merge the records that a failed job's ranks have left into one account
+    Explain(status::explain::Arguments),
     /// What a launcher starts on each other host
     #[command(hide = true)]
     Agent { patience_ms: u64 },
@@ -49,6 +51,7 @@ fn main() -> ExitCode {
         Command::Simulate(simulation) => simulate::run(&simulation),
         Command::Doctor(arguments) => doctor::run(&arguments, &words),
         Command::Status(arguments) => status::run(&arguments),
+        Command::Explain(arguments) => status::explain::run(&arguments),
         Command::Agent { patience_ms } => launch::serve_as_agent(patience_ms),
         Command::Info(arguments) => info::run(&arguments),
     };

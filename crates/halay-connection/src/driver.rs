@@ -211,6 +211,15 @@ impl Drop for Driver {
 }
 
 impl Monitor {
+    /// Whether data is waiting on the network now, and the bytes that the present socket has delivered.
+    pub fn load(&self) -> Option<(bool, u64)> {
+        let socket = self.0.upgrade()?.lock().socket.clone()?;
+        let info = tcp::statistics(&socket);
+        // Fewer may only await a delayed acknowledgement. With none, any backlog awaits the reader.
+        let least_segments = if info.tcpi_notsent_bytes > 0 { 1 } else { 3 };
+        Some((info.tcpi_unacked >= least_segments, info.tcpi_bytes_acked))
+    }
+
     /// Acknowledges what has come, and returns whether there is nothing to wait for: the other end
     /// has all that was written, or is gone, or has not been heard for `limit`.
     pub fn settle(&self, limit: Duration) -> bool {

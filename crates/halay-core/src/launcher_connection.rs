@@ -14,7 +14,7 @@ pub enum RankMessage {
     CatchesStops,
     /// It has been asked to stop.
     Stopping,
-    /// Its world has failed, in a job of fixed size.
+    /// Its world has failed. An elastic job waits for [`RankMessage::Ready`] instead.
     Failed(FailureReport),
     /// It is in no group, and waits for a place. The complaint says why its last group failed.
     Ready(Option<FailureReport>),
@@ -89,6 +89,8 @@ pub enum FailureKind {
     Unreached,
     /// Ranks made different calls.
     Mismatch,
+    /// A call has passed `HALAY_STALL_TIMEOUT`.
+    Stall,
     /// Anything else.
     Other,
 }
@@ -106,6 +108,7 @@ impl From<&Error> for FailureReport {
             _ if matches!(error.loss(), Some(Loss::Died | Loss::Frozen)) => FailureKind::Lost,
             ErrorKind::PeerLost | ErrorKind::Start => FailureKind::Unreached,
             ErrorKind::Mismatch => FailureKind::Mismatch,
+            ErrorKind::Timeout => FailureKind::Stall,
             _ => FailureKind::Other,
         };
         let blamed = error.rank().into_iter().chain(error.ends().into_iter().flatten()).collect();

@@ -43,6 +43,7 @@ pub fn start<V>(plan: Plan, world: &World, variables: &mut [V]) -> Result<Role>
 where
     V: BufferMut<Element = f32>,
 {
+    let _label = world.as_ref().label_calls("the parameter server's start");
     let cast = Roles::agree(plan, world)?;
     let [as_server, as_worker] = [&cast.servers, &cast.workers]
         .map(|ranks| ranks.iter().position(|&rank| rank == world.rank()));

@@ -20,7 +20,6 @@ use parking_lot::Mutex;
 use crate::diagnostics::Diagnostics;
 use crate::residuals::Residuals;
 use crate::signature::{Signature, fingerprint};
-use crate::status::Postmortem;
 
 /// The channels of a process set. Each has links of its own.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,7 +44,6 @@ pub struct Job {
     pub diagnostics: Arc<Diagnostics>,
     /// Made by the first `alloc`, if the system allows.
     pub arena: OnceLock<Option<Arc<Arena>>>,
-    postmortem: Postmortem,
     /// The way to `halay run`, if this is the world that it started.
     agent: Option<Agent>,
     /// Why no call can begin any more, in any set.
@@ -90,11 +88,10 @@ impl Job {
         Job {
             kernels: Arc::new(Kernels::with_workers(topology.workers.clone())),
             pacer: topology.pacer(),
-            diagnostics: Arc::new(Diagnostics::new(&session)),
+            diagnostics: Arc::new(Diagnostics::new(&session, &settings)),
             arena: OnceLock::new(),
             session,
             settings,
-            postmortem: Postmortem::default(),
             agent,
             failure: OnceLock::new(),
         }
@@ -121,13 +118,6 @@ impl Job {
     pub fn stop_timeline(&self) -> Result<()> {
         self.check_process()?;
         self.diagnostics.stop_timeline()
-    }
-
-    /// Leaves a record of this rank's last calls, for the first `failure` alone.
-    #[cold]
-    pub fn write_postmortem(&self, failure: &Error) {
-        let record = || self.diagnostics.registry.record(self.diagnostics.now_ns(), Some(failure));
-        self.postmortem.write(&self.session, &self.settings, record);
     }
 
     /// Refuses in a forked child. It comes before any lock, which a thread of the parent may hold.
@@ -331,7 +321,7 @@ impl Context {
                 });
             }
         }
-        self.job.write_postmortem(error);
+        self.job.diagnostics.write_postmortem(error);
     }
 
     /// Fails the job, on every rank.

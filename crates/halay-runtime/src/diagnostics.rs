@@ -4,16 +4,17 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use halay_bootstrap::{ControlHandler, ControlSender, Delivery, Session, Topology};
 use halay_core::settings::Settings;
-use halay_core::{Error, Result};
+use halay_core::{Error, ErrorKind, Result};
 use halay_engine::census::{Census, CensusMessage, Findings};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-use crate::status::Registry;
+use crate::status::{Postmortem, Registry};
 use crate::timeline::{Event, Writer};
 
 /// A frozen rank holds a census up until it counts as lost.
@@ -24,6 +25,7 @@ const EVENTS_HELD: usize = 1024;
 pub struct Diagnostics {
     rank: usize,
     pub registry: Registry,
+    postmortem: Arc<Postmortem>,
     control_sender: ControlSender,
     /// The job's clock is rank 0's, in nanoseconds. It read `origin_ns` at `origin`.
     origin: Instant,
@@ -61,7 +63,7 @@ enum ControlMessage {
 }
 
 impl Diagnostics {
-    pub fn new(session: &Session) -> Self {
+    pub fn new(session: &Session, settings: &Settings) -> Self {
         let (rank, size) = (session.topology().rank(), session.topology().size());
         let (origin, wall) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         let state = State {
@@ -73,6 +75,7 @@ impl Diagnostics {
         let diagnostics = Diagnostics {
             rank,
             registry: Registry::new(session),
+            postmortem: Postmortem::new(session, settings).into(),
             control_sender: session.control_sender(),
             origin,
             origin_ns: AtomicU64::new(wall.as_nanos() as u64),
@@ -100,6 +103,27 @@ impl Diagnostics {
     #[inline]
     pub fn to_own_clock(&self, job_ns: u64) -> u64 {
         job_ns.saturating_sub(self.origin_ns.load(Ordering::Relaxed))
+    }
+
+    /// Leaves a record of this rank's last calls, for the first `failure` alone.
+    #[cold]
+    pub fn write_postmortem(&self, failure: &Error) {
+        let now_ns = self.now_ns();
+        let record = || self.registry.record(now_ns, Some(failure));
+        self.postmortem.write(failure, self.to_job_clock(now_ns), record);
+        if failure.kind() == ErrorKind::Timeout {
+            self.postmortem.wait_for_hung_ranks();
+        }
+    }
+
+    /// The same for a rank whose program may never make another call. A disk can block, so
+    /// another thread writes.
+    fn start_postmortem(&self, failure: Error) {
+        let (postmortem, now_ns) = (self.postmortem.clone(), self.now_ns());
+        let (record, time_ns) =
+            (self.registry.record(now_ns, Some(&failure)), self.to_job_clock(now_ns));
+        let write = move || postmortem.write(&failure, time_ns, || record);
+        let _ = thread::Builder::new().name("halay-record".into()).spawn(write);
     }
 
     /// What all ranks are waiting for, unless they take too long to say.
@@ -264,6 +288,7 @@ impl ControlHandler for Diagnostics {
             Delivery::Attachment(neighbour) => {
                 self.state.lock().census.handle_attachment(neighbour)
             }
+            Delivery::Failure(failure) => self.start_postmortem(failure),
             Delivery::Tick => {
                 self.registry.set_coarse_time(self.now_ns());
                 self.ask_the_time();
@@ -284,8 +309,9 @@ mod tests {
     #[test]
     fn the_job_clock_moves_only_when_the_parents_cannot_be_the_same() {
         const HOUR_NS: u64 = 3_600_000_000_000;
+        let settings = Settings::default();
         let diagnostics =
-            Diagnostics::new(&Session::join(None, &Settings::default(), None).unwrap());
+            Diagnostics::new(&Session::join(None, &settings, None).unwrap(), &settings);
         let (asked_ns, start_ns) = (diagnostics.now_ns(), diagnostics.to_job_clock(0));
         diagnostics.set_clock(asked_ns, diagnostics.to_job_clock(diagnostics.now_ns()));
         assert_eq!(diagnostics.to_job_clock(0), start_ns);

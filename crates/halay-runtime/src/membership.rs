@@ -92,7 +92,7 @@ impl Membership {
         }
         // A rank that made no call after the failure has not heard of it yet.
         if let Some(failure) = self.job.session.news().failure {
-            self.job.write_postmortem(&failure);
+            self.job.diagnostics.write_postmortem(&failure);
         }
         let mut sets = self.sets.lock();
         sets.is_closing = true;

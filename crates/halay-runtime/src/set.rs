@@ -16,6 +16,7 @@ use crate::membership::{Membership, removed};
 use crate::named;
 use crate::ordered::{Ordered, Started};
 use crate::signature::WORLD;
+use crate::status::Label;
 use crate::streams::Streams;
 use crate::ticket::Ticket;
 
@@ -68,6 +69,11 @@ impl Set {
                 Err(attribute(self.context(), error).during(collective.kind))
             }
         }
+    }
+
+    /// Until the result is dropped, ordered calls show as Halay's own, made within `caller`.
+    pub fn label_calls(&self, caller: &'static str) -> Option<Label<'_>> {
+        self.job().check_process().ok().map(|()| self.streams().ordered.label_calls(caller))
     }
 
     /// Makes an ordered call that has no operand.

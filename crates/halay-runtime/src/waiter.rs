@@ -10,6 +10,7 @@ use halay_transport::{Doorbell, Fault, Pacer, sleep};
 
 use crate::context::{Context, Traffic};
 use crate::signature::Signature;
+use crate::status::InCall;
 
 /// After bad news, a call fails only once it has not moved for this long. A rank that exits
 /// abruptly after its last call then fails nobody who can still finish that call, and the rank at
@@ -19,6 +20,8 @@ pub(crate) const GRACE: Duration = Duration::from_millis(250);
 const CAUSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The control thread then finds out which end is at fault, in less time than this.
 const INQUIRY_TIMEOUT: Duration = Duration::from_secs(10);
+/// A transfer this large takes long enough to time from its start, whether or not it waits.
+const TIMED_BYTES: u64 = 256 << 10;
 
 /// What a wait is for, which decides whose departure ends it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,6 +36,9 @@ pub(crate) struct Waiter<'a> {
     context: &'a Context,
     pacer: Pacer,
     pub idle_state: IdleState,
+    /// Whether the wait says anything about who is late.
+    pub is_timed: bool,
+    in_call: Option<InCall<'a>>,
 }
 
 /// What a waiter has seen since anything moved. The next one takes it over, or else a run of short
@@ -48,7 +54,23 @@ pub(crate) struct IdleState {
 impl<'a> Waiter<'a> {
     #[inline]
     pub fn new(context: &'a Context, pacer: Pacer) -> Self {
-        Waiter { context, pacer, idle_state: IdleState::default() }
+        Waiter { context, pacer, idle_state: IdleState::default(), is_timed: true, in_call: None }
+    }
+
+    /// Counts the rest of this waiter's life as time in calls.
+    #[inline]
+    pub fn start_timing(&mut self) {
+        if self.in_call.is_none() && self.is_timed && !self.context.may_wait_for_ever() {
+            self.in_call = Some(self.context.job.diagnostics.registry.call_clock.start());
+        }
+    }
+
+    /// Notes that a transfer is under way.
+    #[inline]
+    pub fn note_transfer(&mut self, signature: &Signature) {
+        if signature.count.saturating_mul(signature.operation.dtype.size() as u64) >= TIMED_BYTES {
+            self.start_timing();
+        }
     }
 
     /// Notes that something moved.
@@ -61,7 +83,11 @@ impl<'a> Waiter<'a> {
     /// See [`Pacer::pause`].
     #[inline]
     pub fn pause(&mut self) -> Option<Duration> {
-        let idle = self.pacer.pause()?;
+        let idle = self.pacer.pause();
+        if self.pacer.is_long() {
+            self.start_timing();
+        }
+        let idle = idle?;
         Some(self.idle_state.since.get_or_insert_with(|| Instant::now() - idle).elapsed())
     }
 

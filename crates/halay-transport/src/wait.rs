@@ -17,6 +17,8 @@ const TIGHT_PASSES: u32 = 256;
 const AWAKE: Duration = Duration::from_millis(2);
 /// Long enough for a peer to wake, so that two ranks do not keep putting each other to sleep.
 const AWAKE_UNYIELDING: Duration = Duration::from_micros(100);
+/// Beside a wait this long, timing the rest of the call costs next to nothing.
+const LONG_WAIT: Duration = Duration::from_micros(20);
 
 /// What a thread may do with its core while it waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +38,7 @@ pub struct Pacer {
     home: Option<usize>,
     idle_passes: u32,
     idle_since: Option<Instant>,
+    is_long: bool,
 }
 
 /// Lets any thread end another's [`sleep`]. A ring before the sleep counts too.
@@ -49,7 +52,7 @@ impl Pacer {
     /// The start of a wait. A thread that finds its core shared moves to the core `home`.
     #[inline]
     pub fn new(patience: WaitMode, home: Option<usize>) -> Self {
-        Pacer { patience, home, idle_passes: 0, idle_since: None }
+        Pacer { patience, home, idle_passes: 0, idle_since: None, is_long: false }
     }
 
     /// Notes that something moved.
@@ -76,7 +79,14 @@ impl Pacer {
             WaitMode::Yield => idle < AWAKE && try_yield(now, self.home),
             WaitMode::Sleep => false,
         };
+        self.is_long = idle >= LONG_WAIT || !stays_awake;
         (!stays_awake).then_some(idle)
+    }
+
+    /// Whether the wait has lasted some microseconds, or is about to.
+    #[inline]
+    pub fn is_long(&self) -> bool {
+        self.is_long
     }
 }
 

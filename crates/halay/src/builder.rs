@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use halay_bootstrap::{Environment, Identity, Session};
+use halay_bootstrap::{Agent, Environment, Identity, Session};
 use halay_core::launcher_connection::RankMessage;
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log, Result};
@@ -37,6 +37,8 @@ pub struct Builder {
     transport: Option<Arc<dyn Transport>>,
     rendezvous: Option<Arc<dyn Rendezvous>>,
     simulated_hosts: Option<Vec<usize>>,
+    /// An elastic worker's. It hears of a failure before the program has handled that.
+    pub(crate) worker_agent: Option<Agent>,
 }
 
 impl Builder {
@@ -143,7 +145,8 @@ impl Builder {
             feature = "cuda" => { Some(Arc::<halay_gpu::Gpu>::default() as _) }
             _ => { None }
         };
-        Set::world(Job::new(session, settings, agent), device).map(|set| World(ProcessSet(set)))
+        let job = Job::new(session, settings, agent.or(self.worker_agent));
+        Set::world(job, device).map(|set| World(ProcessSet(set)))
     }
 }
 

@@ -60,6 +60,7 @@ impl World {
     /// # Ok::<(), halay::Error>(())
     /// ```
     pub fn stop_requested(&self) -> Result<bool> {
+        let _label = self.as_ref().label_calls("stop_requested");
         let handler = HANDLER.lock().clone();
         let mut is_requested =
             u8::from(handler.as_ref().is_some_and(|handler| handler.is_requested.load(SeqCst)));

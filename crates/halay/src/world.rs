@@ -97,7 +97,7 @@ impl World {
         if self.job().check_process().is_ok() {
             let error = self.0.0.fail_job(&format!("gave up: {:.1000}", cause.to_string()));
             // Now and not at shutdown, so that the program's own account of the cause comes last.
-            self.job().write_postmortem(&error);
+            self.job().diagnostics.write_postmortem(&error);
         }
     }
 

@@ -51,6 +51,27 @@ def test_an_exception_ends_the_job_with_its_traceback_last(linger):
     assert lines[-2].endswith("shard-1.bin") and "rank 1" in lines[-1]
 
 
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"], ids=["without the GIL", "with the GIL"])
+def test_a_rank_that_hangs_leaves_its_stack(library, tmp_path):
+    code = f"""
+        import ctypes, halay.numpy as hvd
+        hvd.init()
+        hvd.allreduce(1.0, name="first")
+        def load_shard():
+            ctypes.{library}(None).sleep(600)
+        if hvd.rank() == 1:
+            load_shard()
+        hvd.allreduce(1.0, name="loss")
+    """
+    settings = {"HALAY_FAILURE_DIR": str(tmp_path), "HALAY_STALL_TIMEOUT": "3"}
+    launch_code(2, code, status=1, timeout=60, env=settings)
+    account = subprocess.check_output(["halay", "explain", tmp_path], text=True)
+    assert "at fault: rank 1 (" in account, account
+    hung, waiting = account.split("stack of rank ")[1:]
+    assert hung.startswith("1 (") and "in load_shard" in hung, account
+    assert "in allreduce" in waiting, account
+
+
 def test_under_mpirun_the_others_errors_carry_the_cause():
     job = launch_code(2, FAILING.format(linger=600), launcher="mpirun", status=1, timeout=60)
     assert "gave up: FileNotFoundError: shard-1.bin" in job.stderr

@@ -1,8 +1,12 @@
 //! `halay status`: what the user's jobs on this host are doing.
 
+pub mod explain;
+mod metrics;
 mod text;
+mod words;
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
+use std::thread;
 use std::time::Duration;
 
 use halay_bootstrap::status::{StatusConnection, StatusSocket};
@@ -14,6 +18,8 @@ use crate::failure::Failure;
 /// For a rank to greet, before the next is tried. The last has longer, in case it is only slow.
 const PATIENCE: Duration = Duration::from_millis(500);
 const LAST_PATIENCE: Duration = Duration::from_secs(3);
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,12 +32,19 @@ pub struct Arguments {
     /// Print one JSON object for each job
     #[arg(long)]
     json: bool,
+    /// Ask again every second, until Ctrl-C
+    #[arg(long)]
+    watch: bool,
+    /// Print metrics of this host's ranks in Prometheus's text format. Root sees every user's, in containers too
+    #[arg(long, conflicts_with_all = ["job", "list", "json", "watch"])]
+    prometheus: bool,
 }
 
 /// A job. All but its name and its ranks on this host are unknown if none of those answers.
 #[derive(Serialize)]
 struct Report {
     job: String,
+    user: u32,
     local_ranks: Vec<usize>,
     program: Option<String>,
     size: Option<usize>,
@@ -41,10 +54,32 @@ struct Report {
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let sockets = StatusSocket::all()
-        .map_err(|error| Failure::failed(format!("cannot read /proc/net/unix: {error}")))?;
+    match arguments {
+        Arguments { prometheus: true, .. } => print(&metrics::gather()?),
+        Arguments { watch: true, .. } => watch(arguments),
+        _ => print(&look(arguments)?),
+    }
+}
+
+/// It outlasts a job, since an elastic or restarted one goes on under a new name.
+fn watch(arguments: &Arguments) -> Result<(), Failure> {
+    let start = match arguments.json {
+        true => "",
+        false if io::stdout().is_terminal() => CLEAR_SCREEN,
+        false => "\n",
+    };
+    loop {
+        let outcome = look(arguments);
+        print(&format!("{start}{}", outcome.as_deref().unwrap_or_default()))?;
+        outcome.err().map(Failure::report);
+        thread::sleep(WATCH_INTERVAL);
+    }
+}
+
+fn look(arguments: &Arguments) -> Result<String, Failure> {
+    let sockets = StatusSocket::all().map_err(unlisted)?;
     let wanted = arguments.job.as_deref().unwrap_or_default().trim().to_ascii_lowercase();
-    let mut jobs: Vec<_> = (sockets.chunk_by(|a, b| a.job == b.job))
+    let mut jobs: Vec<_> = (sockets.chunk_by(|a, b| (a.job, a.user) == (b.job, b.user)))
         .filter(|sockets| name(sockets).starts_with(&wanted))
         .filter_map(find)
         .collect();
@@ -60,7 +95,11 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
         Some((report, visit)) => vec![ask(report, visit)?],
         None => jobs.into_iter().map(|(report, _)| report).collect(),
     };
-    print(&reports, arguments.json)
+    if arguments.json { json_lines(&reports) } else { Ok(text::render(&reports)) }
+}
+
+fn unlisted(error: io::Error) -> Failure {
+    Failure::failed(format!("cannot read /proc/net/unix: {error}"))
 }
 
 fn name(sockets: &[StatusSocket]) -> String {
@@ -91,6 +130,7 @@ fn find(sockets: &[StatusSocket]) -> Option<(Report, io::Result<StatusConnection
     let greeting = outcome.as_ref().ok().map(|visit| &visit.greeting);
     let report = Report {
         job: name(sockets),
+        user: sockets[0].user,
         local_ranks: sockets.iter().map(|socket| socket.rank).collect(),
         program: greeting.map(|greeting| greeting.program.clone()),
         size: greeting.map(|greeting| greeting.size),
@@ -114,17 +154,17 @@ fn ask(report: Report, visit: io::Result<StatusConnection>) -> Result<Report, Fa
     Ok(Report { overview: Some(Overview::new(answers)), ..report })
 }
 
-fn print(reports: &[Report], json: bool) -> Result<(), Failure> {
-    let output = if json {
-        let line = |report| serde_json::to_string(report).map(|line| line + "\n");
-        reports.iter().map(line).collect::<Result<_, _>>().map_err(Failure::failed)?
-    } else {
-        text::render(reports)
-    };
-    match io::stdout().write_all(output.as_bytes()) {
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Failure::failed(format!("cannot print: {cause}")))
+fn json_lines(objects: &[impl Serialize]) -> Result<String, Failure> {
+    let line = |object| serde_json::to_string(object).map(|line| line + "\n");
+    objects.iter().map(line).collect::<Result<_, _>>().map_err(Failure::failed)
+}
+
+fn print(output: &str) -> Result<(), Failure> {
+    let mut stdout = io::stdout();
+    stdout.write_all(output.as_bytes()).and_then(|()| stdout.flush()).map_err(|cause| {
+        match cause.kind() {
+            io::ErrorKind::BrokenPipe => Failure::silent(0),
+            _ => Failure::failed(format!("cannot print: {cause}")),
         }
-        _ => Ok(()),
-    }
+    })
 }

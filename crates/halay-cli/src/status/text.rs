@@ -1,15 +1,13 @@
 //! Jobs and their ranks, as tables.
 
-use comfy_table::Table;
-use comfy_table::presets::NOTHING;
-use halay_core::RankSet;
-use halay_runtime::status::{Overview, RankStatus, State, Wait};
+use halay_bootstrap::RECENT;
+use halay_runtime::status::{Overview, RankStatus, SlowLink, State};
 
 use super::Report;
+use super::words::{UNKNOWN, duration, label, pending_calls, ranks, table};
 use crate::terminal::plain;
 
-const CALLS_SHOWN: usize = 10;
-const UNKNOWN: &str = "?";
+const LINKS_SHOWN: usize = 4;
 
 pub fn render(reports: &[Report]) -> String {
     let row = |report: &Report| {
@@ -29,22 +27,12 @@ pub fn render(reports: &[Report]) -> String {
     }
 }
 
-fn details(Overview { pending, most_waited_for, ranks: all }: &Overview) -> String {
-    let call = |wait: &Wait| {
-        [wait.call.clone(), duration(wait.age_s), ranks(&wait.ranks), ranks(&wait.missing)]
-    };
-    let mut text = match pending.len() {
-        0 => "no call is pending\n".into(),
-        _ => table(["pending", "for", "on", "missing"], pending.iter().take(CALLS_SHOWN).map(call)),
-    };
-    if pending.len() > CALLS_SHOWN {
-        text += "and more, which --json lists\n";
-    }
-    let heading = ["rank", "host", "pid", "state", "sent", "received", "last finished"];
-    text += &format!("\n{}", table(heading, all.iter().map(rank_row)));
-    if let Some(RankStatus { rank, host, .. }) = most_waited_for.and_then(|rank| all.get(rank)) {
-        text += &format!("\nmost waited for: rank {rank} ({})\n", plain(host));
-    }
+fn details(overview: &Overview) -> String {
+    let Overview { pending, ranks: all, .. } = overview;
+    let mut text =
+        if pending.is_empty() { "no call is pending\n".into() } else { pending_calls(pending) };
+    let heading = ["rank", "host", "pid", "state", "in calls", "sent", "received", "last finished"];
+    text += &format!("\n{}\n{}", table(heading, all.iter().map(rank_row)), bottleneck(overview));
     let counts =
         all.iter().filter_map(|status| Some((status.rank, status.record.as_ref()?.reconnections)));
     let (healed, counts): (Vec<_>, Vec<_>) = counts.filter(|&(_, count)| count > 0).unzip();
@@ -59,7 +47,49 @@ fn details(Overview { pending, most_waited_for, ranks: all }: &Overview) -> Stri
     text
 }
 
-fn rank_row(status: &RankStatus) -> [String; 7] {
+fn bottleneck(overview: &Overview) -> String {
+    let Overview { most_waited_for, late_share, slow_links, ranks: all, .. } = overview;
+    if let Some(rank) = *most_waited_for {
+        let why = late_share.map(|share| {
+            let (share, seconds) = (percent(share), RECENT.as_secs());
+            format!(", which was late for its calls for {share} of the last {seconds} s")
+        });
+        return format!("most waited for: {}{}\n", label(all, rank), why.unwrap_or_default());
+    }
+    if slow_links.is_empty() {
+        return "no rank is late, and no link stands out\n".into();
+    }
+    let line = |link: &SlowLink| {
+        format!(
+            "slow link: {} to {}, at {}, is busy {} of the time where others need {}\n",
+            label(all, link.from),
+            label(all, link.to),
+            rate(link.bytes_s),
+            percent(link.busy_share),
+            percent(link.usual_busy_share),
+        )
+    };
+    let host = |rank: usize| all.get(rank).map_or(UNKNOWN, |status| &status.host);
+    let ends = |link: &SlowLink| [link.from, link.to].map(host);
+    let mut shared = Vec::from(ends(&slow_links[0]));
+    shared.retain(|host| slow_links.iter().all(|link| ends(link).contains(host)));
+    let suspect = match shared[..] {
+        [host] => format!("all slow links end on {}; ", plain(host)),
+        _ => String::new(),
+    };
+    let lines = String::from_iter(slow_links.iter().take(LINKS_SHOWN).map(line));
+    format!("{lines}no rank is late; {suspect}`halay bench links` tries each card\n")
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}
+
+fn rate(bytes_s: f64) -> String {
+    format!("{:.1} MB/s", bytes_s / 1e6)
+}
+
+fn rank_row(status: &RankStatus) -> [String; 8] {
     let state = match status.state {
         State::Computing => "computing",
         State::InCall => "in a call",
@@ -69,34 +99,14 @@ fn rank_row(status: &RankStatus) -> [String; 7] {
         State::Unreachable => "unreachable",
         State::Unknown => "unknown",
     };
-    let [pid, sent, received, last] =
+    let [pid, in_calls, sent, received, last] =
         status.record.as_ref().map_or_else(Default::default, |record| {
-            let rate = |bytes_s: f64| format!("{:.1} MB/s", bytes_s / 1e6);
             let last = record.recent.first().map_or("nothing".into(), |last| {
                 format!("{}, made {} ago", last.call, duration(last.age_s))
             });
-            [record.pid.to_string(), rate(record.sent_bytes_s), rate(record.received_bytes_s), last]
+            let (sent, received) = (rate(record.sent_bytes_s), rate(record.received_bytes_s));
+            [record.pid.to_string(), percent(record.in_calls_share), sent, received, last]
         });
-    [status.rank.to_string(), status.host.clone(), pid, state.into(), sent, received, last]
-}
-
-fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let mut table = Table::new();
-    table.load_preset(NOTHING).add_row(heading);
-    table.add_rows(rows.map(|row| row.map(|cell| plain(&cell))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt() + "\n"
-}
-
-fn ranks(ranks: &[usize]) -> String {
-    RankSet::from_iter(ranks.iter().copied()).to_string()
-}
-
-fn duration(seconds: Option<f64>) -> String {
-    match seconds {
-        None => UNKNOWN.into(),
-        Some(seconds @ ..120.0) => format!("{seconds:.0} s"),
-        Some(seconds @ ..7200.0) => format!("{:.0} min", seconds / 60.0),
-        Some(seconds) => format!("{:.1} h", seconds / 3600.0),
-    }
+    let (rank, host) = (status.rank.to_string(), status.host.clone());
+    [rank, host, pid, state.into(), in_calls, sent, received, last]
 }

@@ -80,7 +80,7 @@ fn wait_until_busy(rank: &Process) {
 }
 
 /// The name of the job, from that of the rank's socket for `halay status`.
-fn job_of(rank: &Process) -> Option<String> {
+pub fn job_of(rank: &Process) -> Option<String> {
     let (own, table) = (resources(rank), fs::read("/proc/net/unix").unwrap());
     String::from_utf8_lossy(&table).lines().find_map(|row| {
         let (inode, name) = (row.split_whitespace().nth(6)?, row.split_once("@halay-status-")?.1);

@@ -4,6 +4,7 @@ mod bench;
 mod collectives;
 mod doctor;
 mod elastic;
+mod explain;
 mod gpu;
 mod harness;
 mod horovodrun;

@@ -24,6 +24,9 @@ pub trait Driver: Send + 'static {
     /// What other threads see and change, under the engine's lock.
     type Shared: Send;
 
+    /// Whether a call may rightly stay open while nobody waits for it, as a receive may.
+    const MAY_STAY_OPEN: bool = false;
+
     /// Takes the calls that have come.
     fn take_calls(&mut self, context: &Context, shared: &mut Self::Shared);
 
@@ -200,6 +203,7 @@ impl<D: Driver> Engine<D> {
         let (context, bell) = (&*self.context, &*self.doorbell);
         let mut waiter = Waiter::new(context, pacer.unwrap_or(context.job.pacer));
         waiter.idle_state = state.idle_state;
+        waiter.is_timed = !D::MAY_STAY_OPEN || self.has_waiters();
         let (mut interested, mut must_stop) = (Vec::new(), false);
         while !must_stop {
             self.has_news.store(false, Relaxed);

@@ -80,6 +80,8 @@ impl Shared {
 impl Driver for MessageDriver {
     type Shared = Shared;
 
+    const MAY_STAY_OPEN: bool = true;
+
     fn take_calls(&mut self, _: &Context, shared: &mut Shared) {
         self.waits.clone_from(&shared.waits);
         self.pending += shared.inbox.len();
@@ -188,6 +190,7 @@ impl Driver for MessageDriver {
         shared.completed.1 = self.outcomes.bytes;
         for (ticket, description, error) in self.outcomes.calls.drain(..) {
             shared.completed.0 += u64::from(error.is_none());
+            self.context.job.diagnostics.registry.count_calls(error.is_none().into());
             let error = error.map(|error| self.context.about(description, error));
             interested.extend(ticket.finish(error));
         }

@@ -157,6 +157,7 @@ impl BatchRunner {
         counters.protocol_time += Duration::from_nanos(end_ns.saturating_sub(ready_ns));
         counters.named_calls += calls.len() as u64;
         counters.named_batches += 1;
+        context.job.diagnostics.registry.count_calls(calls.len() as u64);
         counters.bytes += calls.clone().map(|call| call.bytes).sum::<u64>();
         self.accounted_ns = end_ns;
 

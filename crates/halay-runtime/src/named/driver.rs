@@ -100,15 +100,16 @@ impl Driver for NamedDriver {
     /// Finishes at most one decision on each runner.
     fn advance(&mut self, context: &Context, waiter: &mut Waiter, bell: &Doorbell) -> Result<bool> {
         let before = self.runners.each_ref().map(BatchRunner::awaited);
-        let explain = |runner: usize, fault| waiter.explain(fault, before[runner], bell);
-        let mut moved = self.negotiate(context).map_err(|fault| explain(MAIN, fault))?;
+        let negotiated = self.negotiate(context);
+        let mut moved = negotiated.map_err(|fault| waiter.explain(fault, before[MAIN], bell))?;
         if let Some(failure) = self.failure.take() {
             return Err(context.spread(failure));
         }
         for (index, runner) in self.runners.iter_mut().enumerate() {
             if runner.is_running {
+                waiter.note_transfer(&runner.signature);
                 let advanced = runner.advance(context, &mut self.counters, &mut self.outcomes);
-                moved |= advanced.map_err(|fault| explain(index, fault))?;
+                moved |= advanced.map_err(|fault| waiter.explain(fault, before[index], bell))?;
             }
         }
         // A forgotten call is found even while others keep moving.

@@ -17,7 +17,7 @@ use crate::call::{Call, Tensor};
 use crate::context::{Context, Traffic};
 use crate::device::{Dispatcher, SharedDevice};
 use crate::signature::{AFTER_REFUSAL, Signature};
-use crate::status::Journal;
+use crate::status::{Journal, Label};
 use crate::timeline::Event;
 use crate::waiter::{Awaited, Waiter};
 
@@ -83,6 +83,12 @@ impl Ordered {
         (self.journal.completed(), self.bytes.load(Ordering::Relaxed))
     }
 
+    /// See [`Journal::label`].
+    pub fn label_calls(&self, caller: &'static str) -> Label<'_> {
+        let started = self.started.load(Ordering::Relaxed) as u64;
+        self.journal.label(self.completed().0 + started + 1, caller)
+    }
+
     /// Notes a call whose arguments were refused. If other ranks are in it, only a call of the same
     /// kind could be taken for it, so the next one says that it follows a refusal if it is such.
     #[cold]
@@ -116,6 +122,7 @@ impl Ordered {
         let mut backends = (first.backend.lock(), second.backend.lock());
         let mut other = second.take_turn(&mut backends.1, second_call);
         let outcome = first.take_turn(&mut backends.0, first_call).finish_beside(&mut other);
+        drop(other);
         drop(backends);
         hand_back(hand_back(outcome, first_call), second_call)
     }
@@ -258,6 +265,7 @@ impl Turn<'_, '_> {
     fn start(&mut self) -> Result<()> {
         let (context, job) = (&*self.stream.context, &*self.stream.context.job);
         self.stream.journal.begin(&self.signature, job.diagnostics.registry.coarse_time());
+        self.waiter.note_transfer(&self.signature);
         if job.settings.check_finite
             && let Some(flaw) = self.call.find_not_finite(&job.kernels)
         {

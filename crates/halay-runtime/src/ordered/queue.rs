@@ -128,14 +128,16 @@ impl Driver for Queue {
         self.calls.is_empty()
     }
 
-    fn advance(&mut self, context: &Context, _: &mut Waiter, _: &Doorbell) -> Result<bool> {
+    fn advance(&mut self, context: &Context, waiter: &mut Waiter, _: &Doorbell) -> Result<bool> {
         let Some(first) = self.calls.front_mut() else { return Ok(false) };
         let Some(mut backend) = self.stream.backend.try_lock() else { return Ok(false) };
         let is_new = first.begun.is_none();
         let begun =
             *first.begun.get_or_insert_with(|| self.stream.begin(&first.call, first.refused));
+        waiter.note_transfer(&begun.signature);
         let mut turn = self.stream.turn(&mut backend, &mut first.call, begun);
         let outcome = if is_new { turn.start() } else { Ok(()) }.and_then(|()| turn.advance());
+        drop(turn);
         drop(backend);
         match outcome {
             Ok(Progress::Done) => self.finish_first(None),

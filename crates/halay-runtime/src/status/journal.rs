@@ -1,8 +1,12 @@
 //! The last ordered calls of one stream, kept at the cost of three stores each.
 
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use parking_lot::Mutex;
 
 use crate::signature::Signature;
 
@@ -18,11 +22,36 @@ pub struct Journal {
     /// low 32 bits and the time. They are written in that order and read in the other, so a slot
     /// whose two sequences agree is whole.
     slots: [[AtomicU64; 3]; SLOTS],
+    /// The calls that Halay made for itself, and within which function, oldest first.
+    labels: Mutex<VecDeque<(RangeInclusive<u64>, &'static str)>>,
 }
+
+/// Labels calls until it is dropped. One made within another's life does nothing.
+pub struct Label<'a>(Option<&'a Journal>);
 
 impl Journal {
     pub fn new(set: u64, members: Arc<[usize]>) -> Self {
-        Journal { set, members, completed: AtomicU64::new(0), slots: Default::default() }
+        let (completed, slots, labels) = Default::default();
+        Journal { set, members, completed, slots, labels }
+    }
+
+    /// Says that the calls from number `first` on are made by Halay, within its function `caller`.
+    /// A user would look for them in vain in the program.
+    pub fn label(&self, first: u64, caller: &'static str) -> Label<'_> {
+        let mut labels = self.labels.lock();
+        if labels.back().is_some_and(|(calls, _)| *calls.end() == u64::MAX) {
+            return Label(None);
+        }
+        if labels.len() == SLOTS {
+            labels.pop_front();
+        }
+        labels.push_back((first..=u64::MAX, caller));
+        Label(Some(self))
+    }
+
+    pub fn caller_of(&self, sequence: u64) -> Option<&'static str> {
+        let labels = self.labels.lock();
+        labels.iter().find(|(calls, _)| calls.contains(&sequence)).map(|&(_, caller)| caller)
     }
 
     #[inline]
@@ -55,6 +84,18 @@ impl Journal {
     #[inline]
     fn slot(&self, sequence: u64) -> &[AtomicU64; 3] {
         &self.slots[sequence as usize % SLOTS]
+    }
+}
+
+impl Drop for Label<'_> {
+    fn drop(&mut self) {
+        if let Some(journal) = self.0
+            && let Some((calls, _)) = journal.labels.lock().back_mut()
+        {
+            // A call that has failed stays pending.
+            let (next, completed) = (journal.completed() + 1, journal.completed());
+            *calls = *calls.start()..=journal.call(next).map_or(completed, |_| next);
+        }
     }
 }
 

@@ -6,20 +6,22 @@ use halay_bootstrap::status::Answer;
 use halay_engine::blame::Response;
 use serde::Serialize;
 
+use super::bottleneck::{SlowLink, late_rank, slow_links, stuck_on};
 use super::record::VERSION;
 use super::registry::JOIN;
 use super::{Operation, Record};
-
-/// A younger call may simply be in progress.
-const NOTABLE_AGE_S: f64 = 1.0;
 
 /// The state of a job.
 #[derive(Clone, Debug, Serialize)]
 pub struct Overview {
     /// The calls that some rank is in, oldest first.
     pub pending: Vec<Wait>,
-    /// The rank that holds the others up now, or else the one that has done so for longest.
+    /// The rank that holds the others up now, or has in the last few seconds.
     pub most_waited_for: Option<usize>,
+    /// For what share of those seconds, unless it holds them up for good.
+    pub late_share: Option<f64>,
+    /// Slowest first. There are none if a rank is late, which distorts the comparison.
+    pub slow_links: Vec<SlowLink>,
     /// Every rank, in order.
     pub ranks: Vec<RankStatus>,
 }
@@ -71,7 +73,11 @@ pub enum State {
 impl Overview {
     /// Of every rank's answer, in order.
     pub fn new(answers: Vec<Answer>) -> Self {
-        let ranks = Vec::from_iter(answers.into_iter().map(RankStatus::new));
+        Overview::of(answers.into_iter().map(RankStatus::new).collect())
+    }
+
+    /// Of every rank, in order.
+    pub fn of(ranks: Vec<RankStatus>) -> Self {
         let mut calls = BTreeMap::<_, Vec<(usize, &Operation)>>::new();
         for (rank, record) in records(&ranks) {
             for operation in &record.pending {
@@ -81,12 +87,17 @@ impl Overview {
         }
         let mut pending = Vec::from_iter(calls.values().map(|callers| Wait::new(callers, &ranks)));
         pending.sort_by(|a, b| b.age_s.unwrap_or(0.0).total_cmp(&a.age_s.unwrap_or(0.0)));
-        Overview { most_waited_for: most_waited_for(&pending, &ranks), pending, ranks }
+        let stuck_on = stuck_on(&pending, &ranks);
+        let (late, late_share) = late_rank(&pending, &ranks).filter(|_| stuck_on.is_none()).unzip();
+        let most_waited_for = stuck_on.or(late);
+        let slow_links = if most_waited_for.is_none() { slow_links(&ranks) } else { Vec::new() };
+        Overview { most_waited_for, late_share, slow_links, pending, ranks }
     }
 }
 
 impl RankStatus {
-    fn new(Answer { rank, host, status }: Answer) -> Self {
+    /// Of what came of asking it.
+    pub fn new(Answer { rank, host, status }: Answer) -> Self {
         let parse = |json: &Vec<u8>| serde_json::from_slice::<Record>(json).ok();
         let record =
             status.as_ref().ok().and_then(parse).filter(|record| record.version == VERSION);
@@ -133,29 +144,6 @@ impl Wait {
     }
 }
 
-fn most_waited_for(pending: &[Wait], ranks: &[RankStatus]) -> Option<usize> {
-    let (mut now, mut ever) = (BTreeMap::<usize, f64>::new(), BTreeMap::<usize, f64>::new());
-    for wait in pending {
-        let age_s = wait.age_s.unwrap_or(NOTABLE_AGE_S);
-        let is_late = |&&rank: &&usize| {
-            age_s >= NOTABLE_AGE_S || ranks.get(rank).is_some_and(|own| own.record.is_none())
-        };
-        for &rank in wait.missing.iter().filter(is_late) {
-            *now.entry(rank).or_default() += age_s * wait.ranks.len() as f64;
-        }
-    }
-    for (&rank, waited_s) in records(ranks).flat_map(|(_, record)| &record.waited_for_s) {
-        *ever.entry(rank).or_default() += waited_s;
-    }
-    // A rank that is itself in a call may only be passing on another's delay.
-    let is_source = |rank: usize| ranks.get(rank).is_some_and(|own| own.state != State::InCall);
-    let worst_now = now
-        .iter()
-        .rev()
-        .max_by(|(a, a_s), (b, b_s)| is_source(**a).cmp(&is_source(**b)).then(a_s.total_cmp(b_s)));
-    worst_now.or_else(|| ever.iter().max_by(|a, b| a.1.total_cmp(b.1))).map(|(&rank, _)| rank)
-}
-
-fn records(ranks: &[RankStatus]) -> impl Iterator<Item = (usize, &Record)> {
+pub(super) fn records(ranks: &[RankStatus]) -> impl Iterator<Item = (usize, &Record)> {
     ranks.iter().filter_map(|status| Some((status.rank, status.record.as_ref()?)))
 }

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use halay_bootstrap::LinkLoad;
 use halay_core::RankSet;
 use serde::{Deserialize, Serialize};
 
 /// Raise it when a field changes its meaning or goes.
 pub const VERSION: u32 = 1;
 
-/// What one rank is doing, and did last.
+/// What one rank is doing, and did last. Older records lack some of the fields.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Record {
     /// Of this format.
     pub version: u32,
@@ -17,12 +19,23 @@ pub struct Record {
     pub pid: u32,
     /// Why the job has failed.
     pub failure: Option<String>,
-    /// Over its links, in the last ten seconds or so.
+    /// Over its links, in the last five seconds or so.
     pub sent_bytes_s: f64,
     /// Likewise.
     pub received_bytes_s: f64,
+    /// The share of that time that it spent in calls.
+    pub in_calls_share: f64,
+    /// Its busiest TCP links to other hosts, over that time.
+    pub links: Vec<LinkLoad>,
+    /// Over its links, since the start.
+    pub sent_bytes: u64,
+    /// Likewise.
+    pub received_bytes: u64,
+    /// The calls that it has finished.
+    pub calls: u64,
+    /// The time that it has spent in calls.
+    pub in_calls_s: f64,
     /// How often one of its connections has moved to a new socket.
-    #[serde(default)]
     pub reconnections: u64,
     /// Its streams of ordered calls.
     pub streams: Vec<Stream>,
@@ -34,6 +47,27 @@ pub struct Record {
     pub recent: Vec<Operation>,
     /// For each rank that was ever the last to submit a named call, how long this one waited for it.
     pub waited_for_s: BTreeMap<usize, f64>,
+    /// Only in a file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub postmortem: Option<Circumstances>,
+}
+
+/// What `halay explain` needs beside a rank's calls.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Circumstances {
+    /// When the rank heard of the failure, in seconds since 1970 on rank 0's clock.
+    pub time_s: f64,
+    /// The rank's.
+    pub host: String,
+    /// Likewise.
+    pub program: String,
+    /// Whether a call had passed its timeout.
+    pub is_stall: bool,
+    /// The rank that the failure blames, or the two ends of a path, or none.
+    pub blamed: Vec<usize>,
+    /// Those of the program's threads, if its language can tell.
+    pub stack: Option<String>,
 }
 
 /// A process set, or the messages from one rank to another.
@@ -66,12 +100,14 @@ mod tests {
 
     #[test]
     fn version_1_is_still_read_and_written() {
-        let mut stored: serde_json::Value =
+        let stored: serde_json::Value =
             serde_json::from_str(include_str!("../../tests/fixtures/record-1.json")).unwrap();
         let record: Record = serde_json::from_value(stored.clone()).unwrap();
         assert_eq!((record.version, record.pending[0].sequence), (VERSION, Some(3)));
         assert_eq!(record.streams[0].ranks.to_string(), "ranks 0-3");
-        stored["reconnections"] = 0.into();
-        assert_eq!(serde_json::to_value(&record).unwrap(), stored);
+        let written = serde_json::to_value(&record).unwrap();
+        for (key, value) in stored.as_object().unwrap() {
+            assert_eq!(&written[key], value, "{key}");
+        }
     }
 }

@@ -40,6 +40,7 @@ impl Checkpoints {
     /// It fails if the newest checkpoint there is of another run, or if another job has saved there
     /// since this one last loaded or saved.
     pub fn save(&self, ranks: &ProcessSet, state: &(impl State + ?Sized)) -> Result<()> {
+        let _label = ranks.0.label_calls("Checkpoints::save");
         let (_saving, known) = (SaveGuard::new(), JobHistory::of(ranks));
         // Before the first call, so that the survivors of rank 0 know whatever it writes as theirs.
         let job = known.lock().job;
@@ -57,6 +58,7 @@ impl Checkpoints {
     /// A damaged checkpoint is left in place, and is an error unless another host has a good copy.
     /// So are checkpoints of different runs, on one host or on several.
     pub fn load(&self, ranks: &ProcessSet, state: &mut (impl State + ?Sized)) -> Result<bool> {
+        let _label = ranks.0.label_calls("Checkpoints::load");
         let own = Listing::of(&self.directory).and_then(Listing::newest);
         let all = ranks.gather_values(&own.map_err(|error| failure(ranks, &error)), 0)?;
         let mut choice = all.map_or(Ok(Choice::default()), |all| {

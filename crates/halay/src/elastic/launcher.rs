@@ -15,7 +15,7 @@ use halay_engine::Heartbeats;
 use parking_lot::{Condvar, Mutex};
 
 use crate::{Builder, Rendezvous, World};
-use halay_runtime::launcher_connection::{self, LauncherConnection};
+use halay_runtime::launcher_connection::LauncherConnection;
 
 /// Silence is counted in these, so that a job which is suspended as a whole gives nothing up.
 const TICK: Duration = Duration::from_secs(1);
@@ -100,6 +100,7 @@ impl Launcher {
             let place = self.line.wait(|group| group.place)?;
             let meeting = Meeting { line: self.line.clone(), place };
             let mut builder = builder.clone().rendezvous(meeting);
+            builder.worker_agent = Some(self.agent.clone());
             // The trace of the group that failed is the one that a user will want.
             if let Some(path) = builder.read_settings()?.0.timeline.filter(|_| place.group > 1) {
                 builder =
@@ -135,11 +136,6 @@ impl Launcher {
 
     /// Returns once the launcher has heard, so that this worker's end is not taken for a loss.
     pub fn give_up(&self, cause: &Error) {
-        if cause.kind() == ErrorKind::Timeout {
-            let size = self.line.inbox.lock().group.place.map_or(0, |place| place.size);
-            let stalled = RankMessage::Stalled((0..size).into(), abridged(cause));
-            launcher_connection::send_once(&self.agent, &stalled);
-        }
         self.send(&RankMessage::GivesUp(abridged(cause)));
         let _ = self.line.wait(|group| group.is_finished.then_some(()));
     }

@@ -137,6 +137,8 @@ impl Member {
     /// It applies wholly or not at all: after an error, `state` is as it was, and this rank holds
     /// either its former commit or the whole new one.
     pub fn sync(&mut self, state: &mut (impl State + ?Sized)) -> Result<()> {
+        let world = self.world.clone();
+        let _label = world.as_ref().label_calls("sync");
         let NewestCommit { source, exists, .. } = self.begin_sync()?;
         // First, so that whoever gets the state can also go on with the run's checkpoints.
         checkpoint::share(&self.world)?;
@@ -162,6 +164,7 @@ impl Member {
     /// program that keeps and spreads its commits itself, and then calls
     /// [`end_sync`](Self::end_sync). It is an ordered call.
     pub fn begin_sync(&mut self) -> Result<NewestCommit> {
+        let _label = self.world.as_ref().label_calls("sync");
         self.is_synced = false;
         let held = self.world.allgather_values(&(self.commits, self.has_lost_commit))?;
         self.newest = held.iter().map(|&(commits, _)| commits).max().unwrap_or(0);
@@ -211,6 +214,7 @@ impl Member {
     /// gone. It is an ordered call, in an elastic job. The state must be fit to commit.
     pub fn check_hosts(&self) -> Result<()> {
         let Some(launcher) = &self.launcher else { return Ok(()) };
+        let _label = self.world.as_ref().label_calls("commit or check_hosts");
         let mut must_regroup = u8::from(launcher.must_regroup());
         self.world.allreduce(&mut must_regroup, Op::Max)?;
         if must_regroup == 0 {
@@ -236,7 +240,8 @@ impl Member {
     /// `state` is committed first.
     ///
     /// It returns `cause` itself in a job of fixed size, and for an error that a new group cannot
-    /// cure. A mismatch, a stall, a NaN or a bad checkpoint then ends the whole job.
+    /// cure. A mismatch, a NaN or a bad checkpoint then ends the whole job. After a stall, the
+    /// workers that were in no call are put out, and if there are none the job ends.
     pub fn regroup(&mut self, state: &(impl State + ?Sized), cause: Error) -> Result<()> {
         if cause.kind() == ErrorKind::HostsUpdated {
             self.keep(state)?;
@@ -252,6 +257,7 @@ impl Member {
         match cause.kind() {
             HostsUpdated | PeerLost | PeerLeft => {}
             System | Device if cause.rank().is_some_and(|rank| rank != self.world.rank()) => {}
+            Timeout if cause.rank().is_none() => {}
             Mismatch | Timeout | NotFinite | Checkpoint => {
                 launcher.give_up(&cause);
                 return Err(cause);
@@ -263,7 +269,11 @@ impl Member {
         self.world.shutdown();
         self.is_synced = false;
         let entered = launcher.enter(&self.builder, self.commits > 0);
-        let next = entered.map_err(|error| if is_planned { error } else { error.during(cause) })?;
+        let next = entered.map_err(|error| match cause.kind() {
+            HostsUpdated => error,
+            Timeout => cause,
+            _ => error.during(cause),
+        })?;
         checkpoint::carry_over(&self.world, &next);
         self.world = next;
         Ok(())

@@ -12,6 +12,7 @@ use halay_runtime::call::{Collective, Operand, invalid, share_of_rows};
 impl ProcessSet {
     /// Whether `flag` is true on any rank.
     pub fn any(&self, flag: bool) -> Result<bool> {
+        let _label = self.0.label_calls("any");
         self.reduce_flag(flag, Op::BitOr)
     }
 
@@ -24,6 +25,7 @@ impl ProcessSet {
     /// });
     /// ```
     pub fn all(&self, flag: bool) -> Result<bool> {
+        let _label = self.0.label_calls("all");
         self.reduce_flag(flag, Op::BitAnd)
     }
 
@@ -38,11 +40,13 @@ impl ProcessSet {
     /// });
     /// ```
     pub fn arg_min<B: BufferMut + ?Sized>(&self, buffer: &mut B) -> Result<Vec<usize>> {
+        let _label = self.0.label_calls("arg_min");
         self.locate(buffer, Op::Min)
     }
 
     /// As [`arg_min`](Self::arg_min), by [`Op::Max`].
     pub fn arg_max<B: BufferMut + ?Sized>(&self, buffer: &mut B) -> Result<Vec<usize>> {
+        let _label = self.0.label_calls("arg_max");
         self.locate(buffer, Op::Max)
     }
 
@@ -62,6 +66,7 @@ impl ProcessSet {
         indices: &[u64],
         values: &B,
     ) -> Result<(Vec<u64>, Vec<B::Element>)> {
+        let _label = self.0.label_calls("allreduce_sparse");
         let mut gathered = Gathered::empty();
         let operand = memory(values).rows().and_then(|(rows, _)| match indices.len() {
             count if count == rows => Ok(gathered.operand(values, None)),
@@ -111,6 +116,7 @@ impl ProcessSet {
         buffer: &mut B,
         mut combine: impl FnMut(&mut [B::Element], &[B::Element]),
     ) -> Result<()> {
+        let _label = self.0.label_calls("allreduce_with");
         // A shape that does not fit is refused by the call below.
         let rows = memory(buffer).rows().map_or(0, |(rows, _)| rows);
         let share = |rank| share_of_rows(rows, rank, self.size()).len();

@@ -24,6 +24,7 @@ impl ProcessSet {
     where
         T: Serialize + DeserializeOwned,
     {
+        let _label = self.0.label_calls("broadcast_value");
         let mut bytes = if self.rank() == root { write(value) } else { Vec::new() };
         let mut length = bytes.len() as u64;
         self.broadcast(&mut length, root)?;
@@ -47,6 +48,7 @@ impl ProcessSet {
     /// });
     /// ```
     pub fn allgather_values<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        let _label = self.0.label_calls("allgather_values");
         self.read_all(self.allgather(&write(value))?)
     }
 
@@ -62,6 +64,7 @@ impl ProcessSet {
     where
         T: Serialize + DeserializeOwned,
     {
+        let _label = self.0.label_calls("gather_values");
         self.gather(&write(value), root)?.map(|all| self.read_all(all)).transpose()
     }
 
@@ -77,6 +80,7 @@ impl ProcessSet {
     where
         T: Serialize + DeserializeOwned,
     {
+        let _label = self.0.label_calls("scatter_values");
         let parts: Vec<_> = values.iter().filter(|_| self.rank() == root).map(write).collect();
         let splits: Vec<_> = parts.iter().map(Vec::len).collect();
         self.read(&self.scatter(&parts.concat(), Some(&splits), root)?, root)

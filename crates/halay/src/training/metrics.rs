@@ -32,6 +32,7 @@ impl Metrics {
     /// Gives every rank the mean of each name that any has added, and starts afresh. It is an
     /// ordered call.
     pub fn average(&mut self, ranks: &ProcessSet) -> Result<BTreeMap<String, f64>> {
+        let _label = ranks.0.label_calls("Metrics::average");
         let mut all = Metrics::default();
         for (name, total) in ranks.allgather_values(&self.totals)?.into_iter().flatten() {
             all.absorb(name, total);

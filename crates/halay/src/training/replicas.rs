@@ -22,6 +22,7 @@ use crate::checkpoint::{Snapshot, State, restore_or_undo};
 /// });
 /// ```
 pub fn broadcast(ranks: &ProcessSet, state: &mut (impl State + ?Sized), root: usize) -> Result<()> {
+    let _label = ranks.0.label_calls("training::broadcast");
     let (mut snapshot, is_root) = (Snapshot::default(), ranks.rank() == root);
     let during = |error: Error| error.during("broadcast of a state");
     agree(ranks, if is_root { state.save(&mut snapshot) } else { Ok(()) }).map_err(during)?;
@@ -43,6 +44,7 @@ pub fn broadcast(ranks: &ProcessSet, state: &mut (impl State + ?Sized), root: us
 /// });
 /// ```
 pub fn check_replicas(ranks: &ProcessSet, state: &(impl State + ?Sized)) -> Result<()> {
+    let _label = ranks.0.label_calls("check_replicas");
     let (mut own, mut first) = (Snapshot::default(), Snapshot::default());
     agree(ranks, state.save(&mut own)).map_err(|error| error.during("check of the replicas"))?;
     let is_first = ranks.rank() == 0;

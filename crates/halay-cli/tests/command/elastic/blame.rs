@@ -67,18 +67,16 @@ fn a_rank_that_hangs_in_its_own_code() {
 }
 
 #[test]
-fn a_worker_that_hangs_in_its_own_code() {
+fn workers_that_wait_for_each_other() {
     as_rank(|| {
         Member::join(halay::Builder::new())?.run(&mut Snapshot::default(), |member, _| {
-            if env::var("HALAY_WORKER")? == "2" {
-                hang();
-            }
-            Ok(member.world().barrier()?)
+            let call = member.world().submit(format!("w{}", member.world().rank()));
+            Ok(call.allreduce(1u32, Op::Sum)?.wait()?)
         })?;
         Ok(())
     });
-    let cases = [("", "worker 2 (b), which was rank 2, failed first")];
-    assert_last_lines("--min-np 4 -x HALAY_STALL_TIMEOUT=3", &cases);
+    let cases = [("", "the ranks waited for each other")];
+    assert_last_lines("--min-np 2 -x HALAY_STALL_TIMEOUT=3", &cases);
 }
 
 #[test]

@@ -169,3 +169,22 @@ fn a_program_that_cannot_train_is_not_started_for_ever() {
     elastic(&format!("{} bench allreduce", crate::harness::HALAY)).failed(2, "this job is elastic");
     elastic("true").succeeded();
 }
+
+#[test]
+fn a_worker_that_hangs_in_its_own_code_is_put_out() {
+    as_trainee_with(|_, training| {
+        if worker() == 0 && training.step == 3 {
+            std::thread::sleep(10 * PATIENCE);
+        }
+        Ok(())
+    });
+    let site = Site::offering("");
+    let job = site.start("-H a,b,c --min-np 2 -x HALAY_STALL_TIMEOUT=4");
+    let first = Group::of(3, &job);
+    let hung = first.process(0);
+    await_remark(&job, "halay: worker 0 (a) hangs in its own code: as rank 0, it made no call");
+    let second = Group::of(2, &job);
+    assert_eq!((second.step, &second.pids[..]), (2, &first.pids[1..]));
+    assert!(hung.ends_within(PATIENCE));
+    site.finish(job, 2);
+}

@@ -10,7 +10,7 @@ mod restarts;
 mod saves;
 mod stops;
 mod suspension;
-mod trainee;
+pub mod trainee;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -22,16 +22,16 @@ use tempfile::TempDir;
 use crate::harness::{Finished, HALAY, Process, Running, isolated};
 
 /// A job's working directory, where the file `hosts` says what `cat hosts` discovers.
-struct Site(TempDir);
+pub struct Site(TempDir);
 
 impl Site {
-    fn offering(hosts: &str) -> Self {
+    pub fn offering(hosts: &str) -> Self {
         let site = Site(TempDir::new().unwrap());
         site.offer(hosts);
         site
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 
@@ -41,7 +41,7 @@ impl Site {
     }
 
     /// `halay run FLAGS` with the current test as the program. A login is only a fresh shell.
-    fn command(&self, flags: &str) -> Command {
+    pub fn command(&self, flags: &str) -> Command {
         // A shell starts tests in the background with Ctrl-C ignored, which the launcher respects.
         let mut command = isolated("env");
         command.args(["--default-signal", HALAY, "run", "--rsh", "sh -c 'exec \"$@\"'"]);
@@ -57,7 +57,7 @@ impl Site {
         command
     }
 
-    fn start(&self, flags: &str) -> Running {
+    pub fn start(&self, flags: &str) -> Running {
         Running::start(&mut self.command(flags))
     }
 

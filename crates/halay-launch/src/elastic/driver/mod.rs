@@ -3,13 +3,12 @@
 
 mod workers;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use halay_core::RankSet;
-use halay_core::launcher_connection::RankMessage;
 use halay_engine::Heartbeats;
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
@@ -30,6 +29,8 @@ const LONGEST_TICK: Duration = Duration::from_millis(500);
 const FEWEST_TICKS_PER_TIMEOUT: u32 = 8;
 /// How long a newcomer waits for others that are starting.
 const COMPANY: Duration = Duration::from_secs(2);
+/// How long after a stall the workers that were in a call have to say so.
+const STALL_REPORTS: Duration = Duration::from_secs(5);
 
 /// Runs `job` once, until nothing of it is left. After an error, no worker has started.
 pub async fn supervise(
@@ -55,7 +56,6 @@ pub async fn supervise(
         }
         driver.act();
     }
-    driver.name_the_stalled();
     Ok(driver.supervisor.finish(signals).await)
 }
 
@@ -81,8 +81,6 @@ struct Driver<'a> {
     names: HashMap<usize, String>,
     /// The first since the latest group formed.
     first_loss: Option<Loss>,
-    /// After a stall, the names of the group's workers that have not said that they were waiting.
-    absentees: Option<BTreeMap<usize, String>>,
 }
 
 struct Loss {
@@ -103,6 +101,7 @@ impl<'a> Driver<'a> {
             silence_ticks: job.patience().silence.map_or(u64::MAX, in_ticks),
             remote_silence_ticks: in_ticks(over_ssh.limit()),
             gathering_ticks: elastic.timeout.map_or(u64::MAX, in_ticks),
+            stall_ticks: in_ticks(STALL_REPORTS),
             company_ticks: in_ticks(COMPANY),
         };
         let mut driver = Driver {
@@ -119,7 +118,6 @@ impl<'a> Driver<'a> {
             last_warning: None,
             names: HashMap::new(),
             first_loss: None,
-            absentees: None,
         };
         match &elastic.discovery_script {
             Some(script) => driver.discover_after(Duration::ZERO, script.clone()),
@@ -137,7 +135,6 @@ impl<'a> Driver<'a> {
 
     fn judge(&mut self, event: Event) {
         match event {
-            Event::RankMessage(worker, RankMessage::Stalled(..)) => self.note_waiting(worker),
             Event::Stopped(..) => {}
             Event::RankMessage(worker, rank_message) => {
                 self.membership.handle_rank_message(worker, rank_message)
@@ -153,31 +150,6 @@ impl<'a> Driver<'a> {
                 workers.into_iter().for_each(|worker| self.lose(worker, cause.clone(), code));
             }
             Event::Severed(workers, fault) => self.lose_all(workers, fault),
-        }
-    }
-
-    fn note_waiting(&mut self, worker: usize) {
-        let named = |(&worker, name)| {
-            Some((worker, format!("{name}, which was rank {},", self.membership.rank_of(worker)?)))
-        };
-        let group = || self.names.iter().filter_map(named).collect();
-        // The end of the job may wake the worker that was stuck.
-        if self.supervisor.stage < Stage::Terminated {
-            self.absentees.get_or_insert_with(group).remove(&worker);
-        }
-    }
-
-    /// The worker that gave the job up over a stall was only waiting.
-    fn name_the_stalled(&mut self) {
-        if let Some(Ok(Outcome::Broken { cause, .. })) = &mut self.supervisor.result
-            && let Some(absentees) = &self.absentees
-            && let Some(first) = absentees.values().next()
-        {
-            let more = absentees.len() - 1;
-            let more = if more > 0 { format!(" and {more} more") } else { String::new() };
-            *cause = format!(
-                "{first}{more} failed first: the others waited in vain for a call: {cause}"
-            );
         }
     }
 

@@ -6,7 +6,7 @@ use std::mem;
 use halay_core::launcher_connection::{FailureKind, Notice, Place};
 
 use super::{Action, Failure, Membership, Phase, Worker};
-use crate::blame::suspect;
+use crate::blame::{Stall, suspect};
 
 impl Membership {
     /// Acts on all that is known.
@@ -15,6 +15,7 @@ impl Membership {
             return;
         }
         self.expel_the_silent();
+        self.expel_the_hung();
         if self.has_state && !self.any(|worker| worker.holds_state) {
             self.fail(Failure::AllLost);
         } else if self.gathering.is_some() {
@@ -45,6 +46,26 @@ impl Membership {
                 number,
                 "is frozen or unreachable: it gave no answer within HALAY_PEER_TIMEOUT",
             );
+        }
+    }
+
+    /// After a stall, a worker that was waited for and was in no call is stuck in its own code. It
+    /// still answers ticks, since a thread of Halay's does that.
+    fn expel_the_hung(&mut self) {
+        let Some(gathering) = &self.gathering else { return };
+        let has_stalled = gathering.complaints.values().any(|said| said.kind == FailureKind::Stall);
+        if !has_stalled || gathering.ticks <= self.rules.stall_ticks {
+            return;
+        }
+        let absent = BTreeSet::from_iter(self.stall.absentees().take(self.group.len()));
+        for number in self.select(|worker| worker.phase == Phase::Placed) {
+            if let Some(rank) = self.rank_of(number).filter(|rank| absent.contains(rank)) {
+                let fault = format!(
+                    "hangs in its own code: as rank {rank}, it made no call while the others \
+                     waited for HALAY_STALL_TIMEOUT"
+                );
+                self.expel(number, &fault);
+            }
         }
     }
 
@@ -117,6 +138,10 @@ impl Membership {
         let Some((rank, said, host)) =
             found.and_then(|(rank, said)| Some((rank, said, at(rank)?.seat.host)))
         else {
+            if let Some(said) = complaints.values().find(|said| said.kind == FailureKind::Stall) {
+                let why = format!("the ranks waited for each other: {}", said.text);
+                return self.fail(Failure::Hopeless(why));
+            }
             let why = complaints.into_values().next().map(|said| said.text);
             return self.fail(Failure::Stuck(why.unwrap_or_default()));
         };
@@ -157,6 +182,7 @@ impl Membership {
         let on_one_host = seats.iter().all(|seat| seat.is_local)
             || seats.iter().all(|seat| seat.host == seats[0].host);
         (self.number, self.gathering, self.is_told_to_regroup) = (self.number + 1, None, false);
+        self.stall = Stall::default();
         self.actions.push_back(Action::Announce(self.number, group.clone()));
         for (rank, &number) in group.iter().enumerate() {
             self.workers.entry(number).and_modify(|worker| {

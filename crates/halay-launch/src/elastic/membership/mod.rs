@@ -14,6 +14,7 @@ use std::mem;
 use halay_core::launcher_connection::{FailureReport, Notice, RankMessage};
 
 use super::Sizes;
+use crate::blame::Stall;
 
 /// Times are in ticks, so that a job which is suspended as a whole loses nobody.
 #[derive(Clone, Copy)]
@@ -26,6 +27,8 @@ pub struct Rules {
     pub remote_silence_ticks: u64,
     /// How long a group may take to gather.
     pub gathering_ticks: u64,
+    /// How long after a stall the workers that were in a call have to say so.
+    pub stall_ticks: u64,
     /// How long a newcomer waits for others that are starting, to save the group a reset.
     pub company_ticks: u64,
 }
@@ -72,6 +75,8 @@ pub struct Membership {
     group: Vec<usize>,
     /// `None` while the group runs.
     gathering: Option<Gathering>,
+    /// The ranks of that group that have said that they were in a call when one timed out.
+    stall: Stall,
     is_told_to_regroup: bool,
     /// Whether any worker has held the job's state.
     has_state: bool,
@@ -123,6 +128,7 @@ impl Membership {
             number: 0,
             group: Vec::new(),
             gathering: Some(Gathering { is_explained: true, ..Gathering::default() }),
+            stall: Stall::default(),
             is_told_to_regroup: false,
             has_state: false,
             is_over: false,
@@ -205,6 +211,7 @@ impl Membership {
                     self.tell(guest, Notice::Ticket(text.clone()));
                 }
             }
+            (RankMessage::Stalled(among, text), Some(rank)) => self.stall.add(rank, &among, text),
             (RankMessage::Synced, Some(_)) => (worker.holds_state, self.has_state) = (true, true),
             (RankMessage::Done, Some(_)) if worker.phase == Phase::Placed => {
                 worker.phase = Phase::Done

@@ -36,6 +36,7 @@ impl Job {
             silence_ticks: SILENCE_TICKS,
             remote_silence_ticks: 2 * SILENCE_TICKS,
             gathering_ticks: 1000,
+            stall_ticks: 3,
             company_ticks: 2,
         });
         Job { membership, processes: BTreeMap::new(), started: 0, failure: None }
@@ -188,4 +189,26 @@ fn a_host_that_is_cut_off_goes_out_as_a_whole() {
     });
     assert!(expelled.eq([0, 1]));
     assert!(membership.actions.contains(&Action::Announce(2, vec![2, 3, 4])));
+}
+
+#[test]
+fn a_stall_puts_out_the_worker_that_was_in_no_call_and_not_one_that_is_slow_to_come() {
+    let mut membership = Job::new(1, 4).membership;
+    (0..4).for_each(|number| membership.enrol(number, RankOrder::default()));
+    (0..4).for_each(|number| membership.handle_rank_message(number, RankMessage::Ready(None)));
+    (0..4).for_each(|number| membership.handle_rank_message(number, RankMessage::Synced));
+    // Worker 2 hangs, and 3 is not of the set.
+    for number in [0, 1] {
+        membership.handle_rank_message(number, RankMessage::Stalled((0..3).into(), "".into()));
+    }
+    let said = FailureReport { kind: FailureKind::Stall, blamed: vec![], text: "".into() };
+    membership.handle_rank_message(0, RankMessage::Ready(Some(said.clone())));
+    for _ in 0..20 {
+        membership.handle_tick();
+        (0..4).for_each(|number| membership.handle_rank_message(number, RankMessage::Alive));
+    }
+    for number in [1, 3] {
+        membership.handle_rank_message(number, RankMessage::Ready(Some(said.clone())));
+    }
+    assert!(membership.actions.contains(&Action::Announce(2, vec![0, 1, 3])));
 }

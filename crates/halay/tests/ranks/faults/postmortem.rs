@@ -12,9 +12,13 @@ fn lose_rank_1_after_a_few_calls() {
     world.submit("fc1.weight").allreduce(1f32, Op::Sum).unwrap().wait().unwrap();
     (0..40).for_each(|_| world.allreduce(&mut [0u16; 3], Op::Max).unwrap());
     if world.rank() == 1 {
+        // The others begin their barriers before they send.
+        (0..world.size()).step_by(2).for_each(|from| world.receive(&mut 0u8, from).unwrap());
         process::exit(0);
     }
-    world.barrier().unwrap_err();
+    let barrier = world.start().barrier().unwrap();
+    let _ = world.send(&0u8, 1);
+    barrier.wait().unwrap_err();
 }
 
 #[test]
@@ -30,7 +34,7 @@ fn each_survivor_leaves_its_last_calls_in_the_failure_directory() {
         assert_says(file.display(), &format!("-rank-{rank}.json"));
         let record: Record = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
         assert_says(record.failure.unwrap(), "rank 1 (");
-        assert_eq!(record.pending[0].call, "barrier (call 41)");
+        assert!(record.pending.iter().any(|call| call.call == "barrier (call 41)"));
         assert!(record.recent.iter().any(|last| last.call == "allreduce (call 40, max of 3 u16)"));
     }
 }
@@ -39,10 +43,11 @@ fn each_survivor_leaves_its_last_calls_in_the_failure_directory() {
 fn without_a_usable_directory_they_go_to_the_log() {
     as_rank(lose_rank_1_after_a_few_calls);
     let outputs = Job::new(2).set("HALAY_LOG", "info").succeed();
-    assert_says(&outputs[0], "rank 0 had last finished allreduce");
+    assert_says(&outputs[0], "rank 0 had last finished ");
+    assert_says(&outputs[0], "allreduce");
     let outputs = Job::new(2).set("HALAY_FAILURE_DIR", "/dev/null/x").succeed();
     assert_says(&outputs[0], "cannot write to HALAY_FAILURE_DIR");
-    assert_says(&outputs[0], "it had last finished allreduce");
+    assert_says(&outputs[0], "it had last finished ");
 }
 
 #[test]

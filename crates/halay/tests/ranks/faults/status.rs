@@ -37,12 +37,14 @@ fn a_busy_rank_0_is_the_one_most_waited_for() {
             .flat_map(|wait| &wait.ranks)
             .count()
             == 3
+            && all.most_waited_for.is_some()
     };
     let look = |_| {
         std::thread::sleep(Duration::from_millis(300));
         overview(pid).filter(is_old)
     };
-    let Overview { mut pending, most_waited_for, ranks: all } = (0..200).find_map(look).unwrap();
+    let Overview { mut pending, most_waited_for, ranks: all, .. } =
+        (0..200).find_map(look).unwrap();
 
     pending.sort_by(|a, b| a.call.cmp(&b.call));
     let waits = pending.iter().map(|wait| (&wait.call[..], &wait.ranks[..], &wait.missing[..]));
