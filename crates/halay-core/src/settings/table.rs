@@ -254,8 +254,8 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_FAILURE_DIR",
         default: None,
-        meaning: "The directory in which each rank writes [its last calls](diagnosis.md#after-a-failure) \
-                  when the job fails. Without it, each logs one line.",
+        meaning: "The directory in which each rank leaves [a record](diagnosis.md#after-a-failure) \
+                  for `halay explain` when the job fails. Without it, each logs one line.",
         store: |to, text| {
             to.failure_dir = Some(text.into());
             Ok(())
