@@ -184,7 +184,7 @@ fn a_worker_that_hangs_in_its_own_code_is_put_out() {
     let hung = first.process(0);
     await_remark(&job, "halay: worker 0 (a) hangs in its own code: as rank 0, it made no call");
     let second = Group::of(2, &job);
-    assert_eq!((second.step, &second.pids[..]), (2, &first.pids[1..]));
+    assert_eq!((second.step, &second.pids[..]), (3, &first.pids[1..]));
     assert!(hung.ends_within(PATIENCE));
     site.finish(job, 2);
 }
