@@ -4,6 +4,10 @@
 //! Its logic is a state machine with no sockets or clock. Whoever holds its [`Driver`] dials a new
 //! socket when the old one fails.
 //!
+//! The control tree, TCP links and their lanes, RDMA's set-up and the parameter server all use
+//! these connections between hosts. A connection has no timeout of its own: heartbeats and the
+//! progress clock decide when a peer is lost.
+//!
 //! This crate is internal to Halay and promises no stable interface. Depend on `halay`.
 #![forbid(unsafe_code)]
 

@@ -2,6 +2,9 @@
 //!
 //! The user moves the bytes while it is in a call. The driver does while it is not, since the other
 //! end may need what a broken socket has lost while this end's program computes.
+//!
+//! The two share the state under a lock, which is uncontended in a healthy job. The driver looks in
+//! four times a second.
 
 use std::io::{self, IoSlice};
 use std::net::{Shutdown, TcpStream};

@@ -12,6 +12,9 @@
 //!
 //! There are no rounds: a rank with nothing submitted sends nothing and need not listen. Both ways,
 //! a call that is in the cache travels as a number.
+//!
+//! Once all ranks have joined and the queue is empty, the root ends the join with one more
+//! decision.
 
 use std::collections::VecDeque;
 use std::ops::Range;

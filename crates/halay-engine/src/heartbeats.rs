@@ -2,6 +2,10 @@
 //!
 //! Silence is counted in ticks rather than by the clock, so a job that is suspended as a whole does
 //! not find every rank lost when it resumes.
+//!
+//! A connection's own heartbeats show only that its network path works. The control tree, the
+//! rendezvous, the launcher and the parameter server must know that a process lives, on one host
+//! too. So they send heartbeats of their own, all at the pace that is set here.
 
 use std::time::Duration;
 

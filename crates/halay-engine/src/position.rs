@@ -2,6 +2,10 @@
 //!
 //! Equal numbers mean the same call only while ranks count alike. Two things make them count
 //! apart: a call that one rank refuses, and threads that race for numbers.
+//!
+//! So each such call carries a *position*: digests of its thread, of its call site and of the
+//! refusals just before it. The root compares the positions, and fails the job if the ranks may be
+//! counting different calls.
 
 use halay_core::{Error, ErrorKind};
 use serde::{Deserialize, Serialize};

@@ -2,6 +2,9 @@
 //!
 //! Links here hold nothing, so a send finishes only when its receive takes it. A set of schedules
 //! that passes cannot deadlock on any real link, and is right both in place and out of place.
+//!
+//! It also proves that each contribution arrives exactly once, that all ranks sum in the same
+//! order, and that a block is free before a copy into it can be sent.
 
 use std::collections::HashMap;
 use std::ops::Range;

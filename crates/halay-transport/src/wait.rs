@@ -1,4 +1,8 @@
 //! Waiting: spin briefly, then sleep on every link at once.
+//!
+//! A wait stays awake for up to 2 ms. Meanwhile it spins if the ranks on this kernel have a core
+//! each, and yields if they do not. It sleeps at once if the ranks of its control group exceed that
+//! group's CPU quota.
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};

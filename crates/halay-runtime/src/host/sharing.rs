@@ -3,6 +3,9 @@
 //! A round tells everyone where each tensor lies. Each member then reduces its block of all the
 //! buffers, and writes the result to all of them. A last round, which also carries any tensor that
 //! some member does not share, ends once every member has done so.
+//!
+//! A member adds the buffers in the order of `circulant`, so a named tensor gets the same bits
+//! whether or not it is shared.
 
 use halay_core::{Algorithm, DType, Error, ErrorKind, Log, Op, Region};
 use halay_schedule::Pattern;

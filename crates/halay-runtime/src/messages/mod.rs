@@ -3,6 +3,9 @@
 //! A small message travels at once, and the receiver keeps it until it is asked for. The sender has
 //! *credit* for only so many bytes of those. Any other is first *offered*, and travels straight into
 //! its buffer once the receiver has accepted it.
+//!
+//! A small message has up to 64 KiB. An offered one travels in parts of 1 MiB, between which other
+//! messages can pass.
 
 mod driver;
 mod frame;

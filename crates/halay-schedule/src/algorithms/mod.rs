@@ -1,4 +1,12 @@
 //! The algorithms, one to a file. Costs are for `n` ranks and a buffer of `b` bytes.
+//!
+//! The collectives other than allreduce use these:
+//!
+//! - allgather: the second half of `circulant`;
+//! - reduce-scatter: `pairwise` on up to 8 ranks, because it needs no scratch memory, and otherwise
+//!   the first half of `circulant`;
+//! - alltoall, gather and scatter: `pairwise`;
+//! - broadcast, reduce and barrier: the modules of those names.
 
 mod barrier;
 mod broadcast;

@@ -1,4 +1,7 @@
 //! The signature that opens each direction of each link that a call uses.
+//!
+//! Ranks that are in different ordered calls may choose schedules that share no link. So each rank
+//! also sends its signature to the next rank around a ring, which shows the mismatch.
 
 use std::io::IoSlice;
 

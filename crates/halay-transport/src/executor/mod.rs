@@ -1,4 +1,8 @@
 //! The executor: it runs any schedule over any mix of links, and never blocks.
+//!
+//! Once its buffers have grown to fit a call, a pass allocates nothing. In a call of 16 MiB or
+//! more, a rank that neither reduces nor forwards what it receives writes it past the cache. So do
+//! two ranks whose allreduce is not in place.
 
 mod direct;
 mod greeting;
