@@ -1,4 +1,7 @@
 //! The GPU as the back end of a channel.
+//!
+//! It takes over from the host's back end at the channel's first call on a GPU, and passes calls in
+//! host memory on to that one.
 
 use std::any::Any;
 use std::sync::{Arc, Weak};

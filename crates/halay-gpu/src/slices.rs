@@ -1,4 +1,8 @@
 //! cudarc's slices as buffers.
+//!
+//! A slice must belong to its GPU's primary context. It may be dropped as soon as its call returns,
+//! because cudarc frees in stream order. An output that a call allocates is a `CudaSlice` on the
+//! same stream.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;

@@ -20,6 +20,9 @@ use crate::wire::PeerRequests;
 ///
 /// Start-up and heartbeats stay on Halay's own sockets, so hosts need an IP network too. Once MPI is
 /// finalised, the world's calls fail.
+///
+/// It copies each message once more than MPI does, and has a thread that polls MPI while a caller
+/// sleeps.
 #[derive(Clone)]
 pub struct MpiTransport {
     communicator: Private,

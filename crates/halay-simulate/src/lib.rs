@@ -4,6 +4,15 @@
 //! layout cut, and in a step it has a production coordinator. What is modelled is what lies below
 //! them: the order in which the executor lets transfers go, and the time that a message takes.
 //!
+//! The model leaves out slow ranks and jitter, lost packets, congestion control, a core too slow
+//! for its card, the memory bandwidth that a host's ranks share, several cards, and NCCL. It counts
+//! no time for negotiating, cutting tensors, signatures or compression. Like a job, it chooses
+//! algorithms from the built-in constants or the tuning file, and not from the described cluster.
+//!
+//! It refuses more than 2^24 ranks times tensors, 2^23 steps in all ranks' schedules, or 2^27 steps
+//! in one call. That rules out `ring` beyond 2,048 ranks, and `two-level` on 8 ranks a host from
+//! some 700 hosts if their number is prime. It runs on one core.
+//!
 //! This crate is internal to Halay and promises no stable interface. Depend on `halay`.
 #![forbid(unsafe_code)]
 

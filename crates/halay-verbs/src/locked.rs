@@ -1,4 +1,10 @@
 //! Sharing out the memory that a process may lock, which containers and schedulers often keep low.
+//!
+//! Each queue pair has two rings of up to 1 MiB. They take at most half of the limit, and at most
+//! 512 MiB in all, so they shrink as far as 16 KiB. The program's buffers may take the rest.
+//!
+//! A link with one queue pair gets rings of up to 4 MiB if each rank has spare cores. A rank that
+//! falls 1 MiB behind then reduces that backlog on all its cores. The gain has not been measured.
 
 use std::fs;
 use std::sync::Arc;

@@ -2,6 +2,13 @@
 //!
 //! A wheel goes before the loader's path: a framework that is imported later gets whichever copy
 //! was loaded first, and needs that of its own environment.
+//!
+//! Unless `HALAY_NCCL_LIB` names it, the first usable one of these counts:
+//!
+//! - a copy that the process has loaded. If that one is too old, no other is tried;
+//! - NVIDIA's or PyTorch's wheel: on `PYTHONPATH`, or under `VIRTUAL_ENV`, `CONDA_PREFIX`, the
+//!   program's own prefix, that of each `python3` on `PATH`, or `~/.local`;
+//! - the copy on the loader's path.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, OsStr, c_int};

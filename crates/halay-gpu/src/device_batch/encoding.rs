@@ -1,4 +1,7 @@
 //! What NCCL is given in place of a tensor's elements, and how it combines those.
+//!
+//! An average becomes a sum, which NVSwitch can do, and is scaled afterwards. NCCL's minimum and
+//! maximum drop NaN, so for those, floats travel uncompressed as integers of the same order.
 
 use halay_core::{DType, Op, Reduction};
 use halay_cuda::packing::Pass;

@@ -4,6 +4,8 @@
 //! `unsafe` here rests on the batch's `Enqueued`, which keeps the buffers and the windows until
 //! the copies are done, and on the host's touching a window only between its `loaded` and its
 //! store.
+//!
+//! Each window of 2 MiB is an ordinary call on the CPU, and so gives the same bits as one.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;

@@ -1,4 +1,7 @@
 //! Choosing between NCCL and host memory, in the same way on every member.
+//!
+//! A set of one rank uses no NCCL under `HALAY_GPU=auto`. An average of integers goes through host
+//! memory, because NCCL's sum could overflow.
 
 use std::collections::HashMap;
 

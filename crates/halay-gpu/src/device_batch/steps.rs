@@ -2,6 +2,9 @@
 //!
 //! A lone tensor that travels as it is goes from where it lies, and is scaled there afterwards.
 //! Otherwise a kernel packs the fusion buffer, NCCL works on that in place, and a kernel unpacks it.
+//!
+//! The kernel gets its table of tensors as parameters, and events are pooled, so a batch allocates
+//! and uploads nothing.
 
 use halay_core::{DType, Result};
 use halay_cuda::nccl::Transfer;

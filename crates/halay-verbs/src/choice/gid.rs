@@ -1,4 +1,7 @@
 //! Choosing among a port's addresses. Their indices differ from host to host.
+//!
+//! On RoCE, a routable GID goes before a link-local one, v2 before v1, and IPv4 before IPv6. This
+//! differs from NCCL, which takes the link-local v1 GID of a port that has only IPv6 addresses.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};

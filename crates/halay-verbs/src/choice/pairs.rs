@@ -1,4 +1,12 @@
 //! Which of two ranks' ports to try together, how they address each other, and which to use.
+//!
+//! Each port is first tried with the peer's likeliest port: one in the same subnet, or else of the
+//! same name. The other pairs are tried only if none of those works. A link then takes the fastest
+//! pairs, and among those the ones on its rank's CPU socket.
+//!
+//! On InfiniBand, a peer in the same subnet is addressed by its LID, and one in another subnet by
+//! its floating LID and GID. On RoCE, both ends use the same kind of GID. The MTU is the smaller of
+//! the two ports'.
 
 use std::cmp::Reverse;
 use std::net::Ipv6Addr;

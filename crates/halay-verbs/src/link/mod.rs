@@ -6,6 +6,13 @@
 //!
 //! An idle queue pair never notices that its peer is gone. So the link keeps the connection over
 //! which it was set up, and takes the end of that for the end of the peer.
+//!
+//! A wait polls first, and then sleeps on the completion channels and on that connection. Closing a
+//! link waits until the peer's device has all that was sent.
+//!
+//! A failed port fails the job. To move its traffic elsewhere, a rank would have to keep a copy of
+//! all that it sends, or wait for each peer to confirm it. The error names the port, unless the
+//! sender had already finished with it.
 
 pub mod flow;
 mod incoming;

@@ -2,6 +2,9 @@
 //!
 //! The device reads the latter after `send` has returned, so they count as taken only once they are
 //! delivered. Until then the caller goes on offering them, as it does any that were not taken.
+//!
+//! Small messages are copied into the sender's ring. Pieces of 64 KiB or more go straight from the
+//! caller's memory, if that is registered.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};

@@ -1,4 +1,7 @@
 //! What a rank has learnt about pairs of ports, so that each is proven once.
+//!
+//! Neighbours in the control tree prove their pairs at start-up, and other ranks when a link first
+//! opens. A host whose ports reached nobody at start-up is not tried again.
 
 use std::collections::HashMap;
 use std::net::Ipv6Addr;
