@@ -34,7 +34,7 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_LOCAL_RANK",
         default: None,
-        meaning: "Set by `halay run` for scripts to read. The library works it out for itself.",
+        meaning: "Set by `halay run`: the rank within this host.",
         store: |_, _| Ok(()),
     },
     Setting {
@@ -46,22 +46,21 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_COURIER",
         default: None,
-        meaning: "Set by `halay run`: the socket through which it tells a rank where rank 0 \
-                  listens, and a pass that only the job's ranks may see.",
+        meaning: "Set by `halay run`: the socket and password by which a rank reaches the \
+                  launcher. Keep it private.",
         store: |_, _| Ok(()),
     },
     Setting {
         name: "HALAY_WORKER",
         default: None,
-        meaning: "Set by `halay run` in an elastic job, in place of `HALAY_RANK` and `HALAY_SIZE`: \
-                  the number of this process, which stays the same as its rank changes.",
+        meaning: "Set in an elastic job, in place of `HALAY_RANK` and `HALAY_SIZE`: this \
+                  process's number, which never changes.",
         store: |_, _| Ok(()),
     },
     Setting {
         name: "HALAY_RESTARTS",
         default: None,
-        meaning: "Set by `halay run --max-restarts` for scripts to read: how often the job has \
-                  been restarted.",
+        meaning: "Set by `halay run --max-restarts`: the number of restarts so far.",
         store: |_, _| Ok(()),
     },
     Setting {
@@ -74,8 +73,8 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_SECRET",
         default: None,
-        meaning: "Text that every rank of the job knows, and nobody else. A job that listens on a \
-                  network [needs 16 bytes or more](security.md#the-secret).",
+        meaning: "The [secret](security.md#the-secret) that admits ranks to the job. On a network \
+                  it needs at least 16 bytes.",
         store: |to, text| {
             to.secret = Some(Hidden(text.to_owned()));
             Ok(())
@@ -84,9 +83,8 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_SECRET_FILE",
         default: None,
-        meaning: "A file of at most 4 KiB that holds the secret, read when `HALAY_SECRET` is \
-                  unset. Blanks and line ends around the secret do not count. A file that all users \
-                  can read is refused.",
+        meaning: "A private file of at most 4 KiB that holds the secret, if `HALAY_SECRET` is \
+                  unset. Surrounding whitespace is ignored.",
         store: |to, text| {
             to.secret_file = Some(text.into());
             Ok(())
@@ -95,16 +93,16 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_IFACE",
         default: None,
-        meaning: "The interfaces that may carry traffic between hosts, best first: whole names, \
-                  globs, addresses and CIDRs, each with `^` to exclude.",
+        meaning: "The network interfaces to use, best first: names, globs, addresses or CIDRs. A \
+                  leading `^` excludes one.",
         // Start-up reads it along with the peers' filters.
         store: |_, _| Ok(()),
     },
     Setting {
         name: "HALAY_HCA",
         default: None,
-        meaning: "The [RDMA ports](rdma.md#choosing-ports) that may carry data, best first, in the \
-                  same form. A name may have a port, as in `mlx5_0:2`.",
+        meaning: "The [RDMA ports](rdma.md#choosing-ports) to use, listed in the same way, such \
+                  as `mlx5_0:2`.",
         store: |_, _| Ok(()),
     },
     Setting {
@@ -116,15 +114,15 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_ADVERTISE",
         default: None,
-        meaning: "The `host` or `host:port` at which others should dial this rank first, where \
-                  an address or port is forwarded to it.",
+        meaning: "The `host` or `host:port` that others should try first for this rank, behind \
+                  NAT or port forwarding.",
         store: |to, text| parse_advertised(text).map(|address| to.advertise = Some(address)),
     },
     Setting {
         name: "HALAY_TCP_STREAMS",
         default: Some("auto"),
-        meaning: "The connections of a TCP link on each network card, from 1 to 16. `auto` is one \
-                  for every 25 Gbit/s that the card reports, up to the rank's cores and to 8.",
+        meaning: "TCP connections between two ranks on each network card, from 1 to 16. `auto` is \
+                  one for every 25 Gbit/s, but at most 8 or the rank's number of cores.",
         store: |to, text| {
             let number = (!text.eq_ignore_ascii_case("auto")).then(|| parse_number(text, 1..=16));
             number.transpose().map(|streams| to.tcp_streams = streams)
@@ -133,16 +131,15 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_TRANSPORT",
         default: Some("auto"),
-        meaning: "`auto`, or a list of `shm`, `tcp` and `verbs` that alone may carry data: \
-                  `shm,verbs` demands RDMA between hosts. All ranks must agree.",
+        meaning: "The transports that may carry data: `auto`, or a list of `shm`, `tcp` and \
+                  `verbs`. All ranks must agree.",
         store: |to, text| text.parse().map(|transports| to.transports = transports),
     },
     Setting {
         name: "HALAY_ENCRYPT",
         default: Some("auto"),
-        meaning: "What is [encrypted](security.md) between hosts. `auto`: TCP. `required`: \
-                  everything, so RDMA and NCCL stay within a host or go unused. `off`: only control \
-                  messages and objects. All ranks must agree.",
+        meaning: "Which tensors are [encrypted](security.md#what-is-encrypted) between hosts: \
+                  `auto` for those over TCP, `required` for all, or `off`. All ranks must agree.",
         store: |to, text| text.parse().map(|encryption| to.encryption = encryption),
     },
     Setting {
@@ -170,36 +167,35 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_FUSION_BYTES",
         default: Some("64M"),
-        meaning: "The most bytes of named tensors that travel as one batch; 0 sends each alone. \
-                  Rank 0's value counts.",
+        meaning: "The largest batch into which named calls are fused; 0 turns fusion off. Rank \
+                  0's value counts.",
         store: |to, text| parse_bytes(text).map(|bytes| to.fusion_bytes = bytes),
     },
     Setting {
         name: "HALAY_TUNING",
         default: None,
-        meaning: "A [file of measured constants](tuning.md), from `halay bench --save-tuning`. All \
-                  ranks must agree on them.",
+        meaning: "A [file of measured constants](tuning.md), from `halay bench --save-tuning`. \
+                  All ranks must agree.",
         store: |to, text| Tuning::read(text.as_ref()).map(|tuning| to.tuning = Some(tuning)),
     },
     Setting {
         name: "HALAY_CACHE_ENTRIES",
         default: Some("16384"),
-        meaning: "How many named calls are remembered, so that repeating one sends a number in \
-                  place of its name; 0 to 1,048,576. All ranks must agree.",
+        meaning: "How many named calls are cached to speed up their repeats, from 0 to 1,048,576. \
+                  All ranks must agree.",
         store: |to, text| parse_number(text, 0..=1 << 20).map(|entries| to.cache_entries = entries),
     },
     Setting {
         name: "HALAY_CHECK_FINITE",
         default: Some("0"),
-        meaning: "With 1, a reduction fails if this rank's input holds NaN or infinity, and names \
-                  the rank, the tensor and the element.",
+        meaning: "With 1, a reduction fails if this rank's input holds NaN or infinity.",
         store: |to, text| parse_switch(text).map(|on| to.check_finite = on),
     },
     Setting {
         name: "HALAY_REPLACE_GLOO",
         default: Some("0"),
-        meaning: "With 1, every PyTorch group that asks for Gloo is a group of Halay's. It must be \
-                  set before Python starts.",
+        meaning: "With 1, PyTorch groups that ask for Gloo get Halay. Set it before Python \
+                  starts.",
         store: |_, text| parse_switch(text).map(drop),
     },
     Setting {
@@ -227,9 +223,9 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_PEER_TIMEOUT",
         default: Some("30"),
-        meaning: "Seconds without a heartbeat after which a rank counts as lost, and without a byte \
-                  after which a transfer does. A shorter [outage](clusters.md#when-the-network-fails) \
-                  only pauses the job. 0 is never. All ranks must agree.",
+        meaning: "Seconds after which a silent rank or a stuck transfer fails the job; 0 is \
+                  never. A shorter [outage](clusters.md#when-the-network-fails) only pauses it. \
+                  All ranks must agree.",
         store: |to, text| parse_seconds(text).map(|limit| to.peer_timeout = limit),
     },
     Setting {
@@ -247,7 +243,7 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "HALAY_STOP_GRACE",
         default: Some("60"),
-        meaning: "Seconds that a program which handles stop requests has to end after one; 0 is \
+        meaning: "Seconds that a program has to exit after a stop request that it handles; 0 is \
                   for ever.",
         store: |to, text| parse_seconds(text).map(|limit| to.stop_grace = limit),
     },
