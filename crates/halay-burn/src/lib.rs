@@ -27,6 +27,17 @@
 //!
 //! The Flex back end's gradients are reduced where they lie. Those of a GPU back end go through
 //! host memory.
+//!
+//! # Saving
+//!
+//! For burn's own format, call `replica.module.clone().save_file(path)` and
+//! `replica.optimizer.save(path)` on rank 0. Load with `try_load_file` and `load`, and then call
+//! [`halay::training::broadcast`].
+//!
+//! In a [`Snapshot`](halay::checkpoint::Snapshot), each parameter goes under its path, such as
+//! `layers.0.weight`, and each of the optimizer's tensors under `PATH:ROLE`. They are stored as
+//! bytes. The values `tensor index` and `optimizer index` have their types and shapes, and `layout
+//! version` is 1.
 
 mod exchange;
 mod moments;

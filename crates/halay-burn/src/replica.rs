@@ -19,6 +19,11 @@ use crate::parameters::{Parameters, overwrite, survey};
 /// A rank with no gradient for a parameter adds zeros. A parameter for which no rank has one is left
 /// alone, and nothing is sent for it.
 ///
+/// The ranks first compare their parameters' names, and tell each other which have a gradient. Each
+/// gradient is then a named allreduce. If a name, shape or type differs, the step fails on all
+/// ranks and the world still works. Ranks that have [joined](halay::ProcessSet::join) hold nobody
+/// up.
+///
 /// As a [`State`], it can be [broadcast](halay::training::broadcast),
 /// [checked](halay::training::check_replicas), saved and committed. It keeps no world, so it serves
 /// one group of an elastic job after another.

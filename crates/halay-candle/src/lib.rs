@@ -26,6 +26,18 @@
 //!
 //! With the feature `cuda`, gradients on a GPU go to NCCL where they lie. **That path has not run
 //! on a real GPU yet.** Without it, and on Metal, they go through host memory.
+//!
+//! A GPU call can fail after it has returned. `Checkpoints::save` and `Member::commit` check for
+//! that. Before you save in candle's own format, call `world.gpu().synchronize()`.
+//!
+//! # Saving
+//!
+//! For a safetensors file, save and load [`DistributedOptimizer::state`] on rank 0, and call
+//! [`halay::training::broadcast`] after a load.
+//!
+//! In a [`Snapshot`](halay::checkpoint::Snapshot), each variable goes under its name, and each of
+//! the optimizer's tensors under `NAME:ROLE`. The value `tensor index` has their types and shapes,
+//! and `layout version` is 1. A restore into another model fails before it changes anything.
 
 mod adamw;
 #[cfg(feature = "cuda")]

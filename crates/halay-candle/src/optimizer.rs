@@ -18,6 +18,15 @@ use crate::exchange::{Exchange, Parameter};
 /// A rank with no gradient for a variable adds zeros. A variable for which no rank has one is left
 /// alone, and nothing is sent for it.
 ///
+/// The ranks first compare their variables' names, and tell each other which have a gradient. Each
+/// gradient is then a named allreduce. If a name, shape or type differs, the step fails on all
+/// ranks and the world still works. Ranks that have [joined](halay::ProcessSet::join) hold nobody
+/// up.
+///
+/// Gradients on the CPU are reduced where they lie, unless one is a view or shares its elements. To
+/// train only some variables, give it a map of those. To train on only some ranks, step with a
+/// process set.
+///
 /// It keeps no world, so it serves one group of an elastic job after another. If the optimizer is
 /// [`Stateful`](crate::Stateful), it is a [`State`](halay::checkpoint::State).
 pub struct DistributedOptimizer<O> {

@@ -26,6 +26,38 @@
 //! A world fails as a whole when it loses a rank. So only start-up uses its calls. After that each
 //! worker and server have links and heartbeats of their own, and a loss reaches no further than the
 //! [`Mode`] says.
+//!
+//! The world's collectives, which include the servers, keep working beside it until a rank is lost.
+//!
+//! # Updates
+//!
+//! A synchronous run gives the same bits whatever the servers and transports. In the other modes,
+//! an update is applied a piece at a time as it arrives. A pull may then hold part of another
+//! worker's push, though never part of a number.
+//!
+//! # Failures
+//!
+//! A worker or server is lost when its process ends, when it is silent for `HALAY_PEER_TIMEOUT`, or
+//! when data that it sent does not come for as long. A live worker that keeps a server waiting
+//! causes a warning every `HALAY_STALL_WARN`, and is lost at `HALAY_STALL_TIMEOUT`.
+//!
+//! Losing a server, or a worker that also serves, fails every rank. When training goes on without a
+//! worker, part of its last push may have been applied. If that worker comes back, its next call
+//! fails.
+//!
+//! # Resources
+//!
+//! The variables are laid end to end and dealt to the servers in blocks of up to 256 KiB, so shards
+//! are equal however large one variable is. A server needs memory for its shard, twice that with
+//! momentum, and under 1 MiB more besides its links. Velocities cannot be read, so a job that
+//! resumes from saved values starts them at zero.
+//!
+//! A worker has two links to each server. Each link holds a descriptor, or several if it is striped
+//! over network cards.
+//!
+//! A rank has one thread for all of this, `halay-ps`. It spins only while the rank's own worker is
+//! waiting for it, and never in a job that uses TCP. So a rank that only serves can share a core
+//! with a worker.
 
 mod connection;
 mod node;

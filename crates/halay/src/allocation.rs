@@ -30,6 +30,31 @@ impl World {
     /// It is slow, so keep the buffer for many calls. Other ranks need not call it, and where it
     /// cannot help it is ordinary memory.
     ///
+    /// Ranks reduce such buffers directly when all of these hold:
+    ///
+    /// - The call is an allreduce in place, ordered or named, of 16 KiB or more in all.
+    /// - It has no scaling, compression, integer average or joined rank, and `HALAY_ALGO` is unset.
+    /// - The set has up to 64 ranks, all on one host, and belongs to the world that made the
+    ///   buffer.
+    /// - The tensor lies in such a buffer on every rank. A slice will do, so one allocation can
+    ///   hold all gradients.
+    ///
+    /// Anything else is copied as usual, and [`counters`](crate::ProcessSet::counters) says in
+    /// `shared_bytes` how much was not. After 16 large calls with nothing shared, ranks check only
+    /// every 16th call. A named call gives the same bits either way, and an ordered call sums as
+    /// the `circulant` algorithm does.
+    ///
+    /// Ranks map each other's buffers through `/proc`, so they need one user and one PID namespace.
+    /// Otherwise they warn once, and copy. What a forked child writes to a buffer stays in the
+    /// child.
+    ///
+    /// When a call fails, its buffer is made private before the call returns, so that no rank can
+    /// write to it later. The old pages stay in use until the world and all its buffers are gone.
+    /// If the system refuses to make it private, the process says so and ends.
+    ///
+    /// Halay's adapters do not move gradients into such buffers. PyTorch, TensorFlow, candle and
+    /// burn allocate them afresh in each backward pass, and the copy would cost more than it saves.
+    ///
     /// ```
     /// let world = halay::init()?;
     /// let mut gradient = world.alloc::<f32>(1 << 20)?;

@@ -25,6 +25,39 @@
 //!
 //! Every rank gets identical bytes from a reduction. So does every run with the same layout of
 //! ranks and the same settings, however timing happened to fuse the tensors.
+//!
+//! # Numbers
+//!
+//! [`Op`] and [`Reduction`] give the rules of each operation. Besides those:
+//!
+//! - `f16` and `bf16` are computed in `f32`, and rounded to nearest even at each step. Their
+//!   average takes an algorithm of logarithmic depth, unless `HALAY_ALGO=ring`.
+//! - An integer average travels as 64-bit numbers, so it is slower than a sum.
+//! - Scaled integers saturate.
+//! - Subnormals are kept, even if the calling thread flushes them to zero.
+//! - A set of one rank copies its input, apart from scaling and compression, so a NaN keeps its
+//!   bits.
+//!
+//! # Errors
+//!
+//! [`ErrorKind`] lists the causes. When a world fails, the buffers of the calls that had begun are
+//! undefined, and every later call returns the first cause. [`init`] can then form a new world.
+//!
+//! The world still works after an error of kind `InvalidCall`, `Value`, `Checkpoint` or `Other`. It
+//! also works after a `Device` error if no buffer of the call was accepted, as when the driver is
+//! missing. A `System` error usually fails it.
+//!
+//! After a rank hears of a failure, each of its calls fails once it has made no progress for 0.25
+//! s. So a rank that exits right after its last call does not fail the ranks that are still
+//! finishing that call.
+//!
+//! A refused call sends nothing, so other ranks may still be waiting in it. If this rank's next
+//! ordered call is the same collective, it fails the job with `Mismatch`, unless every rank had as
+//! many calls refused. Any other ordered call goes ahead, and matches only if the other ranks never
+//! made the refused one.
+//!
+//! When a rank panics, the other ranks' calls fail with an error that names it. The error quotes
+//! the panic's message if it happened inside a [`scope`](ProcessSet::scope).
 
 mod allocation;
 mod buffer;

@@ -34,6 +34,14 @@ impl World {
     /// From the request on, the process has `HALAY_STOP_GRACE` to end, and then dies as by SIGTERM.
     /// The time that it spends saving a checkpoint does not count. `halay run` passes its own
     /// SIGTERM and SIGUSR1 on as such a request. A forked child dies of these signals as usual.
+    ///
+    /// Saving holds the grace up for at most `HALAY_STALL_TIMEOUT`. `halay run` sends no signal for
+    /// a request, so wrapper scripts and data loaders are undisturbed. Its status is then what the
+    /// ranks exit with, or 143 if the grace runs out, and it does not restart the job. Ctrl-C is
+    /// never a request.
+    ///
+    /// A request stops the whole of an elastic job. To give up one host, drop it from the output of
+    /// the discovery script.
     pub fn catch_stop_requests(&self) -> Result<()> {
         let mut handler = HANDLER.lock();
         if handler.is_none() {

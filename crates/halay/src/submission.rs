@@ -29,6 +29,9 @@ impl<'b> Submission<'_, 'b> {
     /// A reduction or broadcast of up to 64 KiB in host memory also overtakes a large transfer of a
     /// lower priority that is under way.
     ///
+    /// Large means 1 MiB or more, and no call overtakes another while a rank has joined. Calls of a
+    /// lower priority are fused with this one only up to a sixteenth of `HALAY_FUSION_BYTES`.
+    ///
     /// ```
     /// # let world = halay::init()?;
     /// let pending = world.submit("conv1").priority(50).allreduce([0.5f32; 9], halay::Op::Sum)?;

@@ -13,6 +13,10 @@ use crate::{Buffer, BufferMut, Failed, Pending};
 ///
 /// A receive takes the oldest message that has its tag and comes from its rank. It must have as many
 /// elements of the same type, or it fails with `Mismatch` and that message is dropped.
+///
+/// A message of up to 64 KiB is sent at once, until its receiver holds 1 MiB of unreceived messages
+/// from this rank. Any other message waits for its receive, and then goes straight into that
+/// buffer. A rank that has left the job fails only its own messages.
 #[must_use = "nothing is sent or received until a direction is chosen"]
 pub struct Tagged<'a, 'b> {
     pub(crate) submission: halay_runtime::Submission<'a, 'b>,

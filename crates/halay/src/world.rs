@@ -50,6 +50,10 @@ impl World {
     /// `None` at once, and need not call this at all. [`ProcessSet`] has an example.
     ///
     /// A set lasts until it is [removed](ProcessSet::remove). A rank may be in 1,024 at a time.
+    ///
+    /// Members may call this at any time and from any thread. Each set has its own links and its
+    /// own background thread, and holds two descriptors, plus one for each link. A rank that shuts
+    /// down ends only the sets that it was in. Any other failure ends the job.
     pub fn process_set(
         &self,
         ranks: impl IntoIterator<Item = usize>,

@@ -22,6 +22,14 @@ const KEPT: usize = 2;
 /// directories. It cannot save among the checkpoints of another run.
 ///
 /// The hosts need not share the directory. Its calls are ordered, and fail on all ranks alike.
+///
+/// Each checkpoint records the job that wrote it, and the saves that it descends from. An elastic
+/// job stays one run through all its groups. Any job may load another's checkpoint and save in a
+/// new directory, as in fine-tuning.
+///
+/// A file of version 1, or one from [`Snapshot::write`], names no run. Only a job that loads from
+/// that very directory can go on saving there, and hosts whose newest such files are unrelated
+/// count as holding different runs.
 #[derive(Clone, Debug)]
 pub struct Checkpoints {
     directory: PathBuf,
@@ -39,6 +47,10 @@ impl Checkpoints {
     ///
     /// It fails if the newest checkpoint there is of another run, or if another job has saved there
     /// since this one last loaded or saved.
+    ///
+    /// It writes a draft, syncs it and renames it, so a kill or a power cut leaves either the old
+    /// files or the new one. That takes room on the disk for three checkpoints, and memory on rank
+    /// 0 for one.
     pub fn save(&self, ranks: &ProcessSet, state: &(impl State + ?Sized)) -> Result<()> {
         let (_saving, known) = (SaveGuard::new(), JobHistory::of(ranks));
         // Before the first call, so that the survivors of rank 0 know whatever it writes as theirs.
@@ -56,6 +68,9 @@ impl Checkpoints {
     ///
     /// A damaged checkpoint is left in place, and is an error unless another host has a good copy.
     /// So are checkpoints of different runs, on one host or on several.
+    ///
+    /// Move a damaged file away to resume from the one before it. Each rank first copies its state,
+    /// in case a restore fails, so a load takes memory for two checkpoints.
     pub fn load(&self, ranks: &ProcessSet, state: &mut (impl State + ?Sized)) -> Result<bool> {
         let own = Listing::of(&self.directory).and_then(Listing::newest);
         let all = ranks.gather_values(&own.map_err(|error| failure(ranks, &error)), 0)?;

@@ -35,6 +35,20 @@
 //! }
 //! # Ok::<(), halay::Error>(())
 //! ```
+//!
+//! # The file
+//!
+//! A checkpoint is a safetensors file. Each tensor is flat, since [`Snapshot::put`] takes no shape,
+//! and a value is a `U8` tensor that holds CBOR. The header takes at most 100 MB, and no entry can
+//! be named `__metadata__`. The metadata has one key, `halay`, whose text is a JSON object:
+//!
+//! | Field | Holds |
+//! |---|---|
+//! | `version` | 2. A later release reads every earlier version. Version 1 is not safetensors. |
+//! | `values` | The names of the entries that hold CBOR. |
+//! | `origin` | The job that wrote the file, and its history. So two runs never write the same header. |
+//! | `data_crc32` | The CRC-32 of all that follows the header, as zlib computes it. |
+//! | `header_crc32` | A checksum of the other fields, and of the tensors' names, types and places. |
 
 mod directory;
 mod draft;

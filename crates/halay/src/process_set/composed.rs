@@ -30,6 +30,8 @@ impl ProcessSet {
     /// An [`allreduce`](Self::allreduce) by [`Op::Min`] that also returns, for each element, the
     /// lowest rank that had it.
     ///
+    /// It takes host memory, and costs two allreduces.
+    ///
     /// ```
     /// halay::testing::run(3, |world| {
     ///     let mut loss = [0.7f32, 0.2, 0.4][world.rank()];
@@ -49,6 +51,8 @@ impl ProcessSet {
     /// Sums a tensor of which each rank has some rows: `values` has one for each of `indices`, which
     /// may repeat and come in any order. Returns the indices that any rank gave, ascending, and their
     /// rows. Those of one index are added in rank order.
+    ///
+    /// It takes host memory, and costs two allgathers.
     ///
     /// ```
     /// halay::testing::run(2, |world| {
@@ -94,6 +98,8 @@ impl ProcessSet {
     /// `combine(total, next)` folds one row of the next rank into that of the ranks before it, in
     /// rank order. Each row is folded on one rank, so all get the same bytes. Without a
     /// [shape](crate::Shaped), a row is one element.
+    ///
+    /// It takes host memory, and costs an alltoall and an allgather.
     ///
     /// ```
     /// use halay::Shaped;

@@ -80,6 +80,11 @@ impl ProcessSet {
     /// 1,048,576 calls pending in a set. If ranks disagree about a call, that one alone fails, on
     /// all of them, with the buffers untouched.
     ///
+    /// The call makes progress while the program computes. If the rank has two cores or more, a
+    /// background thread starts on it at once. With fewer, that thread would take its time from
+    /// training, so it starts only on a call that nobody has waited for in 2 to 4 ms. The same
+    /// holds for [`start`](Self::start).
+    ///
     /// ```
     /// # let world = halay::init()?;
     /// let pending = world.submit("fc1.bias").allreduce(vec![1.0f32; 256], halay::Op::Average)?;
@@ -183,6 +188,10 @@ impl ProcessSet {
     /// join is over, and an ordered call waits for this rank as ever.
     ///
     /// The same holds in each smaller set within this one. The world's join covers all sets.
+    ///
+    /// Adding nothing also applies to a minimum, maximum or product, where Horovod adds zeros. A
+    /// joined rank gets no results, and none of its other threads may make a named call in the sets
+    /// that the join covers.
     ///
     /// ```
     /// halay::testing::run(2, |world| {

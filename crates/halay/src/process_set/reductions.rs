@@ -11,6 +11,10 @@ impl ProcessSet {
     /// Combines all ranks' buffers element by element, and leaves the result in each. `reduction`
     /// is an [`Op`](crate::Op), or a [`Reduction`] with scaling and compression.
     ///
+    /// Scaling and compression happen a piece at a time, with no copy of the whole tensor.
+    /// [`Op::Adasum`](crate::Op::Adasum) needs a link between every two ranks, and scratch memory
+    /// of twice a batch's size, which it keeps for the next batch.
+    ///
     /// ```
     /// use halay::{Op, Reduction};
     ///

@@ -5,6 +5,9 @@
 //! whatever yours needs. `testing::check_transport`, with the `conformance` feature, then tries
 //! every rule here and every collective.
 //!
+//! Between hosts, negotiation and serialised objects also stay on Halay's own connections, because
+//! they must be encrypted.
+//!
 //! This is `examples/unix_transport`, a transport over Unix sockets:
 //!
 //! ```
@@ -52,6 +55,9 @@ impl<T: Read + Write> Setup for T {}
 /// not read. When the other end is dropped, what it sent can still be read; after that, calls fail.
 pub trait Link: Send {
     /// Takes some leading bytes of `parts` and returns how many, or 0 if there is no room.
+    ///
+    /// What it has taken must arrive with no further call on this end, or the link counts as
+    /// stopped.
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
 
     /// Lends the oldest bytes that were not yet released, or nothing if none have arrived. Halay
