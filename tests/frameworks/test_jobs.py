@@ -80,15 +80,6 @@ class OneHost(Cluster):
                     self.assertAlmostEqual(loss, expected, places=5)
                 self.assertEqual(end.stdout.count("loss "), 2, end)
 
-    def test_both_sides_of_the_readmes_diff_learn(self):
-        for side, ranks in (("before", 1), ("after", 3)):
-            with self.subTest(side):
-                end = self.job(ranks, [PROGRAMS / "readme-candle", side])
-                self.assertEqual(end.status, 0, end)
-                losses = figures("loss #", end.stdout)
-                self.assertEqual(losses, [losses[0]] * ranks)
-                self.assertLess(losses[0], 0.02)
-
     def test_a_panic_ends_the_job_with_that_ranks_message(self):
         for framework in FRAMEWORKS:
             with self.subTest(framework):

@@ -1,3 +1,0 @@
-//! The Rust program of the README.
-
-include!(concat!(env!("OUT_DIR"), "/main.rs"));
