@@ -103,6 +103,44 @@ pub use world::World;
 /// println!("rank {} of {}", world.rank(), world.size());
 /// # Ok::<(), halay::Error>(())
 /// ```
+///
+/// # Which launcher counts
+///
+/// A rank inherits the variables of every launcher above it. The first of these decides:
+///
+/// 1. The rank and size that the program gives in code.
+/// 2. A launcher that `halay run` started, or anything that has changed `RANK` or `WORLD_SIZE`.
+/// 3. `HALAY_RANK` and `HALAY_SIZE`.
+/// 4. torchrun, then the MPI launchers, then `jsrun`, Flux and `srun`.
+/// 5. `RANK` and `WORLD_SIZE`, and last `TF_CONFIG`.
+///
+/// A launcher of one rank gives way to those after it, so DeepSpeed inside `srun -n1` forms one job.
+/// `RANK` and `WORLD_SIZE` also beat a scheduler that has fewer ranks, and an MPI launcher that has
+/// fewer if `LOCAL_RANK` is set too. `WORLD_SIZE=1` by itself counts for nothing. A rank with no
+/// size, as from HPE's PALS or Cray's `aprun`, is an error, and so are the ranks of
+/// `horovodrun --gloo` unless they are given a coordinator and a secret. `HALAY_SIZE=1` runs a
+/// process alone on purpose.
+///
+/// # How the ranks find rank 0
+///
+/// | Under | They use |
+/// |---|---|
+/// | Open MPI, `srun --mpi=pmix` | PMIx, through `libpmix.so.2` or else `libmpi.so.40` |
+/// | MPICH, Intel MPI, `srun --mpi=pmi2` | PMI-1 |
+/// | any other `srun` | the step's first node, on a port derived from the job and step |
+/// | torchrun | its agent's store, which is read again after a restart until rank 0 answers |
+/// | `MASTER_ADDR` and `MASTER_PORT` alone | that address, on a port derived from that port |
+/// | `jsrun`, Flux, `mpirun_rsh` | PMI-1 or PMIx if it is offered, and otherwise `MASTER_ADDR` |
+/// | `TF_CONFIG` | the first task's address, which is freed once all have come |
+///
+/// `HALAY_COORDINATOR` replaces any of these. A derived port lies from 15000 to 29999: it is 21501
+/// for `MASTER_PORT=29500`, and the first of `HALAY_PORTS` if that is set. A rank that cannot reach
+/// rank 0 warns after 10 s, and tries until `HALAY_START_TIMEOUT`.
+///
+/// PMI and PMIx are finalised within this call. If the program has called `MPI_Init`, Halay sends
+/// one broadcast on `MPI_COMM_WORLD` and leaves MPI running. A later `init` meets where the first
+/// did. In `TF_CONFIG`, `master` stands for `chief`, and any unknown job or missing index is an
+/// error. Its `ps` tasks must be started even if the program has no parameter server.
 pub fn init() -> Result<World> {
     Builder::new().init()
 }

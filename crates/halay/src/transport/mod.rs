@@ -19,6 +19,35 @@
 //!     assert_eq!(ranks, 3);
 //! });
 //! ```
+//!
+//! # The built-in TCP transport
+//!
+//! A rank offers at most 16 addresses, and never loopback. Within each kind of interface, the
+//! fastest card comes first. A path is taken once a handshake and 20,000 bytes have passed each way.
+//! IPv4 or IPv6 is chosen for each pair, and what a host's own name resolves to does not matter.
+//!
+//! **Filters** limit control and data alike. One that allows nothing, or has an entry that cannot be
+//! read, is an error, and so is giving both of Open MPI's. Unknown names are skipped, so one list
+//! serves unlike hosts, and all of an interface's addresses are used. `btl_tcp_if_include` takes
+//! whole names and `btl_tcp_if_exclude` prefixes; `/32` and IPv6 CIDRs select what they say. Filters
+//! from the environment come before those from files. NCCL's files are `NCCL_CONF_FILE` or
+//! `~/.nccl.conf`, and then `/etc/nccl.conf`. Open MPI's are those in
+//! `OMPI_MCA_mca_base_param_files`, or else `~/.openmpi/mca-params.conf` and then
+//! `openmpi-mca-params.conf` in `/etc/openmpi` or `$OPAL_PREFIX/etc`; its `btl` and `pml` are not
+//! read. A job on one host ignores all filters, and none applies to the coordinator's address.
+//!
+//! **Striping** pairs a card with one of the other host's in its subnet, or to which it has the
+//! route, but adds no bridge or tunnel. A card that reaches nobody is left out after 250 ms, and one
+//! that passes only small packets after 8 s. Each link learns the cards' rates for itself, so the
+//! first few large calls can be slower than on the fast card alone. A link holds at most 33
+//! descriptors. One that opens during an outage keeps to one card. Where BBR is replaced and CUBIC
+//! is not permitted, Reno is used.
+//!
+//! **Resuming** takes about seven round trips. A connection leaves a card that has been silent for
+//! 1.5 s, tries it every second or two, and moves back. On a long path it keeps up to three times
+//! the kernel's send buffer, at most 256 MiB. Up to twice as much again is kept for reuse, and freed
+//! after 10 s without data. Shutdown waits until the peers have this rank's last bytes, and so does
+//! `exit`, for at most 10 s.
 
 mod adapter;
 
