@@ -1,3 +1,5 @@
+"""`halay.ray.ray_logger`, under Horovod's name."""
+
 from halay.ray.ray_logger import log
 
 __all__ = ["log"]

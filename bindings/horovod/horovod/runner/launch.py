@@ -1,4 +1,12 @@
-"""The `horovodrun` command, which is `halay run`."""
+"""The `horovodrun` command, which is `halay run`.
+
+It differs from Horovod's in these ways:
+
+- A line of output is `[3] text`, and not `[3]<stdout>:text`.
+- The exit status is that of the first rank to fail. Horovod's, with Gloo, is 1.
+- `--check-build` prints only the version. `halay info` says more.
+- `--mpi` sets none of MPI's variables. For mpi4py, start the job with `mpirun`.
+"""
 
 import os
 import signal

@@ -50,7 +50,24 @@ __all__ = [
     "stop_timeline",
 ]
 
-Average, Sum, Adasum, Min, Max, Product, BitAnd, BitOr, BitXor = range(9)
+Average = 0
+"""The `op` for the sum divided by the number of ranks. It truncates integers, and refuses bools."""
+Sum = 1
+"""The `op` for the sum. The sum of bools is whether any is true."""
+Adasum = 2
+"""The `op` for adaptive summation, which adds orthogonal tensors and averages parallel ones."""
+Min = 3
+"""The `op` for the least value of each element."""
+Max = 4
+"""The `op` for the greatest value of each element."""
+Product = 5
+"""The `op` for the product."""
+BitAnd = 6
+"""The `op` for the bitwise AND of integers or bools."""
+BitOr = 7
+"""The `op` for the bitwise OR of integers or bools."""
+BitXor = 8
+"""The `op` for the bitwise XOR of integers or bools."""
 
 
 def init(
@@ -58,8 +75,12 @@ def init(
 ) -> None:
     """Joins the job, and returns once every rank has. With no launcher, this is rank 0 of 1.
 
-    `comm` is an mpi4py communicator, or those of the launcher's ranks that are to count as all.
-    `process_sets` are registered at once. A second call does nothing until `shutdown`.
+    `comm` makes some of the launcher's ranks the whole job for this process. It is a list of ranks
+    or an mpi4py communicator. Every rank must still call `init`, with a list that it is in. A
+    communicator needs an MPI that allows calls from any thread, which is mpi4py's default.
+
+    `process_sets` is a list of `ProcessSet` to register at once. Horovod's `"dynamic"` is accepted,
+    and is not needed. A second call of `init` does nothing until `shutdown`.
     """
     if isinstance(process_sets, str):
         if process_sets.lower() != "dynamic":
@@ -72,54 +93,60 @@ def init(
 
 
 def shutdown() -> None:
-    """Leaves the job. The other ranks' later calls fail. It is called at exit."""
+    """Leaves the job, so that the other ranks' later calls fail. Python calls it at exit."""
     _job.stop()
 
 
 def is_initialized() -> bool:
-    """Whether `init` has been called, and `shutdown` not since."""
+    """Returns whether `init` has been called, and `shutdown` has not been called since."""
     return _job.running is not None
 
 
 def rank() -> int:
-    """This process's number in the job, from 0."""
+    """Returns this process's number in the job, from 0 to `size() - 1`."""
     _job.current()
     return channel_of(global_process_set).rank
 
 
 def size() -> int:
-    """The number of ranks."""
+    """Returns the number of ranks in the job."""
     _job.current()
     return channel_of(global_process_set).size
 
 
 def local_rank() -> int:
-    """This rank's place on its host. An elastic worker keeps its own for life."""
+    """Returns this rank's number among the ranks of its host, by which scripts choose a GPU.
+
+    In an elastic job it stays the same for as long as the process lives.
+    """
     return _job.current().local_rank
 
 
 def local_size() -> int:
-    """The number of ranks on this host."""
+    """Returns the number of ranks on this host."""
     return _job.current().local_size
 
 
 def cross_rank() -> int:
-    """This rank's place among those that have its local rank."""
+    """Returns this rank's number among the ranks, one on each host, that have its local rank."""
     return _job.current().cross_rank
 
 
 def cross_size() -> int:
-    """The number of hosts that have this local rank."""
+    """Returns the number of hosts that have a rank with this local rank."""
     return _job.current().cross_size
 
 
 def is_homogeneous() -> bool:
-    """Whether all hosts have as many ranks."""
+    """Returns whether all hosts have the same number of ranks."""
     return _job.current().is_homogeneous
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Registers a set. All ranks make this call, members or not."""
+    """Registers a `ProcessSet` or a list of ranks, and returns the set.
+
+    All ranks make this call, whether or not they are members.
+    """
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
     _job.current().add(process_set)
@@ -127,30 +154,33 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Ends a set, unless it is the global one or unregistered. All ranks make this call."""
+    """Ends a process set. All ranks make this call, whether or not they are members.
+
+    Returns False, and does nothing, for the global set or a set that is not registered.
+    """
     return _job.current().remove(process_set)
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """Has rank 0 write a Chrome trace of all ranks. There are no cycles to mark."""
+    """Has rank 0 write a Chrome trace of all ranks to `file_path`. `mark_cycles` has no effect."""
     _job.current().world.start_timeline(os.fspath(file_path))
 
 
 def stop_timeline() -> None:
-    """Ends the trace. On rank 0, the file is then complete."""
+    """Ends the trace that `start_timeline` began. On rank 0, the file is then complete."""
     _job.current().world.stop_timeline()
 
 
 def cuda_built() -> bool:
-    """True: every build takes CUDA tensors."""
+    """Returns True, since every build of Halay takes CUDA tensors."""
     return True
 
 
 def nccl_built() -> int:
-    """0: NCCL is loaded at run time.
+    """Returns 0, since Halay loads NCCL at run time and is not built against it.
 
-    Scripts ask in order to scale the learning rate for Horovod's two-level Adasum. Halay's spans
-    all ranks, so this answer gives the right rate.
+    Scripts ask in order to scale the learning rate for Horovod's two-level Adasum. Halay's Adasum
+    spans all ranks, so this answer gives the right rate.
     """
     return 0
 
@@ -166,3 +196,4 @@ def _never() -> bool:
 
 
 mpi_built = mpi_enabled = gloo_built = gloo_enabled = ddl_built = ccl_built = rocm_built = _never
+"""A function for Horovod's scripts. It returns False, since Halay has its own transports."""

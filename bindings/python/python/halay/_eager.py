@@ -79,7 +79,7 @@ def issue(operation: Operation) -> int:
 
 
 def poll(handle: int) -> bool:
-    """Whether the call has finished, on its GPU too if it has one."""
+    """Returns whether the `_async` call of this handle has finished, on its GPU too."""
     operation = _operation_of(handle)
     if operation is None:
         raise ValueError(f"{handle!r} is not the handle of a call, or was synchronized already")
@@ -87,7 +87,10 @@ def poll(handle: int) -> bool:
 
 
 def synchronize(handle: int) -> Any:
-    """Waits for an asynchronous call, and returns its result. A spent handle gives None."""
+    """Waits for the `_async` call of this handle, and returns its result.
+
+    The handle must be the very object that the call returned. A second wait for it returns None.
+    """
     operation = _operation_of(handle)
     if operation is None:
         return None

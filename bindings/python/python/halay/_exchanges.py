@@ -11,9 +11,10 @@ from halay._process_sets import ProcessSet, channel_of, global_process_set
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Returns once every member has called it, and the GPU has done the calls that were waited for.
+    """Returns once every member of the process set has called it.
 
-    It does not wait for other calls.
+    It also waits for the GPU to finish the calls that the program has already waited for. It does
+    not wait for other calls that are in flight.
     """
     group = channel_of(process_set).group
     group.barrier("barrier").wait()
@@ -21,9 +22,11 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 
 def join(device: int = -1) -> int:
-    """Says that this rank has run out of data, and returns once all have, with the last one.
+    """Waits until all ranks have run out of data and called it, and returns the last rank to do so.
 
-    Meanwhile the others' allreduces go on without this rank's part, in every process set.
+    Meanwhile the other ranks' allreduces go on without this rank's part, in every process set. An
+    average still divides by the whole size. This rank gets no results, so afterwards broadcast the
+    weights from the rank that is returned. `device` has no effect.
     """
     last = channel_of(global_process_set).group.join()
     # Those that joined early made fewer calls.
@@ -45,7 +48,10 @@ class Exchanges(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        """Returns the rows of all members, in rank order, however many each has."""
+        """Returns all members' tensors, concatenated along the first dimension in rank order.
+
+        Members may have different numbers of rows.
+        """
         result: T = self._framework.allgather([tensor], name, process_set).wait()[0]
         return result
 
@@ -64,7 +70,7 @@ class Exchanges(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> list[T]:
-        """An `allgather` of each tensor, as one call."""
+        """Does an `allgather` of each tensor in one call, and returns a list of the results."""
         return list(self._framework.allgather(tensors, name, process_set).wait())
 
     def grouped_allgather_async(
@@ -73,7 +79,7 @@ class Exchanges(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Starts a `grouped_allgather`."""
+        """Starts a `grouped_allgather`, and returns a handle for `synchronize`."""
         return issue(self._framework.allgather(tensors, name, process_set))
 
     def broadcast(
@@ -83,7 +89,7 @@ class Exchanges(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        """Returns a copy of the tensor of `root_rank`, which is a global rank."""
+        """Returns a copy of the tensor of `root_rank`, a global rank even in a process set."""
         operation = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=False)
         result: T = operation.wait()
         return result
@@ -95,7 +101,7 @@ class Exchanges(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        """A `broadcast` in place."""
+        """Does a `broadcast` in place, and returns `tensor`."""
         operation = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=True)
         operation.wait()
         return tensor
@@ -107,7 +113,7 @@ class Exchanges(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Starts a `broadcast`."""
+        """Starts a `broadcast`, and returns a handle for `synchronize`."""
         operation = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=False)
         return issue(operation)
 
@@ -118,7 +124,7 @@ class Exchanges(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Starts a `broadcast` in place."""
+        """Starts a `broadcast` in place, and returns a handle for `synchronize`."""
         operation = self._framework.broadcast(tensor, root_rank, name, process_set, in_place=True)
         return issue(operation)
 
@@ -129,9 +135,10 @@ class Exchanges(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> Any:
-        """Deals `splits[j]` rows to member j, or as many to each, and returns those received.
+        """Sends `splits[j]` rows to member j, and returns the rows received, in rank order.
 
-        With `splits`, it also returns how many came from each member.
+        Without `splits`, every member is sent the same number of rows. With `splits`, the result is
+        a pair: the rows, and how many came from each member.
         """
         rows, counts = self._framework.alltoall(tensor, splits, name, process_set).wait()
         return rows if splits is None else (rows, counts)
@@ -143,5 +150,5 @@ class Exchanges(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Starts an `alltoall`, whose result then always has the counts."""
+        """Starts an `alltoall`, and returns a handle. Its result is always the rows and counts."""
         return issue(self._framework.alltoall(tensor, splits, name, process_set))

@@ -52,8 +52,13 @@ def run(
 ) -> list[Result]:
     """Calls `func(*args, **kwargs)` on each rank of a new job, and returns the results by rank.
 
-    The options are those of `halay run`. `func` calls `init` itself. If it raises an exception,
-    this raises HalayError from it. `disable_cache`, `use_gloo` and `use_mpi` have no effect.
+    `func` calls `init` itself. If it raises an exception, this raises HalayError from it. The other
+    options stand for the flags of `halay run`; `disable_cache`, `use_gloo` and `use_mpi` have no
+    effect. `np`, `min_np` and `max_np` are older names for the `num_proc` options.
+
+    The pickled function travels over rank 0's stdin, and the results over stdout. So the hosts need
+    only this Python at the same path, or at `executable`. An elastic job on several hosts reads the
+    function from a private file in the working directory, which the hosts must share.
     """
     if isinstance(network_interfaces, str):
         network_interfaces = [network_interfaces]

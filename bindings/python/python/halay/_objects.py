@@ -22,7 +22,11 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> T:
-    """Returns the `obj` of `root_rank`. The other ranks may pass anything."""
+    """Returns the `obj` of `root_rank`, sent by cloudpickle. The other ranks may pass anything.
+
+    Unpickling can run code, so any rank of a job can run code on the others. Only ranks that have
+    proved the job's secret can send objects, and they are encrypted between hosts.
+    """
     channel = channel_of(process_set)
     with channel.call("broadcast_object.length", name) as call:
         root = channel.root(root_rank)
@@ -44,7 +48,7 @@ def broadcast_object(
 def allgather_object(
     obj: T, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[T]:
-    """Returns every member's `obj`, in rank order."""
+    """Returns a list of every member's `obj`, in rank order, sent as by `broadcast_object`."""
     return gather_objects(obj, channel_of(process_set), name)
 
 

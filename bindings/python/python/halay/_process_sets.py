@@ -50,15 +50,20 @@ class Channel:
 
 
 class ProcessSet:
-    """Some ranks that make calls among themselves: a list of them, or an mpi4py communicator.
+    """A subset of the ranks that makes collective calls among itself.
 
-    Give it to `init` or `add_process_set`, on all ranks, before using it.
+    Make it from a list of global ranks or from an mpi4py communicator. Before using it, register it
+    on all ranks with `init` or `add_process_set`. A set ends with `shutdown`, and when an elastic
+    job changes its ranks.
     """
 
     def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
         self.process_set_id: int | None = None
+        """The number that the set got when it was registered, or None if it is not registered."""
         self.ranks: list[int] | None = None
+        """The members' global ranks, in order. With a communicator, None until registered."""
         self.mpi_comm: Any = None
+        """The communicator that the set was made from, if any."""
         self._channel: Channel | None = None
         if hasattr(ranks_or_comm, "Get_rank"):
             self.mpi_comm = ranks_or_comm
@@ -101,7 +106,7 @@ class ProcessSet:
 
 
 global_process_set = ProcessSet([])
-"""All ranks."""
+"""The process set of all ranks, which calls use by default."""
 
 
 def channel_of(process_set: ProcessSet) -> Channel:

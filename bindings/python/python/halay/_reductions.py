@@ -29,7 +29,16 @@ class Reductions(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        """Returns the combination of all members' tensors: by default, their average."""
+        """Returns the element-wise combination of all members' tensors: by default, their average.
+
+        - `op` is `Average`, `Sum`, `Min`, `Max`, `Product` or `Adasum`, or for integers and bools
+          `BitAnd`, `BitOr` or `BitXor`. `average` is an older way to choose `Average` or `Sum`.
+        - `name` is what ranks match the call by. Calls with no name match by their order.
+        - `compression` is a member of `Compression`.
+        - Each input is multiplied by `prescale_factor`, and the result by `postscale_factor`. For
+          floats of up to 32 bits the factors are first rounded to float32, as frameworks do.
+        - `process_set` holds the members, which are the ranks that take part.
+        """
         compression, codec = codec_of(compression)
         tensor, context = compression.compress(tensor)
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
@@ -49,7 +58,7 @@ class Reductions(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        """An `allreduce` in place."""
+        """Does an `allreduce` in place, and returns `tensor`."""
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
         operation = self._allreduce([tensor], name, op, scales, process_set, in_place=True)
         operation.wait()
@@ -84,7 +93,7 @@ class Reductions(Generic[T]):
         process_set: ProcessSet = global_process_set,
         compression: Compressor = NoneCompressor,
     ) -> int:
-        """Starts an `allreduce` in place."""
+        """Starts an `allreduce` in place, and returns a handle for `synchronize`."""
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
         operation = self._allreduce(
             [tensor], name, op, scales, process_set, in_place=True, codec=own_codec(compression)
@@ -102,7 +111,11 @@ class Reductions(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> list[T]:
-        """An `allreduce` of each tensor, as one call."""
+        """Does an `allreduce` of each tensor in one call, and returns a list of the results.
+
+        The tensors of a grouped call may differ in type. The job fails if ranks give different
+        numbers of types under one name.
+        """
         compression, codec = codec_of(compression)
         packed = [compression.compress(tensor) for tensor in tensors]
         tensors, contexts = [pair[0] for pair in packed], [pair[1] for pair in packed]
@@ -122,7 +135,7 @@ class Reductions(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> list[T]:
-        """A `grouped_allreduce` in place."""
+        """Does a `grouped_allreduce` in place, and returns the tensors."""
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
         operation = self._allreduce(tensors, name, op, scales, process_set, in_place=True)
         return list(operation.wait())
@@ -138,7 +151,7 @@ class Reductions(Generic[T]):
         process_set: ProcessSet = global_process_set,
         compression: Compressor = NoneCompressor,
     ) -> int:
-        """Starts a `grouped_allreduce`."""
+        """Starts a `grouped_allreduce`, and returns a handle for `synchronize`."""
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
         operation = self._allreduce(
             tensors, name, op, scales, process_set, in_place=False, codec=own_codec(compression)
@@ -156,7 +169,7 @@ class Reductions(Generic[T]):
         process_set: ProcessSet = global_process_set,
         compression: Compressor = NoneCompressor,
     ) -> int:
-        """Starts a `grouped_allreduce` in place."""
+        """Starts a `grouped_allreduce` in place, and returns a handle for `synchronize`."""
         op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
         operation = self._allreduce(
             tensors, name, op, scales, process_set, in_place=True, codec=own_codec(compression)
@@ -173,7 +186,11 @@ class Reductions(Generic[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> T:
-        """Returns this member's share of the combined rows. The first members get any extra one."""
+        """Combines all members' tensors as `allreduce` does, and returns this member's rows.
+
+        The rows are split in rank order. If they do not divide evenly, the first members get one
+        more each.
+        """
         compression, codec = codec_of(compression)
         tensor, context = compression.compress(tensor)
         scales = (prescale_factor, postscale_factor)
@@ -190,7 +207,7 @@ class Reductions(Generic[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
-        """Starts a `reducescatter`."""
+        """Starts a `reducescatter`, and returns a handle for `synchronize`."""
         scales = (prescale_factor, postscale_factor)
         operation = self._reducescatter([tensor], name, op, scales, process_set)
         return issue(operation.only())
@@ -205,7 +222,7 @@ class Reductions(Generic[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> list[T]:
-        """A `reducescatter` of each tensor, as one call."""
+        """Does a `reducescatter` of each tensor in one call, and returns a list of the results."""
         compression, codec = codec_of(compression)
         packed = [compression.compress(tensor) for tensor in tensors]
         tensors, contexts = [pair[0] for pair in packed], [pair[1] for pair in packed]
@@ -222,7 +239,7 @@ class Reductions(Generic[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
-        """Starts a `grouped_reducescatter`."""
+        """Starts a `grouped_reducescatter`, and returns a handle for `synchronize`."""
         scales = (prescale_factor, postscale_factor)
         operation = self._reducescatter(tensors, name, op, scales, process_set)
         return issue(operation)

@@ -19,15 +19,18 @@ class VariablesState(ObjectState):
         self._values = self._read()
 
     def save(self) -> None:
+        """Keeps a copy of the variables and the attributes in host memory."""
         values = self._read()
         super().save()
         self._values = values
 
     def restore(self) -> None:
+        """Sets the variables and the attributes back to that copy, and drops an unfinished step."""
         self._write(self._values)
         super().restore()
 
     def sync(self) -> None:
+        """Gives every rank the variables and the attributes of rank 0."""
         own = self._read()
         values = broadcast_object(own, name="elastic.variables")
         if list(map(np.shape, values)) != list(map(np.shape, own)):
@@ -53,7 +56,12 @@ class VariablesState(ObjectState):
 
 
 class KerasState(VariablesState):
-    """A model's weights and its optimizer's state. Keyword arguments become attributes."""
+    """The elastic state of a Keras model. Keyword arguments become attributes.
+
+    It holds the weights, the optimizer's variables, the learning rate and the loss scale. The model
+    must be built; the state builds the optimizer, which is by default the model's own. Restoring or
+    syncing drops the backward passes of an unfinished step.
+    """
 
     def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
         if not model.built:

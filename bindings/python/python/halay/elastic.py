@@ -1,6 +1,8 @@
 """Training that goes on when ranks are lost, and takes in new ones.
 
-Under any launch but an elastic `halay run`, the same program is a job of fixed size.
+Keep what training needs in a `State`, commit it now and then, and decorate the training function
+with `run`. `halay run --min-np` starts an elastic job. Under any other launch, the same program is
+a job of fixed size.
 """
 
 from __future__ import annotations
@@ -23,49 +25,62 @@ Result = TypeVar("Result")
 
 
 class State:
-    """What training needs in order to go on. A subclass has `save`, `restore` and `sync`."""
+    """What training needs in order to resume. A subclass defines `save`, `restore` and `sync`."""
 
     def __init__(self, bcast_object: object = None, get_rank: object = None) -> None:
         """Subclasses written for Horovod pass two functions, which Halay does not need."""
         self._reset_callbacks: list[Callable[[], object]] = []
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """Has each function called when the ranks have changed, say to rescale a learning rate."""
+        """Has each function called after a change of ranks, such as to rescale a learning rate."""
         self._reset_callbacks.extend(callbacks)
 
     def on_reset(self) -> None:
-        """Runs `reset`, and then those functions."""
+        """Calls `reset` and then the reset callbacks. `run` calls it when the ranks change."""
         self.reset()
         for callback in self._reset_callbacks:
             callback()
 
     def commit(self) -> None:
-        """Keeps a copy to go back to, and checks the hosts. All ranks call it at the same step."""
+        """Saves the state as the point to go back to, and then calls `check_host_updates`.
+
+        All ranks must call it at the same step.
+        """
         self.save()
         if _job.running is not None:
             _job.running.member.note_commit()
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
-        """Raises HostsUpdatedInterrupt on all ranks if hosts have come or gone."""
+        """Raises HostsUpdatedInterrupt on all ranks if hosts have joined the job or left it."""
         job = _job.running
         if job is not None and job.is_elastic and job.member.have_hosts_changed():
             raise HostsUpdatedInterrupt
 
     def save(self) -> None:
-        """Keeps a copy in memory."""
+        """Keeps a copy of the state in memory."""
         raise NotImplementedError
 
     def restore(self) -> None:
-        """Goes back to that copy."""
+        """Sets the state back to the copy that `save` kept."""
         raise NotImplementedError
 
     def sync(self) -> None:
-        """Gives every rank the state of rank 0."""
+        """Gives every rank the state of rank 0.
+
+        A new worker can become rank 0. So while `run` calls this method, and only then, `rank()`
+        returns 0 on the worker that has the newest commit, and a broadcast from rank 0 spreads the
+        newest state.
+
+        If a rank dies during a sync, each survivor goes back to its own last commit. For that to
+        work, a `sync` of your own must not write into the copy that `save` kept, though it may
+        replace that copy. If it has overwritten the last commit that any survivor held, the job
+        ends with an error.
+        """
         raise NotImplementedError
 
     def reset(self) -> None:
-        """Adapts to a change of ranks."""
+        """Adapts the state to a change of ranks. It does nothing unless a subclass overrides it."""
 
     def _holders(self) -> list[Any]:
         """The objects that keep the saved copies."""
@@ -73,7 +88,7 @@ class State:
 
 
 class ObjectState(State):
-    """A state whose keyword arguments are its attributes. Each must be fit to pickle."""
+    """A state whose keyword arguments become its attributes. Each value must be picklable."""
 
     def __init__(self, bcast_object: Any = None, get_rank: object = None, **kwargs: Any) -> None:
         super().__init__()
@@ -87,12 +102,15 @@ class ObjectState(State):
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def save(self) -> None:
+        """Keeps a deep copy of the attributes."""
         self._saved_state = copy.deepcopy({name: getattr(self, name) for name in self._saved_state})
 
     def restore(self) -> None:
+        """Sets the attributes back to the values that `save` kept."""
         self._set_attributes()
 
     def sync(self) -> None:
+        """Gives every rank the attributes of rank 0."""
         values = {name: getattr(self, name) for name in self._saved_state}
         self._saved_state = self._bcast_object(values)
         self._set_attributes()
@@ -105,7 +123,9 @@ class ObjectState(State):
 def run(func: Callable[..., Result]) -> Callable[..., Result]:
     """Wraps `func(state, ...)`, so that it starts again from the last commit when a rank is lost.
 
-    An error that new ranks cannot cure, such as a mismatch, is raised and not retried.
+    The state is synced before each call of `func`. Make no collective call between `init` and the
+    wrapped function, since a worker that joins later would make it alone. An error that a change of
+    ranks cannot cure, such as a mismatch, is raised and not retried.
     """
 
     @functools.wraps(func)

@@ -1,4 +1,4 @@
-"""What Halay raises, beside ValueError for arguments that it refuses."""
+"""The exceptions that Halay raises, besides ValueError for arguments that it refuses."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class HalayError(RuntimeError):
     """A call failed. The text names the rank, the cause and the fix."""
 
     kind: str | None = None
-    """The class of the failure, such as "Mismatch" or "PeerLost"."""
+    """The class of the failure, such as "Mismatch" or "PeerLost". `docs/library.md` lists all."""
     rank: int | None = None
     """The rank at fault, where there is a single one."""
     _failure: Failure | None = None
@@ -24,10 +24,14 @@ class HalayError(RuntimeError):
 
 
 HorovodInternalError = HalayError
+"""Horovod's name for `HalayError`. The two are the same class."""
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """Hosts have come to an elastic job or left it. `elastic.run` catches this."""
+    """Hosts have joined an elastic job or left it. `elastic.run` catches this exception.
+
+    `skip_sync` has no effect: Halay always syncs the state.
+    """
 
     def __init__(self, skip_sync: bool = False) -> None:
         super().__init__(skip_sync)

@@ -1,11 +1,14 @@
 """Horovod's collectives for NumPy arrays, with the signatures of `halay.torch`.
 
-    import halay.numpy as hvd
+```python
+import halay.numpy as hvd
 
-    hvd.init()
-    mean = hvd.allreduce(gradient, name="gradient")
+hvd.init()
+mean = hvd.allreduce(gradient, name="gradient")
+```
 
-A call that is not in place also takes whatever `numpy.asarray` does.
+A call that is not in place also takes anything that `numpy.asarray` does. The documentation of the
+`halay` package has the rules that all calls follow.
 """
 
 from __future__ import annotations
@@ -113,13 +116,17 @@ class _FP16Compressor:
 
 
 class Compression(Compressions):
-    """How arrays travel: `none`, cast by `fp16` or `bf16`, or quantised by `int8` or `int4`."""
+    """The values for a `compression` argument. Its base class has the details."""
 
     fp16 = _FP16Compressor
+    """Casts to float16, which has 11 significant bits and no value above 65,504."""
 
 
 def alloc(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> _Array:
-    """Zeros that ranks on one host reduce in place with no copy. It is slow, so keep the array."""
+    """Returns zeros in shared memory, which the ranks of one host reduce in place with no copy.
+
+    Allocating is slow, so keep the array. `docs/library.md` says which calls gain from it.
+    """
     layout = np.broadcast_to(np.zeros((), dtype), shape)
     memory = np.asarray(_job.current().world.alloc(layout.nbytes))
     return memory.view(layout.dtype).reshape(layout.shape)

@@ -138,12 +138,13 @@ class Report(NamedTuple):
     """How training went, as one server saw it."""
 
     updates: int
+    """How many updates the server applied."""
     lost: list[int]
     """The ranks of the workers that training went on without."""
 
 
 class Server:
-    """A rank that only serves, and has begun to."""
+    """A rank that only serves. It is already serving when `start` returns it."""
 
     def __init__(self, native: ParameterServer) -> None:
         self._native = native

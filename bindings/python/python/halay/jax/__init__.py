@@ -1,9 +1,37 @@
 """The collectives of `halay.numpy` for JAX: on pytrees, and within `jit`, `grad` and `vmap`.
 
+```python
 import halay.jax as hvd
 
 hvd.init()
 gradients = hvd.allreduce(jax.grad(loss)(parameters, batch))
+```
+
+The leaves of a pytree travel as one call for each element type. `vmap` makes one call for the whole
+batch, and `Adasum` refuses it. Every call returns before it is done, as JAX's own operations do.
+
+## Gradients
+
+The gradient on each rank is that of the sum of all ranks' losses, as with `jax.lax.psum`. This
+differs from Horovod's rules, which Halay's other modules follow, and which average the gradients of
+`allgather` and `broadcast`.
+
+## Order and threads
+
+A thread's calls run one at a time, in program order, across compiled functions too. None is
+dropped, even if its result is unused. To keep that order, JAX dispatches a function that holds a
+call from Python and not by its fast path, and limits the function to one device.
+
+Threads that make calls at the same time each need their own `name` or process set. A call with no
+name fails if the ranks traced it in different threads; `halay.tensorflow` says which threads count
+as the same. Halay cannot tell which thread runs a function that is already compiled, so share no
+such function between threads.
+
+## Errors
+
+A failed call raises `jax.errors.JaxRuntimeError`, with Halay's text, where its result is first
+needed. The thread's later calls then fail too. When `elastic.run` changes the ranks, it clears
+JAX's caches, since compiled shapes depend on the number of ranks.
 """
 
 from __future__ import annotations
@@ -66,19 +94,23 @@ class _FP16Compressor:
 
 
 class Compression(Compressions):
-    """How arrays travel: `none`, cast by `fp16` or `bf16`, or quantised by `int8` or `int4`."""
+    """The values for a `compression` argument. Its base class has the details."""
 
     fp16 = _FP16Compressor
+    """Casts to float16, which has 11 significant bits and no value above 65,504."""
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Returns once every member has called it, and its earlier calls are done. Not within `jit`."""
+    """Returns once every member has finished its earlier calls and called it. Not within `jit`."""
     jax.effects_barrier()
     _exchanges.barrier(process_set)
 
 
 def join(device: int = -1) -> int:
-    """Says that this rank has run out of data, and returns once all have, with the last one."""
+    """Waits until all ranks have run out of data and called it, and returns the last rank to do so.
+
+    Call it outside `jit`. It is otherwise the same as `halay.numpy.join`.
+    """
     jax.effects_barrier()
     return _exchanges.join(device)
 
@@ -113,9 +145,19 @@ def _started(collective: Callable[..., Any]) -> Callable[..., int]:
     return start
 
 
-# A list is a pytree.
-grouped_allreduce, grouped_allgather, grouped_reducescatter = allreduce, allgather, reducescatter
+grouped_allreduce = allreduce
+"""The same function as `allreduce`, since a list is a pytree."""
+grouped_allgather = allgather
+"""The same function as `allgather`, since a list is a pytree."""
+grouped_reducescatter = reducescatter
+"""The same function as `reducescatter`, since a list is a pytree."""
 allreduce_async = grouped_allreduce_async = _started(allreduce)
+"""Takes the arguments of `allreduce`, and returns a handle for `synchronize`."""
 allgather_async = grouped_allgather_async = _started(allgather)
+"""Takes the arguments of `allgather`, and returns a handle for `synchronize`."""
 reducescatter_async = grouped_reducescatter_async = _started(reducescatter)
-broadcast_async, alltoall_async = _started(broadcast), _started(alltoall)
+"""Takes the arguments of `reducescatter`, and returns a handle for `synchronize`."""
+broadcast_async = _started(broadcast)
+"""Takes the arguments of `broadcast`, and returns a handle for `synchronize`."""
+alltoall_async = _started(alltoall)
+"""Takes the arguments of `alltoall`, and returns a handle for `synchronize`."""

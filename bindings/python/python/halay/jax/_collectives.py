@@ -31,7 +31,12 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tree:
-    """Returns the combination of all members' trees: by default, their average."""
+    """Returns the element-wise combination of all members' trees: by default, their average.
+
+    The arguments are those of `halay.numpy.allreduce`. Quantisation keeps its residuals under
+    `name`, so give one with `int8` or `int4`. The gradient of a `Sum` or `Average` is the same
+    call; other operations have none.
+    """
     leaves, structure = _flatten("allreduce", tensor, process_set)
     scales = prescale_factor, postscale_factor
     call = Call("allreduce", name, process_set, choose_op(op, average), scales)
@@ -47,7 +52,11 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tree:
-    """Returns this member's share of the combined rows. The first members get any extra one."""
+    """Combines all members' trees as `allreduce` does, and returns this member's rows.
+
+    If the rows do not divide evenly, the first members get one more each. The gradient is an
+    allgather, scaled as the call was.
+    """
     check_scattering_op(op)
     leaves, structure = _flatten("reducescatter", tensor, process_set)
     group = channel_of(process_set).group
@@ -60,7 +69,11 @@ def reducescatter(
 def allgather(
     tensor: Tree, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tree:
-    """Returns the rows of all members, in rank order. Within `jit`, all must have as many."""
+    """Returns all members' arrays, concatenated along the first dimension in rank order.
+
+    Within `jit`, all members must have the same number of rows. The gradient is a reduce-scatter of
+    the sum.
+    """
     leaves, structure = _flatten("allgather", tensor, process_set)
     own = np.array(list(map(len, leaves)), np.int32)
     if _is_traced(leaves) or not leaves:
@@ -77,7 +90,10 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tree:
-    """Returns the tree of `root_rank`, which is a global rank."""
+    """Returns the tree of `root_rank`, a global rank even in a process set.
+
+    The gradient is the sum on the root, and zero elsewhere.
+    """
     leaves, structure = _flatten("broadcast", tensor, process_set)
     channel_of(process_set).root(root_rank)
     call = Call("broadcast", name, process_set, root_rank=root_rank)
@@ -90,9 +106,11 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tree:
-    """Deals `splits[j]` rows to member j, or as many to each, and returns those received.
+    """Sends `splits[j]` rows to member j, and returns the rows received, in rank order.
 
-    With `splits`, it also returns how many came from each member, and cannot be within `jit`.
+    Without `splits`, every member is sent the same number of rows, and the gradient is an alltoall
+    back. With `splits`, the result is a pair of the rows and how many came from each member, and
+    the call cannot be within `jit` or `grad`.
     """
     leaves, structure = _flatten("alltoall", tensor, process_set)
     call = Call("alltoall", name, process_set, rows=tuple(map(len, leaves)))

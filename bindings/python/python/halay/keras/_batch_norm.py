@@ -14,7 +14,11 @@ _INTEGER, _FLOAT = ("int32", "float32") if NAME == "jax" else ("int64", "float64
 
 
 class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
-    """In training, it takes the mean and variance of all ranks' inputs, however many each has."""
+    """A `BatchNormalization` that trains on the mean and variance of all ranks' inputs.
+
+    Ranks are weighted by their rows, and masks are honoured. The layer makes one allreduce in each
+    direction of a step, or two on JAX. A saved model that has this layer needs Halay to load.
+    """
 
     def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:
         if fused:

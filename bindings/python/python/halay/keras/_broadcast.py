@@ -19,7 +19,12 @@ BUILD_ALIKE = "build and compile the model alike on all ranks, or load the same 
 class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """Gives all ranks the weights and the optimizer's state of `root_rank`, before the first step.
 
-    If all ranks have their weights when `fit` begins, those are sent then too, for other callbacks.
+    It does so in each `fit`, and sends the learning rate too. If all ranks have their weights when
+    `fit` begins, those are also sent then, so that other callbacks see them.
+
+    `local_variables` are left as each rank has them, and so is the optimizer's state for them. Once
+    the other ranks have trained, the same goes for variables whose gradients the optimizer keeps
+    local. `device` has no effect.
     """
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
@@ -32,12 +37,13 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
             self.register_local_var(variable)
 
     def register_local_var(self, var: Any) -> None:
-        """Leaves a weight as each rank has it."""
+        """Adds a weight to `local_variables`, so that each rank keeps its own."""
         if not hasattr(var, "assign"):
             raise ValueError(f"{var!r} is no variable; give weights of the model")
         self._local.append(var)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        """Broadcasts the weights, if all ranks have built them."""
         # An elastic job starts `fit` again, with ranks that have been here before and new ones.
         self.broadcast_done = False
         self._find_trained_ranks()
@@ -46,6 +52,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
             backend.broadcast_variables(weights, self.root_rank)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        """Broadcasts after the first batch of a training loop that is not `fit`."""
         # `fit` has sent them by now. A loop that calls the callbacks itself has not.
         if not self.broadcast_done:
             self._send()

@@ -15,9 +15,10 @@ Logs = dict[str, Any]
 class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """From `start_epoch` and before `end_epoch`, sets the rate to `initial_lr * multiplier(epoch)`.
 
-    A number for `multiplier` is a factor for each epoch. Without `staircase`, the epoch has a
-    fraction and the rate changes with each batch. `momentum_correction` makes what SGD and RMSprop
-    have built up follow a change at once.
+    If `multiplier` is a number, the rate is multiplied by it once for each epoch since
+    `start_epoch`. With `staircase=False`, the epoch has a fraction, and the rate changes with each
+    batch. `momentum_correction` scales the velocities of SGD and RMSprop along with the rate, so
+    that a change takes effect at once.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
         self.current_epoch = 0
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        """Finds the number of steps in an epoch."""
         self._steps = self.steps_per_epoch or self.params.get("steps")
         if not self.staircase and not self._steps:
             raise ValueError(
@@ -47,9 +49,11 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
             )
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        """Notes which epoch this is."""
         self.current_epoch = epoch
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        """Sets the learning rate for this batch."""
         epoch = self.current_epoch
         if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
             return
@@ -59,6 +63,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
             self._set_rate(epoch)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        """Adds the learning rate to the logs, as `lr`."""
         if logs is not None:
             logs["lr"] = self._rate()
 
@@ -77,7 +82,10 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
-    """Raises the rate with each batch, from `initial_lr / size()` to `initial_lr`."""
+    """Raises the rate from `initial_lr / size()` to `initial_lr`, batch by batch.
+
+    It reaches the full rate at the end of `warmup_epochs`.
+    """
 
     def __init__(
         self,
@@ -98,6 +106,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         self.verbose = verbose
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        """Sets the full rate after the last epoch of the warm-up, and logs the rate."""
         if epoch + 1 == self.end_epoch:
             # The last batch had no call of its own under `steps_per_execution`, or never came.
             self._set_rate(epoch + 1)

@@ -31,9 +31,33 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """A copy of a Keras optimizer that averages gradients over the ranks before it applies them.
+    """Returns a copy of a Keras optimizer that averages gradients over the ranks.
 
-    Its `register_local_var(variable)` keeps a variable's gradient on its rank.
+    The copy keeps the class and the state of `optimizer`, so a saved model loads without Halay.
+    Gradients are combined before the optimizer clips them. Each rank's gradient counts the same,
+    however many rows its batch has.
+
+    - `op` is `Average` or `Sum`.
+    - `backward_passes_per_step` sums that many passes for each update, or averages them with
+      `average_aggregated_gradients=True`. Adam and `use_ema` count updates, while `iterations` and
+      schedules count passes. A `MultiOptimizer` refuses this option.
+    - The other options are those of `halay.tensorflow.DistributedGradientTape`.
+
+    The copy's `register_local_var(variable)` keeps a variable's gradient on its rank, divided by
+    the number of ranks unless `scale_local_gradients=False`. `global_clipnorm` is refused together
+    with local variables, since each rank would clip differently.
+
+    **Keras 2.** Both the new optimizers and those of `keras.optimizers.legacy` work. They need
+    eager execution; in a TF1 graph, use an optimizer of `tf.compat.v1.train`.
+
+    - `minimize` combines the gradients once.
+    - `compute_gradients` and `_compute_gradients` combine them at once, so that you can clip or log
+      the result. Under loss scaling or `backward_passes_per_step`, they leave that to
+      `apply_gradients`.
+    - `apply_gradients` combines each gradient that `compute_gradients` has not just combined. If
+      you call `compute_gradients` in a `tf.function` and `apply_gradients` outside it, the
+      optimizer takes all later gradients of those variables as combined. So do not also give it
+      gradients from a plain tape.
     """
     check_groups(num_groups, groups)
     check_passes(backward_passes_per_step)
@@ -65,7 +89,7 @@ def PartialDistributedOptimizer(
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """A `DistributedOptimizer` that keeps the gradients of some layers on their rank."""
+    """Returns a `DistributedOptimizer` that keeps the gradients of `local_layers` on their rank."""
     distributed = DistributedOptimizer(
         optimizer,
         name,
@@ -93,7 +117,12 @@ def load_model(
 ) -> Any:
     """Loads a model, and makes its optimizer distributed, with the state that was saved.
 
-    In Keras 2 the file says whether its optimizer is a legacy one, whatever `legacy_opts` is.
+    A saved model lacks `backward_passes_per_step`, `exclude_from_weight_decay` and
+    `auto_scale_loss=False`. If you use those, build the model on all ranks and call `load_weights`
+    on one instead. For mixed precision, set the global policy before loading.
+
+    In Keras 2, the file says whether its optimizer is a legacy one, whatever `legacy_opts` is. In
+    Keras 3, `legacy_opts=True` raises ValueError.
     """
     if legacy_opts and VERSION >= (3,):
         raise ValueError("Keras 3 has no legacy optimizers; leave legacy_opts out")

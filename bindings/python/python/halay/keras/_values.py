@@ -19,7 +19,10 @@ def allreduce(
     op: int | None = None,
     compression: Compressor = NoneCompressor,
 ) -> Any:
-    """Returns the combination of all ranks' values: by default, their average."""
+    """Returns the element-wise combination of all ranks' values: by default, their average.
+
+    The arguments mean what they do in `halay.numpy.allreduce`.
+    """
     return framework.allreduce(
         ops.convert_to_tensor(value),
         name=name,
@@ -31,7 +34,7 @@ def allreduce(
 
 
 def allgather(value: Any, name: str | None = None) -> Any:
-    """Returns the rows of all ranks, in rank order, however many each has."""
+    """Returns all ranks' values, concatenated along the first dimension in rank order."""
     return framework.allgather(ops.convert_to_tensor(value), name=name)
 
 
@@ -41,7 +44,10 @@ def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
 
 
 def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
-    """Returns this rank's share of the combined rows. The first ranks get any extra one."""
+    """Combines all ranks' values as `allreduce` does, and returns this rank's rows.
+
+    If the rows do not divide evenly, the first ranks get one more each.
+    """
     return framework.reducescatter(ops.convert_to_tensor(value), name=name, op=op)
 
 

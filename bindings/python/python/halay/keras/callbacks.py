@@ -33,6 +33,7 @@ class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
         super().__init__()
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        """Averages the metrics in `logs`."""
         logs = {} if logs is None else logs
         means = mean_metrics(global_process_set, logs)
         logs.update({name: mean for name, mean in means.items() if name in logs})
@@ -56,6 +57,7 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc
         self.filepath = None if filepath is None else os.fspath(filepath)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        """Raises ValueError if `filepath` has not been set."""
         if self.filepath is None:
             raise ValueError("BestModelCheckpoint has nowhere to save; set its filepath")
         super().on_train_begin(logs)

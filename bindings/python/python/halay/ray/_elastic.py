@@ -31,7 +31,7 @@ class Discovery(Protocol):
 
 
 class RayHostDiscovery:
-    """Offers all of the cluster's living nodes, each with as many workers as it can hold."""
+    """Offers an elastic job all of Ray's living nodes, each with as many workers as it can hold."""
 
     def __init__(
         self, use_gpu: bool = False, cpus_per_worker: float = 1, gpus_per_worker: int = 1
@@ -39,7 +39,7 @@ class RayHostDiscovery:
         self._needs = {"CPU": cpus_per_worker} | ({"GPU": gpus_per_worker} if use_gpu else {})
 
     def find_available_hosts_and_slots(self) -> dict[str, int]:
-        """The slots by Ray's address of each node."""
+        """Returns the number of workers for each node, by Ray's address of the node."""
         slots: dict[str, int] = {}
         for node in ray.nodes():
             has, address = node["Resources"], node["NodeManagerAddress"]

@@ -20,19 +20,43 @@ Result = TypeVar("Result")
 
 @dataclass
 class Settings:
+    """What `RayExecutor.create_settings` returns."""
+
     timeout_s: float = 30
+    """How many seconds `init` waits for all ranks."""
     placement_group_timeout_s: float = 100
+    """How many seconds Ray has to find the workers' resources."""
     nics: Iterable[str] | None = None
-    # What offers an elastic job its nodes, if `override_discovery` is False.
+    """The network interfaces to use, as with `HALAY_IFACE`."""
     discovery: Discovery | None = None
+    """With `override_discovery=False`, what offers an elastic job its nodes.
+
+    Its `find_available_hosts_and_slots()` returns the number of workers by node address.
+    """
 
 
 class RayExecutor:
-    """Runs functions on Ray actors that are the ranks of one job.
+    """Runs functions on Ray actors that are the ranks of one job. A node's ranks are consecutive.
 
-    Give `num_workers`, which Ray packs onto few nodes; or `num_hosts`, with `num_workers_per_host`
-    on each; or, for an elastic job, `min_workers`. Inside a placement group, a job of fixed size
-    takes its workers from that group, unless `use_current_placement_group` is False.
+    Give exactly one of these:
+
+    - `num_workers`, for a placement group that packs the workers onto few nodes;
+    - `num_hosts`, with `num_workers_per_host` on each;
+    - `min_workers`, and optionally `max_workers`, for an elastic job with as many workers as fit.
+
+    Ray reserves `cpus_per_worker` for each worker, and with `use_gpu` also `gpus_per_worker`, by
+    default 1. A worker sees the job's GPUs on its node, and `local_rank()` picks its own. Inside a
+    placement group, as in a trial of Ray Tune, a job of fixed size takes its workers from that
+    group, unless `use_current_placement_group` is False.
+
+    **Elastic jobs.** The driver runs `halay run` with Ray's nodes as its hosts, and `reset_limit`,
+    `cooldown_range` and `elastic_timeout` become its flags. To choose the nodes yourself, give
+    `override_discovery=False` and set `settings.discovery`.
+
+    - A worker sees only the GPUs that Ray gave it, so its `local_rank()` is 0.
+    - The job counts all of a node's resources as its own, and takes no placement group. A worker
+      for which Ray has no room fails after `placement_group_timeout_s`.
+    - There is no `run_remote` or `execute_single`, and the job ends if the driver's node is lost.
     """
 
     @classmethod
@@ -44,7 +68,7 @@ class RayExecutor:
         placement_group_timeout_s: float = 100,
         nics: Iterable[str] | None = None,
     ) -> Settings:
-        """`timeout_s` is how long `init` waits for all ranks. No ssh is used."""
+        """Returns the `Settings` for an executor. The arguments for ssh have no effect."""
         return Settings(timeout_s, placement_group_timeout_s, nics)
 
     def __init__(
@@ -101,7 +125,12 @@ class RayExecutor:
         executable_kwargs: Mapping[str, Any] | None = None,
         extra_env_vars: Mapping[str, object] | None = None,
     ) -> None:
-        """Starts the workers, each with an `executable_cls`. Elastic ones start with each call."""
+        """Starts the workers, with `extra_env_vars` in their environment.
+
+        Each worker makes an object of `executable_cls` from `executable_args` and
+        `executable_kwargs`, which `execute` passes to its function. The workers of an elastic job
+        start with each call instead.
+        """
         if self._job is not None:
             raise HalayError("the executor has been started already; call shutdown first")
         settings = self.settings
@@ -120,10 +149,11 @@ class RayExecutor:
     def execute(
         self, fn: Callable[[Any], Result], callbacks: Callbacks | None = None
     ) -> list[Result]:
-        """Calls `fn(executable)` on every worker, and returns the results by rank.
+        """Calls `fn` with the worker's object on every worker, and returns the results by rank.
 
-        Each callback gets what workers give to `ray_logger.log`. If the job fails, its workers are
-        ended, and this raises HalayError with the traceback of the rank at fault.
+        The driver calls each callback with whatever a worker gives to `ray_logger.log`. If the job
+        fails, its workers are ended, and this raises HalayError with the traceback of the rank at
+        fault.
         """
         _check_callable(fn)
         with _delivering_to(callbacks) as log_queue:
@@ -139,7 +169,7 @@ class RayExecutor:
         kwargs: Mapping[str, Any] | None = None,
         callbacks: Callbacks | None = None,
     ) -> list[Result]:
-        """As `execute`, for `fn(*args, **kwargs)`."""
+        """Calls `fn(*args, **kwargs)` on every worker, and is otherwise the same as `execute`."""
         return self.execute(_ignoring_executable(_bind(fn, args, kwargs)), callbacks)
 
     def run_remote(
@@ -148,13 +178,16 @@ class RayExecutor:
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """Starts what `run` would, and returns an ObjectRef for each rank."""
+        """Starts what `run` would, and returns an ObjectRef for each rank at once.
+
+        After a failure, the error comes from `ray.get`, and the workers stay until `shutdown`.
+        """
         function = _ignoring_executable(_bind(fn, args, kwargs))
         with self._fixed_job("run_remote") as job:
             return job.submit(function)
 
     def execute_single(self, fn: Callable[[Any], Result]) -> Result:
-        """Calls `fn(executable)` on rank 0 alone."""
+        """Calls `fn` with the worker's object on rank 0 alone, and returns the result."""
         _check_callable(fn)
         with self._fixed_job("execute_single") as job:
             result: Result = job.gather([job.workers[0].execute.remote(fn)])[0]
@@ -211,6 +244,11 @@ class ElasticRayExecutor:
         cooldown_range: Sequence[float] | None = None,
         verbose: int = 0,
     ) -> ElasticSettings:
+        """Returns the settings for this executor, which mean what they do in `RayExecutor`.
+
+        `min_num_proc` and `max_num_proc`, or `min_np` and `max_np`, bound the number of workers.
+        `ssh_identity_file` and `verbose` have no effect.
+        """
         return ElasticSettings(
             timeout_s=timeout_s,
             nics=nics,
@@ -247,11 +285,13 @@ class ElasticRayExecutor:
         )
 
     def start(self) -> None:
+        """Prepares the executor. The workers start with each `run`."""
         self._executor.start(extra_env_vars=self._variables)
 
     def run(
         self, worker_fn: Callable[[], Result], callbacks: Callbacks | None = None
     ) -> list[Result]:
+        """Calls `worker_fn()` on every worker, and returns the results of those that finished."""
         return self._executor.run(worker_fn, callbacks=callbacks)
 
 

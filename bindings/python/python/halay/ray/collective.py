@@ -1,7 +1,28 @@
-"""The back end of `ray.util.collective` named "halay". In each actor:
+"""The back end of `ray.util.collective` named "halay", for NumPy arrays and PyTorch tensors.
 
-halay.ray.collective.register()
-ray.util.collective.init_collective_group(size, rank, backend="halay")
+```python
+import numpy as np
+import ray
+from ray.util import collective
+
+import halay.ray.collective
+
+
+@ray.remote
+class Worker:
+    def total(self, rank):
+        halay.ray.collective.register()
+        collective.init_collective_group(2, rank, backend="halay")
+        values = np.ones(4)
+        collective.allreduce(values)
+        return values
+
+
+workers = [Worker.remote(), Worker.remote()]
+print(ray.get([worker.total.remote(rank) for rank, worker in enumerate(workers)]))
+```
+
+It needs a Ray that has `register_collective_backend`, and has no `_multigpu` calls.
 """
 
 from __future__ import annotations
@@ -32,12 +53,19 @@ _NUMPY = _NumPy()
 
 @functools.cache
 def register() -> None:
-    """Makes the name known to Ray in this process."""
+    """Registers the back end "halay" with Ray in this process.
+
+    Call it in every process that names the back end. With `create_collective_group`, that includes
+    the driver.
+    """
     register_collective_backend("HALAY", HalayGroup)
 
 
 class HalayGroup(BaseGroup):
-    """A group of actors. Ray gives each call lists with one entry for each device, so with one."""
+    """A group of actors. Ray makes it and calls it; use the functions of `ray.util.collective`.
+
+    Ray passes lists with an entry for each device. Halay takes one device, so each has one entry.
+    """
 
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
         super().__init__(world_size, rank, group_name)
@@ -52,40 +80,50 @@ class HalayGroup(BaseGroup):
 
     @classmethod
     def backend(cls) -> str:
+        """Returns the name under which the back end is registered."""
         return "HALAY"
 
     @classmethod
     def check_backend_availability(cls) -> bool:
+        """Returns True, since the back end needs no other library."""
         return True
 
     def destroy_group(self) -> None:
+        """Leaves the group."""
         self._world.shutdown()
 
     def allreduce(self, tensors: Sequence[Any], options: Any) -> None:
+        """Combines all ranks' tensors in place."""
         self._call(_ALLREDUCE, tensors, None, _OPS[options.reduceOp])
 
     def reduce(self, tensors: Sequence[Any], options: Any) -> None:
+        """Combines all ranks' tensors into that of the root."""
         self._call(_REDUCE, tensors, None, _OPS[options.reduceOp], options.root_rank)
 
     def broadcast(self, tensors: Sequence[Any], options: Any) -> None:
+        """Overwrites the tensor with that of the root."""
         self._call(_BROADCAST, tensors, None, Sum, options.root_rank)
 
     def barrier(self, options: Any = None) -> None:
+        """Returns once all ranks have called it."""
         self._group.start(_BARRIER, [], None, Sum, 0, 0, True)
 
     def allgather(self, lists: Sequence[Any], tensors: Sequence[Any], options: Any) -> None:
+        """Fills the list with every rank's tensor, in rank order."""
         rows = self._rows_for(_ALLGATHER, lists[0], tensors[0])
         self._call(_ALLGATHER, tensors, rows)
         for rank, part in enumerate(lists[0]):
             _framework_of(part).assign(part, rows[rank])
 
     def reducescatter(self, tensors: Sequence[Any], lists: Sequence[Any], options: Any) -> None:
+        """Combines all ranks' lists, and writes this rank's entry into the tensor."""
         rows = self._rows_for(_REDUCE_SCATTER, lists[0], tensors[0])
         for rank, part in enumerate(lists[0]):
             _framework_of(part).assign(rows[rank, ...], part)
         self._call(_REDUCE_SCATTER, [rows], tensors[0], _OPS[options.reduceOp])
 
     def send(self, tensors: Sequence[Any], options: Any) -> None:
+        """Sends the tensor to another rank."""
         framework = _framework_of(tensors[0])
         dense = framework.dense(_only(tensors))
         place = framework.place([dense])
@@ -93,6 +131,7 @@ class HalayGroup(BaseGroup):
             place.track(handle).wait()
 
     def recv(self, tensors: Sequence[Any], options: Any) -> None:
+        """Overwrites the tensor with the one that another rank sends."""
         framework = _framework_of(tensors[0])
         dense = framework.dense(_only(tensors), to_write=True)
         place = framework.place([dense])

@@ -1,6 +1,8 @@
 """Ray Train's PyTorch trainer on Halay's back end of `torch.distributed`.
 
+```python
 TorchTrainer(train, torch_config=halay.ray.train.HalayConfig(), scaling_config=...)
+```
 """
 
 from __future__ import annotations
@@ -27,9 +29,11 @@ class HalayConfig(TorchConfig):
     """A `TorchConfig` that sends the workers a secret through Ray, so they need no key file."""
 
     backend: str = "halay"
+    """The back end that the workers give to `init_process_group`."""
 
     @property
     def backend_cls(self) -> type:
+        """The class with which Ray Train sets up the workers."""
         return _HalayBackend
 
 

@@ -44,8 +44,22 @@ def run(
 ) -> list[Result]:
     """Calls `fn(*args, **kwargs)` in `num_proc` Spark tasks, and returns the results by rank.
 
-    `fn` calls `init` itself. If a rank fails, this raises HalayError with its traceback. The ranks'
-    output goes to their executors' logs. `verbose` and the options for MPI and Gloo have no effect.
+    The job is one barrier stage, and each task runs a rank as a child process. `fn` calls `init`
+    itself. If Spark gives the tasks GPUs, a rank sees the job's GPUs on its host, and
+    `local_rank()` picks its own.
+
+    - `num_proc` is by default `spark.default.parallelism`.
+    - `start_timeout` is how many seconds to wait for that many free slots, and again in `init`. It
+      is by default `HOROVOD_SPARK_START_TIMEOUT`, or 600.
+    - `env` holds variables for the ranks, and `nics` sets `HALAY_IFACE`.
+    - `executable` is the ranks' Python, which needs Halay. It is by default the task's.
+    - The ranks' output goes to their executors' logs, so `stdout`, `stderr` and
+      `prefix_output_with_timestamp` only cause a warning. `verbose` and the options for MPI and
+      Gloo have no effect.
+
+    If a rank fails, this raises HalayError with its traceback. The other ranks and their process
+    groups are killed within a few seconds, as Spark ends their tasks. A process that has left its
+    rank's process group outlives the job.
     """
     if not callable(fn):
         raise ValueError(f"fn is {fn!r}; give the function itself, and its arguments in args")

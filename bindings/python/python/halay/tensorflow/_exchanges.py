@@ -25,7 +25,10 @@ def allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
-    """Returns the rows of all members, in rank order, however many each has."""
+    """Returns all members' tensors, concatenated along the first dimension in rank order.
+
+    Members may have different numbers of rows.
+    """
     return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
 
 
@@ -37,7 +40,7 @@ def grouped_allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> list[tf.Tensor]:
-    """An `allgather` of each tensor, as one call."""
+    """Does an `allgather` of each tensor in one call, and returns a list of the results."""
     call = new_call("allgather", name, process_set, ignore_name_scope)
     return _collectives.allgather(call, tensors)
 
@@ -51,7 +54,7 @@ def broadcast(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
-    """Returns a copy of the tensor of `root_rank`, which is a global rank."""
+    """Returns a copy of the tensor of `root_rank`, a global rank even in a process set."""
     call = new_call("broadcast", name, process_set, ignore_name_scope)
     return _collectives.broadcast(call, [tensor], root_rank)[0]
 
@@ -64,7 +67,7 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[tf.Tensor]:
-    """Gives variables the values that they have on `root_rank`, and returns those."""
+    """Assigns to variables the values that they have on `root_rank`, and returns those values."""
     variables = list(variables)
     call = new_call("broadcast", name, process_set)
     values = _collectives.broadcast(call, variables, root_rank)
@@ -80,7 +83,10 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> tf.Operation | None:
-    """A `broadcast_` that, in a graph, returns one operation to run."""
+    """Assigns to variables the values that they have on `root_rank`.
+
+    In a graph it returns the operation that does so, and in eager code None.
+    """
     values = broadcast_(variables, root_rank, process_set=process_set)
     return None if tf.executing_eagerly() else tf.group(values)
 
@@ -94,9 +100,10 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Deals `splits[j]` rows to member j, or as many to each, and returns those received.
+    """Sends `splits[j]` rows to member j, and returns the rows received, in rank order.
 
-    With `splits`, it also returns how many came from each member.
+    Without `splits`, every member is sent the same number of rows. With `splits`, the result is a
+    pair: the rows, and how many came from each member.
     """
     call = new_call("alltoall", name, process_set, ignore_name_scope)
     rows, counts = _collectives.alltoall(call, tensor, splits)
@@ -106,9 +113,9 @@ def alltoall(
 @as_written
 @noting_refusals
 def join() -> tf.Tensor:
-    """Says that this rank has run out of data, and returns once all have, with the last one.
+    """Waits until all ranks have run out of data and called it, and returns the last rank to do so.
 
-    Meanwhile the others' allreduces go on without this rank's part.
+    Meanwhile the other ranks' allreduces go on without this rank's part.
     """
     return read("join", call=new_call("join", None, global_process_set))
 
@@ -130,7 +137,7 @@ def broadcast_object_fn(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Callable[[Any], Any]:
-    """A `broadcast_object` that only lacks its object."""
+    """Returns a function of one object, which calls `broadcast_object` with these arguments."""
     return partial(broadcast_object, root_rank=root_rank, name=name, process_set=process_set)
 
 

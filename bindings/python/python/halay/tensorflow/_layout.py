@@ -12,36 +12,38 @@ from halay.tensorflow._graphs import as_written, query
 from halay.tensorflow._names import Call
 
 PROCESS_SET_ERROR_INIT = -1
+"""What `process_set_included_op` gives before `init`."""
 PROCESS_SET_ERROR_UNKNOWN_SET = -2
+"""What `process_set_included_op` gives for an id that no process set has."""
 
 
 @as_written
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
-    """The number of ranks in a process set: by default, of all."""
+    """Returns a process set's size, by default the job's, as a tensor that is read on each run."""
     return read(f"size_op {process_set_id:d}", name)
 
 
 @as_written
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
-    """1 on a member and 0 elsewhere, or one of the `PROCESS_SET_ERROR` numbers."""
+    """Returns a tensor of 1 on a member of the set, 0 elsewhere, or a `PROCESS_SET_ERROR` value."""
     return read(f"process_set_included_op {process_set_id:d}", name)
 
 
 @as_written
 def rank_op(name: str | None = None) -> tf.Tensor:
-    """`rank` as a tensor."""
+    """Returns `rank()` as a tensor that a graph reads on each run, as elastic jobs need."""
     return read("rank_op", name)
 
 
 @as_written
 def local_rank_op(name: str | None = None) -> tf.Tensor:
-    """`local_rank` as a tensor."""
+    """Returns `local_rank()` as a tensor that a graph reads on each run."""
     return read("local_rank_op", name)
 
 
 @as_written
 def local_size_op(name: str | None = None) -> tf.Tensor:
-    """`local_size` as a tensor."""
+    """Returns `local_size()` as a tensor that a graph reads on each run."""
     return read("local_size_op", name)
 
 

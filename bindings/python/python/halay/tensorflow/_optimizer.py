@@ -31,7 +31,15 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """An optimizer like this one, of `tf.compat.v1.train` or Keras, with all ranks' gradients."""
+    """Returns an optimizer like `optimizer` that uses the gradients of all ranks.
+
+    An optimizer of `tf.compat.v1.train` gives a `SessionOptimizer`. One of Keras gives what
+    `halay.keras.DistributedOptimizer` does.
+
+    `backward_passes_per_step` sums that many passes for each update, or averages them with
+    `average_aggregated_gradients=True`. With `op=Adasum`, a TF1 optimizer combines the ranks'
+    updates and not their gradients. The other options are those of `DistributedGradientTape`.
+    """
     check_groups(num_groups, groups)
     check_passes(backward_passes_per_step)
     exchange = Gradients(

@@ -36,9 +36,11 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Any:
-    """Returns the combination of all members' tensors: by default, their average.
+    """Returns the element-wise combination of all members' tensors: by default, their average.
 
-    `IndexedSlices` are gathered instead, which comes to their sum or average.
+    The arguments mean what they do in `halay.numpy.allreduce`. `IndexedSlices` are gathered
+    instead, which amounts to their sum or average. They take only `Sum` or `Average`, with no scale
+    factors, and the average of integer slices is a float.
     """
     op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
     call = new_call("allreduce", name, process_set, ignore_name_scope)
@@ -60,7 +62,7 @@ def grouped_allreduce(
     ignore_name_scope: bool = False,
     name: str | None = None,
 ) -> list[Any]:
-    """An `allreduce` of each tensor, as one call."""
+    """Does an `allreduce` of each tensor in one call, and returns a list of the results."""
     op, scales = choose_op(op, average), (prescale_factor, postscale_factor)
     call = new_call("allreduce", name, process_set, ignore_name_scope)
     return combine(call, list(tensors), op, scales, compression)
@@ -79,7 +81,11 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> tf.Tensor:
-    """Returns this member's share of the combined rows. The first members get any extra one."""
+    """Combines all members' tensors as `allreduce` does, and returns this member's rows.
+
+    The rows are split in rank order. If they do not divide evenly, the first members get one more
+    each.
+    """
     call = new_call("reducescatter", name, process_set, ignore_name_scope)
     scales = (prescale_factor, postscale_factor)
     return _compressed(_collectives.reducescatter, call, [tensor], op, scales, compression)[0]
@@ -96,7 +102,7 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[tf.Tensor]:
-    """A `reducescatter` of each tensor, as one call."""
+    """Does a `reducescatter` of each tensor in one call, and returns a list of the results."""
     call = new_call("reducescatter", None, process_set)
     scales = (prescale_factor, postscale_factor)
     return _compressed(_collectives.reducescatter, call, tensors, op, scales, compression)

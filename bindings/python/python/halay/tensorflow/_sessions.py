@@ -28,7 +28,11 @@ def broadcast_global_variables(root_rank: int) -> tf.Operation:
 
 
 class BroadcastGlobalVariablesHook(v1.train.SessionRunHook):  # type: ignore[misc,name-defined]
-    """Starts every rank from the variables of `root_rank`, be they fresh or from a checkpoint."""
+    """A session hook that starts every rank from the global variables of `root_rank`.
+
+    These include the step number, so all ranks resume from the root's checkpoint and stop together.
+    If one rank stops early, the other ranks' next step fails and names it.
+    """
 
     def __init__(self, root_rank: int, device: str = "") -> None:
         super().__init__()
@@ -36,15 +40,17 @@ class BroadcastGlobalVariablesHook(v1.train.SessionRunHook):  # type: ignore[mis
         self.bcast_op: tf.Operation | None = None
 
     def begin(self) -> None:
+        """Adds the broadcast to the graph."""
         if self.bcast_op is None or self.bcast_op.graph is not v1.get_default_graph():
             self.bcast_op = broadcast_global_variables(self.root_rank)
 
     def after_create_session(self, session: Any, coord: object) -> None:
+        """Runs the broadcast."""
         session.run(self.bcast_op)
 
 
 class SessionOptimizer(v1.train.Optimizer):  # type: ignore[misc,name-defined]
-    """`DistributedOptimizer` of a `tf.compat.v1.train.Optimizer`."""
+    """What `DistributedOptimizer` returns for a `tf.compat.v1.train.Optimizer`."""
 
     def __init__(
         self, optimizer: Any, name: str, exchange: Gradients, passes: int, averages_passes: bool
@@ -60,7 +66,7 @@ class SessionOptimizer(v1.train.Optimizer):  # type: ignore[misc,name-defined]
 
     @as_written
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Pairs:
-        """The combined gradients. Under Adasum they are this rank's: it combines the updates."""
+        """Returns the combined gradients, each with its variable. Under Adasum, this rank's own."""
         gradients, variables = zip(*self._optimizer.compute_gradients(*args, **kwargs))
         if self._passes == 1:
             return list(zip(self._combined(gradients, variables), variables))
@@ -70,7 +76,7 @@ class SessionOptimizer(v1.train.Optimizer):  # type: ignore[misc,name-defined]
     def apply_gradients(
         self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
     ) -> Any:
-        """With several passes to a step, it updates on the last. `global_step` counts each."""
+        """Updates the variables in the last pass of each step. `global_step` counts every pass."""
         pairs = list(grads_and_vars)
         if self._is_due is None:
             return self._apply(pairs, global_step, name)
@@ -79,12 +85,15 @@ class SessionOptimizer(v1.train.Optimizer):  # type: ignore[misc,name-defined]
             return tf.no_op() if global_step is None else tf.group(global_step.assign_add(1))
 
     def get_slot(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns a slot of the wrapped optimizer."""
         return self._optimizer.get_slot(*args, **kwargs)
 
     def get_slot_names(self) -> Any:
+        """Returns the names of the wrapped optimizer's slots."""
         return self._optimizer.get_slot_names()
 
     def variables(self) -> Any:
+        """Returns the wrapped optimizer's variables."""
         return self._optimizer.variables()
 
     def _combined(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:

@@ -15,7 +15,21 @@ from halay.tensorflow._graphs import as_written
 
 
 class DistributedGradientTape:
-    """Wraps a tape, before or after it records, so that `gradient` averages over the ranks."""
+    """Wraps a tape, before or after it records, so that `gradient` averages over the ranks.
+
+    In a graph, each dense gradient is sent as soon as the backward pass has made it, and Halay
+    fuses those that are ready together. The sparse ones follow as one call. A gradient that is None
+    on some ranks only fails as a mismatch.
+
+    - `compression` is a member of `Compression`, and `op` says how gradients are combined.
+    - `sparse_as_dense` reduces `IndexedSlices` as dense tensors. Otherwise they are gathered.
+    - `gradient_predivide_factor` divides the gradients before an average's sum, and multiplies the
+      result.
+    - `process_set` holds the ranks that share gradients. Other ranks keep their own.
+    - `scale_local_gradients` divides the gradients that `register_local_source` keeps on their rank
+      by the number of ranks.
+    - `groups` and `num_groups` are checked, and have no effect.
+    """
 
     @as_written
     def __init__(
@@ -55,7 +69,7 @@ class DistributedGradientTape:
 
     @as_written
     def register_local_source(self, source: Any) -> None:
-        """Keeps a variable's gradient on its rank."""
+        """Keeps a variable's gradient on its rank, so that it is not combined with the others'."""
         self._exchange.keep_local(source)
 
     @as_written
@@ -67,7 +81,7 @@ class DistributedGradientTape:
         use_generic_names: bool = False,
         unconnected_gradients: Any = "none",
     ) -> Any:
-        """The combined gradients, in the structure of `sources`."""
+        """Returns the gradients combined over the ranks, in the structure of `sources`."""
         gradients = self._wrapped.gradient(target, sources, output_gradients, unconnected_gradients)
         combined = self._exchange(tf.nest.flatten(gradients), tf.nest.flatten(sources))
         return tf.nest.pack_sequence_as(gradients, combined)
@@ -80,7 +94,7 @@ class DistributedGradientTape:
         output_gradients: Any = None,
         use_generic_names: bool = False,
     ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
-        """Pairs of a source and its `gradient`: those of the local sources, and the rest."""
+        """Returns two lists of (source, gradient) pairs: the local sources', and the rest."""
         gradients = self.gradient(target, sources, output_gradients)
         pairs = list(zip(tf.nest.flatten(sources), tf.nest.flatten(gradients)))
         local = [pair for pair in pairs if self._exchange.is_local(pair[0])]
@@ -102,7 +116,7 @@ def PartialDistributedGradientTape(
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> DistributedGradientTape:
-    """A `DistributedGradientTape` that keeps the gradients of some layers on their rank."""
+    """Returns a `DistributedGradientTape` that keeps the gradients of `local_layers` local."""
     tape = DistributedGradientTape(
         gradtape,
         compression=compression,

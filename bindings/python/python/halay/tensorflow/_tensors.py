@@ -27,19 +27,24 @@ def as_tensor(value: Any) -> tf.Tensor:
 
 
 class FP16Compressor:
+    """`Compression.fp16`, which casts float32 and float64 tensors to float16 while they travel."""
+
     _codec: Codec = "fp16", []
 
     @staticmethod
     def compress(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.DType]:
+        """Returns the tensor in float16, and its original type."""
         is_wide = tensor.dtype in (tf.float32, tf.float64)
         return (tf.cast(tensor, tf.float16) if is_wide else tensor), tensor.dtype
 
     @staticmethod
     def decompress(tensor: tf.Tensor, ctx: tf.DType) -> tf.Tensor:
+        """Casts the tensor back to the type `ctx`."""
         return tf.cast(tensor, ctx)
 
 
 class Compression(Compressions):
-    """How tensors travel: `none`, cast by `fp16` or `bf16`, or quantised by `int8` or `int4`."""
+    """The values for a `compression` argument. Its base class has the details."""
 
     fp16 = FP16Compressor
+    """Casts to float16, which has 11 significant bits and no value above 65,504."""

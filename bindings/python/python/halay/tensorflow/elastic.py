@@ -15,7 +15,11 @@ __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "r
 
 
 class TensorFlowState(VariablesState):
-    """Variables, by default those of a TF1 graph. Keyword arguments become attributes."""
+    """The elastic state of some variables. Keyword arguments become attributes.
+
+    In a TF1 graph, `variables` are by default the global ones, and `session` the default session.
+    Restoring or syncing drops the backward passes of an unfinished step.
+    """
 
     def __init__(
         self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any
@@ -47,7 +51,7 @@ class TensorFlowState(VariablesState):
 
 
 class TensorFlowKerasState(KerasState):
-    """A Keras model's weights and its optimizer's state. Keyword arguments become attributes."""
+    """The same as `halay.keras.elastic.KerasState`. `backend` has no effect."""
 
     def __init__(
         self, model: Any, optimizer: Any = None, backend: object = None, **kwargs: Any

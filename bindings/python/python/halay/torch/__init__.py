@@ -1,12 +1,29 @@
-"""Horovod's interface for PyTorch.
+"""Horovod's interface for PyTorch 2.1 and later.
 
-    import halay.torch as hvd
+```python
+import halay.torch as hvd
 
-    hvd.init()
-    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+hvd.init()
+optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+```
 
-Importing it also registers the `torch.distributed` back end named "halay".
+Importing it also registers the `torch.distributed` back end named "halay". The documentation of the
+`halay` package has the rules that all calls follow. A call on a CUDA tensor is ordered with
+PyTorch's current stream, as `docs/gpu.md` describes.
+
+## Gradients of collectives
+
+The calls that wait and are not in place are differentiable. The rules are Horovod's, which are not
+all the textbook adjoints. From the gradient of a call's result, its input gets:
+
+| Call | The input's gradient |
+|---|---|
+| `allreduce` | the same allreduce |
+| `allgather` | this rank's rows of the average |
+| `broadcast` | the average on the root, and zeros elsewhere |
+| `alltoall` | the rows, sent back to where they came from |
+| `reducescatter` | the allgather, times both scale factors, and for `Sum` times the size |
 """
 
 import torch as _torch

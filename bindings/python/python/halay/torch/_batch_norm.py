@@ -17,9 +17,13 @@ from halay.torch._tensors import TENSORS
 
 
 class SyncBatchNorm(_BatchNorm):
-    """`torch.nn.BatchNorm1d`, `2d` or `3d`, with the statistics of all ranks while training.
+    """A `torch.nn.BatchNorm1d`, `2d` or `3d` that trains on the statistics of all ranks' batches.
 
-    Ranks may have batches of different sizes, and even empty ones.
+    The batches may differ in size, or be empty. The layer makes one allreduce in each direction,
+    and has no second derivative.
+
+    All ranks must run the same layers in the same order. Ranks that are in different layers get an
+    error if those layers differ in size, or if their weights belong to a `DistributedOptimizer`.
     """
 
     def __init__(
@@ -40,6 +44,7 @@ class SyncBatchNorm(_BatchNorm):
             )
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalises `input`. In training mode this is a collective call."""
         if not self.training or size() == 1:
             return super().forward(input)
         self._check_input_dim(input)

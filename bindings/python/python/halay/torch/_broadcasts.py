@@ -25,7 +25,10 @@ def broadcast_parameters(
     root_rank: int,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Overwrites `params`, such as `model.state_dict()`, with those of `root_rank`."""
+    """Overwrites `params`, such as `model.state_dict()`, with those of `root_rank`.
+
+    Tied weights and views of one buffer are allowed.
+    """
     pairs: list[Any]
     if isinstance(params, Mapping):
         pairs = [(name, params[name]) for name in sorted(params)]
@@ -64,10 +67,11 @@ def broadcast_optimizer_state(
     model: torch.nn.Module | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Gives `optimizer` the state and options of that of `root_rank`. It takes no step.
+    """Gives `optimizer` the state and options that it has on `root_rank`. It takes no step.
 
-    If there is no state yet, dense parameters with no gradient get zeros, as with Horovod. `model`
-    tells which are sparse.
+    Parameters are matched by name in a `DistributedOptimizer`, and by position in any other. If
+    there is no state yet, dense parameters that have no gradient get one of zeros, as with Horovod.
+    Give `model` so that sparse parameters can be told apart. LBFGS is refused.
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError(

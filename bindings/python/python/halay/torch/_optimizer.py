@@ -37,11 +37,79 @@ def DistributedOptimizer(
 ) -> Any:
     """Returns an optimizer like `optimizer`, whose `step` uses the gradients of all ranks.
 
-    A gradient starts on its way as soon as the backward pass has made it for the
-    `backward_passes_per_step`th time; those passes are summed. That `backward()` returns with the
-    gradients reduced. `groups` is a number of calls to make, or lists of parameters that travel
-    together. An Average is scaled by 1 / `gradient_predivide_factor` before the sum, and back after
-    it. With `op=Adasum`, each rank takes a step of its own, and the steps are combined.
+    The result keeps the state and the class of `optimizer`, and adds the methods of `Distributed`.
+
+    - `named_parameters` gives the names by which ranks match gradients, and which errors and the
+      timeline show. Without it, parameters are matched by position.
+    - `compression` is a member of `Compression`, or an object with `compress` and `decompress`.
+    - `backward_passes_per_step` is how many passes are summed before a gradient is sent. A step may
+      come earlier.
+    - `op` is `Average` or `Sum`. With `Adasum`, each rank takes its own step, and the steps are
+      combined.
+    - `gradient_predivide_factor` divides the gradients before an average's sum, and multiplies the
+      result.
+    - `groups` is a number of calls to make in each step, or lists of parameters that travel
+      together. `num_groups` is deprecated.
+    - `sparse_as_dense` reduces sparse gradients as dense ones. Otherwise their entries are
+      gathered.
+    - `process_set` holds the ranks that share gradients. Other ranks step on their own.
+
+    **Reading and changing gradients.** Each gradient is sent as soon as the backward pass has made
+    it, and its `grad` is None while it travels. `backward()` returns once all have arrived.
+    `step()` takes them as you leave them, so make the same change on every rank: added noise needs
+    the same seed on all, and clipping must leave out parameters that no distributed optimizer
+    holds. To change a rank's own gradient before it is sent, use `parameter.register_hook`.
+
+    **Ranks that run different passes.** Ranks may use different parameters in a pass, take their
+    passes in different orders, or run different numbers of them. The step uses the combination of
+    all.
+
+    - `backward()` waits until each other rank has finished a pass too, or has called `step()`,
+      `synchronize()` or `hvd.join()`. A rank that skips a pass must reach one of those calls before
+      any other collective. With optimizers in several process sets, it calls the optimizer of the
+      largest set first.
+    - On a rank that ran fewer passes, `step()` fetches the gradients as the other ranks have
+      changed them, which takes a second reduction.
+    - A parameter that a rank did not use counts as zeros. If no rank used it, `step()` gives it a
+      gradient of zeros, so momentum and weight decay still apply.
+    - Ranks that run out of batches call `hvd.join()`. Sparse gradients cannot be joined.
+
+    **Several optimizers.**
+
+    - Their parameters may have the same names; the second optimizer's then show as `0.weight (2)`.
+      Ranks must wrap such models in the same order, and step them in the same order.
+    - If a parameter is in two optimizers, the later one's options count. Both may step with the
+      same gradient.
+    - If a loss passes through another optimizer's model, as in a GAN, call that optimizer's
+      `synchronize()` before its `zero_grad()`, or freeze its model meanwhile.
+    - Only one thread at a time may be in `backward()` or `step()` with the optimizers of one
+      process set.
+
+    **Other features of PyTorch.**
+
+    - Under `GradScaler.step`, all ranks skip the same steps. If `unscale_` ran before the gradients
+      were reduced, as in an early step or under Adasum, an overflow on another rank raises
+      AssertionError.
+    - Assign gradients that no pass made, such as those of `torch.autograd.grad`, to `grad`, and
+      `step()` reduces them.
+    - Freezing, unfreezing and `add_param_group` take effect at the next pass. Do them alike on all
+      ranks.
+    - Both kinds of activation checkpointing work. With `use_reentrant=True`, each segment that uses
+      a parameter counts as a pass for that parameter.
+    - Make a learning-rate scheduler after the wrapping. One that was made before works too, but
+      PyTorch warns about the order of steps.
+
+    **Errors.** An extra backward pass, or `zero_grad()` before the step, raises AssertionError.
+    Ranks get an error if their optimizers differ in names, groups or order, or if they hold the
+    same weights under each other's names, as when they list unnamed parameters in different orders.
+    After an exception in `backward()`, call `synchronize()` on all ranks before going on; under
+    `hvd.elastic.run` that is not needed. With PyTorch 2.1 on a GPU, a failed reduction is raised by
+    `step()`.
+
+    **Memory.** Gradients are reduced in place, so they can be slices of one `hvd.alloc` if
+    `zero_grad(set_to_none=False)` keeps them. Halay first copies gradients that share memory, as
+    autograd's do after `x + weight.view(x.shape)`. Old CPU builds of PyTorch, such as 2.1, cannot
+    tell which do, so there Halay copies each gradient that the pass has newly allocated.
     """
     if isinstance(optimizer, Distributed):
         raise ValueError("the optimizer is distributed already; wrap it only once")
@@ -67,9 +135,10 @@ def DistributedOptimizer(
 
 
 class Distributed(Optimizer):
-    """Goes before the class of the wrapped optimizer."""
+    """The methods that `DistributedOptimizer` adds to the class of the wrapped optimizer."""
 
     param_groups: list[dict[str, Any]]
+    """The wrapped optimizer's parameter groups."""
 
     def _distribute(self, named_parameters: Any, groups: Groups, options: Options) -> None:
         job, process_set = _job.current(), options.process_set
@@ -91,6 +160,7 @@ class Distributed(Optimizer):
 
     @property
     def backward_passes_per_step(self) -> int:
+        """How many backward passes are summed before a gradient is sent."""
         return self._options.passes_per_step
 
     def set_backward_passes_per_step(self, passes: int) -> None:
@@ -99,12 +169,24 @@ class Distributed(Optimizer):
         self._options.passes_per_step = passes
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds parameters, whose gradients are reduced from the next backward pass on."""
         super().add_param_group(param_group)
         if self._hooks is not None:
             self._hooks.watch(self._parameters())
 
     def synchronize(self) -> None:
-        """Reduces what the backward passes have not, so each `grad` is the same on all ranks."""
+        """Reduces whatever the backward passes have left unreduced, so all ranks' gradients agree.
+
+        Call it before you change gradients in a step that comes earlier than
+        `backward_passes_per_step`, since until then each rank holds only its own:
+
+        ```python
+        optimizer.synchronize()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        with optimizer.skip_synchronize():
+            optimizer.step()
+        ```
+        """
         self._synchronize()
         if self._hooks is not None:
             self._hooks.expect_passes()
@@ -117,7 +199,7 @@ class Distributed(Optimizer):
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Within it, `step` takes the gradients as they are. Call `synchronize` first."""
+        """A context in which `step` takes the gradients as they are. Call `synchronize` first."""
         if self._combines_steps:
             raise AssertionError("Adasum combines steps, so there is no synchronize() to skip")
         self._is_skipping = True
@@ -127,7 +209,10 @@ class Distributed(Optimizer):
             self._is_skipping = False
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        """Synchronizes, after `closure` if there is one, and takes the wrapped optimizer's step."""
+        """Reduces any gradients that are left, and takes the wrapped optimizer's step.
+
+        With a `closure`, the gradients are reduced in each call of it. For LBFGS, so is the loss.
+        """
         arguments = [] if closure is None else [closure]
         if self._combines_steps:
             if self._is_ready_for_scaler:
@@ -154,6 +239,7 @@ class Distributed(Optimizer):
     step.hooked = True  # type: ignore[attr-defined]
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Clears the gradients. Between `backward()` and `step()`, call `synchronize` first."""
         if self._has_gradients():
             raise AssertionError(
                 "zero_grad() was called between backward() and step(), when other ranks may have "
@@ -165,6 +251,7 @@ class Distributed(Optimizer):
         super().zero_grad(*args, **kwargs)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads the wrapped optimizer's state, and forgets the passes of an unfinished step."""
         self._discard_gradients()
         # A scheduler that was made before the wrapping holds these very dictionaries.
         groups = self.param_groups

@@ -65,7 +65,10 @@ TENSORS = Tensors()
 
 
 def alloc(shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-    """Zeros that ranks on one host reduce in place with no copy. It is slow, so keep the tensor."""
+    """Returns zeros in shared memory, which the ranks of one host reduce in place with no copy.
+
+    Allocating is slow, so keep the tensor. `docs/library.md` says which calls gain from it.
+    """
     layout = torch.empty(shape, dtype=dtype, device="meta")
     memory = np.asarray(_job.current().world.alloc(layout.numel() * layout.element_size()))
     if not memory.size:
@@ -86,20 +89,23 @@ def wait_for_all(waits: Iterable[Callable[[], object]]) -> None:
 
 
 class FP16Compressor:
-    """Casts floating-point tensors to 16 bits for their way."""
+    """`Compression.fp16`, which casts floating-point tensors to float16 while they travel."""
 
     _codec: Codec = "fp16", []
 
     @staticmethod
     def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        """Returns the tensor in float16, and its original type."""
         return (tensor.half() if tensor.is_floating_point() else tensor), tensor.dtype
 
     @staticmethod
     def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+        """Casts the tensor back to the type `ctx`."""
         return tensor.to(ctx)
 
 
 class Compression(Compressions):
-    """How tensors travel: `none`, cast by `fp16` or `bf16`, or quantised by `int8` or `int4`."""
+    """The values for a `compression` argument. Its base class has the details."""
 
     fp16 = FP16Compressor
+    """Casts to float16, which has 11 significant bits and no value above 65,504."""

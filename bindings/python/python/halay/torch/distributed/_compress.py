@@ -20,9 +20,11 @@ from halay.torch.distributed._collectives import Collectives
 
 
 def compress(model: nn.Module, compression: Compressor) -> None:
-    """Has a DDP or FSDP2 model's gradients travel by `Compression.int8`, `int4`, `bf16` or `fp16`.
+    """Compresses a DDP or FSDP2 model's gradients by `Compression.int8`, `int4`, `bf16` or `fp16`.
 
-    Call it once, on every rank, before the first step. For DDP it registers the communication hook.
+    Call it once, on every rank, before the first step. The model's process group must be Halay's.
+    Under DDP it registers the model's one communication hook. Under FSDP2 it compresses the
+    gradients' reduce-scatter, but not the weights' allgather or HSDP's allreduce.
     """
     codec = codec_of(compression)[1]
     if codec is None:

@@ -50,7 +50,7 @@ _new_group = _NewGroup()
 
 @functools.cache
 def register() -> None:
-    """Makes the name known to PyTorch. Importing `halay.torch` calls this."""
+    """Registers the back end "halay" with PyTorch. Importing `halay.torch` calls this."""
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     _rendezvous_handlers["env"] = functools.partial(_rendezvous, _rendezvous_handlers["env"])
     # Only here does PyTorch show a group's back end to all ranks, members or not.

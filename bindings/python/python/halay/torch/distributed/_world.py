@@ -14,7 +14,7 @@ _totals_of_closed = {"calls": 0, "bytes": 0}
 
 
 def counters() -> dict[str, int]:
-    """The `calls` that Halay's groups have completed in this process, and their inputs' `bytes`."""
+    """Returns the `calls` that Halay's groups have completed here, and their inputs' `bytes`."""
     totals = dict(_totals_of_closed)
     for group in list(_open_groups):
         _add(totals, group)

@@ -1,4 +1,4 @@
-"""Dealing out an epoch among a number of ranks that can change."""
+"""Dividing an epoch among a number of ranks that can change."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ __all__ = ["ElasticSampler"]
 
 
 class ElasticSampler(Sampler[int]):
-    """Gives each rank an equal share of what is left of the epoch, padded from its start.
+    """A sampler that gives each rank an equal share of what is left of the epoch.
 
-    Put it in a `TorchState`. Call `record_batch` after each step and `set_epoch` after each epoch.
+    If the examples do not divide evenly, the first ones are repeated. Put the sampler in a
+    `TorchState`. Call `record_batch` after each step, and `set_epoch` after each epoch.
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
@@ -24,7 +25,7 @@ class ElasticSampler(Sampler[int]):
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int) -> None:
-        """Begins an epoch, in an order of its own."""
+        """Begins an epoch, whose number and `seed` decide the order of the examples."""
         self.load_state_dict({"epoch": epoch, "processed_num": 0})
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
@@ -32,15 +33,17 @@ class ElasticSampler(Sampler[int]):
         self.processed_num += batch_size * self.num_replicas
 
     def state_dict(self) -> dict[str, int]:
+        """Returns the epoch, and how many of its examples all ranks together have used."""
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        """Resumes from what `state_dict` returned."""
         self.epoch: int = state_dict["epoch"]
         self.processed_num: int = state_dict["processed_num"]
         self.reset()
 
     def reset(self) -> None:
-        """Deals out what is left among the ranks that there are now."""
+        """Divides the rest of the epoch among the current ranks."""
         self.rank, self.num_replicas = rank(), size()
         order = list(range(len(self.dataset)))
         if self.shuffle:

@@ -25,10 +25,10 @@ __all__ = [
 
 
 class TorchState(ObjectState):
-    """A state whose keyword arguments are its attributes.
+    """The elastic state of a PyTorch training. Its keyword arguments become its attributes.
 
-    Models, optimizers, schedulers, loss scalers and samplers are restored in place. Any other value
-    is copied.
+    Models, optimizers, schedulers, loss scalers and samplers are kept by their state dicts, and
+    restored in place. Any other value is copied, unless you register a `StateHandler` for its type.
     """
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
@@ -44,16 +44,19 @@ class TorchState(ObjectState):
         super().__setattr__(name, value)
 
     def save(self) -> None:
+        """Keeps a copy of every attribute in memory."""
         for handler in self._handlers.values():
             handler.save()
         super().save()
 
     def restore(self) -> None:
+        """Sets every attribute back to that copy, and clears the optimizers' gradients."""
         for handler in self._handlers.values():
             handler.restore()
         super().restore()
 
     def sync(self) -> None:
+        """Gives every rank the attributes of rank 0."""
         for handler in self._handlers.values():
             handler.sync()
         super().sync()
@@ -66,22 +69,22 @@ class TorchState(ObjectState):
 
 
 class StateHandler:
-    """Keeps one value of a `TorchState`. Register a subclass for a type of your own."""
+    """Keeps one value of a `TorchState`. Register a subclass with `set_handler_registry`."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def set_value(self, value: Any) -> None:
-        """The state's attribute has been assigned to."""
+        """Takes and saves a new value, when the program assigns to the state's attribute."""
         self.value = value
         self.save()
 
     def save(self) -> None:
-        """Keeps a copy in memory."""
+        """Keeps a copy of `self.value` in memory."""
         raise NotImplementedError
 
     def restore(self) -> None:
-        """Goes back to that copy."""
+        """Sets the value back to the copy that `save` kept."""
         raise NotImplementedError
 
     def sync(self) -> None:
@@ -106,29 +109,33 @@ class _StateDictHandler(StateHandler):
 
 
 class ModelStateHandler(_StateDictHandler):
-    """For a `torch.nn.Module`."""
+    """The handler for a `torch.nn.Module`."""
 
     def restore(self) -> None:
+        """Loads the saved state dict into the model."""
         self.value.load_state_dict(self._saved)
 
     def sync(self) -> None:
+        """Broadcasts the model's state dict from rank 0."""
         broadcast_parameters(self.value.state_dict(), root_rank=0)
 
 
 class OptimizerStateHandler(_StateDictHandler):
-    """For an optimizer."""
+    """The handler for an optimizer."""
 
     def restore(self) -> None:
+        """Loads the saved state dict into the optimizer, and clears its gradients."""
         super().restore()
         # A reduction that failed leaves its gradients undefined.
         self.value.zero_grad()
 
     def sync(self) -> None:
+        """Broadcasts the optimizer's state from rank 0."""
         broadcast_optimizer_state(self.value, root_rank=0)
 
 
 class SamplerStateHandler(_StateDictHandler):
-    """For an `ElasticSampler`."""
+    """The handler for an `ElasticSampler`."""
 
 
 class _ScalerStateHandler(_StateDictHandler):
@@ -151,12 +158,12 @@ _registry: Registry = [
 
 
 def get_handler_registry() -> Registry:
-    """Pairs of a type and its handler's class. The first that fits a value counts."""
+    """Returns the pairs of a type and its handler's class. A value gets the first that fits it."""
     return _registry
 
 
 def set_handler_registry(registry: Registry) -> None:
-    """Replaces those pairs, for states that are made later."""
+    """Replaces the pairs of `get_handler_registry`, for states that are made later."""
     global _registry
     _registry = registry
 
