@@ -30,6 +30,11 @@ pub struct Reduction {
 /// Quantisation applies to a sum or average of `f32`, `bf16` or `f16`, in an allreduce or a
 /// reduce-scatter. Sums are taken in `f32`, and only what crosses between hosts is quantised. A
 /// tensor of up to 4,096 elements is not. A named call adds what was dropped to the next of its name.
+///
+/// Let S be the sum, over the ranks, of the greatest magnitude within 63 places of an element. Its
+/// error is at most S / 120 in 8 bits and S / 6.8 in 4. For named calls that bounds the total of any
+/// number of calls, and one call's error can be three times as large. The Python class
+/// `Compressions` documents the rest, which holds in every language.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Compression {
