@@ -10,7 +10,7 @@ use std::time::Duration;
 use clap::{Args, value_parser};
 use halay_core::settings::Settings;
 use halay_core::text;
-use halay_launch::{Host, Job, Outcome, Output, RemoteShell};
+use halay_launch::{Allocation, Host, Job, Outcome, Output, RemoteShell};
 
 use crate::arguments::{rank_count, spell_out};
 use crate::failure::Failure;
@@ -24,7 +24,8 @@ pub struct Launch {
     #[arg(long, alias = "np", value_name = "N", value_parser = rank_count())]
     num_proc: Option<usize>,
 
-    /// The hosts and their slots, such as node1:4,ann@node2:4,n[01-08]
+    /// The hosts and their slots, such as node1:4,ann@node2:4,n[01-08] [default: the Slurm
+    /// allocation, or this host]
     #[arg(short = 'H', long, alias = "host", value_name = "LIST")]
     hosts: Vec<String>,
 
@@ -36,7 +37,7 @@ pub struct Launch {
     #[arg(long, value_name = "LIST")]
     gpus: Option<String>,
 
-    /// The command that logs in to a host [default: ssh]
+    /// The command that logs in to a host [default: ssh, or srun in a Slurm allocation]
     #[arg(long, value_name = "COMMAND")]
     rsh: Option<String>,
 
@@ -52,7 +53,8 @@ pub struct Launch {
     #[arg(short = 'x', long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
 
-    /// The interfaces that may carry traffic, as in HALAY_IFACE
+    /// The interfaces that may carry traffic, as in HALAY_IFACE; plain names also set
+    /// NCCL_SOCKET_IFNAME, if that is unset
     #[arg(long, alias = "network-interfaces", value_name = "LIST")]
     network_interface: Vec<String>,
 
@@ -76,7 +78,17 @@ impl Launch {
         }
     }
 
-    /// Gives `job` its ranks, hosts and variables.
+    /// As [`is_wanted`](Self::is_wanted), for a command that needs no flag to use a Slurm
+    /// allocation. Under `srun` it is still one of the step's ranks.
+    pub fn is_wanted_or_allocated(&self) -> Result<bool, Failure> {
+        match self.is_wanted() {
+            Ok(true) => Ok(true),
+            _ if Allocation::find()?.is_some_and(|allocation| !allocation.is_step) => Ok(true),
+            otherwise => otherwise,
+        }
+    }
+
+    /// Gives `job` its ranks, hosts and variables. If it is elastic, it must be so already.
     pub fn apply(&self, mut job: Job) -> Result<Job, Failure> {
         if let Some(ranks) = self.num_proc {
             job = job.ranks(ranks);
@@ -99,7 +111,8 @@ impl Launch {
         if let Some(list) = &self.gpus {
             job = job.gpus(list).map_err(|why| Failure::usage(format!("--gpus {list}: {why}")))?;
         }
-        Ok(job.hosts(self.hosts()?, self.shell()?))
+        let job = job.hosts(self.hosts()?, self.shell()?);
+        if job.has_hosts() { Ok(job) } else { within_allocation(job) }
     }
 
     /// Runs Halay's own command line `words` as the ranks, less the flags that asked for that.
@@ -135,6 +148,23 @@ impl Launch {
         }
         let shell = self.ssh_port.into_iter().fold(shell, RemoteShell::port);
         Ok(self.ssh_identity_file.iter().fold(shell, RemoteShell::key))
+    }
+}
+
+/// Puts `job` on the nodes of the Slurm allocation, if there is one. Where `srun` has started this
+/// command several times, all copies but the first end here, with status 0.
+fn within_allocation(job: Job) -> Result<Job, Failure> {
+    match Allocation::find()? {
+        None => Ok(job),
+        Some(allocation) if allocation.task == 0 => Ok(job.within(allocation)?),
+        Some(allocation) => Err(Failure::new(
+            0,
+            format_args!(
+                "srun's task {} exits, since task 0 starts the ranks on all nodes; for a separate \
+                 job in each task, give -H localhost:N",
+                allocation.task
+            ),
+        )),
     }
 }
 
@@ -174,6 +204,7 @@ pub fn run_own(job: Job) -> Result<(), Failure> {
 
 /// 0 is no limit.
 pub fn serve_as_agent(patience_ms: u64) -> Result<(), Failure> {
+    halay_launch::report_stop_requests()?;
     Ok(halay_launch::serve_as_agent((patience_ms > 0).then(|| Duration::from_millis(patience_ms)))?)
 }
 

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use halay_core::RankSet;
-use halay_core::settings::Settings;
+use halay_core::settings::{MAX_RANKS, Settings};
 
-use crate::hosts::gpus;
+use crate::hosts::{Allocation, gpus};
 use crate::output::Style;
 use crate::plan::{self, Site};
 use crate::protocol::Assignment;
@@ -19,6 +19,28 @@ use crate::{
 };
 
 /// A program to run as the ranks of one job.
+///
+/// Ranks start in the launcher's working directory or, with a warning, in the login's on a host that
+/// lacks it. Besides Halay's own variables, they get those of torchrun:
+///
+/// | Variable | Value |
+/// |---|---|
+/// | `RANK`, `WORLD_SIZE`, `LOCAL_RANK`, `LOCAL_WORLD_SIZE` | the same as Halay's four |
+/// | `ROLE_RANK`, `ROLE_WORLD_SIZE`, `ROLE_NAME` | the rank, the number of ranks, and `default` |
+/// | `GROUP_RANK`, `GROUP_WORLD_SIZE` | the host's number, from 0, and the number of hosts |
+/// | `MASTER_ADDR` | 127.0.0.1 on one host, or else the first host's best allowed address that the others can dial |
+/// | `MASTER_PORT` | a reserved port: the highest free one of `HALAY_PORTS`, or any if that is unset |
+/// | `TORCHELASTIC_RUN_ID` | `halay-run-` and a random name, which restarts keep |
+/// | `TORCHELASTIC_RESTART_COUNT`, `TORCHELASTIC_MAX_RESTARTS` | the restarts so far, and their limit |
+/// | `TORCHELASTIC_USE_AGENT_STORE` | `False`, so rank 0 runs PyTorch's store if a back end needs it |
+/// | `TORCH_NCCL_ASYNC_ERROR_HANDLING` | 1, unless already set |
+///
+/// If a host reaches none of the first one's addresses within 2 s, the launcher warns and goes on.
+/// An elastic job's workers get no `MASTER_ADDR`. Their `RANK` is their number, and `WORLD_SIZE` is
+/// a sentence that says why there is none.
+///
+/// The job's secret is in no variable. Rank 0 draws it, and the agents hand it to each rank once.
+/// An agent answers only its own user, root, and processes that the job started.
 #[derive(Clone, Default)]
 #[must_use = "a job does nothing until it is run"]
 pub struct Job {
@@ -38,6 +60,10 @@ pub struct Job {
 }
 
 /// What becomes of the ranks' stdout and stderr.
+///
+/// LF, CR or CRLF ends a line, so a progress bar draws only over its own. The bytes need not be
+/// UTF-8, and a line of over 64 KiB is split. If the reader goes away, ranks that go on writing get
+/// SIGPIPE. If the disk fills, the launcher warns once and the job goes on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Output {
@@ -89,8 +115,32 @@ impl Job {
         Job { hosts, shell: Some(shell), ..self }
     }
 
+    /// Whether it has been given hosts, or a script that finds them.
+    #[doc(hidden)]
+    pub fn has_hosts(&self) -> bool {
+        !self.hosts.is_empty() || self.elastic.iter().any(|it| it.discovery_script.is_some())
+    }
+
+    /// Runs on the nodes of `allocation`, by default with a rank for each task. The ranks, and the
+    /// limits of an elastic job, must have been set.
+    #[doc(hidden)]
+    pub fn within(self, allocation: Allocation) -> Result<Self, Error> {
+        let Some(elastic) = &self.elastic else {
+            let hosts = allocation.share(self.ranks.unwrap_or(allocation.tasks()))?;
+            return Ok(Job { hosts, ..self });
+        };
+        let allocation = match elastic.slots_per_host {
+            0 | 1 => allocation,
+            slots => allocation.with_slots_per_node(slots),
+        };
+        let offered = allocation.tasks().min(elastic.max_ranks.unwrap_or(MAX_RANKS));
+        let needed = self.ranks.or(elastic.min_ranks).unwrap_or(1);
+        Ok(Job { hosts: allocation.share(offered.max(needed))?, ..self })
+    }
+
     /// Sets `CUDA_VISIBLE_DEVICES` on the hosts that have no `gpus=` of their own. All ranks of a
-    /// host get the whole `list`, such as `5,6` or `0-3`.
+    /// host get the whole `list`, such as `5,6` or `0-3`, or `GPU-` and `MIG-` UUIDs. Without this,
+    /// ranks on the launch host inherit the variable, and other hosts keep their login's.
     pub fn gpus(self, list: &str) -> Result<Self, Error> {
         Ok(self.env(gpus::VARIABLE, gpus::parse(list).map_err(Error::HostList)?.join(",")))
     }
@@ -120,6 +170,7 @@ impl Job {
     }
 
     /// Also keeps the output on this host, in `rank.N/stdout` and `rank.N/stderr` under `directory`.
+    /// It is untagged, and N is padded with zeros to the width of the last rank.
     pub fn log_files(mut self, directory: impl Into<PathBuf>) -> Self {
         self.style.log_directory = Some(directory.into());
         self
@@ -181,6 +232,18 @@ impl Job {
     /// being ignored. If its ranks handle stop requests, SIGTERM and SIGUSR1 are passed on as one.
     /// The handlers stay installed afterwards, and so does a soft limit on open files that had to be
     /// raised.
+    ///
+    /// Signals reach all of a rank's descendants, even those in another session. For this, each rank
+    /// runs under a small process that `ps` shows as `rank-keeper`. SIGKILL sent to that process
+    /// kills the rank, but not the rank's children. Processes that survive SIGKILL for 30 s are
+    /// reported and left, and a Ctrl-C after SIGKILL ends that wait. Ranks on this host stay in the
+    /// launcher's process group, so a terminal's Ctrl-C also reaches them directly.
+    ///
+    /// A rank that a signal stops after its last call is blamed after `HALAY_PEER_TIMEOUT`, if the
+    /// others end meanwhile. If they had ended before, or if all of an elastic job's group is
+    /// stopped, the launcher says so and waits. If only the launcher gets SIGSTOP, the other hosts
+    /// take it for lost after twice `HALAY_PEER_TIMEOUT`, and so they do if Ctrl-Z comes during the
+    /// logins. A job that is suspended while it starts still has only `HALAY_START_TIMEOUT`.
     pub fn run(self) -> Result<Outcome, Error> {
         system::block_on(async move || attempts::run(self).await)
     }
@@ -213,6 +276,10 @@ impl Job {
 
     /// What to say, the first time, about the credentials that other hosts do not get.
     pub(crate) fn credentials_note(&self) -> Option<String> {
+        // srun passes them on, to nodes that Slurm has authenticated.
+        if self.shell.as_ref()?.uses_srun(self.hosts.first().unwrap_or(&Host::default())) {
+            return None;
+        }
         // Halay's own commands need none.
         self.program.as_ref().and(self.told.set(()).ok())?;
         let held = environment::credentials().filter(|name| self.variable(name).is_none());
@@ -287,8 +354,6 @@ fn quoted<'a>(words: impl IntoIterator<Item = &'a OsString>) -> String {
 
 #[cfg(test)]
 mod tests {
-    use halay_core::settings::MAX_RANKS;
-
     use super::*;
 
     #[test]

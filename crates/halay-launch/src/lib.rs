@@ -10,7 +10,10 @@
 //!
 //! The *launcher* decides everything, and each host's ranks are children of one *agent* that obeys
 //! it. On the launcher's own host the agent is a task. Elsewhere it is `halay agent` at the far end
-//! of ssh, which is all that passes between hosts until the ranks dial each other.
+//! of ssh or srun, which is all that passes between hosts until the ranks dial each other.
+//!
+//! [`Host::parse_list`] has the rules for hostfiles, [`RemoteShell`] those for logins, [`Job`] those
+//! for variables, and [`Job::run`] those for signals.
 
 mod agent;
 mod agent_group;
@@ -45,4 +48,6 @@ pub use outcome::Outcome;
 pub use remote::RemoteShell;
 // For the `halay` command alone.
 #[doc(hidden)]
-pub use {agent::serve_as_agent, remote::Delivery};
+pub use {
+    agent::serve_as_agent, hosts::Allocation, remote::Delivery, remote::report_stop_requests,
+};

@@ -36,27 +36,35 @@ impl Site {
 /// Ranks fill the hosts in order. If no host states its slots, more ranks are shared out evenly.
 pub fn place(hosts: &[Host], ranks: Option<usize>) -> Result<Vec<Site>, Error> {
     let slots: usize = hosts.iter().map(Host::slots).sum();
-    let size = ranks.unwrap_or(if hosts.is_empty() { system::cores() } else { slots });
-    if !(1..=MAX_RANKS).contains(&size) {
-        return Err(Error::RankCount(size));
-    }
+    let size = checked(ranks.unwrap_or(if hosts.is_empty() { system::cores() } else { slots }))?;
     if hosts.is_empty() {
         return Ok(vec![Site { host: None, ranks: 0..size, is_local: true }]);
     }
     if size > slots && hosts.iter().any(|host| host.has_limit) {
         return Err(Error::Slots { ranks: size, slots });
     }
-    let boundary = |filled: usize| {
-        if size > slots { (filled * size).div_ceil(slots) } else { filled.min(size) }
-    };
-    let (own, mut filled) = (OwnNames::find(), 0);
-    let sites = hosts.iter().map(|host| {
-        let ranks = boundary(filled)..boundary(filled + host.slots);
-        filled += host.slots;
+    let own = OwnNames::find();
+    let sites = hosts.iter().zip(share(hosts, size.max(slots))).map(|(host, share)| {
+        let ranks = share.start.min(size)..share.end.min(size);
         let placed = Host { slots: ranks.len(), has_limit: true, ..host.clone() };
         Site { host: Some(placed), ranks, is_local: host.is_one_of(&own) }
     });
     Ok(sites.filter(|site| !site.ranks.is_empty()).collect())
+}
+
+/// Each host's part of `size` ranks, in proportion to its slots.
+pub fn share(hosts: &[Host], size: usize) -> impl Iterator<Item = Range<usize>> {
+    let slots = hosts.iter().map(Host::slots).sum::<usize>().max(1);
+    let boundary = move |filled: usize| (filled as u128 * size as u128).div_ceil(slots as u128);
+    hosts.iter().scan(0, move |filled, host| {
+        let start = boundary(*filled);
+        *filled += host.slots;
+        Some(start as usize..boundary(*filled) as usize)
+    })
+}
+
+pub fn checked(size: usize) -> Result<usize, Error> {
+    if (1..=MAX_RANKS).contains(&size) { Ok(size) } else { Err(Error::RankCount(size)) }
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use crate::launch::{export, warn};
 
 #[derive(clap::Args)]
 pub struct Horovodrun {
-    /// horovodrun's YAML file of tuning flags
+    /// horovodrun's YAML file of tuning flags, of up to 64 KiB and 16 levels; a flag beats the file
     #[arg(long, value_name = "FILE")]
     config_file: Option<PathBuf>,
 

@@ -22,7 +22,8 @@ use recovery::Recovery;
   halay run -np 8 -H node1:4,node2:4 python train.py
   halay run --min-np 2 --max-np 8 --host-discovery-script ./hosts.sh ./train
 
-horovodrun's other flags are accepted too.")]
+horovodrun's other flags are accepted too. Its --tcp sets NCCL_IB_DISABLE=1 and, if that is unset,
+HALAY_TRANSPORT=shm,tcp.")]
 // Benchmarks need these letters for nccl-tests' flags.
 #[command(mut_arg("num_proc", |flag| flag.short('n')))]
 #[command(mut_arg("ssh_port", |flag| flag.short('p')))]

@@ -309,3 +309,37 @@ fn a_benchmark_launches_itself_on_hosts_that_share_a_home() {
     assert!(finish(&mut command).succeeded()[0].contains("\"ranks\":6,"));
     finish(&mut halay("bench allreduce --ssh-port 22")).failed(2, "need -np, -H or --hostfile");
 }
+
+/// With the variables of a Slurm job on two nodes. The hosts suite has a real Slurm.
+fn in_allocation(arguments: &str) -> Command {
+    let mut command = halay(arguments);
+    let job = [("JOB_ID", "7"), ("JOB_NODELIST", "n[08-09]"), ("TASKS_PER_NODE", "4(x2)")];
+    command.envs(job.map(|(name, value)| (format!("SLURM_{name}"), value)));
+    command
+}
+
+#[test]
+fn a_slurm_allocation_gives_the_hosts_unless_a_flag_does() {
+    for (flags, last_line) in [
+        ("", "ranks 4-7 on n09: srun "),
+        ("-np 2", "rank 1 on n09: srun "),
+        ("-np 16 --rsh rsh", "ranks 8-15 on n09: rsh n09"),
+        ("-H localhost:2", "on localhost: this host"),
+        ("-H far --rsh srun", "rank 0 on far: srun "),
+        ("--min-np 2 --max-np 64", "on n08:4,n09:4"),
+        ("--max-np 4", "on n08:2,n09:2"),
+        ("--min-np 2 --slots-per-host 3", "on n08:3,n09:3"),
+        ("--host-discovery-script list", "on the hosts that"),
+    ] {
+        let lines = finish(&mut in_allocation(&format!("run --dry-run {flags} true"))).succeeded();
+        assert!(lines.last().unwrap().contains(last_line), "{flags}: {lines:#?}");
+    }
+}
+
+#[test]
+fn an_allocation_that_cannot_be_used_is_an_error() {
+    let run = |name, value| finish(in_allocation("run true").env(name, value));
+    run("SLURM_TASKS_PER_NODE", "4").failed(2, "does not describe 2 nodes; give -H");
+    run("SLURM_HET_SIZE", "2").failed(2, "heterogeneous");
+    run("PATH", "/nowhere").failed(1, "-H localhost:N");
+}

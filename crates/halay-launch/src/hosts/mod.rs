@@ -1,5 +1,6 @@
 //! Lists of hosts, as Horovod, Open MPI, MPICH and Slurm write them.
 
+mod allocation;
 pub mod gpus;
 mod ranges;
 mod words;
@@ -11,6 +12,8 @@ use std::sync::Arc;
 use halay_core::settings::MAX_RANKS;
 
 use crate::Error;
+pub use allocation::Allocation;
+use allocation::Node;
 
 /// The longest name that DNS allows.
 const MAX_NAME_BYTES: usize = 253;
@@ -29,6 +32,8 @@ pub struct Host {
     pub(crate) has_limit: bool,
     /// What `CUDA_VISIBLE_DEVICES` lists there, if the entry says.
     pub(crate) gpus: Arc<[String]>,
+    /// Set if it comes from a Slurm allocation.
+    pub(crate) node: Option<Node>,
 }
 
 /// What tells one host from another.
@@ -40,6 +45,16 @@ impl Host {
     /// Commas and line ends separate hosts. Each is `[USER@]NAME[:SLOTS]`, and may be followed by
     /// `slots=`, `max_slots=`, `user=`, `port=`, `key=` and `gpus=`. `NAME` may hold ranges, as
     /// in `n[01-04]`. A host has one slot unless it says otherwise, and repeats add up.
+    ///
+    /// - `max_slots=` counts only where the slots are not given. MPICH's `ifhn=` and `binding=`
+    ///   have no effect, and any other field is refused.
+    /// - `gpus=` takes what [`Job::gpus`](crate::Job::gpus) does, and gives the host no slots. A
+    ///   repeated host adds its GPUs to its first entry.
+    /// - An IPv6 address with slots goes in brackets: `[fd77::6]:2`.
+    /// - No name is looked up. `localhost` and this host's own name and addresses need no login,
+    ///   unless the entry has a user, port or key.
+    /// - A list has at most 65,536 hosts, and a word 4,096 bytes. The `halay` command reads a file
+    ///   of up to 8 MiB, in UTF-8 or in UTF-16 with a byte order mark, with any line ending.
     pub fn parse_list(text: &str) -> Result<Vec<Host>, Error> {
         let hosts =
             merge_repeats(parse_lines(text).map_err(Error::HostList)?, usize::saturating_add);
@@ -73,6 +88,9 @@ impl Host {
 
     /// A login of its own may lead anywhere, such as into a container on this machine.
     pub(crate) fn is_one_of(&self, own: &OwnNames) -> bool {
+        if let Some(node) = self.node {
+            return node.is_local;
+        }
         let has_login = self.user.is_some() || self.port.is_some() || self.key.is_some();
         !has_login
             && match self.name.parse::<IpAddr>() {

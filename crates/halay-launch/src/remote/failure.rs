@@ -1,9 +1,11 @@
 //! What ssh's messages say about a login that failed.
 
+use super::srun;
 use crate::HostFault;
 
 /// Failures that another attempt would not cure, and what to do about each.
-const FINAL: [(&str, &str); 10] = [
+const FINAL: [(&str, &str); 11] = [
+    ("srun: ", srun::ADVICE),
     (
         "Permission denied (",
         "Halay never types a password: install a key with ssh-copy-id, or name the right one and \

@@ -4,6 +4,7 @@ mod executable;
 mod failure;
 mod session;
 mod shell;
+mod srun;
 
 use std::mem;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use executable::Executable;
 use failure::{Cause, Failure};
 pub use session::Session;
 pub use shell::{RemoteShell, detached};
+pub use srun::{EXTERNAL_LAUNCHER, report_stop_requests};
 
 /// Logins in progress at one time.
 const MAX_LOGINS: usize = 64;

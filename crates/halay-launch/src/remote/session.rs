@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::executable::{Executable, MARK};
 use super::failure::{Cause, Failure, advice};
 use super::shell::detached;
-use super::{Delivery, Timeouts};
+use super::{Delivery, Timeouts, srun};
 use crate::lines::Tail;
 use crate::protocol::{GREETING, Order, Report, VERSION};
 use crate::{Host, HostFault};
@@ -53,6 +53,11 @@ impl Session {
         patience: Timeouts,
     ) -> Result<Self, Failure> {
         let mut command = detached(&words[0]);
+        let mut fix = "install it on the launch host, or name another with --rsh";
+        if srun::is_srun(&words[0]) {
+            srun::prepare(&mut command);
+            fix = srun::ADVICE;
+        }
         command
             .args(&words[1..])
             .stdin(Stdio::piped())
@@ -66,7 +71,7 @@ impl Session {
             fault: HostFault {
                 host: host.name.clone(),
                 what: format!("cannot run {:?} to log in: {cause}", words[0]),
-                fix: "install it on the launch host, or name another with --rsh".into(),
+                fix: fix.into(),
             },
             cause: Cause::Other,
         })?;
@@ -117,9 +122,10 @@ impl Session {
                 format!("its agent cannot be understood: {cause}"),
                 "see whether a login script leaves something writing to stdout",
             ),
-            _ => {
-                ("the connection to it was lost".into(), "check the host, its sshd and its network")
-            }
+            _ => (
+                "the connection to it was lost".into(),
+                "check the host, its sshd or slurmd, and its network",
+            ),
         };
         Err(login.explain(LoginError(what, Some(fix))).await.fault)
     }
@@ -190,12 +196,14 @@ impl Login {
 }
 
 /// Keeps the end of what ssh says. Banners and login scripts matter only when something fails.
+/// An agent under srun reports stop requests here.
 fn follow(mut stderr: ChildStderr) -> watch::Receiver<Tail> {
     let (tail, reader) = watch::channel(Tail::default());
     tokio::spawn(async move {
-        let mut buffer = [0; 1024];
+        let (mut buffer, mut has_raised) = ([0; 1024], false);
         while let Ok(count @ 1..) = stderr.read(&mut buffer).await {
             tail.send_modify(|tail| tail.push(&buffer[..count]));
+            has_raised = has_raised || srun::raise_stop_request(&tail.borrow().lines());
         }
     });
     reader
