@@ -51,7 +51,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, words: &[OsString]) -> Result<(), Failure> {
     let command = &words[words.len() - arguments.command.len()..];
     let report = Report { json: arguments.json, concludes: !arguments.launched };
-    if arguments.launch.is_wanted()? {
+    if arguments.launch.is_wanted_or_allocated()? {
         launch_ranks(&arguments.launch, command, report)
     } else {
         rank::examine(command, arguments.directory.as_deref(), report)
