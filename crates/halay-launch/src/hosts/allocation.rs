@@ -36,7 +36,7 @@ pub struct Node {
     /// Whether its ranks can be the launcher's own children, and need no step.
     pub is_local: bool,
     /// Its GPUs, if a step of one task would not get them all unasked.
-    pub gpus: Option<usize>,
+    pub gpus: Option<u8>,
 }
 
 impl Allocation {
@@ -76,7 +76,8 @@ impl Allocation {
         let (of_each_task, in_all) = (gpus("SLURM_GPUS_PER_TASK"), gpus("SLURM_GPUS"));
         for (node, &tasks) in nodes.iter_mut().zip(&counts) {
             let gpus = (of_each_task.map(|each| each.saturating_mul(tasks)))
-                .or(in_all.map(|all| (all / job_nodes).max(1)));
+                .or(in_all.map(|all| (all / job_nodes).max(1)))
+                .and_then(|count| count.try_into().ok());
             (node.slots, node.node) = (tasks, Some(Node { is_local: false, gpus }));
         }
         // One task of several may be confined to its own cores and GPUs.
