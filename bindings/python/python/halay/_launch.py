@@ -54,7 +54,8 @@ def run(
 
     `func` calls `init` itself. If it raises an exception, this raises HalayError from it. The other
     options stand for the flags of `halay run`; `disable_cache`, `use_gloo` and `use_mpi` have no
-    effect. `np`, `min_np` and `max_np` are older names for the `num_proc` options.
+    effect. `np`, `min_np` and `max_np` are older names for the `num_proc` options. With no hosts
+    given, the ranks run on this one, even in a Slurm allocation.
 
     The pickled function travels over rank 0's stdin, and the results over stdout. So the hosts need
     only this Python at the same path, or at `executable`. An elastic job on several hosts reads the
@@ -67,8 +68,12 @@ def run(
         "--max-np": max_num_proc if max_np is None else max_np,
         "--host-discovery-script": host_discovery_script,
     }
+    size, is_local = num_proc if np is None else np, not (hosts or hostfile or host_discovery_script)
+    if is_local and "SLURM_JOB_ID" in os.environ:
+        # The command would take the allocation, and return no results in all but one srun task.
+        hosts = f"localhost:{max(size, int(elastic['--max-np'] or 0))}"
     options = {
-        "--num-proc": num_proc if np is None else np,
+        "--num-proc": size,
         "--slots-per-host": slots,
         "--reset-limit": reset_limit,
         "--hosts": hosts,
@@ -100,7 +105,6 @@ def run(
     with ExitStack() as stack:
         if any(value is not None for value in elastic.values()):
             # A worker that starts later cannot have it from rank 0's stdin.
-            is_local = not (hosts or hostfile or host_discovery_script)
             file = stack.enter_context(tempfile.NamedTemporaryFile(dir=None if is_local else "."))
             command.append(file.name)
         else:

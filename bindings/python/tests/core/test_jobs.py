@@ -212,6 +212,13 @@ def test_run_returns_each_ranks_result(how, capsys, monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_run_stays_on_its_host_in_a_slurm_task(monkeypatch):
+    allocation = {"JOB_ID": "7", "JOB_NODELIST": "localhost", "TASKS_PER_NODE": "2", "PROCID": "1"}
+    for name, value in allocation.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert len(halay.run(make_task(), [21], {"size": 1}, np=2)) == 2
+
+
 def test_run_raises_from_the_ranks_exception():
     with pytest.raises(halay.HalayError, match="status 1") as caught:
         halay.run(make_task(), [1], {"size": -1}, num_proc=2)
