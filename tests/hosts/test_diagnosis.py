@@ -75,7 +75,9 @@ class Diagnosis(Cluster):
 
     @trials
     def test_a_slow_card(self, chance):
-        self.begin(chance, ["tc qdisc replace dev eno1 root tbf rate 10mbit burst 32kb latency 50ms"])
+        self.begin(
+            chance, ["tc qdisc replace dev eno1 root tbf rate 10mbit burst 32kb latency 50ms"]
+        )
         late, slow = self.verdict()
         self.assertIsNone(late, self.status)
         self.assertTrue(slow and all(self.victim in link for link in slow), self.status)
@@ -117,7 +119,9 @@ class Metrics(Cluster):
         [job] = [labels for _, _, labels, _ in samples if labels.get("program") == str(program)]
         self.assertEqual(job["uid"], "65534")
         own = [sample for sample in samples if sample[2]["halay_job"] == job["halay_job"]]
-        calls = [(kind, at["rank"], n >= 1) for kind, name, at, n in own if name == "halay_calls_total"]
+        calls = [
+            (kind, at["rank"], n >= 1) for kind, name, at, n in own if name == "halay_calls_total"
+        ]
         self.assertEqual(calls, [("counter", "0", True), ("counter", "1", True)])
 
         for user, expected in [(owner, {"0"}), (stranger, set())]:

@@ -68,7 +68,10 @@ def run(
         "--max-np": max_num_proc if max_np is None else max_np,
         "--host-discovery-script": host_discovery_script,
     }
-    size, is_local = num_proc if np is None else np, not (hosts or hostfile or host_discovery_script)
+    size, is_local = (
+        num_proc if np is None else np,
+        not (hosts or hostfile or host_discovery_script),
+    )
     if is_local and "SLURM_JOB_ID" in os.environ:
         # The command would take the allocation, and return no results in all but one srun task.
         hosts = f"localhost:{max(size, int(elastic['--max-np'] or 0))}"
