@@ -71,6 +71,9 @@ class Cluster(unittest.TestCase):
         self.assertEqual(end.status, 0, end.stderr)
         return end.stdout
 
+    def on_switch(self, command):
+        subprocess.run(["ip", "netns", "exec", f"{NAME}-switch", *command.split()], check=True)
+
     def start_rank(self, rank, hosts, command=BENCH, **settings):
         """Starts one rank by hand. `hosts` has each rank's host."""
         identity = {"HALAY_RANK": rank, "HALAY_SIZE": len(hosts), "HALAY_SECRET": SECRET}

@@ -44,6 +44,8 @@ class Doctor(SshCluster):
         self.assert_found("ok", 1, "name", "resolves to 127.0.1.1")
         self.assert_found("ok", 2, "reach", "1 of 1 other hosts and back, through eno1")
         self.assert_found("ok", "", "allreduce", "2 ranks met")
+        self.assert_found("ok", 2, "rates", "eno1 (MTU 1500) sends")
+        self.assert_found("warning", 2, "cards", f"ib0 of {node(1)} (no answer), and two hosts")
         end = self.halay(f"doctor -H {TWO},{node(9)}")
         self.assertRegex(end.stdout, rf"PROBLEM  {node(9)}: ssh: .*Could not resolve.*\n +fix: .*$")
         self.assertEqual(end.status, 1)
@@ -100,6 +102,19 @@ class Doctor(SshCluster):
         self.assert_found("warning", 1, "reach", "the other direction works")
         self.examine(f"-H {node(2)},{node(1)}", [(1, "reach")])
         self.assert_found("problem", 1, "reach", node(2), "list another host first")
+
+    def test_a_firewalled_host_gets_one_verdict(self):
+        super().up(4)
+        flags = f"-H {NAME}[1-4] --rsh '{LAB}/netlab rsh'"
+        self.drop_input(3, "iif eno1 tcp flags == syn")
+        self.examine(flags, [])
+        (warning,) = (f for f in self.findings if f["level"] == "warning")
+        self.assertEqual((warning["host"], warning["check"]), (node(3), "reach"))
+        self.assert_found("ok", 3, "cards", "eno1")
+        self.on_switch("ip link set port3 nomaster")
+        self.examine(flags, [(3, "reach")])
+        self.assert_found("problem", 3, "reach", "no other host gets through to it")
+        self.assertEqual(sum(f["level"] != "ok" for f in self.findings), 1, self.findings)
 
     def test_hosts_with_no_address_family_in_common(self):
         super().up(2)

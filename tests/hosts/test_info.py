@@ -27,7 +27,7 @@ class Info(Cluster):
         report, rows = self.info(NCCL_SOCKET_IFNAME="^ib", GLOO_SOCKET_IFNAME="ib0")
         taken = [row["name"] for row in report["interfaces"] if row["taken"]]
         self.assertEqual(taken, ["eno1", "docker0"])
-        self.assertEqual(rows["eno1"]["value"], "10.77.0.1/24, 10000 Mbit/s")
+        self.assertEqual(rows["eno1"]["value"], "10.77.0.1/24, 10000 Mbit/s, MTU 1500")
         self.assertEqual(rows["ib0"]["why"], "barred by NCCL_SOCKET_IFNAME=^ib")
         self.assertEqual(rows["eno2"]["why"], "it is down")
         self.assertIn("loopback", rows["lo"]["why"])

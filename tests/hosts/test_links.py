@@ -1,6 +1,7 @@
 """`halay bench links` among hosts whose rates are set."""
 
 import json
+import re
 from xml.etree import ElementTree
 
 from .lab import BENCH, NAME, Cluster
@@ -27,9 +28,15 @@ class Links(Cluster):
         self.throttled_lab()
         plot = self.home / "links.svg"
         ends = self.by_hand([*FOUR, 2], [*LINKS, "--plot", plot])
-        self.assertEqual([end.status for end in ends], [0] * 5, ends)
-        self.assertRegex(ends[0].stdout, rf"slow \(\*\): {NAME}3 to {NAME}2, at [\d.]+ Gbit/s\n$")
-        rows = [line.split() for line in ends[0].stdout.splitlines() if not line.startswith("#")]
+        self.assertEqual([end.status for end in ends], [1] * 5, ends)
+        matrix, _, cards = ends[0].stdout.partition("# Each card alone")
+        verdicts = re.findall(r"^# (ok|warning|PROBLEM) ", cards, re.MULTILINE)
+        self.assertEqual(verdicts, ["ok", "PROBLEM", "PROBLEM", "ok"], cards)
+        slow = rf"{NAME}3: eno1 has a slow link to eno1 of {NAME}2: [\d.]+ Mbit/s"
+        self.assertRegex(cards, slow)
+        self.assertRegex(ends[0].stderr, slow)
+        self.assertIn("# Mbit/s", matrix)
+        rows = [line.split() for line in matrix.splitlines() if not line.startswith("#")]
         self.assertEqual([row[0] for row in rows], [f"{NAME}{host}" for host in FOUR])
         self.assertIn("*", rows[2][2])
         texts = [text.strip() for text in ElementTree.parse(plot).getroot().itertext()]
@@ -42,6 +49,9 @@ class Links(Cluster):
         self.assertEqual([end.status for end in ends], [1] * 4, ends)
         self.assertIn(f"below --min-gbps 0.01: {NAME}3 to {NAME}2, at", ends[0].stderr)
         rows = [json.loads(line) for line in ends[0].stdout.splitlines()]
+        rows, hosts = rows[:12], rows[12:]
+        faults = [[card["faults"] for card in host["cards"]] for host in hosts]
+        self.assertEqual(faults, [[[]], [["slow-link"]], [["slow-link"]], [[]]])
         self.assertEqual(len({(row["from"], row["to"]) for row in rows}), 12)
         slow = [(row["from"], row["to"]) for row in rows if row["slow"]]
         self.assertEqual(slow, [(f"{NAME}3", f"{NAME}2")])

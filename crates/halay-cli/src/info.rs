@@ -16,6 +16,10 @@ use crate::terminal::plain;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Print one JSON object
+    ///
+    /// It has version, host, cores, launcher, problems, and the lists interfaces, filters,
+    /// libraries, gpu and settings, whose entries have name, value, taken and why. The entries of
+    /// the list rdma have a port's facts in place of value.
     #[arg(long)]
     json: bool,
 }

@@ -1,6 +1,6 @@
 //! What a check found.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +12,7 @@ pub enum Level {
     Ok,
     /// A job runs, but slower, or a library beside Halay will suffer.
     Warning,
-    /// A job fails.
+    /// A job fails, or a host has a dead or slow card.
     Problem,
 }
 
@@ -29,6 +29,12 @@ pub struct Finding {
     pub what: String,
     /// What to do about it, unless the check passed.
     pub fix: Option<String>,
+}
+
+impl Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["ok", "warning", "PROBLEM"][*self as usize])
+    }
 }
 
 impl Finding {

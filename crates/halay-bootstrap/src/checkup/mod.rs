@@ -4,10 +4,12 @@
 //! Start-up stops at its first fault. This goes on, and the ranks compare notes by some other way
 //! than the network under test.
 
+pub mod cards;
 mod finding;
 mod participants;
 mod paths;
 
+use std::convert::Infallible;
 use std::{io, thread};
 
 use halay_core::Log;
@@ -71,8 +73,8 @@ impl Group<'_> {
         found.retain(|finding| {
             finding.level > Level::Ok || participants.leader_of(self.rank) == self.rank
         });
-        let found =
-            found.into_iter().map(|finding| finding.on(&participants.label(self.rank))).collect();
+        let own = participants.label(self.rank);
+        found.iter_mut().filter(|it| it.host.is_empty()).for_each(|it| it.host.clone_from(&own));
         let mut all = Vec::new();
         for finding in self.gather::<Vec<Finding>>(&found)?.into_iter().flatten() {
             // The ranks of one host mostly find the same.
@@ -113,18 +115,11 @@ impl Group<'_> {
 
         let credentials =
             Credentials { secret: participants.secret().into(), generation: 0, rank: self.rank };
-        let (stop, stopped) = oneshot::channel::<()>();
         let serve = async {
-            let acceptor =
-                Acceptor::open(listeners.unwrap_or_default(), &credentials, Log(LogLevel::Off));
-            tokio::select! {
-                never = paths::answer(acceptor) => match never {},
-                _ = stopped => {}
-            }
+            let listeners = listeners.unwrap_or_default();
+            paths::answer(Acceptor::open(listeners, &credentials, Log(LogLevel::Off))).await
         };
-        thread::scope(|scope| {
-            let _stop_on_return = stop;
-            thread::Builder::new().spawn_scoped(scope, || runtime.block_on(serve))?;
+        while_serving(runtime, serve, || {
             let infos: Vec<Option<RankInfo>> = self.gather(&info)?;
             let dialler = Dialler::new(credentials.clone(), network);
             found.extend(runtime.block_on(paths::share_memory(
@@ -141,6 +136,26 @@ impl Group<'_> {
             Ok(found)
         })
     }
+}
+
+/// Does `work`, which may block, while another thread runs `serve`.
+fn while_serving<T>(
+    runtime: &Runtime,
+    serve: impl Future<Output = Infallible> + Send,
+    work: impl FnOnce() -> io::Result<T>,
+) -> io::Result<T> {
+    let (stop, stopped) = oneshot::channel::<()>();
+    let serve = async {
+        tokio::select! {
+            never = serve => match never {},
+            _ = stopped => {}
+        }
+    };
+    thread::scope(|scope| {
+        let _stop_on_return = stop;
+        thread::Builder::new().spawn_scoped(scope, || runtime.block_on(serve))?;
+        work()
+    })
 }
 
 /// If the filters are at fault, the paths are tried without them.

@@ -1,6 +1,6 @@
 //! Trying every way between hosts, and shared memory within one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
@@ -21,7 +21,8 @@ use crate::shared_memory::{accept_memory, offer_memory};
 use crate::socket::Socket;
 use crate::stream::Stream;
 
-const TRANSFER_BYTES: usize = 4 << 20;
+/// Many packets, and yet few enough that a slow card is left for the check of the cards to name.
+const TRANSFER_BYTES: usize = 256 << 10;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 const DIALS_AT_ONCE: usize = 16;
 /// For one host. The rest are only counted, since they are nearly always the same fault.
@@ -154,7 +155,11 @@ async fn probe(
             "check the link's rate and errors with `ip -s link`",
         ),
     };
-    Err(Finding::problem("transfer", format!("4 MiB did not get to {label} and back: {why}"), fix))
+    Err(Finding::problem(
+        "transfer",
+        format!("256 KiB did not get to {label} and back: {why}"),
+        fix,
+    ))
 }
 
 async fn explain(
@@ -188,30 +193,53 @@ impl Attempts {
         self.faults.iter().map(|&(peer, _)| peer).collect()
     }
 
-    /// `unreached` has each rank's failures. One direction is enough, except that all must dial
-    /// rank 0.
+    /// `unreached` has each rank's failures. A host that no other reaches, or that reaches no other,
+    /// gets one finding in place of one for each peer.
     pub fn judge(self, participants: &Participants, unreached: &[Vec<usize>]) -> Vec<Finding> {
-        let soften = |(peer, fault): (usize, Finding)| {
-            if fault.check != "reach" || unreached[peer].contains(&self.rank) {
-                return fault;
+        let others = participants.hosts().len() - 1;
+        let mut failed_dials = HashMap::<usize, Vec<usize>>::new();
+        for (rank, peers) in unreached.iter().enumerate() {
+            peers.iter().for_each(|&peer| failed_dials.entry(peer).or_default().push(rank));
+        }
+        let witnesses = |rank| failed_dials.get(&rank).map_or(&[][..], Vec::as_slice);
+        let is_closed = |rank| others > 1 && witnesses(rank).len() == others;
+        let reaches_none = others > 1 && self.faults.len() == others;
+        // One direction is enough, except that all must dial rank 0.
+        let weigh = |fault: Finding, fails_both_ways: bool, is_to_first: bool| match () {
+            () if fault.check != "reach" || fails_both_ways => fault,
+            () if is_to_first => {
+                let advise = |fix| {
+                    format!("every host must dial rank 0's, so list another host first, or: {fix}")
+                };
+                Finding { fix: fault.fix.map(advise), ..fault }
             }
-            match participants.leader_of(peer) {
-                0 => Finding {
-                    fix: fault.fix.map(|fix| {
-                        format!(
-                            "every host must dial rank 0's, so list another host first, or: {fix}"
-                        )
-                    }),
-                    ..fault
-                },
-                _ => Finding {
-                    level: Level::Warning,
-                    what: fault.what + "; the other direction works, which is enough",
-                    ..fault
-                },
-            }
+            () => Finding {
+                level: Level::Warning,
+                what: fault.what + "; the other direction works, which is enough",
+                ..fault
+            },
         };
-        let mut found: Vec<_> = self.faults.into_iter().map(soften).collect();
+        let (own, mut found, mut is_named) = (self.rank, Vec::new(), is_closed(self.rank));
+        for (peer, fault) in self.faults {
+            let is_to_first = participants.leader_of(peer) == 0;
+            if is_closed(peer) {
+                if witnesses(peer)[0] == own {
+                    let (witness, example) = (participants.label(own), &fault.what);
+                    let what =
+                        format!("no other host gets through to it; {witness} finds: {example}");
+                    let fails_both_ways = !unreached[peer].is_empty();
+                    let fault = Finding { what, ..fault }.on(&participants.label(peer));
+                    found.push(weigh(fault, fails_both_ways, is_to_first));
+                }
+            } else if !reaches_none {
+                found.push(weigh(fault, unreached[peer].contains(&own), is_to_first));
+            } else if !std::mem::replace(&mut is_named, true) {
+                let what = format!("it gets through to no other host; for one, {}", fault.what);
+                let (is_dialled_by_all, is_first) =
+                    (witnesses(own).is_empty(), participants.leader_of(own) == 0);
+                found.push(weigh(Finding { what, ..fault }, !is_dialled_by_all, !is_first));
+            }
+        }
         found.sort_by_key(|fault| std::cmp::Reverse(fault.level));
         if let Some(next) = found.get(MAX_FAULTS_SHOWN).cloned() {
             let what =
@@ -224,10 +252,9 @@ impl Attempts {
             });
         }
         if self.reached > 0 {
-            let (others, through) =
-                (participants.hosts().len() - 1, Vec::from_iter(self.interfaces).join(", "));
+            let through = Vec::from_iter(self.interfaces).join(", ");
             let what = format!(
-                "4 MiB went to {} of {others} other hosts and back, through {through}",
+                "256 KiB went to {} of {others} other hosts and back, through {through}",
                 self.reached
             );
             found.push(Finding::ok("reach", what));

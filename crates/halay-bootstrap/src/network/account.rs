@@ -45,6 +45,8 @@ impl Network {
 
 fn choice(interface: &Interface, taken: bool, why: String) -> Choice {
     let speed = pairs::mbits_s(&interface.name).map(|speed| format!(", {speed} Mbit/s"));
-    let value = format!("{}{}", interface.net, speed.unwrap_or_default());
+    let mtu = pairs::mtu_bytes(&interface.name).map(|mtu| format!(", MTU {mtu}"));
+    let value =
+        format!("{}{}{}", interface.net, speed.unwrap_or_default(), mtu.unwrap_or_default());
     Choice { name: interface.name.clone(), value, taken, why }
 }

@@ -1,6 +1,7 @@
 //! Which of this host's interfaces a job may use, and in what order to try them.
 
 mod account;
+mod cards;
 mod filters;
 mod grammars;
 mod pairs;
@@ -138,7 +139,7 @@ impl Interface {
     }
 
     fn is_virtual(&self) -> bool {
-        VIRTUAL_PREFIXES.split(' ').any(|prefix| self.name.starts_with(prefix))
+        is_virtual(&self.name)
     }
 
     fn is_loopback(&self) -> bool {
@@ -153,6 +154,10 @@ impl Interface {
             .map(|(name, net)| Interface { name: name.into(), net: net.parse().unwrap() })
             .collect()
     }
+}
+
+fn is_virtual(name: &str) -> bool {
+    VIRTUAL_PREFIXES.split(' ').any(|prefix| name.starts_with(prefix))
 }
 
 impl fmt::Display for Interface {

@@ -28,7 +28,25 @@ impl Network {
         endpoints: &[Endpoint],
         route: impl Fn(SocketAddr) -> Option<IpAddr>,
     ) -> Vec<Pair> {
-        let mut pairs = vec![first.clone()];
+        self.add_pairs(vec![first.clone()], endpoints, route).split_off(1)
+    }
+
+    /// All ways to `endpoints` that share no interface. Cards in one subnet are paired first, so
+    /// that a default route takes no card from its own counterpart.
+    pub fn pairs_with(
+        &self,
+        endpoints: &[Endpoint],
+        route: impl Fn(SocketAddr) -> Option<IpAddr>,
+    ) -> Vec<Pair> {
+        self.add_pairs(self.add_pairs(Vec::new(), endpoints, |_| None), endpoints, route)
+    }
+
+    fn add_pairs(
+        &self,
+        mut pairs: Vec<Pair>,
+        endpoints: &[Endpoint],
+        route: impl Fn(SocketAddr) -> Option<IpAddr>,
+    ) -> Vec<Pair> {
         for far in endpoints.iter().filter(|far| self.name_of(far.address.ip()).is_none()) {
             let is_free = |near: &&Interface| {
                 let taken = |pair: &Pair| {
@@ -44,7 +62,7 @@ impl Network {
             let pair = near.map(|near| Pair { near: near.endpoint(0), far: far.clone() });
             pairs.extend(pair);
         }
-        pairs.split_off(1)
+        pairs
     }
 }
 
@@ -69,8 +87,16 @@ impl Pair {
 
 /// The speed that an interface reports. Many virtual ones report none.
 pub fn mbits_s(interface: &str) -> Option<u32> {
-    let text = fs::read_to_string(format!("/sys/class/net/{interface}/speed")).ok()?;
-    text.trim().parse().ok().filter(|&speed| speed > 0)
+    attribute(interface, "speed")
+}
+
+pub fn mtu_bytes(interface: &str) -> Option<u32> {
+    attribute(interface, "mtu")
+}
+
+fn attribute(interface: &str, name: &str) -> Option<u32> {
+    let text = fs::read_to_string(format!("/sys/class/net/{interface}/{name}")).ok()?;
+    text.trim().parse().ok().filter(|&number| number > 0)
 }
 
 /// Asks the kernel for its route to `target`. Nothing is sent.

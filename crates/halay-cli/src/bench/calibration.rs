@@ -29,7 +29,7 @@ pub fn measure(session: &Session, timing: &Timing) -> Result<Tuning, Failure> {
     let pair = world.process_set([0, partner])?;
     let microseconds = |bytes: usize, one_way| -> Result<f64, Failure> {
         let data = session.together(Aligned::new(bytes / size_of::<f32>(), PAGE_BYTES))?;
-        let timing = Timing { iters: None, fresh: false, ..*timing };
+        let timing = Timing { iters: None, fresh: false, average: None, blocking: None, ..*timing };
         let mut probe = Probe { pair: pair.as_ref(), data, one_way };
         Ok(timing::measure(world, &timing, &mut probe, || ())?.median_seconds * 1e6)
     };

@@ -4,9 +4,11 @@ mod calibration;
 mod collective;
 mod exchanges;
 mod gpu;
+mod help;
 mod links;
 mod memory;
 mod models;
+mod nccl_tests;
 mod options;
 mod pattern;
 pub mod plot;
@@ -34,7 +36,7 @@ pub enum Benchmark {
     Sweep(sweep::Sweep),
     /// One training step: a model's gradients, summed by name or sent to a parameter server
     Step(step::Arguments),
-    /// The bandwidth between every two hosts, in each direction
+    /// The bandwidth between every two hosts, and a verdict on each host's cards
     Links(links::Arguments),
 }
 

@@ -15,6 +15,11 @@ pub struct Options {
     #[arg(long, value_name = "LIST", value_parser = |text: &str| setting("HALAY_TRANSPORT", text))]
     pub transport: Option<String>,
 
+    /// Fail if a call makes no progress for this long, as in HALAY_STALL_TIMEOUT
+    #[arg(short = 'T', long, value_name = "SECONDS")]
+    #[arg(value_parser = |text: &str| setting("HALAY_STALL_TIMEOUT", text))]
+    pub timeout: Option<String>,
+
     /// Print only JSON, one object a line
     #[arg(long)]
     pub json: bool,
@@ -34,7 +39,7 @@ pub struct Options {
     pub launch: Launch,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[command(next_help_heading = "Timing")]
 pub struct Timing {
     /// Calls in each repeat [default: as many as fill --repeat-ms]
@@ -57,6 +62,46 @@ pub struct Timing {
     /// Rewrite the data before every call, as a training step does
     #[arg(long)]
     pub fresh: bool,
+
+    /// Which ranks' time is reported, numbered as in nccl-tests [default: 3]
+    #[arg(short, long, value_enum, value_name = "N")]
+    pub average: Option<Average>,
+
+    /// What follows each call, numbered as in nccl-tests [default: 0]
+    #[arg(short = 'z', long, value_enum, value_name = "N")]
+    pub blocking: Option<Blocking>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Average {
+    /// Rank 0's
+    #[value(name = "0")]
+    First,
+    /// The mean of all
+    #[value(name = "1")]
+    Mean,
+    /// The fastest rank's
+    #[value(name = "2")]
+    Fastest,
+    /// The slowest rank's
+    #[value(name = "3")]
+    Slowest,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Blocking {
+    /// The next call
+    #[value(name = "0")]
+    Nothing,
+    /// A barrier, which is timed
+    #[value(name = "1")]
+    TimedBarrier,
+    /// A wait for the call to finish, as always without a GPU
+    #[value(name = "2")]
+    Wait,
+    /// A barrier, which is not timed
+    #[value(name = "3")]
+    UntimedBarrier,
 }
 
 /// Lets the library judge the value now, before any rank has started.

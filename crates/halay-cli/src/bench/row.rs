@@ -149,8 +149,6 @@ impl Row {
 
 impl Speed {
     fn columns(&self, wrong: u64) -> String {
-        // One rank moves nothing in place, at rates too wide for the column.
-        let rate = |x: f64| if x < 1e4 { format!("{x:.2}") } else { format!("{x:.1e}") };
         let [algbw, busbw] = [self.algbw_gbytes_s, self.busbw_gbytes_s].map(rate);
         let time = format!("{:.2}", self.time_us);
         pass_columns([&time, &algbw, &busbw, &wrong.to_string()])
@@ -174,6 +172,17 @@ fn subject_columns(
 
 fn pass_columns([time, algbw, busbw, wrong]: [&str; 4]) -> String {
     format!("  {time:>10} {algbw:>7} {busbw:>7} {wrong:>7}")
+}
+
+/// A bandwidth in at most seven characters, with two significant digits or more.
+pub fn rate(gbytes_s: f64) -> String {
+    match gbytes_s {
+        0.0 | 1.0..1e4 => format!("{gbytes_s:.2}"),
+        0.1..1.0 => format!("{gbytes_s:.3}"),
+        0.01..0.1 => format!("{gbytes_s:.4}"),
+        1e-4..0.01 => format!("{gbytes_s:.5}"),
+        _ => format!("{gbytes_s:.1e}"),
+    }
 }
 
 /// Keeps six significant digits, so that the JSON can be read by eye.

@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
 use super::options::Options;
-use super::row::Row;
+use super::row::{Row, rate};
 use super::timing::{self, Measurement, Workload};
 use crate::failure::Failure;
 
@@ -30,11 +30,12 @@ impl<'a> Session<'a> {
     pub fn join_with(options: &'a Options, settings: &[(&str, &str)]) -> Result<Self, Failure> {
         let set = |builder: Builder, &(name, value)| builder.set(name, value);
         let mut builder = settings.iter().fold(Builder::new(), set);
-        if let Some(algo) = &options.algo {
-            builder = builder.set("HALAY_ALGO", algo);
-        }
-        if let Some(transport) = &options.transport {
-            builder = builder.set("HALAY_TRANSPORT", transport);
+        for (name, value) in [
+            ("HALAY_ALGO", &options.algo),
+            ("HALAY_TRANSPORT", &options.transport),
+            ("HALAY_STALL_TIMEOUT", &options.timeout),
+        ] {
+            builder = value.iter().fold(builder, |builder, value| builder.set(name, value));
         }
         let world = builder.init()?;
         let progress = if world.rank() == 0 { progress_bar() } else { ProgressBar::hidden() };
@@ -76,6 +77,7 @@ impl<'a> Session<'a> {
     /// Prints the lines above the table, which will take this many `measurements`.
     pub fn begin(&self, title: &str, header: &str, measurements: usize) -> Result<(), Failure> {
         let timing = &self.options.timing;
+        self.progress.reset();
         self.progress.set_length(measurements as u64 * u64::from(timing.repeats));
         let ranks = match self.world.size() {
             1 => "1 rank, so nothing travels (try -np 2)".to_owned(),
@@ -116,8 +118,9 @@ impl<'a> Session<'a> {
         let wrong = rows.iter().map(|row| row.wrong).sum();
         let peak = rows.iter().map(|row| row.speed.busbw_gbytes_s).fold(0.0, f64::max);
         self.comment(&format!(
-            "#\n# Wrong elements     : {wrong} {}\n# Peak bus bandwidth : {peak:.2} GB/s, {placement}",
+            "#\n# Wrong elements     : {wrong} {}\n# Peak bus bandwidth : {} GB/s, {placement}",
             if wrong == 0 { "OK" } else { "FAILED" },
+            rate(peak),
         ))?;
         self.together(verdict(wrong, peak, self.options.min_busbw))
     }
@@ -157,7 +160,8 @@ fn verdict(wrong: u64, peak: f64, floor: Option<f64>) -> Result<(), Failure> {
     }
     match floor.filter(|&floor| peak < floor) {
         Some(floor) => Err(Failure::failed(format!(
-            "the peak bus bandwidth, {peak:.4} GB/s, is below --min-busbw {floor}"
+            "the peak bus bandwidth, {} GB/s, is below --min-busbw {floor}",
+            rate(peak)
         ))),
         None => Ok(()),
     }

@@ -8,14 +8,17 @@ use halay::{DType, Op, World};
 
 use super::collective::{Collective, Kind, Placement};
 use super::gpu::{self, OnGpu};
-use super::options::Options;
+use super::nccl_tests::{self, InertFlags};
+use super::options::{Blocking, Options};
 use super::row::Row;
 use super::session::Session;
 use super::sizes::{Sizes, readable};
 use super::timing::Workload;
 use super::types::Operands;
-use super::{memory, plot};
+use super::{help, memory, plot};
 use crate::failure::Failure;
+
+const EXAMPLE: &str = "Example:\n  halay bench allreduce -np 2 -b 8 -e 64M -f 2";
 
 #[derive(clap::Subcommand)]
 pub enum Sweep {
@@ -47,7 +50,8 @@ pub enum Sweep {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  halay bench allreduce -np 2 -b 8 -e 64M -f 2")]
+#[command(after_help = EXAMPLE)]
+#[command(after_long_help = [nccl_tests::HELP, help::SWEEP, help::KEYS, help::TUNING, EXAMPLE].join("\n\n"))]
 pub struct Arguments {
     #[command(flatten)]
     options: Options,
@@ -71,8 +75,15 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
 
+    /// Run the whole sweep this many times, or with 0 until it fails
+    #[arg(short = 'N', long, alias = "run_cycles", value_name = "N", default_value_t = 1)]
+    run_cycles: u64,
+
     #[command(flatten)]
     sizes: Sizes,
+
+    #[command(flatten)]
+    _inert: InertFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -113,9 +124,7 @@ impl Sweep {
 fn sweep(session: &Session, kind: Kind, arguments: &Arguments) -> Result<(), Failure> {
     let world = &session.world;
     let two_passes = kind == Kind::Allreduce && !arguments.in_place_only;
-    let is_misplaced = arguments.shared_buffer && kind != Kind::Allreduce;
-    let refusal = Failure::usage("only an allreduce takes --shared-buffer");
-    session.together(if is_misplaced { Err(refusal) } else { Ok(()) })?;
+    session.together(check(kind, arguments))?;
     let mut collectives = session.together(arguments.operands.collectives(kind, world.size()))?;
     collectives.iter_mut().for_each(|collective| collective.is_shared = arguments.shared_buffer);
     let sizes = session.together(checked_sizes(world, arguments, &collectives, two_passes))?;
@@ -128,19 +137,33 @@ fn sweep(session: &Session, kind: Kind, arguments: &Arguments) -> Result<(), Fai
     let title = format!("{}{}", kind.name(), if stream.is_some() { " on GPUs" } else { "" });
 
     let measurements = collectives.len() * sizes.len() * (1 + usize::from(two_passes));
-    session.begin(&title, &Row::header(kind, two_passes).join("\n"), measurements)?;
-    let mut rows = Vec::new();
-    for collective in &collectives {
-        for &size in &sizes {
-            let count = collective.count(size);
-            rows.push(measure(session, collective, count, two_passes, stream.as_ref())?);
+    let cycles = if arguments.run_cycles == 0 { u64::MAX } else { arguments.run_cycles };
+    for _ in 0..cycles {
+        session.begin(&title, &Row::header(kind, two_passes).join("\n"), measurements)?;
+        let mut rows = Vec::new();
+        for collective in &collectives {
+            for &size in &sizes {
+                let count = collective.count(size);
+                rows.push(measure(session, collective, count, two_passes, stream.as_ref())?);
+            }
         }
+        if let Some(path) = &arguments.plot {
+            session.on_rank_0(|| plot::write(path, kind.name(), &rows))?;
+        }
+        session.end(&rows)?;
     }
+    Ok(())
+}
 
-    if let Some(path) = &arguments.plot {
-        session.on_rank_0(|| plot::write(path, kind.name(), &rows))?;
+fn check(kind: Kind, arguments: &Arguments) -> Result<(), Failure> {
+    let waits = arguments.options.timing.blocking == Some(Blocking::Wait);
+    if arguments.shared_buffer && kind != Kind::Allreduce {
+        Err(Failure::usage("only an allreduce takes --shared-buffer"))
+    } else if waits && arguments.device == Device::Cuda {
+        Err(Failure::usage("on GPUs a wait after each call comes with a barrier: use -z 3, not 2"))
+    } else {
+        Ok(())
     }
-    session.end(&rows)
 }
 
 fn barrier(session: &Session, options: &Options) -> Result<(), Failure> {

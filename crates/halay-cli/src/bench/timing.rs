@@ -2,13 +2,13 @@
 //!
 //! A *burst* fills the buffers, meets the other ranks, times calls back to back, meets them again,
 //! and checks every element. A *repeat* is enough bursts to fill `--repeat-ms`, and its time is the
-//! slowest rank's mean per call.
+//! slowest rank's mean per call, unless `--average` chooses another.
 
 use std::time::Instant;
 
 use halay::{Op, Result, World};
 
-use super::options::Timing;
+use super::options::{Average, Blocking, Timing};
 
 /// The fewest calls in a repeat whose length is chosen by time.
 const MIN_CALLS: u64 = 3;
@@ -49,8 +49,11 @@ pub fn measure(
     workload: &mut dyn Workload,
     after_repeat: impl Fn(),
 ) -> Result<Measurement> {
-    let max_burst = if timing.fresh { 1 } else { workload.max_burst() as u64 };
-    let mut bursts = Bursts { world, workload, max_burst, wrong: 0 };
+    let times_barrier = timing.blocking == Some(Blocking::TimedBarrier);
+    let is_alone =
+        timing.fresh || times_barrier || timing.blocking == Some(Blocking::UntimedBarrier);
+    let max_burst = if is_alone { 1 } else { workload.max_burst() as u64 };
+    let mut bursts = Bursts { world, workload, max_burst, times_barrier, wrong: 0 };
 
     // One call is checked alone, since a second minimum, say, would repair a wrong first one.
     bursts.time(1)?;
@@ -62,7 +65,12 @@ pub fn measure(
     let mut means = Vec::new();
     for _ in 0..timing.repeats {
         let mut mean = bursts.time(calls)? / calls as f64;
-        world.allreduce(&mut mean, Op::Max)?;
+        match timing.average.unwrap_or(Average::Slowest) {
+            Average::First => world.broadcast(&mut mean, 0)?,
+            Average::Mean => world.allreduce(&mut mean, Op::Average)?,
+            Average::Fastest => world.allreduce(&mut mean, Op::Min)?,
+            Average::Slowest => world.allreduce(&mut mean, Op::Max)?,
+        }
         means.push(mean);
         after_repeat();
     }
@@ -82,6 +90,7 @@ struct Bursts<'a> {
     world: &'a World,
     workload: &'a mut dyn Workload,
     max_burst: u64,
+    times_barrier: bool,
     wrong: u64,
 }
 
@@ -96,9 +105,10 @@ impl Bursts<'_> {
             self.world.barrier()?;
             let start = Instant::now();
             self.workload.run(self.world, burst)?;
-            seconds += start.elapsed().as_secs_f64();
+            let took = start.elapsed();
             // Checking must not take a core from a rank that is still on the clock.
             self.world.barrier()?;
+            seconds += if self.times_barrier { start.elapsed() } else { took }.as_secs_f64();
             self.workload.fetch(self.world)?;
             self.wrong += self.workload.count_wrong(burst);
             calls -= burst as u64;
@@ -155,9 +165,19 @@ mod tests {
     #[test]
     fn calls_are_cut_into_bursts_and_every_burst_is_checked() {
         let world = halay::Builder::new().rank(0, 1).init().unwrap();
-        for (fresh, expected) in [(false, vec![1, 2, 4, 1, 4, 1]), (true, vec![1; 13])] {
-            let timing =
-                Timing { iters: Some(5), warmup_iters: 2, repeats: 2, repeat_ms: 0, fresh };
+        for (fresh, blocking, expected) in [
+            (false, None, vec![1, 2, 4, 1, 4, 1]),
+            (true, None, vec![1; 13]),
+            (false, Some(Blocking::TimedBarrier), vec![1; 13]),
+        ] {
+            let timing = Timing {
+                iters: Some(5),
+                warmup_iters: 2,
+                repeats: 2,
+                fresh,
+                blocking,
+                ..Timing::default()
+            };
             let mut workload = Faulty(Vec::new());
             let measurement = measure(&world, &timing, &mut workload, || ()).unwrap();
             assert_eq!(workload.0, expected);

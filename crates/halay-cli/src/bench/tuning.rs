@@ -7,6 +7,7 @@ use std::fs::{self, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::time::Instant;
 
 use halay_core::settings::Tuning;
 use tempfile::NamedTempFile;
@@ -18,6 +19,8 @@ use super::step::Steps;
 use super::timing::{self, Workload};
 use super::{Model, calibration, memory};
 use crate::failure::Failure;
+use crate::launch::warn;
+use crate::terminal::plain;
 
 const STEP_SIZES: [u64; 8] =
     [32 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 2 << 20, 4 << 20];
@@ -29,6 +32,8 @@ const MOST_BYTES: u64 = 100 << 20;
 const MOST_ROUNDS: u32 = 5;
 /// A size displaces the built-in one only below this share of its time. The rest may be noise.
 const CLEAR_WIN: f64 = 0.97;
+/// A host is busy if a rank waits for a core for more than this share of the time.
+const BUSY: f64 = 0.1;
 
 /// Runs `benchmark`, and then tunes if that was asked for.
 pub fn around(
@@ -55,6 +60,7 @@ fn check(session: &Session, path: &Path) -> Result<(), Failure> {
 
 fn save(session: Session, options: &Options, path: &Path) -> Result<(), Failure> {
     session.comment("#\n# Tuning: measuring the links, and then step and fusion sizes")?;
+    let (start, waited_before) = (Instant::now(), seconds_waited_for_core());
     let mut tuning = calibration::measure(&session, &options.timing)?;
     drop(session);
 
@@ -80,10 +86,34 @@ fn save(session: Session, options: &Options, path: &Path) -> Result<(), Failure>
         env!("CARGO_PKG_VERSION"),
         session.world.size()
     );
-    let text = format!("{heading}\n{tuning}");
+    let waited = (seconds_waited_for_core() - waited_before) / start.elapsed().as_secs_f64();
+    let doubt = describe_busy_host(&session, waited)?;
+    let remark = doubt.as_ref().map(|doubt| format!("# Warning: {doubt}.\n")).unwrap_or_default();
+    let text = format!("{heading}\n{remark}{tuning}");
+    doubt.into_iter().for_each(warn);
     session.on_rank_0(|| replace(path, &text).map_err(|cause| unwritable(1, path, cause)))?;
     let lines: String = tuning.to_string().lines().map(|line| format!("#   {line}\n")).collect();
     session.comment(&format!("{lines}# Saved. Use it with HALAY_TUNING={path:?}"))
+}
+
+/// How long this thread has been ready to run while its core ran another, or 0 if that is unknown.
+fn seconds_waited_for_core() -> f64 {
+    let text = fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    text.split(' ').nth(1).and_then(|field| field.parse().ok()).map_or(0.0, |ns: f64| ns / 1e9)
+}
+
+/// On rank 0, a warning if any rank has `waited` for a core for too large a share of the time.
+fn describe_busy_host(session: &Session, waited: f64) -> Result<Option<String>, Failure> {
+    let shares = session.world.gather_values(&waited, 0)?.unwrap_or_default();
+    let worst = shares.into_iter().enumerate().max_by(|a, b| a.1.total_cmp(&b.1));
+    Ok(worst.filter(|&(_, share)| share > BUSY).map(|(rank, share)| {
+        format!(
+            "rank {rank} ({}) waited for a core for {:.0}% of the tuning, so its figures may be far \
+             too slow; tune again on idle hosts, with a core for each rank",
+            plain(session.world.host_name(rank).unwrap_or_default()),
+            100.0 * share
+        )
+    }))
 }
 
 #[derive(Clone, Copy)]
@@ -112,8 +142,7 @@ fn join<'a>(options: &'a Options, tuning: &Tuning) -> Result<Session<'a>, Failur
 fn trial(session: &Session, work: Work) -> Result<f64, Failure> {
     let world = &session.world;
     let time = |workload: &mut dyn Workload, calls| {
-        let timing =
-            Timing { iters: Some(calls), warmup_iters: 0, repeats: 1, repeat_ms: 0, fresh: false };
+        let timing = Timing { iters: Some(calls), repeats: 1, ..Timing::default() };
         let measured = timing::measure(world, &timing, workload, || ())?;
         session.check_right(measured.wrong).map(|()| measured.median_seconds)
     };

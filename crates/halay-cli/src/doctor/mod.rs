@@ -4,6 +4,7 @@
 //! compare notes through the launcher, so they can report on a network over which they cannot meet.
 
 mod gpu;
+mod help;
 mod host;
 mod program;
 mod rank;
@@ -22,7 +23,8 @@ use crate::launch::{self, Launch};
 use report::Report;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  halay doctor -H node1:4,node2:4 python train.py")]
+#[command(after_help = help::EXAMPLE)]
+#[command(after_long_help = [help::CHECKS, help::EXAMPLE].join("\n\n"))]
 #[command(mut_arg("num_proc", |flag| flag.short('n')))]
 #[command(mut_arg("ssh_port", |flag| flag.short('p')))]
 #[command(mut_arg("ssh_identity_file", |flag| flag.short('i')))]

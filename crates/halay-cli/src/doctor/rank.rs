@@ -5,6 +5,7 @@ use std::path::Path;
 use std::{env, io};
 
 use halay::{Builder, Op, World};
+use halay_bootstrap::checkup::cards::{CardReport, Verdict, readable_rate};
 use halay_bootstrap::checkup::{Exchange, Finding, Group, Level};
 use halay_bootstrap::{Agent, Environment};
 use halay_core::settings::Settings;
@@ -12,10 +13,14 @@ use halay_core::settings::Settings;
 use super::report::Report;
 use super::{gpu, host, program, rdma};
 use crate::failure::Failure;
+use crate::rdma::survey_ports;
+use crate::terminal::plain;
 
 const ALLREDUCE_ELEMENTS: usize = 1 << 20;
 /// The checks whose problems would only show again if the ranks tried to meet.
 const BLOCKING: [&str; 5] = ["settings", "interfaces", "ports", "reach", "transfer"];
+/// Each host's cards are tried with those of at most this many others.
+const CARD_ROUNDS: usize = 5;
 /// Unless the user has chosen. All ranks are running, so there is no one to wait for.
 const START_TIMEOUT_S: u32 = 30;
 
@@ -43,20 +48,29 @@ pub fn examine(
     let (ports, about_ports) = rdma::open(&settings, &environment, size);
     found.extend(about_ports);
     let all = check_all(&group, &settings, &environment, command, found).and_then(|mut all| {
-        let is_blocked = all
-            .iter()
-            .any(|found| found.level == Level::Problem && BLOCKING.contains(&&*found.check));
+        let blocks =
+            |found: &&Finding| found.level == Level::Problem && BLOCKING.contains(&&*found.check);
+        let is_blocked = all.iter().any(|found| blocks(&found));
+        // A host that is cut off has its verdict already.
+        let is_cut_off = |host: &str| {
+            all.iter().filter(blocks).any(|found| found.host == host && found.check != "settings")
+        };
+        let mut survey = group.survey_cards(&settings, &environment, CARD_ROUNDS, is_cut_off)?;
         if (size > 1 && !is_blocked) || matches!(met, Some(Err(_))) {
             let world = met.clone().unwrap_or_else(meet);
             let summed = try_allreduce(&group, world.clone())?;
             if let Some(world) =
                 world.ok().filter(|_| summed.iter().all(|found| found.level == Level::Ok))
             {
-                let reached = group.gather(&rdma::try_paths(&world, ports.as_ref())?)?;
+                let trials = survey_ports(&world, &group, &mut survey, &ports, CARD_ROUNDS, None)?;
+                let reached = group.gather(&rdma::describe_reach(&survey, &trials))?;
                 all.extend(reached.into_iter().flatten());
             }
             all.extend(summed);
         }
+        let verdicts = survey.verdicts();
+        all.extend(verdicts.iter().filter_map(describe_rates));
+        all.extend(verdicts.into_iter().map(|verdict| verdict.finding));
         Ok(all)
     });
     let all = all.map_err(|cause| {
@@ -78,6 +92,16 @@ fn check_all(
     found.extend(host::check(group.size));
     found.extend(gpu::check(group, settings)?);
     group.examine(settings, environment, found)
+}
+
+fn describe_rates(verdict: &Verdict) -> Option<Finding> {
+    let describe = |card: &CardReport| {
+        let [sent, received] = [card.send_gbits_s?, card.receive_gbits_s?].map(readable_rate);
+        let mtu = card.mtu_bytes.map(|bytes| format!(" (MTU {bytes})")).unwrap_or_default();
+        Some(format!("{}{mtu} sends {sent} and receives {received}", plain(&card.name)))
+    };
+    let all: Vec<_> = verdict.cards.iter().filter_map(describe).collect();
+    (!all.is_empty()).then(|| Finding::ok("rates", all.join("; ")).on(&verdict.finding.host))
 }
 
 /// A bad value is reported and left out, so that the other checks can go on.

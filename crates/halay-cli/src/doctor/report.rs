@@ -39,11 +39,6 @@ impl Report {
 }
 
 fn in_words(Finding { level, check, host, what, fix }: &Finding) -> String {
-    let level = match level {
-        Level::Ok => "ok",
-        Level::Warning => "warning",
-        Level::Problem => "PROBLEM",
-    };
     let host = if host.is_empty() { "the job" } else { host };
     let fix = fix.as_ref().map(|fix| format!("\n{:9}fix: {fix}", "")).unwrap_or_default();
     format!("{level:8} {host}: {check}: {what}{fix}")

@@ -58,6 +58,19 @@ fn sweeps_follow_the_flags_of_nccl_tests() {
 }
 
 #[test]
+fn whole_command_lines_of_nccl_tests_run() {
+    for (flags, rows) in [
+        ("-g 1 -t 1 -c 0 -z 0 -m 1 -a 1 -G 0 -N 1 -T 600 -p 0 -R 0", 2),
+        ("-g1 -c 1 -z 1 -a 0 --run_cycles 3 --agg_iters=1 --parallel_init 1", 6),
+        ("--ngpus 1 --blocking 2 --average 2", 2),
+        ("-z 3 -a 3 -C 0 -S 0 -M 0 -u 0 -I 0 -K 2 -D 0 -V 16 -y 1", 2),
+    ] {
+        let line = format!("bench all_reduce -np 2 -b 8 -e 16 -f 2 -n 2 -w 1 {flags}");
+        assert_eq!(column(&bench_rows(&line), "wrong"), json!(vec![0; rows]), "{flags}");
+    }
+}
+
+#[test]
 fn the_table_has_a_row_for_each_size_and_comments_elsewhere() {
     for (flag, columns) in [("", 15), ("--in-place-only", 11)] {
         let lines = finish(&mut halay(&format!("{BRIEF} {flag}"))).succeeded();
@@ -67,6 +80,8 @@ fn the_table_has_a_row_for_each_size_and_comments_elsewhere() {
         assert_eq!(rows.len(), 4);
         assert!(rows.iter().all(|row| row.split_whitespace().count() == columns), "{rows:#?}");
         assert!(comments.iter().any(|line| line.ends_with(": 0 OK")));
+        // Even a few bytes in a millisecond show as more than nothing.
+        assert!(rows.iter().all(|row| row.split_whitespace().nth(7) != Some("0.00")), "{rows:#?}");
     }
 }
 
@@ -101,6 +116,15 @@ fn senseless_requests_are_refused_once_and_before_any_output() {
         ("--sizes 8,,16", "whole number of bytes"),
         ("--sizes 8 -e 16", "cannot be used with"),
         ("-n 0", "--iters"),
+        ("-g 8", "start more with -np"),
+        ("-t 2", "start more with -np"),
+        ("-m 4", "does not group calls"),
+        ("-G 10", "CUDA graphs"),
+        ("-J out.json", "--json"),
+        ("-c yes", "whole number"),
+        ("-a 4", "possible values"),
+        ("-T soon", "seconds"),
+        ("-z 2 --device cuda", "use -z 3"),
         ("--repeats 0", "--repeats"),
         ("-d quad", "bf16"),
         ("-o xor", "product"),

@@ -4,10 +4,12 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use halay_core::settings::{FabricKind, Tuning};
+use rustix::thread::sched_getcpu;
 
-use crate::harness::{finish, halay};
+use crate::harness::{HALAY, finish, halay, isolated};
 
 const BRIEF: &str = "bench barrier --repeats 1 --repeat-ms 1";
+const BUSY: &str = "waited for a core";
 
 #[test]
 fn a_saved_file_loads_and_is_warned_about_on_another_fabric() {
@@ -21,7 +23,9 @@ fn a_saved_file_loads_and_is_warned_about_on_another_fabric() {
         symlink(&file, &link).unwrap();
         let mut save = halay(&format!("{BRIEF} {flags} --json --save-tuning link"));
         save.current_dir(&directory).env("TMPDIR", directory.path());
-        assert_eq!(finish(&mut save).succeeded().len(), 1);
+        let done = finish(&mut save).failed(0, "");
+        assert_eq!(done.stdout.len(), 1);
+        assert!(done.stderr.iter().all(|line| line.contains(BUSY)), "{done:?}");
         assert!(link.is_symlink() && fs::read_dir(&directory).unwrap().count() == 2);
         assert_eq!(fs::read_to_string(&file).unwrap().parse::<Tuning>().unwrap().fabric, fabric);
 
@@ -30,6 +34,17 @@ fn a_saved_file_loads_and_is_warned_about_on_another_fabric() {
         let done = finish(misplaced.env("HALAY_TUNING", &file)).failed(0, "has no effect");
         assert_eq!(done.stderr.len(), 1);
     }
+}
+
+#[test]
+fn ranks_that_wait_for_a_core_save_their_figures_with_a_warning() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut save = isolated("taskset");
+    save.args(["-c", &sched_getcpu().to_string(), HALAY]).args(BRIEF.split(' '));
+    save.args(["-np", "2", "--save-tuning", "file"]).current_dir(&directory);
+    assert_eq!(finish(&mut save).failed(0, BUSY).stderr.len(), 1);
+    let text = fs::read_to_string(directory.path().join("file")).unwrap();
+    assert!(text.contains(BUSY) && text.parse::<Tuning>().is_ok(), "{text}");
 }
 
 #[test]

@@ -3,10 +3,11 @@
 use std::fs;
 use std::path::Path;
 
+use halay_bootstrap::checkup::cards::readable_rate;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::matrix::{Matrix, rate};
+use super::matrix::Matrix;
 use crate::failure::Failure;
 
 pub const MAX_HOSTS: usize = 256;
@@ -46,7 +47,8 @@ fn draw(svg: &mut String, matrix: &Matrix, floor: Option<f64>) -> Drawn {
         ((left + count * side + MARGIN).max(LEAST_WIDTH), top + count * side + LEGEND_HEIGHT);
     let page = SVGBackend::with_string(svg, (size.0 as u32, size.1 as u32)).into_drawing_area();
     page.fill(&WHITE)?;
-    page.draw_text("Bandwidth between hosts (Gbit/s)", &text(22, HPos::Left), (MARGIN, 26))?;
+    let title = format!("Bandwidth between hosts ({})", matrix.unit.0);
+    page.draw_text(&title, &text(22, HPos::Left), (MARGIN, 26))?;
     page.draw_text(
         "from the host of a row to that of a column",
         &text(14, HPos::Left),
@@ -75,7 +77,7 @@ fn draw(svg: &mut String, matrix: &Matrix, floor: Option<f64>) -> Drawn {
         }
         if has_figures {
             let style = text(15, HPos::Center).color(if share > 0.55 { &WHITE } else { &BLACK });
-            page.draw_text(&rate(cell.gbits_s), &style, (x + side / 2, y + side / 2))?;
+            page.draw_text(&matrix.figure(cell.gbits_s), &style, (x + side / 2, y + side / 2))?;
         }
     }
     legend(&page, size.1 - LEGEND_HEIGHT + MARGIN, most)?;
@@ -89,7 +91,7 @@ fn legend(page: &Page, top: i32, most: f64) -> Drawn {
     }
     let (end, below) = (MARGIN + LEGEND_WIDTH, top + 32);
     page.draw_text("0", &text(14, HPos::Left), (MARGIN, below))?;
-    page.draw_text(&format!("{} Gbit/s", rate(most)), &text(14, HPos::Right), (end, below))?;
+    page.draw_text(&readable_rate(most), &text(14, HPos::Right), (end, below))?;
     page.draw(&Rectangle::new([(end + 40, top), (end + 58, top + 18)], SLOW.stroke_width(3)))?;
     page.draw_text("slow", &text(14, HPos::Left), (end + 68, top + 9))
 }

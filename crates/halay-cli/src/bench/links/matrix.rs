@@ -1,16 +1,15 @@
 //! The measurements of every direction, and what they add up to.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use comfy_table::presets::NOTHING;
 use comfy_table::{CellAlignment, Table};
+use halay_bootstrap::checkup::cards::readable_rate;
 use serde::Serialize;
 
 use crate::failure::Failure;
 use crate::terminal::plain;
 
-/// A direction with less than this part of the usual bandwidth is slow.
-const SLOW: f64 = 0.5;
 const FINDINGS_SHOWN: usize = 10;
 
 pub struct Host {
@@ -25,14 +24,17 @@ pub struct Cell {
     pub round_trip_us: f64,
     /// Words that arrived changed.
     pub wrong: u64,
+    /// Whether it passes a card or a link that was found dead or slow.
+    #[serde(skip)]
+    pub is_slowed: bool,
 }
 
 pub struct Matrix {
     pub hosts: Vec<Host>,
     /// Row by row, and a row is a sender.
     cells: Vec<Cell>,
-    /// The median, or with two hosts the faster direction.
-    pub usual_gbits_s: f64,
+    /// The unit of the figures, and how many of it make 1 Gbit/s.
+    pub unit: (&'static str, f64),
 }
 
 /// One direction, as `--json` prints it.
@@ -67,18 +69,19 @@ impl Cell {
     }
 
     pub fn from_figures(&[gbits_s, round_trip_us, wrong]: &[f64; 3]) -> Self {
-        Cell { gbits_s, round_trip_us, wrong: wrong as u64 }
+        Cell { gbits_s, round_trip_us, wrong: wrong as u64, is_slowed: false }
     }
 }
 
 impl Matrix {
-    /// There are two hosts or more.
-    pub fn new(hosts: Vec<Host>, cells: Vec<Cell>) -> Self {
-        let mut matrix = Matrix { hosts, cells, usual_gbits_s: 0.0 };
-        let mut rates: Vec<_> = matrix.directions().map(|(.., cell)| cell.gbits_s).collect();
-        rates.sort_by(f64::total_cmp);
-        matrix.usual_gbits_s = rates[rates.len() / 2];
-        matrix
+    /// `slowed` has the ranks of the sender and the receiver of each direction with a fault.
+    pub fn new(hosts: Vec<Host>, mut cells: Vec<Cell>, slowed: &HashSet<[usize; 2]>) -> Self {
+        for (at, cell) in cells.iter_mut().enumerate() {
+            let ends = [at / hosts.len(), at % hosts.len()];
+            cell.is_slowed = slowed.contains(&ends.map(|host| hosts[host].rank));
+        }
+        let is_fast = cells.iter().any(|cell| cell.gbits_s >= 1.0);
+        Matrix { hosts, cells, unit: if is_fast { ("Gbit/s", 1.0) } else { ("Mbit/s", 1e3) } }
     }
 
     /// The sender's place in `hosts`, the receiver's, and what was measured.
@@ -89,9 +92,15 @@ impl Matrix {
         all.filter(|(from, to, _)| from != to)
     }
 
-    /// Whether `cell` is far below the others, or below the user's `floor`.
+    /// Whether `cell` is slowed by some fault, or is below the user's `floor`.
     pub fn is_slow(&self, cell: Cell, floor: Option<f64>) -> bool {
-        cell.gbits_s < (SLOW * self.usual_gbits_s).max(floor.unwrap_or(0.0))
+        cell.is_slowed || cell.gbits_s < floor.unwrap_or(0.0)
+    }
+
+    /// In the matrix's unit, to three significant digits.
+    pub fn figure(&self, gbits_s: f64) -> String {
+        let number = gbits_s * self.unit.1;
+        format!("{number:.*}", (2.0 - number.log10().floor()).clamp(0.0, 6.0) as usize)
     }
 
     pub fn json(&self, floor: Option<f64>) -> serde_json::Result<String> {
@@ -105,15 +114,16 @@ impl Matrix {
         self.directions().map(line).collect()
     }
 
-    /// The table and the verdict.
     pub fn text(&self, floor: Option<f64>) -> String {
         let mut table = Table::new();
         let names = self.hosts.iter().map(|host| format!("{} ", host.name));
-        table.load_preset(NOTHING).set_header(["#".to_owned()].into_iter().chain(names));
+        table
+            .load_preset(NOTHING)
+            .set_header([format!("# {}", self.unit.0)].into_iter().chain(names));
         for (from, cells) in self.cells.chunks(self.hosts.len()).enumerate() {
             let figure = |(to, &cell): (usize, &Cell)| match self.is_slow(cell, floor) {
                 _ if to == from => "- ".to_owned(),
-                slow => format!("{}{}", rate(cell.gbits_s), if slow { '*' } else { ' ' }),
+                slow => format!("{}{}", self.figure(cell.gbits_s), if slow { '*' } else { ' ' }),
             };
             let name = self.hosts[from].name.clone();
             table.add_row([name].into_iter().chain(cells.iter().enumerate().map(figure)));
@@ -123,18 +133,9 @@ impl Matrix {
             .column_iter_mut()
             .skip(1)
             .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-
-        let (usual, slow) =
-            (rate(self.usual_gbits_s), self.name_all(|cell| self.is_slow(cell, floor)));
-        let verdict = if slow.is_empty() {
-            "no direction is slow".into()
-        } else {
-            format!("slow (*): {slow}")
-        };
-        format!(
-            "{}\n#\n# Usual bandwidth : {usual} Gbit/s\n# Verdict         : {verdict}\n",
-            table.trim_fmt()
-        )
+        let is_marked = self.directions().any(|(.., cell)| self.is_slow(cell, floor));
+        let note = "# * passes a dead or slow card or link, or is below --min-gbps\n";
+        format!("{}\n{}", table.trim_fmt(), if is_marked { note } else { "" })
     }
 
     pub fn check(&self, floor: Option<f64>) -> Result<(), Failure> {
@@ -160,9 +161,9 @@ impl Matrix {
             && found.len() == others * (others + 1)
         {
             return format!(
-                "every direction, at {} to {} Gbit/s",
-                rate(worst.gbits_s),
-                rate(best.gbits_s)
+                "every direction, at {} to {}",
+                readable_rate(worst.gbits_s),
+                readable_rate(best.gbits_s)
             );
         }
         let (mut sending, mut receiving) = (vec![0; others + 1], vec![0; others + 1]);
@@ -188,13 +189,8 @@ impl Matrix {
 }
 
 fn list(findings: &[(String, f64)]) -> String {
-    let finding = |(way, gbits_s): &(String, f64)| format!("{way}, at {} Gbit/s", rate(*gbits_s));
+    let finding = |(way, gbits_s): &(String, f64)| format!("{way}, at {}", readable_rate(*gbits_s));
     findings.iter().map(finding).collect::<Vec<_>>().join("; ")
-}
-
-/// To three significant digits.
-pub fn rate(gbits_s: f64) -> String {
-    format!("{gbits_s:.*}", (2.0 - gbits_s.log10().floor()).clamp(0.0, 6.0) as usize)
 }
 
 #[cfg(test)]
@@ -207,38 +203,34 @@ pub mod tests {
         Matrix::new(
             Host::list(names.iter().copied().enumerate()),
             (0..count * count).map(cell).collect(),
+            &HashSet::new(),
         )
     }
 
-    fn verdict(names: &[&str], is_slow: fn(usize, usize) -> bool, floor: Option<f64>) -> String {
-        let text = matrix(names, |from, to| if is_slow(from, to) { 0.1 } else { 10.0 }).text(floor);
-        text.rsplit_once(" : ").unwrap().1.trim_end().to_owned()
-    }
-
     #[test]
-    fn the_verdict_names_a_direction_or_the_host_behind_several() {
+    fn the_floor_names_a_direction_or_the_host_behind_several() {
+        let below = |names: &[&str], is_slow: fn(usize, usize) -> bool, floor: f64| {
+            let matrix = matrix(names, |from, to| if is_slow(from, to) { 0.1 } else { 10.0 });
+            matrix.name_all(|cell| cell.gbits_s < floor)
+        };
         let four = ["a", "b", "c", "d"];
-        assert_eq!(verdict(&four, |_, _| false, None), "no direction is slow");
+        assert_eq!(below(&four, |from, to| (from, to) == (2, 1), 5.0), "c to b, at 100 Mbit/s");
         assert_eq!(
-            verdict(&four, |from, to| (from, to) == (2, 1), None),
-            "slow (*): c to b, at 0.100 Gbit/s"
+            below(&four, |from, to| from == 1 || to == 1, 5.0),
+            "everything to b, at 100 Mbit/s; everything from b, at 100 Mbit/s"
         );
         assert_eq!(
-            verdict(&four, |from, to| from == 1 || to == 1, None),
-            "slow (*): everything to b, at 0.100 Gbit/s; everything from b, at 0.100 Gbit/s"
+            below(&four, |from, _| from == 0, 25.0),
+            "every direction, at 100 Mbit/s to 10.0 Gbit/s"
         );
         assert_eq!(
-            verdict(&four, |from, _| from == 0, Some(25.0)),
-            "slow (*): every direction, at 0.100 to 10.0 Gbit/s"
-        );
-        assert_eq!(
-            verdict(&["a", "a"], |from, _| from == 1, None),
-            "slow (*): a (rank 1) to a (rank 0), at 0.100 Gbit/s"
+            below(&["a", "a"], |from, _| from == 1, 5.0),
+            "a (rank 1) to a (rank 0), at 100 Mbit/s"
         );
     }
 
     #[test]
-    fn only_the_floor_or_changed_data_fails_the_run() {
+    fn the_floor_and_changed_data_fail_the_run() {
         let mut uneven = matrix(&["a", "b"], |from, _| [1.0, 10.0][from]);
         assert!(uneven.check(None).is_ok() && uneven.check(Some(1.0)).is_ok());
         assert_eq!(uneven.check(Some(1.1)).unwrap_err().status, 1);

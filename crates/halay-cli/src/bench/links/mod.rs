@@ -1,14 +1,19 @@
-//! `halay bench links`: the bandwidth between every two hosts, in each direction.
+//! `halay bench links`: the bandwidth between every two hosts, in each direction, and a verdict on
+//! each host's cards.
 
+mod cards;
 mod heat_map;
 mod matrix;
 mod ports;
 mod trial;
 
+use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use halay::{Op, World};
+use halay_bootstrap::checkup::Group;
+use halay_bootstrap::checkup::cards::{Survey, Verdict, partner, rounds};
 use halay_bootstrap::{Environment, verbs};
 use halay_core::settings::Settings;
 use matrix::{Cell, Host, Matrix};
@@ -17,15 +22,16 @@ use super::options::Options;
 use super::plot;
 use super::session::Session;
 use crate::failure::Failure;
-use crate::rdma::{speakers, try_ports};
+use crate::rdma::{Placed, Ports, survey_ports};
 
 /// Every rank holds the whole matrix.
 const MAX_HOSTS: usize = 1024;
 
 /// The flags of other benchmarks that mean nothing here.
-const UNUSED_FLAGS: [&str; 4] = ["algo", "fresh", "iters", "min_busbw"];
+const UNUSED_FLAGS: [&str; 6] = ["algo", "average", "blocking", "fresh", "iters", "min_busbw"];
 
 #[derive(clap::Args)]
+#[command(after_long_help = super::help::LINKS)]
 #[command(mut_args = |flag| match UNUSED_FLAGS.contains(&flag.get_id().as_str()) {
     true => flag.hide(true),
     false => flag,
@@ -50,36 +56,40 @@ pub fn run(session: &Session, arguments: &Arguments) -> Result<(), Failure> {
     session.on_rank_0(|| arguments.plot.as_ref().map_or(Ok(()), |path| plot::check(path, 0)))?;
 
     session.comment(&format!(
-        "# Halay {}: Gbit/s from the host of each row to that of each column, {} hosts\n\
+        "# Halay {}: bandwidth from the host of each row to that of each column, {} hosts\n\
          # Median of {} repeats of {} ms, one direction at a time\n#",
         env!("CARGO_PKG_VERSION"),
         hosts.len(),
         options.timing.repeats,
         options.timing.repeat_ms,
     ))?;
-    let matrix = measure(session, options, hosts)?;
-    let trials = session.together(measure_ports(world, options, &matrix.hosts))?;
+    let (survey, trials) = session.together(survey(world, options))?;
     let trials = world.gather_values(&trials, 0)?.unwrap_or_default().concat();
+    let (verdicts, floor) = (survey.verdicts(), arguments.min_gbps);
+    let matrix = measure(session, options, hosts, &verdicts)?;
     let text = session.on_rank_0(|| match options.json {
-        true => (matrix.json(arguments.min_gbps))
-            .and_then(|hosts| Ok(hosts + &ports::json(&matrix.hosts, &trials)?))
+        true => [matrix.json(floor), ports::json(&survey.hosts, &trials), cards::json(&verdicts)]
+            .into_iter()
+            .collect::<Result<String, _>>()
             .map_err(Failure::failed),
-        false => Ok(matrix.text(arguments.min_gbps) + &ports::text(&matrix.hosts, &trials)),
+        false => {
+            Ok(matrix.text(floor) + &ports::text(&survey.hosts, &trials) + &cards::text(&verdicts))
+        }
     })?;
     session.print(&text.unwrap_or_default())?;
     session.on_rank_0(|| {
-        let draw = |path: &PathBuf| heat_map::write(path, &matrix, arguments.min_gbps);
-        arguments.plot.as_ref().map_or(Ok(()), draw)?;
-        matrix.check(arguments.min_gbps)
+        arguments.plot.as_ref().map_or(Ok(()), |path| heat_map::write(path, &matrix, floor))?;
+        matrix.check(floor).and_then(|()| cards::check(&verdicts))
     })?;
     Ok(())
 }
 
 fn check(arguments: &Arguments, hosts: usize) -> Result<(), Failure> {
     let Options { algo, min_busbw, timing, .. } = &arguments.options;
-    let refusal = if algo.is_some() || min_busbw.is_some() || timing.fresh || timing.iters.is_some()
-    {
-        "`bench links` takes no --algo, --fresh, --iters or --min-busbw; see --min-gbps and --repeat-ms".into()
+    let times_calls =
+        timing.iters.is_some() || timing.average.is_some() || timing.blocking.is_some();
+    let refusal = if algo.is_some() || min_busbw.is_some() || timing.fresh || times_calls {
+        "`bench links` takes no -a, -n, -z, --algo, --fresh or --min-busbw; see --min-gbps and --repeat-ms".into()
     } else if hosts < 2 {
         "`bench links` needs two hosts or more, and all ranks are on one; name them with -H".into()
     } else if hosts > MAX_HOSTS {
@@ -96,13 +106,17 @@ fn check(arguments: &Arguments, hosts: usize) -> Result<(), Failure> {
 
 /// The lowest rank on each host speaks for it.
 fn hosts(world: &World) -> Vec<Host> {
-    Host::list(
-        speakers(world).into_iter().map(|rank| (rank, world.host_name(rank).unwrap_or_default())),
-    )
+    let speakers = (0..world.size()).filter(|&rank| world.host_of(rank) == Some(rank));
+    Host::list(speakers.map(|rank| (rank, world.host_name(rank).unwrap_or_default())))
 }
 
 /// Pairs with no host in common are measured at the same time.
-fn measure(session: &Session, options: &Options, hosts: Vec<Host>) -> halay::Result<Matrix> {
+fn measure(
+    session: &Session,
+    options: &Options,
+    hosts: Vec<Host>,
+    verdicts: &[Verdict],
+) -> halay::Result<Matrix> {
     let (world, count) = (&session.world, hosts.len());
     let own = hosts.iter().position(|host| host.rank == world.rank());
     let mut cells = vec![Cell::default(); count * count];
@@ -124,65 +138,34 @@ fn measure(session: &Session, options: &Options, hosts: Vec<Host>) -> halay::Res
     session.progress.finish_and_clear();
     let mut figures: Vec<f64> = cells.iter().flat_map(Cell::figures).collect();
     world.allreduce(&mut figures, Op::Max)?;
-    Ok(Matrix::new(hosts, figures.as_chunks().0.iter().map(Cell::from_figures).collect()))
+    let cells = figures.as_chunks().0.iter().map(Cell::from_figures).collect();
+    let slowed = verdicts.iter().flat_map(|from| from.slowed_to.iter().map(|&to| [from.rank, to]));
+    Ok(Matrix::new(hosts, cells, &slowed.collect()))
 }
 
-/// The trials that this rank sent in. Ports are shared, so a host meets one other at a time.
-fn measure_ports(
-    world: &World,
-    options: &Options,
-    hosts: &[Host],
-) -> Result<Vec<ports::Placed>, Failure> {
-    let Some(own) = hosts.iter().position(|host| host.rank == world.rank()) else {
-        return Ok(Vec::new());
-    };
+/// Tries every card and port alone. The trials are those of the ports that this rank sent from.
+fn survey(world: &World, options: &Options) -> Result<(Survey, Vec<Placed>), Failure> {
+    let exchange = Box::new(|own: &[u8]| {
+        Ok(world.allgather(own).map_err(io::Error::other)?.parts().map(<[u8]>::to_vec).collect())
+    });
+    let group = Group { rank: world.rank(), size: world.size(), exchange };
     let environment = Environment::of_this_process();
     let chosen = options.transport.iter().map(|list| ("HALAY_TRANSPORT".to_owned(), list.clone()));
     let settings = Settings::parse(environment.0.iter().cloned().chain(chosen))?;
-    let surveyed = settings.transports.verbs.then(|| verbs::survey(&settings, &environment, 2));
-    let rdma = surveyed.and_then(|surveyed| surveyed.ok()?.0.ok());
-    let (duration, mut all) = (Duration::from_millis(options.timing.repeat_ms.into()), Vec::new());
-    for other in (0..rounds(hosts.len())).filter_map(|round| partner(own, round, hosts.len())) {
-        let trials = try_ports(world, rdma.as_ref(), hosts[other].rank, Some(duration));
-        all.extend(trials.map_err(Failure::failed)?.into_iter().map(|trial| (own, other, trial)));
-    }
-    Ok(all)
-}
+    let survey = group.survey_cards(&settings, &environment, MAX_HOSTS, |_| false);
+    let mut survey = survey.map_err(Failure::failed)?;
 
-fn rounds(hosts: usize) -> usize {
-    hosts.next_multiple_of(2) - 1
-}
-
-/// A round-robin tournament. The host that would meet itself meets the last, if their number is even.
-fn partner(host: usize, round: usize, hosts: usize) -> Option<usize> {
-    let circle = rounds(hosts);
-    let opposite = (2 * round + circle - host % circle) % circle;
-    match host {
-        _ if host == circle => Some(round),
-        _ if opposite == host => (circle < hosts).then_some(circle),
-        _ => Some(opposite),
-    }
+    let speaks = survey.hosts.iter().any(|host| host.rank == world.rank());
+    let opened =
+        (speaks && settings.transports.verbs).then(|| verbs::survey(&settings, &environment, 2));
+    let ports = opened.and_then(Result::ok).map(|(rdma, verdicts)| Ports(rdma.ok(), verdicts));
+    let duration = Some(Duration::from_millis(options.timing.repeat_ms.into()));
+    let trials =
+        survey_ports(world, &group, &mut survey, &ports.unwrap_or_default(), MAX_HOSTS, duration);
+    Ok((survey, trials.map_err(Failure::failed)?))
 }
 
 fn bandwidth(text: &str) -> Result<f64, &'static str> {
     let number = text.parse().ok().filter(|number| (0.0..f64::INFINITY).contains(number));
     number.ok_or("expected gigabits a second, such as 9.5")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_host_meets_every_other_once() {
-        for (hosts, host) in (2..10).flat_map(|hosts| (0..hosts).map(move |host| (hosts, host))) {
-            let meeting = |round| {
-                partner(host, round, hosts)
-                    .inspect(|&other| assert_eq!(partner(other, round, hosts), Some(host)))
-            };
-            let mut met: Vec<_> = (0..rounds(hosts)).filter_map(meeting).chain([host]).collect();
-            met.sort_unstable();
-            assert_eq!(met, Vec::from_iter(0..hosts));
-        }
-    }
 }

@@ -2,10 +2,11 @@
 
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
-use halay_verbs::{Speed, Trial};
+use halay_bootstrap::checkup::cards::{Host, readable_rate};
+use halay_verbs::Speed;
 use serde::Serialize;
 
-use super::matrix::{Host, rate};
+use crate::rdma::Placed;
 use crate::terminal::plain;
 
 /// One direction of one pair, as `--json` prints it.
@@ -22,9 +23,6 @@ struct Row<'a> {
     unreachable: Option<&'a str>,
 }
 
-/// A trial, after the places of its sender and its receiver among the hosts.
-pub type Placed = (usize, usize, Trial);
-
 pub fn json(hosts: &[Host], trials: &[Placed]) -> serde_json::Result<String> {
     rows(hosts, trials).map(|row| serde_json::to_string(&row).map(|line| line + "\n")).collect()
 }
@@ -34,10 +32,10 @@ pub fn text(hosts: &[Host], trials: &[Placed]) -> String {
         return String::new();
     }
     let mut table = Table::new();
-    table.load_preset(NOTHING).set_header(["# from", "to", "MTU", "Gbit/s", "round trip (us)"]);
+    table.load_preset(NOTHING).set_header(["# from", "to", "MTU", "bandwidth", "round trip (us)"]);
     for row in rows(hosts, trials) {
         let [gbits_s, round_trip] = match row.speed {
-            Some(speed) => [rate(speed.gbits_s), format!("{:.1}", speed.round_trip_us)],
+            Some(speed) => [readable_rate(speed.gbits_s), format!("{:.1}", speed.round_trip_us)],
             None => ["-".into(), row.unreachable.unwrap_or_default().into()],
         };
         let (from, to) =

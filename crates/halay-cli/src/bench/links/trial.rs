@@ -66,6 +66,7 @@ pub fn draw(world: &World, from: usize, timing: &Timing) -> Result<Cell> {
         gbits_s: (blocks * BLOCK_WORDS as u64 * 64) as f64 / took.as_nanos().max(1) as f64,
         round_trip_us: round_trip.as_secs_f64() * 1e6,
         wrong: wrong as u64,
+        is_slowed: false,
     })
 }
 

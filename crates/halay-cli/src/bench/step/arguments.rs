@@ -9,13 +9,15 @@ use crate::arguments::rank_count;
 use crate::bench::options::Options;
 use crate::bench::sizes::positive_bytes;
 use crate::bench::types::WireType;
-use crate::bench::{Model, tensors};
+use crate::bench::{Model, help, tensors};
 use crate::failure::Failure;
 
 const MAX_COMPUTE_MS: f64 = 3_600_000.0;
+const EXAMPLE: &str = "Example:\n  halay bench step -np 2 --model resnet50 --compute-ms 100";
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  halay bench step -np 2 --model resnet50 --compute-ms 100")]
+#[command(after_help = EXAMPLE)]
+#[command(after_long_help = [help::STEP, help::KEYS, EXAMPLE].join("\n\n"))]
 #[command(group(ArgGroup::new("list").required(true).args(["model", "tensors", "count"])))]
 pub struct Arguments {
     /// A built-in list of tensors
