@@ -1,0 +1,14 @@
+"""A sample of the seeded trials. `campaign.py` says how to run them all."""
+
+from . import campaign
+
+
+class Sample(campaign.Trial):
+    def test_a_dead_card(self):
+        self.play("dead_card", 1)
+
+    def test_a_card_at_60_percent(self):
+        self.play("card_at_60_percent", 3)
+
+    def test_a_smaller_mtu(self):
+        self.play("smaller_mtu", 4)
