@@ -85,4 +85,4 @@ def test_a_tf1_rank_that_stops_early_is_named(tmp_path):
         runpy.run_module("tensorflow1_mnist", run_name="__main__")
     """
     job = launch_code(2, code, *flags(2), cwd=tmp_path, launcher="mpirun", status=1)
-    assert re.search(r"HalayError: .*rank 1 \S+ .*shut down", job.stderr), job.stderr
+    assert re.search(r"UnknownError: (?s:.*)rank 1 \S+ .*shut down", job.stderr), job.stderr
