@@ -30,5 +30,8 @@ Checks (a problem gives exit status 1, and a warning does not):
   allreduce      Problem: the ranks cannot meet, or a sum is wrong. It is skipped after a problem
                  with settings, interfaces, ports, reach or transfer
 
+With no -np or hosts, doctor is one rank of whatever started it. Such ranks must connect to each \
+other to compare results; if they cannot, each reports on its own host.
+
 With --json, each line has level (ok, warning or problem), check, host, what and fix. The host is \
 empty for the job as a whole.";

@@ -74,7 +74,7 @@ impl Networks {
             all.extend((!network.cards.is_empty()).then_some(network));
         }
         cards.iter_mut().for_each(|(end, member)| member.network = network_of[end]);
-        compare_lone_links(survey, &mut all);
+        compare_lone_links(survey, &cards, &mut all);
         Networks { all, cards }
     }
 
@@ -98,18 +98,19 @@ impl Survey {
     }
 }
 
-/// A network of two cards has no others to be compared with, so it is held to the rate of any
-/// other such network whose cards report the same speed.
-fn compare_lone_links(survey: &Survey, networks: &mut [Network]) {
-    let speed = |network: &Network| match network.cards[..] {
-        [one, other] => survey.card(one).mbits_s.min(survey.card(other).mbits_s),
-        _ => None,
+/// A network of two cards has no others to be compared with, so it is held to the slower direction
+/// of any other such network whose cards report the same speed.
+fn compare_lone_links(survey: &Survey, cards: &BTreeMap<End, Member>, networks: &mut [Network]) {
+    let speed_and_rate = |network: &Network| {
+        let [one, other] = network.cards[..] else { return None };
+        let [sent, received] = cards[&one].best_gbits_s(survey);
+        Some((survey.card(one).mbits_s.min(survey.card(other).mbits_s)?, sent?.min(received?)))
     };
-    let lone: Vec<_> = networks.iter().map(|it| (speed(it), it.usual_gbits_s)).collect();
+    let lone: Vec<_> = networks.iter().filter_map(speed_and_rate).collect();
     for network in networks {
-        let own = speed(network);
-        let alike = lone.iter().filter(|(speed, _)| own.is_some() && *speed == own);
-        network.usual_gbits_s = alike.fold(network.usual_gbits_s, |most, it| most.max(it.1));
+        let Some((own, _)) = speed_and_rate(network) else { continue };
+        let rates = lone.iter().filter(|(speed, _)| *speed == own).map(|&(_, gbits_s)| gbits_s);
+        network.usual_gbits_s = rates.fold(network.usual_gbits_s, f64::max);
     }
 }
 

@@ -140,6 +140,13 @@ fn a_rate_that_busy_cores_set_blames_no_card() {
 }
 
 #[test]
+fn ports_that_are_not_timed_are_not_compared_with_cards_that_are() {
+    let mut survey = with_odd_card(2, [10.0; 2]);
+    survey.links[1].samples = Default::default();
+    assert_eq!(survey.verdicts()[0].finding.what, "x and y work");
+}
+
+#[test]
 fn rates_have_three_digits_in_a_fitting_unit() {
     let texts = [400.0, 0.99996, 0.0941, 0.000_25].map(readable_rate);
     assert_eq!(texts, ["400 Gbit/s", "1.00 Gbit/s", "94.1 Mbit/s", "250 kbit/s"]);
