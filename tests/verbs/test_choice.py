@@ -95,7 +95,7 @@ class Choice(Guests):
         ends = self.job([HALAY, "doctor", "--json"])
         self.assert_passed(ends)
         (reach,) = (row for row in ends[0].rows if row["check"] == "rdma reach")
-        self.assertEqual((reach["level"], reach["host"]), ("warning", "node0"))
+        self.assertEqual((reach["level"], reach["host"]), ("ok", "node0"))
         self.assertIn("mlx5_1:1 reaches mlx5_1:1 of node1", reach["what"])
         self.assertIn("mlx5_10:1 reaches no port of node1", reach["what"])
 
