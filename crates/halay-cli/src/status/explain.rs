@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use halay_core::settings::MAX_RANKS;
 use halay_runtime::status::{
-    Circumstances, Overview, RankStatus, Record, State, VERSION, Wait, parse_file_name,
+    FailureDetails, Overview, RankStatus, Record, State, VERSION, Wait, parse_file_name,
 };
 use serde::Serialize;
 
@@ -35,7 +35,7 @@ pub struct Arguments {
 
 /// One job's failure.
 #[derive(Serialize)]
-struct Account {
+struct FailureSummary {
     job: String,
     /// The rank that heard of it first, and when. Old records hold no time.
     first_rank: usize,
@@ -49,17 +49,17 @@ struct Account {
 pub fn run(Arguments { directory, json }: &Arguments) -> Result<(), Failure> {
     let jobs = read_all(directory)
         .map_err(|error| Failure::failed(format!("cannot read {directory:?}: {error}")))?;
-    let mut accounts = Vec::from_iter(jobs.into_iter().filter_map(Account::new));
-    if accounts.is_empty() {
+    let mut summaries = Vec::from_iter(jobs.into_iter().filter_map(FailureSummary::new));
+    if summaries.is_empty() {
         return Err(Failure::failed(format!(
             "{directory:?} holds no record that can be read; a job writes halay-JOB-rank-N.json \
              when it fails, if HALAY_FAILURE_DIR is set"
         )));
     }
-    accounts.sort_by(|a, b| a.time_s.unwrap_or(0.0).total_cmp(&b.time_s.unwrap_or(0.0)));
+    summaries.sort_by(|a, b| a.time_s.unwrap_or(0.0).total_cmp(&b.time_s.unwrap_or(0.0)));
     match json {
-        true => print(&json_lines(&accounts)?),
-        false => print(&Vec::from_iter(accounts.iter().map(Account::text)).join("\n")),
+        true => print(&json_lines(&summaries)?),
+        false => print(&Vec::from_iter(summaries.iter().map(FailureSummary::text)).join("\n")),
     }
 }
 
@@ -97,14 +97,14 @@ fn read(path: &Path, rank: usize) -> io::Result<Record> {
     }
 }
 
-impl Account {
+impl FailureSummary {
     fn new((job, mut records): (u32, BTreeMap<usize, Record>)) -> Option<Self> {
         let time_s = |record: &Record| Some(record.postmortem.as_ref()?.time_s);
         let order = |record| time_s(record).unwrap_or(f64::MAX);
         let (&first_rank, first) =
             records.iter().min_by(|a, b| order(a.1).total_cmp(&order(b.1)))?;
         let (failure, time_s) = (first.failure.clone().unwrap_or_default(), time_s(first));
-        let Circumstances { is_stall, blamed, .. } = first.postmortem.clone().unwrap_or_default();
+        let FailureDetails { is_stall, blamed, .. } = first.postmortem.clone().unwrap_or_default();
         let world = first.streams.first().map(|world| world.ranks.iter().take(MAX_RANKS).count());
         let size = world.unwrap_or(0).max(records.last_key_value()?.0 + 1);
 
@@ -124,12 +124,12 @@ impl Account {
             false => blamed.into_iter().filter(|&rank| rank < size).collect(),
         };
         let job = format!("{job:08x}");
-        Some(Account { job, first_rank, time_s, failure, at_fault, pending, ranks })
+        Some(FailureSummary { job, first_rank, time_s, failure, at_fault, pending, ranks })
     }
 
     fn text(&self) -> String {
-        let Account { job, first_rank, failure, pending, ranks: all, .. } = self;
-        let program = self.circumstances(*first_rank).map_or(UNKNOWN, |first| &first.program);
+        let FailureSummary { job, first_rank, failure, pending, ranks: all, .. } = self;
+        let program = self.details(*first_rank).map_or(UNKNOWN, |first| &first.program);
         let mut text = format!(
             "job {job} ({}, {} ranks) failed{}\n\n{}first error, on {}: {}\n\n",
             plain(program),
@@ -146,7 +146,7 @@ impl Account {
     }
 
     fn verdict(&self) -> String {
-        let is_stall = self.circumstances(self.first_rank).is_some_and(|first| first.is_stall);
+        let is_stall = self.details(self.first_rank).is_some_and(|first| first.is_stall);
         let line = |&rank: &usize| {
             let what = match self.ranks[rank].state {
                 State::Computing if is_stall => ", in its own code while the others waited",
@@ -202,14 +202,14 @@ impl Account {
         let ranks =
             self.at_fault.iter().take(SHOWN).chain(waiting).filter(|&rank| shown.insert(rank));
         let stack = |&rank: &usize| {
-            let lines = self.circumstances(rank)?.stack.as_ref()?.lines();
+            let lines = self.details(rank)?.stack.as_ref()?.lines();
             let lines = String::from_iter(lines.map(|line| format!("  {}\n", plain(line))));
             Some(format!("\nstack of {}:\n{lines}", label(&self.ranks, rank)))
         };
         ranks.filter_map(stack).collect()
     }
 
-    fn circumstances(&self, rank: usize) -> Option<&Circumstances> {
+    fn details(&self, rank: usize) -> Option<&FailureDetails> {
         self.ranks.get(rank)?.record.as_ref()?.postmortem.as_ref()
     }
 }

@@ -14,12 +14,12 @@ use parking_lot::Mutex;
 const RESOLUTION: Duration = Duration::from_millis(50);
 
 /// Time in several calls at once counts once.
-pub struct CallClock(Mutex<Readings>);
+pub struct CallClock(Mutex<ClockState>);
 
 /// Keeps the clock running.
 pub struct InCall<'a>(&'a CallClock);
 
-struct Readings {
+struct ClockState {
     calls: usize,
     /// When `calls` last changed, and the total by then.
     latest: (Instant, Duration),
@@ -36,22 +36,22 @@ impl CallClock {
 
     /// The total, and the share of the last [`RECENT`].
     pub fn read(&self) -> (Duration, f64) {
-        let mut readings = self.0.lock();
-        readings.advance(Instant::now());
-        (readings.latest.1, readings.recent_share())
+        let mut state = self.0.lock();
+        state.advance(Instant::now());
+        (state.latest.1, state.recent_share())
     }
 
     #[cold]
     fn count(&self, change: isize) {
-        let mut readings = self.0.lock();
-        readings.advance(Instant::now());
-        readings.calls = readings.calls.saturating_add_signed(change);
+        let mut state = self.0.lock();
+        state.advance(Instant::now());
+        state.calls = state.calls.saturating_add_signed(change);
     }
 }
 
 impl Default for CallClock {
     fn default() -> Self {
-        CallClock(Readings::new(Instant::now()).into())
+        CallClock(ClockState::new(Instant::now()).into())
     }
 }
 
@@ -62,10 +62,10 @@ impl Drop for InCall<'_> {
     }
 }
 
-impl Readings {
+impl ClockState {
     fn new(now: Instant) -> Self {
         let latest = (now, Duration::ZERO);
-        Readings { calls: 0, latest, marks: [latest].into() }
+        ClockState { calls: 0, latest, marks: [latest].into() }
     }
 
     fn advance(&mut self, now: Instant) {
@@ -96,13 +96,13 @@ mod tests {
 
     /// The share after spending so many milliseconds in so many calls, one phase after another.
     fn percent_after(phases: &[(u64, usize)]) -> f64 {
-        let mut readings = Readings::new(Instant::now());
+        let mut state = ClockState::new(Instant::now());
         for &(ms, calls) in phases {
-            readings.calls = calls;
-            readings.advance(readings.latest.0 + Duration::from_millis(ms));
+            state.calls = calls;
+            state.advance(state.latest.0 + Duration::from_millis(ms));
         }
-        assert!(readings.marks.len() <= 102);
-        (100.0 * readings.recent_share()).round()
+        assert!(state.marks.len() <= 102);
+        (100.0 * state.recent_share()).round()
     }
 
     #[test]

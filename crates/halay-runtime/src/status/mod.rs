@@ -15,5 +15,5 @@ pub use journal::Label;
 pub use overview::{Overview, RankStatus, State, Wait};
 pub(crate) use postmortem::Postmortem;
 pub use postmortem::{STACK_SOURCE, parse_file_name};
-pub use record::{Circumstances, Operation, Record, Stream, VERSION};
+pub use record::{FailureDetails, Operation, Record, Stream, VERSION};
 pub(crate) use registry::{CallQueue, JOIN, PENDING_KEPT, RECENT_KEPT, Registry, seconds};

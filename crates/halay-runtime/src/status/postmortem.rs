@@ -11,7 +11,7 @@ use halay_core::launcher_connection::FailureReport;
 use halay_core::settings::Settings;
 use halay_core::{Error, ErrorKind, Log};
 
-use super::{Circumstances, Record};
+use super::{FailureDetails, Record};
 
 /// The calls that a line of the log has room for.
 const CALLS_LOGGED: usize = 3;
@@ -65,10 +65,10 @@ impl Postmortem {
         }
     }
 
-    fn describe(&self, failure: &Error, time_ns: u64) -> Circumstances {
+    fn describe(&self, failure: &Error, time_ns: u64) -> FailureDetails {
         let mut stack = STACK_SOURCE.get().and_then(|source| source());
         stack.iter_mut().for_each(|text| text.truncate(text.floor_char_boundary(MAX_STACK_BYTES)));
-        Circumstances {
+        FailureDetails {
             time_s: super::seconds(time_ns),
             host: self.host.clone(),
             program: env::args_os().next().unwrap_or_default().to_string_lossy().into_owned(),
@@ -78,8 +78,8 @@ impl Postmortem {
         }
     }
 
-    fn write_file(&self, folder: &Path, circumstances: Circumstances, record: Record) {
-        let (record, rank) = (Record { postmortem: Some(circumstances), ..record }, self.rank);
+    fn write_file(&self, folder: &Path, details: FailureDetails, record: Record) {
+        let (record, rank) = (Record { postmortem: Some(details), ..record }, self.rank);
         match save(folder, &format!("halay-{:08x}-rank-{rank}.json", self.job), &record) {
             Ok(path) => self.log.info(format_args!("rank {rank} wrote its last calls to {path:?}")),
             Err(error) => self.log.warn(format_args!(

@@ -49,13 +49,13 @@ pub struct Record {
     pub waited_for_s: BTreeMap<usize, f64>,
     /// Only in a file.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub postmortem: Option<Circumstances>,
+    pub postmortem: Option<FailureDetails>,
 }
 
 /// What `halay explain` needs beside a rank's calls.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Circumstances {
+pub struct FailureDetails {
     /// When the rank heard of the failure, in seconds since 1970 on rank 0's clock.
     pub time_s: f64,
     /// The rank's.
