@@ -91,17 +91,25 @@ class Choice(Guests):
         contained = after("mount -t tmpfs none /dev/infiniband", [HALAY, "info"])
         self.assertIn("/dev/infiniband is missing", self.run_on(0, contained).stdout)
 
+    def check_cards(self, command):
+        """An emulated card is as fast as the host's load allows, so it may really be slow."""
+        ends = self.job(command)
+        problems = [row for row in ends[0].rows if row.get("level") == "problem"]
+        for row in problems:
+            self.assertRegex(row["what"], r"^(fabric|roce\d) has a slow link ", ends)
+        self.assertEqual(ends[0].status, int(bool(problems)), ends)
+        self.assertIn(ends[1].status, {0, ends[0].status}, ends)
+        return ends
+
     def test_doctor_says_which_ports_reach_each_other(self):
-        ends = self.job([HALAY, "doctor", "--json"])
-        self.assert_passed(ends)
+        ends = self.check_cards([HALAY, "doctor", "--json"])
         (reach,) = (row for row in ends[0].rows if row["check"] == "rdma reach")
         self.assertEqual((reach["level"], reach["host"]), ("ok", "node0"))
         self.assertIn("mlx5_1:1 reaches mlx5_1:1 of node1", reach["what"])
         self.assertIn("mlx5_10:1 reaches no port of node1", reach["what"])
 
     def test_bench_links_measures_each_pair_of_ports(self):
-        ends = self.job(LINKS)
-        self.assert_passed(ends)
+        ends = self.check_cards(LINKS)
         pairs = [row for row in ends[0].rows if row["collective"] == "rdma-ports"]
         working = [
             (row["from"], row["from_port"], row["to_port"]) for row in pairs if row.get("gbits_s")

@@ -24,7 +24,7 @@ pub enum Kind {
     DeadLink,
     /// Most hosts have a card on some network, and this host has none.
     Missing,
-    /// Its rate is unknown, or is low because the hosts' cores set it.
+    /// Its rate is unknown, or is low because the hosts or the network were busy.
     Unmeasured,
     /// It reaches nobody, and nor does any counterpart.
     Unconnected,
@@ -207,8 +207,8 @@ impl<'a> Faults<'a> {
                     || unexplained.contains(one) && !self.is_certain(*one)
             };
             if member.works() && member.directions.iter().any(|all| all.iter().all(is_unknown)) {
-                let what =
-                    "could not be timed, since the hosts' cores set its rate or transfers failed";
+                let what = "could not be timed, since the hosts or the network were busy, or \
+                            transfers failed";
                 self.add(end, Kind::Unmeasured, what.into());
             }
         }
@@ -238,10 +238,10 @@ impl<'a> Faults<'a> {
         }
     }
 
-    /// Whether the network, and not a host's cores, set most of the measurements.
+    /// Whether the link itself set most of the measurements.
     fn is_certain(&self, (link, sender): Direction) -> bool {
         let samples = &self.survey.links[link].samples[sender];
-        2 * samples.iter().filter(|sample| sample.is_network_limited).count() > samples.len()
+        2 * samples.iter().filter(|sample| sample.is_link_limited).count() > samples.len()
     }
 
     fn explain(&mut self, directions: Vec<Direction>, unexplained: &mut BTreeSet<Direction>) {

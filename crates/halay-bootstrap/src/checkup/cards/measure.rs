@@ -206,14 +206,12 @@ impl Prober<'_> {
             }
             let (own, mut totals) = (std::mem::take(&mut *self.sent.lock()), HashMap::new());
             for (direction, part) in self.group.gather(&own)?.into_iter().flatten() {
-                let nothing = Sample { gbits_s: 0.0, is_network_limited: true };
+                let nothing = Sample { gbits_s: 0.0, is_link_limited: true };
                 let total = totals.entry(direction).or_insert(nothing);
                 total.gbits_s += part.gbits_s;
-                total.is_network_limited &= part.is_network_limited;
+                total.is_link_limited &= part.is_link_limited;
             }
-            for direction @ (link, sender) in Vec::from_iter(survey.directions()) {
-                survey.links[link].samples[sender].extend(totals.get(&direction));
-            }
+            survey.add_samples(&totals);
             wanted = survey.doubtful_directions();
             if wanted.is_empty() {
                 break;

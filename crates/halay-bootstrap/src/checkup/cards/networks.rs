@@ -1,8 +1,9 @@
 //! Which cards are each other's counterparts, and what is usual among them.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::rate::Sample;
 use super::{Direction, End, Survey};
 
 /// A rate below this share of the usual one is low.
@@ -22,6 +23,8 @@ pub struct Network {
     /// The median over its cards of their best rates. One slow card lowers every rate to it and
     /// from it, which among three hosts is most of them, but it lowers no other card's best.
     pub usual_gbits_s: f64,
+    /// The direction at which that rate was measured.
+    control: Option<Direction>,
 }
 
 /// A card that is in some link.
@@ -75,6 +78,10 @@ impl Networks {
         }
         cards.iter_mut().for_each(|(end, member)| member.network = network_of[end]);
         compare_lone_links(survey, &cards, &mut all);
+        for network in &mut all {
+            let usual = Some(network.usual_gbits_s);
+            network.control = survey.directions().find(|&one| survey.gbits_s(one) == usual);
+        }
         Networks { all, cards }
     }
 
@@ -89,12 +96,29 @@ impl Networks {
 }
 
 impl Survey {
-    /// Those that are worth measuring again.
+    /// Those that are worth measuring again, each with its control.
     pub(super) fn doubtful_directions(&self) -> Vec<Direction> {
         let networks = Networks::of(self);
         let is_doubtful =
             |&one: &Direction| self.gbits_s(one).is_none() || networks.is_low(self, one);
-        self.directions().filter(is_doubtful).collect()
+        let with_control = |one| [Some(one), networks.of_card(self.ends(one)[0]).control];
+        let wanted = self.directions().filter(is_doubtful).flat_map(with_control).flatten();
+        wanted.collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// Adds one round of measurements. A rate counts against a link only if it is also low beside
+    /// that of its control in the same round: a disturbance that came after the usual rate was
+    /// measured, and outlasts the retries, would otherwise be blamed on a card.
+    pub(super) fn add_samples(&mut self, round: &HashMap<Direction, Sample>) {
+        let networks = Networks::of(self);
+        for direction @ (link, sender) in Vec::from_iter(self.directions()) {
+            let Some(mut sample) = round.get(&direction).copied() else { continue };
+            let control = networks.of_card(self.ends(direction)[0]).control;
+            if let Some(control) = control.and_then(|control| round.get(&control)) {
+                sample.is_link_limited &= sample.gbits_s < LOW * control.gbits_s;
+            }
+            self.links[link].samples[sender].push(sample);
+        }
     }
 }
 

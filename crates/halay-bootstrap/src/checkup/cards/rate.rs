@@ -38,8 +38,8 @@ const QUEUED_US: u32 = 10_000;
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Sample {
     pub gbits_s: f64,
-    /// If not, the link may be faster than this.
-    pub is_network_limited: bool,
+    /// If not, busy hosts or other traffic set the rate, and the link may be faster.
+    pub is_link_limited: bool,
 }
 
 struct Counters {
@@ -121,7 +121,7 @@ impl Counters {
         let network_s = self.busy_us.saturating_sub(start.busy_us + programs_us) as f64 / 1e6;
         Sample {
             gbits_s: bytes as f64 * 8e-9 / seconds,
-            is_network_limited: network_s >= NETWORK_SHARE * seconds
+            is_link_limited: network_s >= NETWORK_SHARE * seconds
                 && self.core_s - start.core_s < CORE_SHARE * seconds,
         }
     }

@@ -24,7 +24,7 @@ fn survey(hosts: usize, gbits_s: impl Fn(&str, usize, usize) -> f64) -> Survey {
         for name in ["x", "y"] {
             let rates = [gbits_s(name, one, other), gbits_s(name, other, one)];
             let failure = rates.contains(&0.0).then(|| "no answer".to_owned());
-            let sample = |gbits_s| vec![Sample { gbits_s, is_network_limited: true }];
+            let sample = |gbits_s| vec![Sample { gbits_s, is_link_limited: true }];
             let samples = if failure.is_some() { Default::default() } else { rates.map(sample) };
             survey.add_link([(one, name), (other, name)], failure);
             survey.links.last_mut().unwrap().samples = samples;
@@ -132,11 +132,30 @@ fn one_bad_link_is_blamed_on_neither_card() {
 #[test]
 fn a_rate_that_busy_cores_set_blames_no_card() {
     let mut survey = with_odd_card(4, [1.0, 10.0]);
-    assert_eq!(survey.doubtful_directions().len(), 3);
+    assert_eq!(survey.doubtful_directions().len(), 3 + 1);
     let samples = survey.links.iter_mut().flat_map(|link| link.samples.iter_mut().flatten());
-    samples.for_each(|sample| sample.is_network_limited = false);
+    samples.for_each(|sample| sample.is_link_limited = false);
     assert!(complaints(&survey).is_empty());
     assert_eq!(survey.verdicts()[1].cards[1].faults, [Kind::Unmeasured]);
+}
+
+#[test]
+fn a_low_rate_blames_a_card_only_while_its_counterparts_stay_fast() {
+    for hosts in 2..5 {
+        for (others_gbits_s, is_blamed) in [(10.0, true), (6.5, false)] {
+            let mut survey = with_odd_card(hosts, [6.0; 2]);
+            for _ in 0..3 {
+                let measure = |direction| {
+                    let is_odd = survey.ends(direction).contains(&(1, 1));
+                    let gbits_s = if is_odd { 6.0 } else { others_gbits_s };
+                    (direction, Sample { gbits_s, is_link_limited: true })
+                };
+                let round = survey.doubtful_directions().into_iter().map(measure).collect();
+                survey.add_samples(&round);
+            }
+            assert_eq!(!complaints(&survey).is_empty(), is_blamed, "{hosts} hosts");
+        }
+    }
 }
 
 #[test]
