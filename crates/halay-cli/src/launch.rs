@@ -204,7 +204,6 @@ pub fn run_own(job: Job) -> Result<(), Failure> {
 
 /// 0 is no limit.
 pub fn serve_as_agent(patience_ms: u64) -> Result<(), Failure> {
-    halay_launch::report_stop_requests()?;
     Ok(halay_launch::serve_as_agent((patience_ms > 0).then(|| Duration::from_millis(patience_ms)))?)
 }
 

@@ -48,6 +48,4 @@ pub use outcome::Outcome;
 pub use remote::RemoteShell;
 // For the `halay` command alone.
 #[doc(hidden)]
-pub use {
-    agent::serve_as_agent, hosts::Allocation, remote::Delivery, remote::report_stop_requests,
-};
+pub use {agent::serve_as_agent, hosts::Allocation, remote::Delivery};

@@ -12,8 +12,10 @@ use std::ops::Range;
 use halay_core::launcher_connection::{Notice, RankMessage};
 use serde::{Deserialize, Serialize};
 
+use crate::remote::StopRequest;
+
 /// Raise it with any change to this file, or to the frames that carry its messages.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// An agent's first line is this and its version. Frames follow.
 pub const GREETING: &str = "halay-agent speaks ";
 /// The most that one message carries of a stream.
@@ -100,6 +102,8 @@ pub enum Report {
     Suspended,
     /// A signal has stopped the rank's own process, or continued it.
     Stopped(usize, bool),
+    /// Slurm has asked the agent to stop, by this signal.
+    StopRequested(StopRequest),
 }
 
 /// Where the first host may be dialled.

@@ -27,6 +27,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::yield_now;
 
 use crate::protocol::{Assignment, GREETING, Order, Report, VERSION};
+use crate::remote::StopRequest;
 use crate::system::{self, LEAST_DESCRIPTORS_A_RANK};
 use crate::{Error, torchrun};
 use master::Reservation;
@@ -42,6 +43,8 @@ pub fn serve_as_agent(patience: Option<Duration>) -> Result<(), Error> {
     greeted.map_err(Error::system("greet from the other host"))?;
     system::block_on(async || {
         let ((order, orders), (report, reports)) = (unbounded_channel(), unbounded_channel());
+        let stops = report.clone();
+        StopRequest::catch(move |request| _ = stops.send(Report::StopRequested(request)))?;
         let streams = (BufReader::new(tokio::io::stdin()), tokio::io::stdout());
         let is_suspended = Cell::new(false);
         let deliver = |message, _| {

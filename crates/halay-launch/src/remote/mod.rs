@@ -22,7 +22,7 @@ use executable::Executable;
 use failure::{Cause, Failure};
 pub use session::Session;
 pub use shell::{RemoteShell, detached};
-pub use srun::{EXTERNAL_LAUNCHER, report_stop_requests};
+pub use srun::{EXTERNAL_LAUNCHER, StopRequest};
 
 /// Logins in progress at one time.
 const MAX_LOGINS: usize = 64;

@@ -196,14 +196,12 @@ impl Login {
 }
 
 /// Keeps the end of what ssh says. Banners and login scripts matter only when something fails.
-/// An agent under srun reports stop requests here.
 fn follow(mut stderr: ChildStderr) -> watch::Receiver<Tail> {
     let (tail, reader) = watch::channel(Tail::default());
     tokio::spawn(async move {
-        let (mut buffer, mut has_raised) = ([0; 1024], false);
+        let mut buffer = [0; 1024];
         while let Ok(count @ 1..) = stderr.read(&mut buffer).await {
             tail.send_modify(|tail| tail.push(&buffer[..count]));
-            has_raised = has_raised || srun::raise_stop_request(&tail.borrow().lines());
         }
     });
     reader

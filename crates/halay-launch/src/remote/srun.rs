@@ -1,16 +1,16 @@
 //! Slurm's `srun` as the remote shell. Each agent is a step of one task, so Slurm accounts for its
 //! ranks and cancels them, and the nodes need no ssh.
 
+use std::env;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, Write};
 use std::path::Path;
-use std::{env, thread};
 
 use rustix::process::{Signal, getpid, kill_process};
+use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{Error, Host, environment, system};
+use crate::{Error, Host, environment};
 
 pub const PROGRAM: &str = "srun";
 pub const ADVICE: &str = "check that the allocation still runs and that srun works here, or log in \
@@ -26,9 +26,42 @@ const OPTIONS: &str = "--nodes=1 --ntasks=1 --overlap --cpu-bind=none --mpi=none
 const UNWANTED: &str = "SLURM_*_PER_* SRUN_*_PER_* SLURM_*_BIND* SLURM_GPUS SLURM_EXACT \
     SLURM_EXCLUSIVE SLURM_HINT SLURM_DISTRIBUTION SLURM_HOSTFILE SLURM_BCAST SLURM_DEBUG \
     SLURM_LABELIO SLURM_STD*MODE SRUN_INPUT SRUN_OUTPUT SRUN_ERROR HALAY_ADVERTISE";
-/// The signals by which Slurm asks a job to stop, and what an agent says on stderr of each.
-const STOP_REQUESTS: [(Signal, &str); 2] =
-    [(Signal::TERM, "its agent got SIGTERM"), (Signal::USR1, "its agent got SIGUSR1")];
+
+/// The signals by which Slurm asks a job to stop. It may send one only to a step's task, which is
+/// the agent, and neither to its ranks nor to the launcher.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum StopRequest {
+    Term,
+    Usr1,
+}
+
+impl StopRequest {
+    /// Has an agent that is a step of the launcher's allocation survive each, and `report` it.
+    pub fn catch(report: impl Fn(Self) + Clone + Send + 'static) -> Result<(), Error> {
+        if env::var_os(EXTERNAL_LAUNCHER).is_none() {
+            return Ok(());
+        }
+        for request in [Self::Term, Self::Usr1] {
+            let mut arrivals = signal(SignalKind::from_raw(request.signal().as_raw()))
+                .map_err(Error::system("catch stop requests"))?;
+            let report = report.clone();
+            tokio::spawn(async move { arrivals.recv().await.map(|()| report(request)) });
+        }
+        Ok(())
+    }
+
+    /// Has this process act as if it had got the signal.
+    pub fn raise(self) {
+        let _ = kill_process(getpid(), self.signal());
+    }
+
+    fn signal(self) -> Signal {
+        match self {
+            Self::Term => Signal::TERM,
+            Self::Usr1 => Signal::USR1,
+        }
+    }
+}
 
 pub fn is_srun(program: &OsStr) -> bool {
     Path::new(program).file_name() == Some(PROGRAM.as_ref())
@@ -49,27 +82,4 @@ pub fn prepare(command: &mut Command) {
     if env::var_os("SLURM_JOB_ID").is_some() {
         command.env(EXTERNAL_LAUNCHER, "1");
     }
-}
-
-/// Has an agent that is a step of the launcher's allocation survive stop requests, and report them.
-/// Slurm may signal only a step's task, which is the agent, and neither its ranks nor the launcher.
-pub fn report_stop_requests() -> Result<(), Error> {
-    if env::var_os(EXTERNAL_LAUNCHER).is_none() {
-        return Ok(());
-    }
-    let report = async |(request, text): (Signal, &str)| {
-        if let Ok(mut requests) = signal(SignalKind::from_raw(request.as_raw())) {
-            requests.recv().await;
-            let _ = io::stderr().write_all(format!("\n{text}\n").as_bytes());
-        }
-    };
-    let [first, second] = STOP_REQUESTS;
-    let watch = move || system::block_on(async || Ok(tokio::join!(report(first), report(second))));
-    thread::Builder::new().spawn(watch).map(drop).map_err(Error::system("start a thread"))
-}
-
-/// Sends this process the stop request that an agent has reported in what it `said`, if any.
-pub fn raise_stop_request(said: &[String]) -> bool {
-    let request = STOP_REQUESTS.iter().find(|(_, text)| said.iter().any(|line| line == text));
-    request.is_some_and(|&(request, _)| kill_process(getpid(), request).is_ok())
 }

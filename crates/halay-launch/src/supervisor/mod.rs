@@ -173,6 +173,7 @@ impl<'a> Supervisor<'a> {
             Ok(Report::RankMessage(rank, RankMessage::Saving)) => self.saves.begin(rank),
             Ok(Report::RankMessage(rank, RankMessage::Saved)) => self.saves.end(rank),
             Ok(Report::Stopped(rank, is_so)) => return Some(Event::Stopped(rank, is_so)),
+            Ok(Report::StopRequested(request)) => request.raise(),
             Ok(Report::Suspended) => self.note_suspended(agent),
             Ok(Report::Master(_) | Report::Reached(_)) => {}
             Ok(Report::RankMessage(rank, rank_message)) => {
