@@ -9,12 +9,12 @@
 //! Each end has the kernel vouch for the other's user: a rank answers its own and root. It dials
 //! every other rank itself, so that no frozen one, rank 0 included, can hold the answers up.
 
+use std::fs;
 use std::io::{self, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fs};
 
 use futures_util::{StreamExt, stream};
 use halay_connection::frame;
@@ -167,7 +167,7 @@ async fn attend(
     start: Instant,
 ) -> io::Result<()> {
     let (topology, inquirer) = (&inquirer.topology, &inquirer);
-    let program = env::args_os().next().unwrap_or_default().to_string_lossy().into_owned();
+    let program = halay_core::text::program_name();
     socket.write_u8(VERSION).await?;
     frame::write(&mut socket, &Greeting { size: topology.size(), program, age: start.elapsed() })
         .await?;

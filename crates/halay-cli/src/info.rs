@@ -8,10 +8,10 @@ use std::io::{self, Write};
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use halay_bootstrap::{Choice, Environment, Inventory};
+use halay_core::text::plain;
 use serde::Serialize;
 
 use crate::failure::Failure;
-use crate::terminal::plain;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -10,7 +10,6 @@ mod rdma;
 mod run;
 mod simulate;
 mod status;
-mod terminal;
 
 use std::env;
 use std::ffi::OsString;

@@ -1,5 +1,6 @@
-//! Text files as editors and spreadsheets save them.
+//! Text from outside: files as editors and spreadsheets save them, and names that others chose.
 
+use std::env;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -22,4 +23,14 @@ pub fn read_up_to(path: &Path, max_kib: u64) -> io::Result<Vec<u8>> {
 /// some other encoding becomes U+FFFD, which does no harm in a comment or a label.
 pub fn decode(bytes: &[u8]) -> String {
     encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// A name that a program, a host or a device chose must not steer the terminal.
+pub fn plain(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
+/// The first word of this process's command line.
+pub fn program_name() -> String {
+    env::args_os().next().unwrap_or_default().to_string_lossy().into_owned()
 }

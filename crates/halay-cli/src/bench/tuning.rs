@@ -10,6 +10,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use halay_core::settings::Tuning;
+use halay_core::text::plain;
 use tempfile::NamedTempFile;
 
 use super::collective::{Collective, Kind, Placement};
@@ -20,7 +21,6 @@ use super::timing::{self, Workload};
 use super::{Model, calibration, memory};
 use crate::failure::Failure;
 use crate::launch::warn;
-use crate::terminal::plain;
 
 const STEP_SIZES: [u64; 8] =
     [32 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 2 << 20, 4 << 20];

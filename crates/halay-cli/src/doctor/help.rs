@@ -4,7 +4,7 @@ pub const EXAMPLE: &str = "Example:\n  halay doctor -H node1:4,node2:4 python tr
 
 pub const CHECKS: &str = "\
 Checks (a problem gives exit status 1, and a warning does not):
-  ssh            Problem: no login, or no way to run Halay there
+  ssh            Problem: no login by ssh or srun, or no way to run Halay there
   version        Problem: ranks have different releases. Warning: a host needs another build
   program        Problem: it or its interpreter is missing or not executable
                  Warning: it, or a file among its arguments, differs between hosts

@@ -9,12 +9,12 @@ use halay_bootstrap::checkup::cards::{CardReport, Verdict, readable_rate};
 use halay_bootstrap::checkup::{Exchange, Finding, Group, Level};
 use halay_bootstrap::{Agent, Environment};
 use halay_core::settings::Settings;
+use halay_core::text::plain;
 
 use super::report::Report;
 use super::{gpu, host, program, rdma};
 use crate::failure::Failure;
 use crate::rdma::survey_ports;
-use crate::terminal::plain;
 
 const ALLREDUCE_ELEMENTS: usize = 1 << 20;
 /// The checks whose problems would only show again if the ranks tried to meet.

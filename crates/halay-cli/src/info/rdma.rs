@@ -2,10 +2,9 @@
 
 use halay_bootstrap::{Environment, verbs};
 use halay_core::settings::Settings;
+use halay_core::text::plain;
 use halay_verbs::{Gid, Layer, Port, Verdict};
 use serde::Serialize;
-
-use crate::terminal::plain;
 
 #[derive(Serialize)]
 pub struct Entry {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use halay_core::settings::MAX_RANKS;
+use halay_core::text::plain;
 use halay_runtime::status::{
     FailureDetails, Overview, RankStatus, Record, State, VERSION, Wait, parse_file_name,
 };
@@ -15,7 +16,6 @@ use serde::Serialize;
 use super::words::{UNKNOWN, duration, label, pending_calls, ranks, table};
 use super::{json_lines, print};
 use crate::failure::Failure;
-use crate::terminal::plain;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 /// Of the ranks at fault, and of the hosts in a row.

@@ -1,11 +1,12 @@
 //! Jobs and their ranks, as tables.
 
 use halay_bootstrap::RECENT;
+use halay_bootstrap::checkup::cards::readable_rate;
+use halay_core::text::plain;
 use halay_runtime::status::{Overview, RankStatus, SlowLink, State};
 
 use super::Report;
 use super::words::{UNKNOWN, duration, label, pending_calls, ranks, table};
-use crate::terminal::plain;
 
 const LINKS_SHOWN: usize = 4;
 
@@ -86,7 +87,7 @@ fn percent(share: f64) -> String {
 }
 
 fn rate(bytes_s: f64) -> String {
-    format!("{:.1} MB/s", bytes_s / 1e6)
+    readable_rate(bytes_s * 8e-9)
 }
 
 fn rank_row(status: &RankStatus) -> [String; 8] {

@@ -3,9 +3,8 @@
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use halay_core::RankSet;
+use halay_core::text::plain;
 use halay_runtime::status::{RankStatus, Wait};
-
-use crate::terminal::plain;
 
 pub const UNKNOWN: &str = "?";
 const CALLS_SHOWN: usize = 10;

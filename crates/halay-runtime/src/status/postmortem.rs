@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use halay_bootstrap::Session;
 use halay_core::launcher_connection::FailureReport;
@@ -71,7 +71,7 @@ impl Postmortem {
         FailureDetails {
             time_s: super::seconds(time_ns),
             host: self.host.clone(),
-            program: env::args_os().next().unwrap_or_default().to_string_lossy().into_owned(),
+            program: halay_core::text::program_name(),
             is_stall: failure.kind() == ErrorKind::Timeout,
             blamed: FailureReport::from(failure).blamed,
             stack,

@@ -1,5 +1,6 @@
 //! One verdict for each host.
 
+use halay_core::text::plain;
 use serde::Serialize;
 
 use super::faults::{Fault, Faults, Kind};
@@ -96,7 +97,7 @@ fn in_words(host: &Host, faults: &[Fault], working: &[&str]) -> Finding {
         [most @ .., last] => parts.insert(0, format!("{} and {last} work", most.join(", "))),
     }
     // Any byte may be in an interface's name.
-    let what = parts.join("; ").replace(char::is_control, "\u{fffd}");
+    let what = plain(&parts.join("; "));
     match worst {
         Some(kind) => Finding { level: kind.level(), ..Finding::warning(CHECK, what, kind.fix()) },
         None if host.unchecked.is_some() => {

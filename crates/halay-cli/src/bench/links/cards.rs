@@ -4,10 +4,10 @@ use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use halay_bootstrap::checkup::cards::{CardReport, Verdict, readable_rate};
 use halay_bootstrap::checkup::{Finding, Level};
+use halay_core::text::plain;
 use serde::Serialize;
 
 use crate::failure::Failure;
-use crate::terminal::plain;
 
 /// One host, as `--json` prints it.
 #[derive(Serialize)]

@@ -5,10 +5,10 @@ use std::collections::{HashMap, HashSet};
 use comfy_table::presets::NOTHING;
 use comfy_table::{CellAlignment, Table};
 use halay_bootstrap::checkup::cards::readable_rate;
+use halay_core::text::plain;
 use serde::Serialize;
 
 use crate::failure::Failure;
-use crate::terminal::plain;
 
 const FINDINGS_SHOWN: usize = 10;
 

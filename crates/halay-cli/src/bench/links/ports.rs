@@ -3,11 +3,11 @@
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use halay_bootstrap::checkup::cards::{Host, readable_rate};
+use halay_core::text::plain;
 use halay_verbs::Speed;
 use serde::Serialize;
 
 use crate::rdma::Placed;
-use crate::terminal::plain;
 
 /// One direction of one pair, as `--json` prints it.
 #[derive(Serialize)]
