@@ -100,9 +100,10 @@ const LOOPBACK_EXCHANGE: f64 = 1.4;
 /// The same over shared memory on two ranks, where the others answer each slot in the pass that
 /// reads it. They cross over at 64 KiB too. Over RDMA it is an estimate: they reduce half as much.
 const PAIR_EXCHANGE: f64 = 1.08;
-/// What a byte of the circulant schedule costs over TCP between hosts, next to one of a ring. Once
-/// ranks drift apart, two of them send to one card at once. On 8 hosts that cost from 0 to 12%.
-const CROSSING_FLOWS: f64 = 1.03;
+/// What a byte costs over TCP between hosts where a rank hears from several others, next to one of a
+/// ring. Once ranks drift apart, two of them send to one card at once, while another card idles. On
+/// 8 hosts that cost the circulant schedule from 0 to 53%.
+const CROSSING_FLOWS: f64 = 1.25;
 /// What a chunk may put in all of a rank's links within its host. Shared memory gets pages only as
 /// far as it is filled, so it then grows with the ranks, and not with their pairs.
 const LOCAL_LINKS_BYTES: usize = 2 << 20;
@@ -189,12 +190,12 @@ impl CostModel {
     /// The one algorithm of all named allreduces of a kind, or `None` if every algorithm sums alike.
     ///
     /// Timing decides which tensors share a batch, so a batch's size must not decide the order of
-    /// summation. The circulant schedule is never far from the best at any size, unless ranks share
-    /// a network card.
+    /// summation. The circulant schedule is never far from the best at any size, unless its flows
+    /// meet at a network card.
     pub fn named_allreduce(&self, dtype: DType, op: Op) -> Option<Algorithm> {
         match self.allreduce(dtype, op, TYPICAL_BATCH_BYTES) {
             _ if self.size <= 2 => None,
-            Algorithm::TwoLevel => Some(Algorithm::TwoLevel),
+            ring @ (Algorithm::Ring | Algorithm::TwoLevel) if self.hosts > 1 => Some(ring),
             _ => Some(Algorithm::Circulant),
         }
     }
@@ -286,7 +287,12 @@ impl CostModel {
         match algorithm {
             Algorithm::Ring | Algorithm::TwoLevel | Algorithm::Star => load,
             _ if self.hosts == 1 => load,
-            _ => Load { traffic: load.traffic * self.size as f64 / self.hosts as f64, ..load },
+            _ => {
+                let crosses = matches!(self.fabric, Fabric::Network { hosts: 3.. });
+                let dearer = if crosses { CROSSING_FLOWS } else { 1.0 };
+                let streams = self.size as f64 / self.hosts as f64;
+                Load { traffic: load.traffic * streams * dearer, ..load }
+            }
         }
     }
 
@@ -310,11 +316,7 @@ impl CostModel {
                 let traffic = 2.0 * ((hosts - 1.0) / hosts + WITHIN_HOST * (local - 1.0) / local);
                 Load { traffic, mean_traffic: traffic / local, ..even(rounds) }
             }
-            Algorithm::Circulant => {
-                let crosses = matches!(self.fabric, Fabric::Network { hosts: 3.. });
-                let dearer = if crosses { CROSSING_FLOWS } else { 1.0 };
-                Load { traffic: dearer * least_traffic, ..even(2.0 * depth) }
-            }
+            Algorithm::Circulant => even(2.0 * depth),
             Algorithm::Exchange => {
                 let swaps = f64::from(self.size.ilog2());
                 let extras = size - swaps.exp2();

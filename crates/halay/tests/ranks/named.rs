@@ -123,12 +123,14 @@ fn fusion_and_timing_leave_the_bits_alone() {
             .unwrap();
         eprintln!("{:x}", tensors.iter().fold(0, |seen, tensor| digest(seen, tensor)));
     });
-    for size in [2, 3, 5] {
+    // Between hosts, the automatic choice is the ring.
+    for (size, algorithm) in [(2, "auto"), (3, "auto"), (5, "auto"), (5, "ring")] {
         let settings = ["0", "4K", "300K", "64M", "0", "1M", "64M", "0", "64M", "64M"]
             .into_iter()
             .flat_map(|fusion| TRANSPORTS.map(|name| (fusion, name)));
         let run = |(fusion, transport)| {
             Job::new(size)
+                .set("HALAY_ALGO", algorithm)
                 .set("HALAY_FUSION_BYTES", fusion)
                 .set("HALAY_TRANSPORT", transport)
                 .succeed()
