@@ -138,7 +138,7 @@ def _train(lab: Lab, model: str, plots: Path | None) -> bool:
 
 
 def _python(lab: Lab, script: str, back_end: str, *arguments: str) -> list[Row]:
-    """Halay's sockets choose Reno, which suits these hosts, so Gloo's get that too."""
+    """Halay's sockets leave BBR, which is slow on these hosts, so Gloo's do too."""
     lab.use_congestion_control("reno")
     settings = {"MASTER_ADDR": f"{NAME}1", "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "eno1"}
     settings.update(MALLOC, WORLD_SIZE=str(lab.ranks), OMP_NUM_THREADS="1")
