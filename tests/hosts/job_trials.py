@@ -48,9 +48,7 @@ class JobTrial(Cluster):
             self.assertEqual(self.verdict(), (rank, []), self.status)
 
     def slow_card_in_a_job(self):
-        self.begin(
-            ["tc qdisc replace dev eno1 root tbf rate 10mbit burst 32kb latency 50ms"]
-        )
+        self.begin(["tc qdisc replace dev eno1 root tbf rate 10mbit burst 32kb latency 50ms"])
         late, slow = self.verdict()
         self.assertIsNone(late, self.status)
         self.assertTrue(slow and all(self.victim in link for link in slow), self.status)
