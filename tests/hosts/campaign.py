@@ -58,6 +58,8 @@ def main():
     parser.add_argument("--once", action="store_true", help="run one trial of the first cause")
     parser.add_argument("causes", nargs="*", help=f"any of {', '.join(CAUSES + HEALTHY)}")
     options = parser.parse_args()
+    if unknown := set(options.causes) - {*CAUSES, *HEALTHY}:
+        parser.error(f"there is no cause {unknown.pop()!r}")
     groups = [options.causes] if options.causes else [CAUSES, HEALTHY]
     if options.once:
         return play_here(groups[0][0], options.seed)

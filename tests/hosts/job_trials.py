@@ -1,13 +1,11 @@
 """Causes that `halay status` and `halay explain` must name. They need `steps` beside `halay`."""
 
 import json
-import os
 import time
-from pathlib import Path
 
+from .card_trials import HALAY
 from .lab import NAME, Cluster
 
-HALAY = Path(os.environ["HALAY"]).resolve()
 STEPS = HALAY.with_name("steps")
 # What `halay status` says covers the last 5 s, and its rates up to a second more.
 WINDOW_S = 6.5

@@ -50,7 +50,8 @@ fn ranks_that_share_a_network_card_take_two_levels() {
 fn a_few_hosts_take_the_ring_once_its_rounds_cost_little() {
     let model = CostModel::new(8, Fabric::Network { hosts: 8 }, 1.0);
     let choice = |bytes| model.allreduce(DType::F32, Op::Sum, bytes);
-    assert_eq!([256 << 10, 1 << 20].map(choice), [Algorithm::Circulant, Algorithm::Ring]);
+    assert_eq!(choice(256 << 10), Algorithm::Circulant);
+    assert_eq!([1 << 20, 16 << 20].map(choice), [Algorithm::Ring; 2]);
 }
 
 #[test]

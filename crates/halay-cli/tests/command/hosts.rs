@@ -261,7 +261,7 @@ fn another_kind_of_host_needs_a_halay_of_its_own() {
     install("uname", "echo other");
     finish(&mut home.run("-H a", "true")).failed(1, "it is other, and").failed(1, "install");
     install("halay", "echo halay-agent speaks 99");
-    finish(&mut home.run("-H a", "true")).failed(1, "protocol \"99\", and this one ");
+    finish(&mut home.run("-H a", "true")).failed(1, "protocol \"99\", and this one 4");
     install("halay", &format!("exec {HALAY} \"$@\""));
     finish(&mut home.run("-H a", "true")).succeeded();
 }
